@@ -1,0 +1,21 @@
+"""Token-exact reinforcement learning data from the agents you already run."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rolltap.client import GatewayClient
+    from rolltap.errors import RolltapError
+    from rolltap.gateway import Gateway
+    from rolltap.store.reader import read
+
+__all__ = ["Gateway", "GatewayClient", "RolltapError", "read"]
+
+# Loaded on first use, so that reading a store does not import a web server.
+_MODULES = {"Gateway": "gateway", "GatewayClient": "client", "RolltapError": "errors", "read": "store.reader"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'rolltap' has no attribute {name!r}")
+    return getattr(import_module(f"rolltap.{_MODULES[name]}"), name)

@@ -1,0 +1,185 @@
+"""The neutral chat types that every wire format translates to and from."""
+
+from bisect import bisect, insort
+from functools import cached_property
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from rolltap.errors import InvalidRequest
+from rolltap.sampling import Sampling
+
+Role = Literal["system", "user", "assistant", "tool"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+Json = dict[str, Any]
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    arguments: str
+
+    def parsed(self) -> Json | None:
+        """The arguments as an object, or None if they are not one."""
+        try:
+            value = msgspec.json.decode(self.arguments.strip() or "{}")
+        except (msgspec.DecodeError, RecursionError):
+            return None
+        return value if isinstance(value, dict) else None
+
+    def as_json(self) -> Json:
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+class Message(Struct, frozen=True, omit_defaults=True, weakref=True):
+    role: Role
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str = ""
+    name: str = ""
+    # The content holds the text of a tool call that was cut short or could not be parsed.
+    malformed_call: bool = False
+
+    def as_json(self) -> Json:
+        """The message in Chat Completions' shape."""
+        optional = {
+            "reasoning_content": self.reasoning,
+            "tool_calls": [call.as_json() for call in self.tool_calls],
+            "tool_call_id": self.tool_call_id,
+            "name": self.name,
+            "malformed_call": self.malformed_call,
+        }
+        return {"role": self.role, "content": self.content} | {k: v for k, v in optional.items() if v}
+
+
+class Setup(Struct, frozen=True, omit_defaults=True, weakref=True, dict=True):
+    """What a template needs besides the messages, as JSON."""
+
+    tools_json: str = "[]"
+    arguments_json: str = "{}"
+
+    @cached_property
+    def tools(self) -> list[Json]:
+        return msgspec.json.decode(self.tools_json, type=list[Json])
+
+    @cached_property
+    def arguments(self) -> Json:
+        return msgspec.json.decode(self.arguments_json, type=Json)
+
+    @cached_property
+    def schemas(self) -> dict[str, Json]:
+        """Each tool's parameter schema, by the tool's name."""
+        return {tool["function"]["name"]: tool["function"].get("parameters") or {} for tool in self.tools}
+
+
+class ToolChoice(Struct, frozen=True):
+    mode: Literal["auto", "none", "required"] = "auto"
+    name: str | None = None
+    parallel: bool = True
+
+
+class ChatRequest(Struct, frozen=True):
+    messages: list[Message]
+    setup: Setup = Setup()
+    sampling: Sampling = Sampling()
+    tool_choice: ToolChoice = ToolChoice()
+    reasoning_effort: str | None = None
+    n: int = 1
+    # None asks for no logprobs; a number, for that many alternatives beside each sampled token.
+    logprobs: int | None = None
+    stream: bool = False
+
+
+class TokenLogprob(Struct, frozen=True):
+    piece: bytes
+    logprob: float
+    alternatives: list[tuple[bytes, float]]
+
+
+class Delta(Struct, frozen=True):
+    """The next part of one streamed choice."""
+
+    choice: int
+    content: str
+    reasoning: str
+    logprobs: list[TokenLogprob] | None
+
+
+class Choice(Struct, frozen=True):
+    message: Message
+    finish_reason: FinishReason
+    logprobs: list[TokenLogprob] | None
+
+
+class Reply(Struct, frozen=True):
+    """A journaled answer. Tool calls are only ever delivered here, never in a delta."""
+
+    choices: list[Choice]
+    prompt_tokens: int
+    completion_tokens: int
+
+
+def same_json(a: object, b: object) -> bool:
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(same_json(value, b[key]) for key, value in a.items())
+    if isinstance(a, list) and isinstance(b, list):
+        return len(a) == len(b) and all(map(same_json, a, b))
+    return a == b and isinstance(a, bool) == isinstance(b, bool)
+
+
+def same_setup(a: Setup, b: Setup) -> bool:
+    return a == b or (same_json(a.tools, b.tools) and same_json(a.arguments, b.arguments))
+
+
+def _same_call(a: ToolCall, b: ToolCall) -> bool:
+    if a.name != b.name:
+        return False
+    return a.arguments == b.arguments or ((value := a.parsed()) is not None and same_json(value, b.parsed()))
+
+
+def replays(echo: Message, recorded: Message) -> bool:
+    """Whether a client's message means the same as a recorded one. It may have lost the reasoning."""
+    if echo.role != recorded.role:
+        return False
+    if echo.role != "assistant":
+        return echo.content == recorded.content and echo.name == recorded.name
+    return (
+        echo.content.strip() == recorded.content.strip()
+        and echo.reasoning.strip() in ("", recorded.reasoning.strip())
+        and len(echo.tool_calls) == len(recorded.tool_calls)
+        and all(map(_same_call, echo.tool_calls, recorded.tool_calls))
+    )
+
+
+def same_message(a: Message, b: Message) -> bool:
+    return replays(a, b) and replays(b, a)
+
+
+def in_call_order(messages: list[Message]) -> list[Message]:
+    """Put each set of tool results right after its calls and in their order, since templates pair them so."""
+    ordered: list[Message] = []
+    unanswered: list[tuple[int, ToolCall]] = []
+    answered: list[int] = []
+    first_result = 0
+    for index, message in enumerate(messages):
+        if message.role != "tool":
+            ordered.append(message)
+            if message.role == "assistant":
+                unanswered, answered, first_result = list(enumerate(message.tool_calls)), [], len(ordered)
+            continue
+        for slot, (position, call) in enumerate(unanswered):
+            if message.tool_call_id in (call.id, ""):
+                ordered.insert(first_result + bisect(answered, position), message)
+                insort(answered, position)
+                del unanswered[slot]
+                break
+        else:
+            raise InvalidRequest(
+                f"The tool result for {message.tool_call_id!r} answers no open call of the assistant message "
+                "before it. Send one result for each call, with that call's ID.",
+                param=f"messages[{index}].tool_call_id",
+            )
+    return ordered

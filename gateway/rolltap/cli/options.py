@@ -1,0 +1,39 @@
+"""The options that several commands share. Each flag is also a ROLLTAP_* variable."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rolltap.errors import SetupError
+from rolltap.settings import EngineType, History
+
+
+def option(name: str, help: str, **details: Any) -> Any:
+    return typer.Option(f"--{name}", envvar=f"ROLLTAP_{name.upper().replace('-', '_')}", help=help, **details)
+
+
+Model = Annotated[str, option("model", "A Hugging Face model name, or a folder.")]
+Engines = Annotated[
+    list[str] | None, option("engine", "The engine's URL. Without it, the model runs in this process.")
+]
+EngineKind = Annotated[EngineType, option("engine-type", "What serves at the engine's URL.")]
+Store = Annotated[Path, option("store", "The folder for the journal and the shards.")]
+HistoryPolicy = Annotated[
+    History,
+    option("history", "append keeps sampled thinking in context; template shows what a plain server would."),
+]
+ChatTemplate = Annotated[
+    Path | None, option("chat-template", "A Jinja file to use instead of the tokenizer's.")
+]
+MaxContext = Annotated[
+    int | None, option("max-context", "The context window, if lower than the engine's or not reported.")
+]
+
+
+def one_engine(urls: list[str] | None) -> str | None:
+    if urls and len(urls) > 1:
+        raise SetupError(
+            "Give --engine once. For several servers, give the URL of a router in front of them."
+        )
+    return urls[0] if urls else None

@@ -1,0 +1,83 @@
+"""`rolltap serve`."""
+
+import resource
+from pathlib import Path
+from typing import Annotated
+
+from rolltap.cli import options
+from rolltap.cli.options import option
+from rolltap.sampling import LogprobMode
+from rolltap.settings import Settings
+
+
+def serve(
+    model: options.Model,
+    engine: options.Engines = None,
+    engine_type: options.EngineKind = Settings.engine_type,
+    store: options.Store = Path(Settings.store),
+    host: Annotated[str, option("host", "The address to listen on.")] = Settings.host,
+    port: Annotated[
+        int, option("port", "The port to listen on; 0 takes a free one.", min=0, max=65535)
+    ] = Settings.port,
+    history: options.HistoryPolicy = Settings.history,
+    admin_key: Annotated[
+        str | None, option("admin-key", "Guards the session routes; agents then need minted keys.")
+    ] = None,
+    open: Annotated[bool, option("open", "Listen beyond loopback without an admin key.")] = False,
+    chat_template: options.ChatTemplate = None,
+    max_context: options.MaxContext = None,
+    logprob_mode: Annotated[
+        LogprobMode | None,
+        option("logprob-mode", "What the engine's logprobs mean, if it is not set up as by default."),
+    ] = None,
+    idle_timeout: Annotated[
+        float, option("idle-timeout", "Idle seconds after which a named session expires.")
+    ] = Settings.idle_timeout,
+    conversation_timeout: Annotated[
+        float,
+        option(
+            "conversation-timeout", "Idle seconds after which a conversation with no session key is finished."
+        ),
+    ] = Settings.conversation_timeout,
+    engine_timeout: Annotated[
+        float, option("engine-timeout", "Seconds that a call may wait for tokens, pauses included.")
+    ] = Settings.engine_timeout,
+    disconnect_grace: Annotated[
+        float, option("disconnect-grace", "Seconds for a retry to join a call whose client has gone.", min=0)
+    ] = Settings.disconnect_grace,
+) -> None:
+    """Serve the gateway: agents' chat calls in, exact training rows out."""
+    from rolltap.server.runner import Server
+
+    settings = Settings(
+        model=model,
+        engine_type=engine_type,
+        store=store,
+        host=host,
+        port=port,
+        history=history,
+        admin_key=admin_key,
+        open=open,
+        chat_template=chat_template,
+        max_context=max_context,
+        logprob_mode=logprob_mode,
+        idle_timeout=idle_timeout,
+        conversation_timeout=conversation_timeout,
+        engine_timeout=engine_timeout,
+        disconnect_grace=disconnect_grace,
+    )
+    raise_file_limit()
+    server = Server(settings, options.one_engine(engine))
+    engine_name = server.service.sampler.engine.name
+    banner = (
+        f"Serving {model} from {engine_name}\n  base_url  {server.url}/v1\n  shards    {store / 'shards'}"
+    )
+    server.run_until_stopped(lambda: print(banner, flush=True))
+
+
+def raise_file_limit() -> None:
+    """Each call in flight holds two sockets, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 1 << 20)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,168 @@
+"""`rolltap.GatewayClient`: the session calls of a gateway, over HTTP."""
+
+import asyncio
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+from urllib.parse import quote
+
+import httpx
+import msgspec
+import pyarrow as pa
+
+from rolltap.errors import GatewayUnreachable, InvalidRequest, RolltapError, SetupError
+from rolltap.sessions.records import SessionHandle, SessionSummary
+
+# httpx's pool slows down with its queue, so calls wait their turn outside it.
+_CONNECTIONS = 16
+
+
+@dataclass
+class _Pool:
+    http: httpx.AsyncClient
+    slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CONNECTIONS))
+
+
+class GatewayClient:
+    """Opens, finishes and reads sessions. A refusal raises RolltapError, with its `status` and `code`."""
+
+    def __init__(self, url: str, *, admin_key: str | None = None, timeout: float = 120) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise SetupError(f"{url!r} is not a gateway's URL. Give one like http://127.0.0.1:8100.")
+        self.url = url.rstrip("/").removesuffix("/v1")
+        self._headers = {"Content-Type": "application/json"}
+        if admin_key is not None:
+            self._headers["Authorization"] = f"Bearer {admin_key}"
+        self._timeout = timeout
+        self._pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
+
+    async def open_session(
+        self,
+        session_id: str | None = None,
+        *,
+        group_id: str | None = None,
+        run_id: str | None = None,
+        task_id: str | None = None,
+        attempt: int | None = None,
+        split: str | None = None,
+        step: int | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        sampling_defaults: Mapping[str, Any] | None = None,
+        sampling_overrides: Mapping[str, Any] | None = None,
+        turn_budget: int | None = None,
+        token_budget: int | None = None,
+    ) -> SessionHandle:
+        body = {
+            "session_id": session_id,
+            "group_id": group_id,
+            "run_id": run_id,
+            "task_id": task_id,
+            "attempt": attempt,
+            "split": split,
+            "step": step,
+            "metadata": metadata,
+            "sampling_defaults": sampling_defaults,
+            "sampling_overrides": sampling_overrides,
+            "turn_budget": turn_budget,
+            "token_budget": token_budget,
+        }
+        return msgspec.json.decode(await self._request("POST", "/sessions", body), type=SessionHandle)
+
+    async def finish_session(
+        self,
+        session_id: str,
+        *,
+        reward: float | None = None,
+        rewards: Mapping[str, float] | None = None,
+        status: Literal["completed", "truncated", "failed", "excluded"] | None = None,
+        cause: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> SessionSummary:
+        for value in (reward, *(rewards or {}).values()):
+            # JSON would turn NaN into null, which means "never scored".
+            if isinstance(value := _plain(value), float) and not math.isfinite(value):
+                raise InvalidRequest(f"A reward must be a finite number, not {value}.", param="reward")
+        body = {"reward": reward, "rewards": rewards, "status": status, "cause": cause, "metadata": metadata}
+        data = await self._request("POST", f"{_path(session_id)}/finish", body)
+        return msgspec.json.decode(data, type=SessionSummary)
+
+    async def get_session(self, session_id: str) -> SessionSummary:
+        return msgspec.json.decode(await self._request("GET", _path(session_id)), type=SessionSummary)
+
+    async def rows(self, session_id: str) -> pa.Table:
+        return pa.ipc.open_stream(await self._request("GET", f"{_path(session_id)}/rows")).read_all()
+
+    async def discard_session(self, session_id: str) -> None:
+        await self._request("DELETE", _path(session_id))
+
+    async def flush(self) -> list[str]:
+        """Wait until every finished session is in a shard, and return the shards' names."""
+        names: list[str] = msgspec.json.decode(await self._request("POST", "/flush"))["shards"]
+        return names
+
+    async def aclose(self) -> None:
+        if pool := self._pools.pop(asyncio.get_running_loop(), None):
+            await pool.http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def _pool(self) -> _Pool:
+        """Connections belong to an event loop, and trainers call from several."""
+        loop = asyncio.get_running_loop()
+        if loop not in self._pools:
+            self._pools = {known: pool for known, pool in self._pools.items() if not known.is_closed()}
+            direct = httpx.URL(self.url).host in ("127.0.0.1", "::1", "localhost")
+            http = httpx.AsyncClient(headers=self._headers, timeout=self._timeout, trust_env=not direct)
+            self._pools[loop] = _Pool(http)
+        return self._pools[loop]
+
+    async def _request(self, method: str, path: str, body: dict[str, Any] | None = None) -> bytes:
+        try:
+            content = None if body is None else msgspec.json.encode(body, enc_hook=_encodable)
+        except TypeError as error:
+            raise InvalidRequest(f"This cannot be sent as JSON: {error}.") from None
+        pool = self._pool()
+        try:
+            async with pool.slots:
+                response = await pool.http.request(method, self.url + path, content=content)
+        except httpx.TransportError as error:
+            reason = str(error) or type(error).__name__
+            raise GatewayUnreachable(
+                f"Cannot reach the gateway at {self.url}: {reason}. Is it running?"
+            ) from None
+        if not response.is_success:
+            raise _refusal(response, self.url)
+        return response.content
+
+
+def _path(session_id: str) -> str:
+    return f"/sessions/{quote(session_id, safe='')}"
+
+
+def _plain(value: Any) -> Any:
+    """numpy's and torch's numbers as Python's."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _encodable(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if (plain := _plain(value)) is value:
+        raise TypeError(f"it holds a {type(value).__name__}")
+    return plain
+
+
+def _refusal(response: httpx.Response, url: str) -> RolltapError:
+    try:
+        body = response.json()["error"]
+        error = RolltapError(body["message"], param=body["param"])
+        error.code = body["code"]
+    except (ValueError, LookupError, TypeError):
+        error = RolltapError(f"{url} answered {response.status_code}, and not as a Rolltap gateway would.")
+    error.status = response.status_code
+    return error

@@ -1,0 +1,1 @@
+"""Token IDs in, token IDs and logprobs out."""

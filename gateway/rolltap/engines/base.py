@@ -1,0 +1,58 @@
+"""The seam between the gateway and an inference engine."""
+
+from collections.abc import AsyncGenerator
+from typing import Literal, Protocol
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from rolltap.sampling import Alternatives, LogprobMode, Sampling, VersionSpan
+
+
+class EngineInfo(Struct, frozen=True):
+    # The most tokens that a prompt and its reply may have together. None if the engine does not say.
+    window: int | None
+    logprob_mode: LogprobMode
+    # Set if a prompt must be shorter than the window alone implies.
+    max_prompt: int | None = None
+    # Whether it ends a generation at a stop string. If not, the gateway streams and ends it.
+    stop_strings: bool = False
+
+
+class Generation(Struct, frozen=True):
+    session_id: str
+    prompt: NDArray[np.int32]
+    sampling: Sampling
+    stop_ids: frozenset[int]
+    # Without it, the engine answers with one chunk.
+    stream: bool = False
+    alternatives: int = 0
+    # With a JSON schema: the reply may instead begin with this text and go on freely, to call a tool.
+    schema_escape: str | None = None
+
+
+class Chunk(Struct, frozen=True):
+    """The tokens sampled since the last chunk, a sampled stop token included."""
+
+    ids: list[int]
+    logprobs: list[float]
+    alternatives: list[Alternatives] = []
+    # `abort` means that the engine stopped early and may be asked to go on.
+    finish: Literal["stop", "length", "abort"] | None = None
+    # Over all the tokens of this generation so far. Empty if unknown.
+    versions: list[VersionSpan] = []
+
+
+class Engine(Protocol):
+    @property
+    def name(self) -> str:
+        """How errors refer to it."""
+
+    async def describe(self) -> EngineInfo:
+        """Raises EngineUnavailable unless the engine is up."""
+
+    def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
+        """The last chunk has a `finish`. Closing the generator before then aborts the generation."""
+
+    async def aclose(self) -> None: ...

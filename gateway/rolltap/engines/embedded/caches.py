@@ -1,0 +1,164 @@
+"""Runs the model over KV caches: one prompt at a time, then all running sequences in one batch."""
+
+from collections import deque
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn.functional import pad
+from transformers import DynamicCache
+
+# For each layer, keys and values shaped (sequences, heads, positions, size).
+Layers = list[tuple[torch.Tensor, torch.Tensor]]
+Ids = NDArray[np.int32]
+
+_PREFILL_TOKENS = 1024
+_REMEMBERED_BYTES = 2 << 30
+_REMEMBERED_SEQUENCES = 256
+
+
+class Batch(Protocol):
+    def add(self, prompt: Ids) -> torch.Tensor:
+        """Add a sequence at the end, and return the logits of its first token."""
+
+    def step(self, tokens: list[int]) -> torch.Tensor:
+        """Give each sequence one more token, and return the logits of the next ones."""
+
+    def keep(self, rows: list[int]) -> None:
+        """Drop every other sequence."""
+
+
+def new_batch(model: Any) -> Batch:
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or []
+    attention_only = set(kinds) <= {"attention", "full_attention", "sliding_attention"}
+    return PaddedBatch(model) if attention_only else SeparateCaches(model)
+
+
+def _forward(model: Any, ids: Any, cache: Any, **inputs: torch.Tensor) -> Any:
+    tokens = torch.tensor(ids, dtype=torch.long, device=model.device)
+    return model(input_ids=tokens, past_key_values=cache, use_cache=True, logits_to_keep=1, **inputs)
+
+
+def _to_cache(layers: Layers) -> Any:
+    cache = DynamicCache()
+    for index, (keys, values) in enumerate(layers):
+        cache.update(keys, values, index)
+    return cache
+
+
+def _to_layers(cache: Any) -> Layers:
+    return [(layer.keys, layer.values) for layer in cache.layers]
+
+
+def _cut(layers: Layers, rows: slice | list[int], positions: slice) -> Layers:
+    return [(keys[rows][:, :, positions], values[rows][:, :, positions]) for keys, values in layers]
+
+
+class _Prefixes:
+    """Recent sequences' caches, so that the next turn and the rest of a group skip what they share."""
+
+    def __init__(self) -> None:
+        self._entries: deque[tuple[Ids, Layers, int]] = deque(maxlen=_REMEMBERED_SEQUENCES)
+
+    def remember(self, ids: Ids, layers: Layers) -> None:
+        # An entry that the new one begins with has nothing more to offer.
+        kept = [entry for entry in self._entries if not np.array_equal(entry[0], ids[: len(entry[0])])]
+        self._entries.clear()
+        self._entries += [*kept, (ids, layers, sum(keys.nbytes + values.nbytes for keys, values in layers))]
+        while sum(size for _, _, size in self._entries) > _REMEMBERED_BYTES:
+            self._entries.popleft()
+
+    def longest(self, ids: Ids) -> tuple[int, Layers]:
+        best: tuple[int, Layers] = (0, [])
+        for known, layers, _ in self._entries:
+            length = min(len(known), len(ids))
+            shared = int(np.argmin(np.append(known[:length] == ids[:length], False)))
+            if shared > best[0]:
+                best = (shared, layers)
+        return best[0], _cut(best[1], slice(None), slice(best[0]))
+
+
+class PaddedBatch:
+    """Sequences of different lengths in one cache, padded on the left."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._prefixes = _Prefixes()
+        self._sequences: list[list[int]] = []
+        self._cache: Any = None
+        self._joining: list[Layers] = []
+
+    def add(self, prompt: Ids) -> torch.Tensor:
+        shared, layers = self._prefixes.longest(prompt[:-1])
+        cache = _to_cache(layers)
+        for start in range(shared, len(prompt), _PREFILL_TOKENS):
+            logits: torch.Tensor = _forward(
+                self._model, prompt[None, start : start + _PREFILL_TOKENS], cache
+            ).logits
+        self._joining.append(_to_layers(cache))
+        self._prefixes.remember(prompt, self._joining[-1])
+        self._sequences.append(prompt.tolist())
+        return logits[0, -1]
+
+    def step(self, tokens: list[int]) -> torch.Tensor:
+        self._join()
+        device = self._model.device
+        positions = torch.tensor([[len(sequence)] for sequence in self._sequences], device=device)
+        width = max(map(len, self._sequences))
+        mask = (torch.arange(width + 1, device=device) >= width - positions).long()
+        ids = [[token] for token in tokens]
+        logits: torch.Tensor = _forward(
+            self._model, ids, self._cache, attention_mask=mask, position_ids=positions
+        ).logits
+        for sequence, token in zip(self._sequences, tokens, strict=True):
+            sequence.append(token)
+        return logits[:, -1]
+
+    def keep(self, rows: list[int]) -> None:
+        self._join()
+        layers = _to_layers(self._cache)
+        for row, sequence in enumerate(self._sequences):
+            if row not in rows:
+                self._prefixes.remember(
+                    np.array(sequence, np.int32), _cut(layers, [row], slice(-len(sequence), None))
+                )
+        self._sequences = [self._sequences[row] for row in rows]
+        width = max(map(len, self._sequences), default=0)
+        self._cache = _to_cache(_cut(layers, rows, slice(-width, None))) if rows else None
+
+    def _join(self) -> None:
+        if not self._joining:
+            return
+        parts = ([_to_layers(self._cache)] if self._cache is not None else []) + self._joining
+        width = max(map(len, self._sequences))
+
+        def stack(tensors: list[torch.Tensor]) -> torch.Tensor:
+            return torch.cat([pad(tensor, (0, 0, width - tensor.shape[2], 0)) for tensor in tensors])
+
+        by_layer = zip(*parts, strict=True)
+        self._cache = _to_cache(
+            [(stack([k for k, _ in layer]), stack([v for _, v in layer])) for layer in by_layer]
+        )
+        self._joining = []
+
+
+class SeparateCaches:
+    """For models with recurrent state, which cannot be padded or cut: each sequence steps on its own."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._caches: list[Any] = []
+
+    def add(self, prompt: Ids) -> torch.Tensor:
+        output = _forward(self._model, prompt[None], None)
+        self._caches.append(output.past_key_values)
+        logits: torch.Tensor = output.logits[0, -1]
+        return logits
+
+    def step(self, tokens: list[int]) -> torch.Tensor:
+        pairs = zip(tokens, self._caches, strict=True)
+        return torch.stack([_forward(self._model, [[token]], cache).logits[0, -1] for token, cache in pairs])
+
+    def keep(self, rows: list[int]) -> None:
+        self._caches = [self._caches[row] for row in rows]

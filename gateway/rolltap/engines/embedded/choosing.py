@@ -1,0 +1,63 @@
+"""Chooses one sequence's next token from its logits."""
+
+from collections import Counter
+
+import torch
+from llguidance import LLMatcher
+
+from rolltap.engines.base import Generation
+from rolltap.errors import InvalidRequest
+from rolltap.sampling import Alternatives
+
+_GREEDY_BELOW = 1e-6
+
+
+class Chooser:
+    """Logprobs mean what SGLang's do: after penalties, grammar and temperature, before top-p and top-k."""
+
+    def __init__(self, generation: Generation, grammar: LLMatcher | None) -> None:
+        self._sampling = generation.sampling
+        self._alternatives = generation.alternatives
+        self._grammar = grammar
+        self._counts: Counter[int] = Counter()
+        self._random = torch.Generator()
+        if self._sampling.seed is None:
+            self._random.seed()
+        else:
+            self._random.manual_seed(self._sampling.seed % 2**64)
+
+    def choose(self, logits: torch.Tensor) -> tuple[int, float, Alternatives]:
+        logits = self._adjust(logits.to("cpu", torch.float32, copy=True))
+        temperature = self._sampling.temperature or 0
+        greedy = temperature < _GREEDY_BELOW
+        logprobs = torch.log_softmax(logits if greedy else logits / temperature, dim=-1)
+        token = int(logprobs.argmax()) if greedy else self._draw(logprobs.exp())
+        self._counts[token] += 1
+        if self._grammar is not None and not self._grammar.consume_token(token):
+            raise InvalidRequest(f"The schema failed: {self._grammar.get_error()}", param="response_format")
+        top = logprobs.topk(self._alternatives)
+        pairs = zip(top.indices.tolist(), top.values.clamp(min=-9999).tolist(), strict=True)
+        return token, float(logprobs[token]), list(pairs)
+
+    def _adjust(self, logits: torch.Tensor) -> torch.Tensor:
+        sampling = self._sampling
+        frequency, presence = sampling.frequency_penalty or 0, sampling.presence_penalty or 0
+        repetition = sampling.repetition_penalty or 1
+        if self._counts and (frequency or presence or repetition != 1):
+            seen = torch.tensor(list(self._counts))
+            values = logits[seen] - frequency * torch.tensor(list(self._counts.values())) - presence
+            logits[seen] = torch.where(values > 0, values / repetition, values * repetition)
+        for token_id, bias in (sampling.logit_bias or {}).items():
+            logits[token_id] += bias
+        if self._grammar is not None:
+            allowed = torch.frombuffer(bytearray(self._grammar.compute_logit_bias()), dtype=torch.uint8)
+            logits[allowed[: len(logits)] == 0] = -torch.inf
+        return logits
+
+    def _draw(self, weights: torch.Tensor) -> int:
+        top_k, top_p, min_p = self._sampling.top_k or -1, self._sampling.top_p or 1, self._sampling.min_p or 0
+        if top_k <= 0 and top_p == 1 and not min_p:
+            return int(torch.multinomial(weights, 1, generator=self._random))
+        weights, order = weights.topk(min(top_k, len(weights)) if top_k > 0 else len(weights))
+        weights[(weights.cumsum(0) - weights >= top_p) | (weights < weights[0] * min_p)] = 0
+        return int(order[torch.multinomial(weights, 1, generator=self._random)])

@@ -1,0 +1,154 @@
+"""Continuous batching on a thread of its own: requests join and leave between decoding steps."""
+
+import asyncio
+import logging
+import queue
+import threading
+from collections.abc import AsyncGenerator
+from typing import Any, Literal
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from rolltap.engines.base import Chunk, EngineInfo, Generation
+from rolltap.engines.embedded.caches import new_batch
+from rolltap.engines.embedded.choosing import Chooser
+from rolltap.engines.embedded.grammars import Grammars
+from rolltap.errors import EngineError, InvalidRequest, RolltapError, SetupError
+from rolltap.sampling import Alternatives, VersionSpan
+
+logger = logging.getLogger("rolltap")
+
+MAX_BATCH = 64
+
+
+class _Sequence:
+    """One generation, handed from the event loop to the engine's thread."""
+
+    chooser: Chooser
+
+    def __init__(self, generation: Generation) -> None:
+        self.generation = generation
+        self.outbox: asyncio.Queue[Chunk | RolltapError] = asyncio.Queue()
+        self.done = False
+        self.ids: list[int] = []
+        self._logprobs: list[float] = []
+        self._alternatives: list[Alternatives] = []
+        self._sent = 0
+        self._loop = asyncio.get_running_loop()
+
+    def advance(self, logits: torch.Tensor, version: str) -> None:
+        try:
+            token, logprob, alternatives = self.chooser.choose(logits)
+        except InvalidRequest as error:
+            return self.fail(error)
+        self.ids.append(token)
+        self._logprobs.append(logprob)
+        if self.generation.alternatives:
+            self._alternatives.append(alternatives)
+        if token in self.generation.stop_ids:
+            self.send("stop", version)
+        elif len(self.ids) == self.generation.sampling.max_tokens:
+            self.send("length", version)
+        elif self.generation.stream:
+            self.send(None, version)
+
+    def send(self, finish: Literal["stop", "length", "abort"] | None, version: str) -> None:
+        fresh, self._sent = slice(self._sent, None), len(self.ids)
+        spans = [VersionSpan(0, len(self.ids), version)]
+        chunk = Chunk(self.ids[fresh], self._logprobs[fresh], self._alternatives[fresh], finish, spans)
+        self._loop.call_soon_threadsafe(self.outbox.put_nowait, chunk)
+        if finish:
+            self.done = True
+
+    def fail(self, error: RolltapError) -> None:
+        self._loop.call_soon_threadsafe(self.outbox.put_nowait, error)
+        self.done = True
+
+
+class EmbeddedEngine:
+    name = "the embedded engine"
+
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self._model = model.eval()
+        self._config = model.config.get_text_config()
+        self._grammars = Grammars(tokenizer, self._config.vocab_size)
+        self._version = "0"
+        self._inbox: queue.SimpleQueue[_Sequence | None] = queue.SimpleQueue()
+        self._batch = new_batch(model)
+        self._running: list[_Sequence] = []
+        self._thread = threading.Thread(target=self._work, name="rolltap-engine", daemon=True)
+        self._thread.start()
+
+    @classmethod
+    def load(cls, name: str) -> "EmbeddedEngine":
+        cuda = torch.cuda.is_available()
+        try:
+            model = AutoModelForCausalLM.from_pretrained(
+                name, dtype="auto" if cuda else torch.float32, trust_remote_code=False
+            )
+        except (OSError, ValueError) as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise SetupError(
+                f"Cannot load the weights of {name!r}. To sample from a server, pass --engine URL. ({reason})"
+            ) from None
+        return cls(
+            model.to("cuda" if cuda else "cpu"), AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        )
+
+    async def describe(self) -> EngineInfo:
+        return EngineInfo(getattr(self._config, "max_position_embeddings", None), "temperature")
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
+        sequence = _Sequence(generation)
+        self._inbox.put(sequence)
+        try:
+            while True:
+                chunk = await sequence.outbox.get()
+                if isinstance(chunk, RolltapError):
+                    raise chunk
+                yield chunk
+                if chunk.finish:
+                    return
+        finally:
+            sequence.done = True
+
+    async def aclose(self) -> None:
+        self._inbox.put(None)
+        await asyncio.to_thread(self._thread.join)
+
+    @torch.inference_mode()
+    def _work(self) -> None:
+        while True:
+            try:
+                while len(self._running) < MAX_BATCH and not (self._running and self._inbox.empty()):
+                    if (sequence := self._inbox.get()) is None:
+                        return
+                    self._admit(sequence)
+                self._step()
+            except Exception as error:  # The thread's boundary: the requests fail, and the engine lives on.
+                logger.exception("The embedded engine failed")
+                for sequence in self._running:
+                    sequence.fail(EngineError(f"The embedded engine failed: {error}"))
+                self._running, self._batch = [], new_batch(self._model)
+
+    def _admit(self, sequence: _Sequence) -> None:
+        if sequence.done:
+            return
+        self._running.append(sequence)
+        try:
+            sequence.chooser = Chooser(sequence.generation, self._grammars.matcher(sequence.generation))
+        except InvalidRequest as error:
+            return self._running.pop().fail(error)
+        sequence.advance(self._batch.add(sequence.generation.prompt), self._version)
+
+    def _step(self) -> None:
+        rows = [row for row, sequence in enumerate(self._running) if not sequence.done]
+        if len(rows) < len(self._running):
+            self._batch.keep(rows)
+            self._running = [self._running[row] for row in rows]
+        if self._running:
+            logits = self._batch.step([sequence.ids[-1] for sequence in self._running]).cpu()
+            for sequence, row in zip(self._running, logits, strict=True):
+                if not sequence.done:
+                    sequence.advance(row, self._version)

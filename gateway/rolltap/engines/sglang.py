@@ -1,0 +1,246 @@
+"""SGLang's `/generate`."""
+
+import asyncio
+import re
+import secrets
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from rolltap.engines.base import Chunk, EngineInfo, Generation
+from rolltap.engines.http import Connection, server_events
+from rolltap.errors import ContextOverflow, EngineError, EngineUnavailable, InvalidRequest, RolltapError
+from rolltap.sampling import Alternatives, VersionSpan
+
+T = TypeVar("T")
+_Logprob = tuple[float, int, Any]
+_EMPTY = Raw(b"[]")
+_CONTEXT_LIMIT = re.compile(r"(?:maximum context length|maximum allowed length)\D*(\d+)")
+_NEUTRAL = {"top_k": -1, "min_p": 0, "frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
+
+
+class _Finish(Struct):
+    type: Literal["stop", "length", "abort"]
+    message: str | None = None
+    status_code: int | None = None
+
+
+class _Meta(Struct):
+    completion_tokens: int | None = None
+    prompt_tokens: int | None = None
+    finish_reason: _Finish | None = None
+    output_token_logprobs: Raw = _EMPTY
+    output_top_logprobs: Raw = _EMPTY
+    weight_version: str | int | None = None
+    weight_versions: list[VersionSpan] | None = None
+
+
+class _Failure(Struct):
+    message: str = ""
+    code: int | str | None = None
+
+
+class _Output(Struct):
+    output_ids: Raw = _EMPTY
+    meta_info: _Meta | None = None
+    error: _Failure | None = None
+
+
+class _ServerInfo(Struct):
+    context_length: int | None = None
+    max_req_len: int | None = None
+    max_req_input_len: int | None = None
+    weight_version: str | int | None = None
+
+
+class _Model(Struct):
+    max_model_len: int | None = None
+
+
+class _Models(Struct):
+    data: list[_Model]
+
+
+_decode_output = msgspec.json.Decoder(_Output).decode
+_IDS = msgspec.json.Decoder(list[int])
+_LOGPROBS = msgspec.json.Decoder(list[_Logprob])
+_TOP = msgspec.json.Decoder(list[list[_Logprob]])
+
+
+class _Column(Generic[T]):
+    """One list in a stream's events. SGLang repeats all of it each time, unless started with a flag."""
+
+    def __init__(self, decoder: msgspec.json.Decoder[list[T]]) -> None:
+        self._decode = decoder.decode
+        self._previous = b""
+
+    def fresh(self, raw: Raw, count: int | None) -> list[T]:
+        """The new items. A repeated list is checked against the last one, but not decoded again."""
+        text, seen = bytes(raw), self._previous
+        self._previous = text[:-1]
+        if len(seen) > 1 and text.startswith(seen) and text[len(seen)] in b",]":
+            items = self._decode(b"[" + text[len(seen) :].removeprefix(b","))
+            # A delta can begin like the one before it by chance; then the count does not fit.
+            if len(items) == count:
+                return items
+        return self._decode(text)
+
+
+class _Reader:
+    """Turns one generation's outputs into chunks."""
+
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+        self._ids, self._logprobs, self._top = _Column(_IDS), _Column(_LOGPROBS), _Column(_TOP)
+        self.count = 0
+
+    def read(self, output: _Output, meta: _Meta) -> tuple[list[int], list[float], list[Alternatives]]:
+        if meta.prompt_tokens not in (None, len(self._generation.prompt)):
+            raise ValueError(
+                f"it read {meta.prompt_tokens} of the {len(self._generation.prompt)} prompt tokens"
+            )
+        expected = None if meta.completion_tokens is None else meta.completion_tokens - self.count
+        ids = self._ids.fresh(output.output_ids, expected)
+        if len(ids) != expected and (expected is not None or self._generation.stream):
+            raise ValueError(f"its token IDs do not add up to `completion_tokens` ({meta.completion_tokens})")
+        try:
+            entries = self._logprobs.fresh(meta.output_token_logprobs, expected)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"its logprobs are missing or not numbers ({error})") from None
+        if [entry[1] for entry in entries] != ids:
+            raise ValueError("its logprobs are missing, or do not line up with its token IDs")
+        top = self._top.fresh(meta.output_top_logprobs, expected) if self._generation.alternatives else []
+        self.count += len(ids)
+        return ids, [entry[0] for entry in entries], [[(id, value) for value, id, _ in row] for row in top]
+
+
+class SGLang:
+    def __init__(self, url: str) -> None:
+        self._connection = Connection("SGLang", url)
+        self.name = self._connection.name
+        self._version: str | None = None
+        self._aborts: set[asyncio.Task[None]] = set()
+
+    async def describe(self) -> EngineInfo:
+        # A router may serve only some of these, and older releases only the alias.
+        info = await self._get("/server_info", _ServerInfo) or await self._get(
+            "/get_server_info", _ServerInfo
+        )
+        info = info or _ServerInfo()
+        self._note_version(info.weight_version)
+        window = min(filter(None, (info.max_req_len, info.context_length)), default=None)
+        if window is None and (models := await self._get("/v1/models", _Models)) and models.data:
+            window = models.data[0].max_model_len
+        # SGLang refuses a prompt of exactly its stated limit.
+        max_prompt = info.max_req_input_len - 1 if info.max_req_input_len else None
+        return EngineInfo(window, "temperature", max_prompt, stop_strings=True)
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
+        # SGLang remembers an abort that arrives early, so a request ID is never used twice.
+        rid, reader, version = secrets.token_hex(16), _Reader(generation), self._version
+        headers, running = {"X-SMG-Routing-Key": generation.session_id}, True
+        try:
+            async with self._connection.request("/generate", _body(generation, rid), headers) as response:
+                if response.status != 200:
+                    running = False
+                    raise self._refusal(response.status, _message(await response.read()), generation)
+                if generation.stream:
+                    async for event in server_events(response):
+                        chunk = self._chunk(event, generation, reader, version)
+                        running = running and chunk.finish is None
+                        yield chunk
+                    return
+                data, running = await response.read(), False
+            yield self._chunk(data, generation, reader, version)
+        finally:
+            if running:
+                task = asyncio.create_task(self._abort(rid))
+                self._aborts.add(task)
+                task.add_done_callback(self._aborts.discard)
+
+    async def aclose(self) -> None:
+        await asyncio.gather(*self._aborts)
+        await self._connection.aclose()
+
+    def _chunk(
+        self, data: bytes, generation: Generation, reader: _Reader, version_before: str | None
+    ) -> Chunk:
+        try:
+            output = _decode_output(data)
+            if output.error is not None:
+                raise self._refusal(output.error.code, output.error.message, generation)
+            if (meta := output.meta_info) is None:
+                raise ValueError("it has no `meta_info`")
+            finish = meta.finish_reason
+            if finish and finish.type == "abort" and finish.status_code:
+                raise self._refusal(finish.status_code, finish.message or "", generation)
+            ids, logprobs, alternatives = reader.read(output, meta)
+        except (msgspec.DecodeError, ValueError) as error:
+            raise EngineError(f"The reply of {self.name} was not recorded: {error}.") from None
+        version = self._note_version(meta.weight_version)
+        # Without spans, the current version speaks for every token only if it has not changed meanwhile.
+        spans = meta.weight_versions or (
+            [VersionSpan(0, reader.count, version)] if version == version_before else []
+        )
+        return Chunk(ids, logprobs, alternatives, finish.type if finish else None, spans)
+
+    def _note_version(self, version: str | int | None) -> str | None:
+        self._version = None if version is None else str(version)
+        return self._version
+
+    def _refusal(self, status: int | str | None, message: str, generation: Generation) -> RolltapError:
+        if status == 400 and (limit := _CONTEXT_LIMIT.search(message)):
+            return ContextOverflow(len(generation.prompt), int(limit[1]))
+        if status == 400 and generation.sampling.json_schema:
+            return InvalidRequest(f"The engine refused the schema: {message}", param="response_format")
+        kind = EngineUnavailable if status in (429, 502, 503, 504) else EngineError
+        return kind(f"{self.name} answered {status}: {message}")
+
+    async def _get(self, path: str, kind: type[T]) -> T | None:
+        async with self._connection.request(path, brief=True) as response:
+            if response.status >= 500:
+                raise EngineUnavailable(f"{self.name} is not ready: {path} answered {response.status}.")
+            with suppress(msgspec.DecodeError):
+                return msgspec.json.decode(await response.read(), type=kind) if response.ok else None
+        return None
+
+    async def _abort(self, rid: str) -> None:
+        with suppress(EngineUnavailable):
+            async with self._connection.request("/abort_request", {"rid": rid}, brief=True) as response:
+                await response.read()
+
+
+def _message(body: bytes) -> str:
+    with suppress(msgspec.DecodeError):
+        if error := _decode_output(body).error:
+            return error.message
+    return body[:500].decode(errors="replace")
+
+
+def _body(generation: Generation, rid: str) -> dict[str, object]:
+    # Every neutral value is spelled out, so that the server's own defaults cannot change what is recorded.
+    params: dict[str, Any] = _NEUTRAL | generation.sampling.given()
+    params["max_new_tokens"] = params.pop("max_tokens")
+    params["top_k"] = params["top_k"] or -1
+    params["stop_token_ids"] = sorted(generation.stop_ids)
+    if "seed" in params:
+        params["sampling_seed"] = params.pop("seed")
+    if "logit_bias" in params:
+        params["logit_bias"] = {str(token_id): bias for token_id, bias in params["logit_bias"].items()}
+    if generation.schema_escape:
+        answer = {"type": "json_schema", "json_schema": msgspec.json.decode(params.pop("json_schema"))}
+        opener = {"type": "const_string", "value": generation.schema_escape}
+        call = {"type": "sequence", "elements": [opener, {"type": "any_text"}]}
+        tag = {"type": "structural_tag", "format": {"type": "or", "elements": [answer, call]}}
+        params["structural_tag"] = msgspec.json.encode(tag).decode()
+    return {
+        "rid": rid,
+        "input_ids": generation.prompt,
+        "sampling_params": params,
+        "return_logprob": True,
+        "top_logprobs_num": generation.alternatives,
+        "stream": generation.stream,
+    }

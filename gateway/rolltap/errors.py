@@ -1,0 +1,104 @@
+"""Every error that Rolltap reports, with the HTTP status and code that it travels under."""
+
+
+class RolltapError(Exception):
+    """The root of Rolltap's errors. The message says what went wrong and what to do next."""
+
+    status = 500
+    code = "internal_error"
+
+    def __init__(self, message: str, *, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class SetupError(RolltapError):
+    """A model, template, store or address that cannot be used."""
+
+    code = "setup_error"
+
+
+class InvalidRequest(RolltapError):
+    status = 400
+    code = "invalid_request"
+
+
+class UnsupportedParameter(InvalidRequest):
+    code = "unsupported_parameter"
+
+    def __init__(self, param: str, reason: str) -> None:
+        super().__init__(f"`{param}` cannot be honoured: {reason}.", param=param)
+
+
+class LimitReached(InvalidRequest):
+    """The rollout has run out of room. Unless it recovers, it finishes as `truncated`."""
+
+
+class ContextOverflow(LimitReached):
+    code = "context_length_exceeded"
+
+    def __init__(self, tokens: int, limit: int) -> None:
+        # Agent frameworks match this wording to start their compaction.
+        super().__init__(
+            f"This model's maximum context length is {limit} tokens. However, your messages resulted in "
+            f"{tokens} tokens. Please reduce the length of the messages.",
+            param="messages",
+        )
+
+
+class BudgetSpent(LimitReached):
+    code = "budget_exceeded"
+
+
+class Unauthorized(RolltapError):
+    status = 401
+    code = "invalid_api_key"
+
+
+class SessionNotFound(RolltapError):
+    status = 404
+    code = "session_not_found"
+
+    def __init__(self, session_id: str) -> None:
+        super().__init__(f"There is no session {session_id!r}. Open one with POST /sessions.")
+
+
+class SessionConflict(RolltapError):
+    status = 409
+    code = "session_conflict"
+
+
+class SessionClosed(RolltapError):
+    status = 410
+    code = "session_finished"
+
+    def __init__(self, session_id: str) -> None:
+        super().__init__(f"Session {session_id!r} has finished and takes no more calls. Use a new session.")
+
+
+class EngineError(RolltapError):
+    """The engine answered with something that cannot be recorded exactly."""
+
+    status = 502
+    code = "engine_error"
+
+
+class EngineUnavailable(EngineError):
+    status = 503
+    code = "engine_unavailable"
+
+
+class StoreUnavailable(RolltapError):
+    status = 503
+    code = "store_unavailable"
+
+
+class GatewayUnreachable(RolltapError):
+    status = 503
+    code = "gateway_unreachable"
+
+
+def missing_extra(extra: str, purpose: str) -> SetupError:
+    return SetupError(
+        f"{purpose} needs the `{extra}` extra. In a checkout of Rolltap, run: pip install '.[{extra}]'"
+    )

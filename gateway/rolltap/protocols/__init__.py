@@ -1,0 +1,1 @@
+"""Wire formats, each translating requests to the neutral chat types, and replies back."""

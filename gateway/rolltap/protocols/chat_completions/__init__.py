@@ -1,0 +1,17 @@
+"""OpenAI's Chat Completions."""
+
+import msgspec
+
+from rolltap.chat import ChatRequest
+from rolltap.errors import RolltapError
+from rolltap.protocols.chat_completions.answer import Completion, error_json
+from rolltap.protocols.chat_completions.request import decode_request
+
+
+class ChatCompletions:
+    def decode(self, body: bytes, model: str) -> tuple[ChatRequest, Completion]:
+        request, include_usage = decode_request(body)
+        return request, Completion(model, request.n, include_usage=include_usage)
+
+    def error(self, error: RolltapError) -> bytes:
+        return msgspec.json.encode(error_json(error))

@@ -1,0 +1,135 @@
+"""Chat Completions' messages and tools."""
+
+from typing import Literal
+
+import msgspec
+from msgspec import Raw, Struct
+
+from rolltap.chat import Json, Message, Setup, ToolCall, in_call_order
+from rolltap.errors import InvalidRequest
+from rolltap.protocols.base import Memo, decode_json
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class _Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    thinking: str | None = None
+
+
+class _Function(Struct):
+    name: str
+    arguments: str | Json | None = None
+
+
+class _Call(Struct):
+    function: _Function
+    id: str | None = None
+    type: Literal["function"] | None = None
+
+
+class _Message(Struct):
+    role: str
+    content: str | list[_Part] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    refusal: str | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str | None = None
+    function_call: Json | None = None
+    audio: Json | None = None
+
+
+class _ToolFunction(Struct):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+
+
+class _Tool(Struct):
+    type: Literal["function"]
+    function: _ToolFunction
+
+
+_MESSAGE = msgspec.json.Decoder(_Message)
+_TOOLS = msgspec.json.Decoder(list[_Tool] | None)
+
+
+def _message(raw: Raw) -> Message:
+    wire = decode_json(raw, _MESSAGE, "messages[]")
+    if wire.role not in _ROLES:
+        raise InvalidRequest(
+            f"Unknown role {wire.role!r}. Use one of {', '.join(_ROLES)}.", param="messages[].role"
+        )
+    if wire.function_call or wire.audio or (wire.tool_calls and wire.role != "assistant"):
+        field = "function_call" if wire.function_call else "audio" if wire.audio else "tool_calls"
+        raise InvalidRequest(
+            f"`{field}` is not supported on a {wire.role} message.", param=f"messages[].{field}"
+        )
+    content, thinking = _text(wire)
+    if wire.role == "assistant":
+        reasoning = wire.reasoning_content or wire.reasoning or thinking
+        return Message(
+            "assistant", content or wire.refusal or "", reasoning, tuple(map(_call, wire.tool_calls or ()))
+        )
+    if wire.role == "tool":
+        return Message("tool", content, tool_call_id=wire.tool_call_id or "")
+    return Message("user" if wire.role == "user" else "system", content, name=wire.name or "")
+
+
+def _text(wire: _Message) -> tuple[str, str]:
+    """A message's content, and any reasoning that came among its parts."""
+    if not isinstance(wire.content, list):
+        return wire.content or "", ""
+    texts, thoughts = [], []
+    for index, part in enumerate(wire.content):
+        param = f"messages[].content[{index}]"
+        text = part.refusal if part.type == "refusal" else part.text
+        if part.type == "thinking" and wire.role == "assistant":
+            thoughts.append(part.thinking or "")
+        elif part.type not in ("text", "input_text", "output_text", "refusal"):
+            raise InvalidRequest(
+                f"This model takes text only, not a part of type {part.type!r}.", param=param
+            )
+        elif text is None:
+            raise InvalidRequest(f"A part of type {part.type!r} needs its text.", param=param)
+        elif text:
+            texts.append(text)
+    return "\n".join(texts), "\n".join(thoughts)
+
+
+def _call(call: _Call) -> ToolCall:
+    arguments = call.function.arguments or "{}"
+    text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+    return ToolCall(call.id or "", call.function.name, text)
+
+
+def _setup(raw: Raw) -> Setup:
+    decode_json(raw, _TOOLS, "tools")
+    # Templates print a tool as it is given, so its fields keep their order. Client extras are left out.
+    tools = decode_json(raw, msgspec.json.Decoder(), "tools") or []
+    shown = [{key: value for key, value in tool.items() if key in ("type", "function")} for tool in tools]
+    return Setup(msgspec.json.encode(shown).decode())
+
+
+_messages = Memo(_message)
+decode_tools = Memo(_setup).get
+
+
+def decode_messages(raws: list[Raw]) -> list[Message]:
+    if not raws:
+        raise InvalidRequest("`messages` is empty. Send at least one message.", param="messages")
+    messages: list[Message] = []
+    try:
+        for raw in raws:
+            messages.append(_messages.get(raw))
+    except InvalidRequest as error:
+        # A message is decoded without knowing its place, so that it can be shared.
+        place = f"messages[{len(messages)}]"
+        param = (error.param or "").replace("messages[]", place) or place
+        text = str(error).replace("messages[]", place)
+        raise InvalidRequest(text if place in text else f"Invalid `{param}`: {text}", param=param) from None
+    return in_call_order(messages)

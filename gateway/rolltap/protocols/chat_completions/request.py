@@ -1,0 +1,161 @@
+"""Chat Completions' parameters."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from rolltap.chat import ChatRequest, Json, Setup, ToolChoice
+from rolltap.errors import InvalidRequest, UnsupportedParameter
+from rolltap.protocols.base import decode_json
+from rolltap.protocols.chat_completions.messages import decode_messages, decode_tools
+from rolltap.sampling import Sampling
+
+
+class _Refused(Struct, kw_only=True):
+    """OpenAI's, vLLM's and SGLang's parameters that would change sampling. Each may have its default."""
+
+    add_generation_prompt: Any = True
+    allowed_token_ids: Any = None
+    audio: Any = None
+    bad_words: Any = None
+    best_of: Any = 1
+    chat_template: Any = None
+    continue_final_message: Any = False
+    custom_logit_processor: Any = None
+    documents: Any = None
+    ebnf: Any = None
+    echo: Any = False
+    function_call: Any = None
+    functions: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
+    guided_json: Any = None
+    guided_regex: Any = None
+    ignore_eos: Any = False
+    include_stop_str_in_output: Any = False
+    length_penalty: Any = 1
+    logits_processors: Any = None
+    lora_path: Any = None
+    min_tokens: Any = 0
+    modalities: Any = msgspec.field(default_factory=lambda: ["text"])
+    no_stop_trim: Any = False
+    regex: Any = None
+    stop_regex: Any = None
+    stop_token_ids: Any = None
+    structured_outputs: Any = None
+    thinking_token_budget: Any = None
+    truncate_prompt_tokens: Any = None
+    typical_p: Any = 1
+    use_beam_search: Any = False
+    verbosity: Any = "medium"
+    web_search_options: Any = None
+
+
+class _Name(Struct):
+    name: str
+
+
+class _NamedTool(Struct):
+    type: Literal["function"]
+    function: _Name
+
+
+class _JsonSchema(Struct):
+    schema: Json = {}
+
+
+class _ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class _Request(_Refused, kw_only=True):
+    messages: list[Raw]
+    model: str | None = None
+    tools: Raw = Raw(b"null")
+    tool_choice: Literal["auto", "none", "required"] | _NamedTool | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: Json | None = None
+    reasoning_effort: str | None = None
+    response_format: _ResponseFormat | None = None
+    n: Annotated[int, Meta(ge=1, le=128)] | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    max_completion_tokens: Annotated[int, Meta(ge=1)] | None = None
+    stop: str | list[str] | None = None
+    # Sampling checks the ranges of these.
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    max_tokens: int | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    logit_bias: dict[str, float] | None = None
+
+
+_REQUEST = msgspec.json.Decoder(_Request)
+_SAMPLING = msgspec.json.Decoder(Sampling)
+_DEFAULTS = msgspec.structs.asdict(_Refused())
+_SAMPLING_FIELDS = [name for name in Sampling.__struct_fields__ if name in _Request.__struct_fields__]
+
+
+def decode_request(body: bytes) -> tuple[ChatRequest, bool]:
+    """The request, and whether its stream should end with the usage."""
+    wire = decode_json(body, _REQUEST)
+    for name, default in _DEFAULTS.items():
+        if (value := getattr(wire, name)) is not None and value != default and value != []:
+            hint = "use `tools` and `tool_choice`" if name.startswith("function") else "leave it out"
+            raise UnsupportedParameter(name, f"Rolltap does not support it; {hint}")
+    if wire.top_logprobs and not wire.logprobs:
+        raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
+    setup = decode_tools(wire.tools)
+    if wire.chat_template_kwargs:
+        setup = Setup(setup.tools_json, msgspec.json.encode(wire.chat_template_kwargs).decode())
+    request = ChatRequest(
+        messages=decode_messages(wire.messages),
+        setup=setup,
+        sampling=_sampling(wire),
+        tool_choice=_tool_choice(wire, setup),
+        reasoning_effort=wire.reasoning_effort,
+        n=wire.n or 1,
+        logprobs=wire.top_logprobs or 0 if wire.logprobs else None,
+        stream=bool(wire.stream),
+    )
+    return request, bool(wire.stream_options and wire.stream_options.include_usage)
+
+
+def _sampling(wire: _Request) -> Sampling:
+    fields = {name: getattr(wire, name) for name in _SAMPLING_FIELDS}
+    fields["max_tokens"] = wire.max_completion_tokens or wire.max_tokens
+    fields["stop"] = ([wire.stop] if isinstance(wire.stop, str) else wire.stop) if wire.stop else None
+    form = wire.response_format
+    if form and form.type == "json_object":
+        fields["json_schema"] = '{"type":"object"}'
+    elif form and form.type == "json_schema":
+        if form.json_schema is None:
+            raise InvalidRequest("`response_format` needs its `json_schema`.", param="response_format")
+        fields["json_schema"] = msgspec.json.encode(form.json_schema.schema).decode()
+    return decode_json(msgspec.json.encode(fields), _SAMPLING)
+
+
+def _tool_choice(wire: _Request, setup: Setup) -> ToolChoice:
+    choice, parallel = wire.tool_choice or "auto", wire.parallel_tool_calls is not False
+    if isinstance(choice, _NamedTool):
+        if choice.function.name not in setup.schemas:
+            raise InvalidRequest(
+                f"`tool_choice` names {choice.function.name!r}, which is not in `tools`.", param="tool_choice"
+            )
+        return ToolChoice("required", choice.function.name, parallel)
+    if choice == "required" and not setup.tools:
+        raise InvalidRequest("`tool_choice` requires a call, but there are no `tools`.", param="tool_choice")
+    return ToolChoice(choice, None, parallel)

@@ -1,0 +1,54 @@
+"""How tokens are sampled, and what is known of them afterwards."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, structs
+
+# raw: the model's own distribution. temperature: after temperature, penalties, bias and any grammar,
+# but before top-p, top-k and min-p. processed: after those too.
+LogprobMode = Literal["raw", "temperature", "processed"]
+
+# The likeliest alternatives at one position, as (token ID, logprob).
+Alternatives = list[tuple[int, float]]
+
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+StopString = Annotated[str, Meta(min_length=1)]
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """Sampling parameters. None leaves the choice to the layer below."""
+
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
+    top_k: Annotated[int, Meta(ge=-1, lt=2**31)] | None = None
+    min_p: Annotated[float, Meta(ge=0, le=1)] | None = None
+    max_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(gt=0, le=2)] | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+    stop: tuple[StopString, ...] | None = None
+    logit_bias: dict[int, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    json_schema: str | None = None
+
+    def given(self) -> dict[str, object]:
+        return {name: value for name, value in structs.asdict(self).items() if value is not None}
+
+    def under(self, *layers: "Sampling | None") -> "Sampling":
+        """These parameters, with each later layer taking precedence."""
+        merged = self
+        for layer in layers:
+            if layer is not None:
+                merged = structs.replace(merged, **layer.given())
+        return merged
+
+
+NEUTRAL = Sampling(temperature=1.0, top_p=1.0)
+
+
+class VersionSpan(Struct, frozen=True):
+    """The policy version that sampled the tokens from `start` up to `end`. None is unknown."""
+
+    start: int
+    end: int
+    version: str | None

@@ -1,0 +1,1 @@
+"""The HTTP server: routes for agents and for trainers, and the keys that open them."""

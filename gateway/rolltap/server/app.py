@@ -1,0 +1,52 @@
+"""The ASGI application. Every error leaves it in OpenAI's shape."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from rolltap.errors import InvalidRequest, RolltapError
+from rolltap.server.agents import OPENAI, AgentRoutes
+from rolltap.server.control import ControlRoutes
+from rolltap.server.keys import Keys
+from rolltap.service.service import Service
+
+
+def create_app(service: Service) -> Starlette:
+    @asynccontextmanager
+    async def lifespan(app: Starlette) -> AsyncIterator[None]:
+        maintenance = asyncio.create_task(service.maintain())
+        yield
+        await service.close()
+        await maintenance
+        service.store.close()
+
+    keys = Keys(service.settings.admin_key, service.registry.knows)
+    return Starlette(
+        routes=AgentRoutes(service, keys).routes() + ControlRoutes(service, keys).routes(),
+        exception_handlers=dict.fromkeys(
+            (RolltapError, HTTPException, ClientDisconnect, Exception), _on_error
+        ),
+        lifespan=lifespan,
+    )
+
+
+async def _on_error(request: Request, exception: Exception) -> Response:
+    if isinstance(exception, RolltapError):
+        error = exception
+    elif isinstance(exception, ClientDisconnect):
+        error = InvalidRequest("The request ended before its body did.")
+    elif isinstance(exception, HTTPException):
+        error = InvalidRequest(
+            f"{exception.detail}. An agent's base URL ends in /v1; docs/http.md has the routes."
+        )
+        error.status, error.code = exception.status_code, "unknown_route"
+    else:
+        error = RolltapError(
+            f"The gateway failed on this request ({type(exception).__name__}). Its log has more."
+        )
+    return Response(OPENAI.error(error), error.status, media_type="application/json")

@@ -1,0 +1,85 @@
+"""The routes that trainers and operators call."""
+
+from collections.abc import Awaitable, Callable
+from urllib.parse import quote
+
+import msgspec
+import pyarrow as pa
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from rolltap.protocols.base import decode_json
+from rolltap.server.keys import Keys
+from rolltap.service.service import Service
+from rolltap.sessions.records import Outcome, SessionHandle, SessionSpec
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+_SPEC = msgspec.json.Decoder(SessionSpec)
+_OUTCOME = msgspec.json.Decoder(Outcome)
+
+
+class ControlRoutes:
+    def __init__(self, service: Service, keys: Keys) -> None:
+        self._service = service
+        self._registry = service.registry
+        self._keys = keys
+
+    def routes(self) -> list[Route]:
+        guarded = [
+            ("POST", "/sessions", self._open),
+            ("POST", "/sessions/{id}/finish", self._finish),
+            ("GET", "/sessions/{id}", self._summary),
+            ("GET", "/sessions/{id}/rows", self._rows),
+            ("DELETE", "/sessions/{id}", self._discard),
+            ("POST", "/flush", self._flush),
+        ]
+        return [
+            *(Route(path, self._for_admin(endpoint), methods=[method]) for method, path, endpoint in guarded),
+            Route("/healthz", self._health),
+            Route("/readyz", self._readiness),
+        ]
+
+    def _for_admin(self, endpoint: Endpoint) -> Endpoint:
+        async def guarded(request: Request) -> Response:
+            self._keys.require_admin(request)
+            return await endpoint(request)
+
+        return guarded
+
+    async def _open(self, request: Request) -> Response:
+        session = self._registry.open(decode_json(await request.body() or b"{}", _SPEC))
+        key = self._keys.mint(session.id)
+        return _json(SessionHandle(session.id, key, f"{request.base_url}sessions/{quote(key)}/v1"))
+
+    async def _finish(self, request: Request) -> Response:
+        outcome = decode_json(await request.body() or b"{}", _OUTCOME)
+        return _json(self._registry.finish(request.path_params["id"], outcome))
+
+    async def _summary(self, request: Request) -> Response:
+        return _json(self._registry.summary(request.path_params["id"]))
+
+    async def _rows(self, request: Request) -> Response:
+        table, sink = self._registry.rows(request.path_params["id"]), pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        return Response(sink.getvalue().to_pybytes(), media_type="application/vnd.apache.arrow.stream")
+
+    async def _discard(self, request: Request) -> Response:
+        self._registry.discard(request.path_params["id"])
+        return _json({"session_id": request.path_params["id"], "discarded": True})
+
+    async def _flush(self, request: Request) -> Response:
+        return _json({"shards": await self._service.store.flush()})
+
+    async def _health(self, request: Request) -> Response:
+        return _json({"status": "ok", "paused_seconds": self._service.sampler.clock.paused_seconds()})
+
+    async def _readiness(self, request: Request) -> Response:
+        limits = await self._service.sampler.check()
+        return _json({"status": "ok", "max_context": limits.window})
+
+
+def _json(value: object) -> Response:
+    return Response(msgspec.json.encode(value), media_type="application/json")

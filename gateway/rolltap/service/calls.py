@@ -1,0 +1,81 @@
+"""A call in progress. It outlives any one connection, so that a retry can join it."""
+
+import asyncio
+from collections.abc import Callable
+
+from rolltap.chat import Delta, Reply
+from rolltap.errors import RolltapError
+
+# A call emits any number of deltas, then one reply or one error.
+CallEvent = Delta | Reply | RolltapError
+
+
+class Call:
+    def __init__(self, session_id: str, request: bytes, on_desertion: Callable[["Call"], None]) -> None:
+        """`on_desertion` is called when the last listener leaves and none has had the reply."""
+        self.session_id = session_id
+        self.request = request
+        self.listeners: set[Listener] = set()
+        self.task: asyncio.Task[None] | None = None
+        # The turns that it recorded, once it has.
+        self.turns: list[int] = []
+        # What it may still take from the session's budgets.
+        self.reserved_turns = 0
+        self.reserved_tokens = 0
+        self.grace: asyncio.TimerHandle | None = None
+        self._events: list[CallEvent] = []
+        self._on_desertion = on_desertion
+        self._answered = False
+
+    @property
+    def deserted(self) -> bool:
+        return not self.listeners and not self._answered
+
+    def emit(self, event: CallEvent) -> None:
+        self._events.append(event)
+        for listener in self.listeners:
+            listener.put(event)
+
+    def listen(self) -> "Listener":
+        """Follow the call from its beginning."""
+        if self.grace is not None:
+            self.grace.cancel()
+        listener = Listener(self)
+        for event in self._events:
+            listener.put(event)
+        self.listeners.add(listener)
+        return listener
+
+    def cancel(self, error: RolltapError | None = None) -> None:
+        if self.task is not None and self.task.cancel() and error is not None:
+            self.emit(error)
+
+    def drop(self, listener: "Listener", *, answered: bool) -> None:
+        if listener in self.listeners:
+            self.listeners.remove(listener)
+            self._answered = self._answered or answered
+            if self.deserted:
+                self._on_desertion(self)
+
+
+class Listener:
+    """One connection's view of a call."""
+
+    def __init__(self, call: Call) -> None:
+        self.session_id = call.session_id
+        self._call = call
+        self._queue: asyncio.Queue[CallEvent | None] = asyncio.Queue()
+        self._left = False
+
+    def put(self, event: CallEvent) -> None:
+        self._queue.put_nowait(event)
+
+    async def next(self) -> CallEvent | None:
+        """The next event, or None once this listener has left."""
+        event = await self._queue.get()
+        return None if self._left else event
+
+    def leave(self, *, answered: bool = False) -> None:
+        self._left = True
+        self._queue.put_nowait(None)
+        self._call.drop(self, answered=answered)

@@ -1,0 +1,181 @@
+"""Opens, finds, finishes and expires sessions. Each change is journaled before it applies."""
+
+import re
+import time
+import uuid
+from collections.abc import Callable
+
+import msgspec
+import pyarrow as pa
+from msgspec import structs
+
+from rolltap.chat import ChatRequest, same_json
+from rolltap.errors import InvalidRequest, RolltapError, SessionClosed, SessionConflict, SessionNotFound
+from rolltap.service.live import LiveSession
+from rolltap.sessions.branches import summarize
+from rolltap.sessions.conversations import Conversations
+from rolltap.sessions.records import (
+    SESSION_ID_PATTERN,
+    Event,
+    Opened,
+    Outcome,
+    Recorded,
+    Sealed,
+    SessionSpec,
+    SessionSummary,
+    Status,
+)
+from rolltap.settings import Settings
+from rolltap.store.writer import StoreWriter
+
+_is_session_id = re.compile(SESSION_ID_PATTERN).match
+
+
+class Registry:
+    def __init__(self, store: StoreWriter, settings: Settings, clock: Callable[[], float]) -> None:
+        self.store = store
+        self._settings = settings
+        self._clock = clock
+        self._open = {session.id: session for session in store.recover(LiveSession)}
+        self.conversations = Conversations()
+        for session in self._open.values():
+            session.last_active = clock()
+            if session.opened.anonymous:
+                self.conversations.add(session, session.nodes)
+
+    def knows(self, session_id: str) -> bool:
+        return session_id in self._open or self.store.has_ended(session_id)
+
+    def is_open(self, session: LiveSession) -> bool:
+        return self._open.get(session.id) is session
+
+    def open(self, spec: SessionSpec) -> LiveSession:
+        """Open a session. Repeating the request for a session that is still unused changes nothing."""
+        for name in ("sampling_defaults", "sampling_overrides"):
+            if (sampling := getattr(spec, name)) and sampling.json_schema:
+                raise InvalidRequest("A JSON schema belongs in a call's `response_format`.", param=name)
+        session_id = str(uuid.uuid4()) if spec.session_id is None else spec.session_id
+        known = self._open.get(session_id)
+        if known and known.spec == spec and known.journaled and not known.nodes:
+            return known
+        if self.knows(session_id):
+            raise SessionConflict(f"Session {session_id!r} exists already. Use a new ID for each rollout.")
+        session = self._start(session_id, spec, anonymous=False)
+        try:
+            self._journal_opening(session)
+        finally:
+            self.touch(session)
+        return session
+
+    def named(self, session_id: str) -> LiveSession:
+        """The session that an agent's key names. Without an admin key, it opens on first use."""
+        if session := self._open.get(session_id):
+            return session
+        if self.store.has_ended(session_id):
+            raise SessionClosed(session_id)
+        if self._settings.admin_key is not None:
+            raise SessionNotFound(session_id)
+        return self._start(session_id, SessionSpec(), anonymous=False)
+
+    def unnamed(self, request: ChatRequest, retry_of: bytes | None) -> LiveSession:
+        """The session of the conversation that a request belongs to, or a new one."""
+        found = self.conversations.answered(retry_of) if retry_of else None
+        found = found or self.conversations.continued(request.messages, request.setup)
+        return (
+            self._open[found.id] if found else self._start(str(uuid.uuid4()), SessionSpec(), anonymous=True)
+        )
+
+    def record(self, session: LiveSession, event: Event) -> None:
+        self._journal_opening(session)
+        self.store.append(event)
+        session.apply(event)
+        if session.opened.anonymous and isinstance(event, Recorded):
+            self.conversations.add(session, session.nodes[-len(event.turns) :])
+
+    def touch(self, session: LiveSession) -> None:
+        """Restart a session's idle clock, or forget it if its first calls left nothing to record."""
+        session.last_active = self._clock()
+        if not session.journaled and not session.calls and self.is_open(session):
+            del self._open[session.id]
+
+    def finish(self, session_id: str, outcome: Outcome) -> SessionSummary:
+        if session := self._open.get(session_id):
+            self._seal(session, outcome, *session.verdict(outcome))
+            return summarize(session)
+        receipt = self.store.receipt(session_id)
+        if receipt is None:
+            raise self._absent(session_id)
+        if receipt.summary.status == "expired":
+            raise SessionConflict(
+                f"Session {session_id!r} had expired. Finish sooner, or raise --idle-timeout."
+            )
+        if not same_json(structs.asdict(receipt.outcome), structs.asdict(outcome)):
+            raise SessionConflict(f"Session {session_id!r} has finished with another outcome, which stands.")
+        return receipt.summary
+
+    def discard(self, session_id: str) -> None:
+        if session := self._open.get(session_id):
+            self.store.discard(session)
+            self._close(session)
+        elif self.store.receipt(session_id):
+            raise SessionConflict(f"Session {session_id!r} has finished. Only an open one can be discarded.")
+        elif not self.store.has_ended(session_id):
+            raise SessionNotFound(session_id)
+
+    def summary(self, session_id: str) -> SessionSummary:
+        if session := self._open.get(session_id):
+            return summarize(session)
+        if receipt := self.store.receipt(session_id):
+            return receipt.summary
+        raise SessionNotFound(session_id)
+
+    def rows(self, session_id: str) -> pa.Table:
+        session = self._open.get(session_id)
+        table = self.store.table(session) if session else self.store.rows(session_id)
+        if table is None:
+            raise SessionNotFound(session_id)
+        return table
+
+    def expire(self, *, closing: bool = False) -> None:
+        """Seal idle sessions. Nobody else will finish an anonymous one, so for it this is the normal end."""
+        now, settings = self._clock(), self._settings
+        for session in [session for session in self._open.values() if not session.calls]:
+            idle = now - session.last_active
+            if session.opened.anonymous and (closing or idle >= settings.conversation_timeout):
+                self._seal(session, Outcome(), *session.verdict(Outcome()))
+            elif not session.opened.anonymous and idle >= settings.idle_timeout:
+                self._seal(session, Outcome(), "expired", "idle")
+
+    def _start(self, session_id: str, spec: SessionSpec, *, anonymous: bool) -> LiveSession:
+        if not _is_session_id(session_id):
+            raise InvalidRequest(
+                "A session ID, which without an admin key is also the API key, has up to 256 letters, digits "
+                "and `_.:@+=~-`, and starts with a letter, a digit or `_`.",
+                param="session_id",
+            )
+        session = LiveSession(Opened(session_id, msgspec.json.encode(spec), time.time(), anonymous))
+        session.journaled = False
+        self._open[session_id] = session
+        return session
+
+    def _journal_opening(self, session: LiveSession) -> None:
+        if not session.journaled:
+            self.store.append(session.opened)
+            session.journaled = True
+
+    def _seal(self, session: LiveSession, outcome: Outcome, status: Status, cause: str | None) -> None:
+        self.record(session, Sealed(session.id, msgspec.json.encode(outcome), status, cause, time.time()))
+        self.store.retire(session)
+        self._close(session)
+
+    def _close(self, session: LiveSession) -> None:
+        del self._open[session.id]
+        if session.opened.anonymous:
+            self.conversations.remove(session)
+        for call in session.calls:
+            call.cancel(SessionClosed(session.id))
+
+    def _absent(self, session_id: str) -> RolltapError:
+        if self.store.has_ended(session_id):
+            return SessionConflict(f"Session {session_id!r} was discarded, and cannot be finished.")
+        return SessionNotFound(session_id)

@@ -1,0 +1,200 @@
+"""One turn, from a request to its journaled reply."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+from msgspec import structs
+
+from rolltap.chat import ChatRequest, Choice, Delta, FinishReason, Message, Reply, TokenLogprob
+from rolltap.engines.base import Chunk, Generation
+from rolltap.engines.sampler import Limits, Sample, Sampler
+from rolltap.sampling import NEUTRAL, Alternatives, Sampling
+from rolltap.service.calls import Call
+from rolltap.service.live import LiveSession
+from rolltap.service.registry import Registry
+from rolltap.sessions.matching import Match
+from rolltap.sessions.records import MAIN_LABEL, Recorded, Turn
+from rolltap.sessions.session import Node
+from rolltap.settings import History
+from rolltap.templates.template import Prompt, Template
+
+# Beyond this much new text, rendering and encoding would hold up other sessions.
+_OFF_LOOP_CHARACTERS = 20_000
+
+
+@dataclass(frozen=True, slots=True)
+class _Answer:
+    sampling: Sampling
+    sample: Sample
+    message: Message
+    stop_string: str | None
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        return "length" if self.sample.truncated else "tool_calls" if self.message.tool_calls else "stop"
+
+
+class Turns:
+    def __init__(self, template: Template, sampler: Sampler, registry: Registry, history: History) -> None:
+        self._template = template
+        self._sampler = sampler
+        self._registry = registry
+        self._history = history
+
+    async def take(
+        self, session: LiveSession, call: Call, request: ChatRequest, match: Match, label: str | None
+    ) -> None:
+        started_at, parent = time.time(), match.parent
+        prompt = await self._prompt(request, match)
+        new_ids = np.array(prompt.ids, "<i4").tobytes()
+        earlier = parent.tokens() if parent and not prompt.standalone else []
+        ids = np.frombuffer(b"".join([*earlier, new_ids]), "<i4")
+
+        limits = await self._sampler.limits()
+        sampling = NEUTRAL.under(
+            session.spec.sampling_defaults, request.sampling, session.spec.sampling_overrides
+        )
+        room = limits.room(len(ids))
+        max_tokens = await session.reserve(call, request.n, min(room, sampling.max_tokens or room))
+        generation = Generation(
+            session.id, ids, structs.replace(sampling, max_tokens=max_tokens), frozenset()
+        )
+        answers = await self._sample_all(call, request, prompt, self._steer(generation, request, limits))
+
+        turns = [
+            Turn(
+                index=len(session.nodes) + choice,
+                parent=parent.turn.index if parent else None,
+                setup=None if parent else request.setup,
+                messages=request.messages[match.start :],
+                reply=answer.message,
+                label=label or (parent.turn.label if parent else MAIN_LABEL),
+                prompt=new_ids,
+                standalone=prompt.standalone,
+                sampled=np.array(answer.sample.ids, "<i4").tobytes(),
+                logprobs=np.array(answer.sample.logprobs, "<f4").tobytes(),
+                alternatives=answer.sample.alternatives or None,
+                versions=answer.sample.versions,
+                finish_reason=answer.finish_reason,
+                stop_string=answer.stop_string,
+                sampling=msgspec.json.encode(answer.sampling).decode(),
+                logprob_mode=limits.logprob_mode if sampling.temperature else "raw",
+                started_at=started_at,
+                seconds=time.time() - started_at,
+                request=call.request,
+                rendered=prompt.rendered,
+            )
+            for choice, answer in enumerate(answers)
+        ]
+        self._registry.record(session, Recorded(session.id, turns))
+        self.deliver(call, request, session.nodes[-len(turns) :], streamed=True)
+
+    def deliver(self, call: Call, request: ChatRequest, nodes: list[Node], *, streamed: bool) -> None:
+        """Emit recorded turns as a call's reply, after their text if that has not been `streamed`."""
+        choices = []
+        for index, node in enumerate(nodes):
+            turn, logprobs = node.turn, None
+            if request.logprobs is not None:
+                ids, values = np.frombuffer(turn.sampled, "<i4"), np.frombuffer(turn.logprobs, "<f4")
+                logprobs = self._logprobs(ids.tolist(), values.tolist(), turn.alternatives)
+            if request.stream and not streamed:
+                call.emit(Delta(index, turn.reply.content, turn.reply.reasoning, logprobs))
+            choices.append(Choice(turn.reply, turn.finish_reason, logprobs))
+        call.turns = [node.turn.index for node in nodes]
+        prompt_tokens = nodes[0].length - nodes[0].turn.sampled_count
+        call.emit(Reply(choices, prompt_tokens, sum(node.turn.sampled_count for node in nodes)))
+
+    async def _prompt(self, request: ChatRequest, match: Match) -> Prompt:
+        appending = self._history == "append"
+        build = self._template.append if appending else self._template.follow
+        parent = match.parent.turn if match.parent else None
+        rendered = request.messages[
+            match.start if appending and self._template.renderer.traits.window else 0 :
+        ]
+        if sum(len(message.content) for message in rendered) > _OFF_LOOP_CHARACTERS:
+            return await asyncio.to_thread(build, request, parent, match.start)
+        return build(request, parent, match.start)
+
+    def _steer(self, generation: Generation, request: ChatRequest, limits: Limits) -> Generation:
+        """Add what ends the turn, and what `tool_choice` and `parallel_tool_calls` ask of sampling."""
+        grammar, added = self._template.grammar, self._template.vocabulary.added
+        sampling, stop_ids, choice, escape = generation.sampling, grammar.stop_ids, request.tool_choice, None
+        if (calls := grammar.calls) and request.setup.tools:
+            if choice.mode == "none" and calls.opener in added:
+                bias = (sampling.logit_bias or {}) | {added[calls.opener]: -100.0}
+                sampling = structs.replace(sampling, logit_bias=bias)
+            elif choice.mode == "required":
+                sampling = structs.replace(sampling, json_schema=None)
+            elif choice.mode == "auto" and sampling.json_schema:
+                escape = calls.opener
+            single = choice.mode != "none" and (choice.name or not choice.parallel)
+            if single and calls.closer in added:
+                stop_ids |= {added[calls.closer]}
+            elif single:
+                sampling = structs.replace(sampling, stop=(*(sampling.stop or ()), calls.closer))
+        return structs.replace(
+            generation,
+            sampling=sampling,
+            stop_ids=stop_ids,
+            stream=request.stream or bool(sampling.stop and not limits.stop_strings),
+            alternatives=request.logprobs or 0,
+            schema_escape=escape,
+        )
+
+    async def _sample_all(
+        self, call: Call, request: ChatRequest, prompt: Prompt, generation: Generation
+    ) -> list[_Answer]:
+        if request.n == 1:
+            return [await self._sample(call, request, prompt, generation, 0)]
+        tasks = [
+            asyncio.create_task(self._sample(call, request, prompt, generation, i)) for i in range(request.n)
+        ]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _sample(
+        self, call: Call, request: ChatRequest, prompt: Prompt, generation: Generation, choice: int
+    ) -> _Answer:
+        sampling = generation.sampling
+        if choice and sampling.seed is not None:
+            sampling = structs.replace(sampling, seed=(sampling.seed + choice) % 2**63)
+            generation = structs.replace(generation, sampling=sampling)
+        parser = self._template.parser(request, prompt, sampling.stop or ())
+
+        def send(logprobs: list[TokenLogprob] | None) -> None:
+            content, reasoning = parser.take()
+            if content or reasoning or logprobs:
+                call.emit(Delta(choice, content, reasoning, logprobs))
+
+        def consume(chunk: Chunk) -> int | None:
+            count = parser.feed(chunk.ids)
+            if request.stream:
+                wanted = request.logprobs is not None
+                send(
+                    self._logprobs(chunk.ids[:count], chunk.logprobs, chunk.alternatives) if wanted else None
+                )
+            return count if parser.stop_string else None
+
+        sample = await self._sampler.sample(generation, consume)
+        message = parser.finish(truncated=sample.truncated)
+        if request.stream:
+            send(None)
+        return _Answer(sampling, sample, message, parser.stop_string)
+
+    def _logprobs(
+        self, ids: list[int], values: list[float], others: list[Alternatives] | None
+    ) -> list[TokenLogprob]:
+        pieces = self._template.vocabulary.pieces
+        rounded: list[float] = np.array(values, np.float32).tolist()
+        return [
+            TokenLogprob(
+                pieces[id], rounded[at], [(pieces[i], value) for i, value in others[at]] if others else []
+            )
+            for at, id in enumerate(ids)
+        ]

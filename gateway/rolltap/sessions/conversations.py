@@ -1,0 +1,51 @@
+"""Finds the session of a request whose key names none, by the replies that it replays."""
+
+from rolltap.chat import Message, Setup
+from rolltap.sessions.matching import find_parent, has_issued_ids
+from rolltap.sessions.session import Node, Session
+
+
+def _fingerprint(question: Message, reply: Message) -> int:
+    return hash((question.content, reply.content.strip(), *(call.name for call in reply.tool_calls)))
+
+
+def _keys(node: Node) -> tuple[int, bytes]:
+    turn = node.turn
+    question = turn.messages[-1] if turn.messages or node.parent is None else node.parent.turn.reply
+    return _fingerprint(question, turn.reply), turn.request
+
+
+class Conversations:
+    def __init__(self) -> None:
+        self._turns: dict[int | bytes, dict[Node, Session]] = {}
+
+    def add(self, session: Session, nodes: list[Node]) -> None:
+        for node in nodes:
+            for key in _keys(node):
+                self._turns.setdefault(key, {})[node] = session
+
+    def remove(self, session: Session) -> None:
+        for node in session.nodes:
+            for key in _keys(node):
+                del self._turns[key][node]
+                if not self._turns[key]:
+                    del self._turns[key]
+
+    def answered(self, request: bytes) -> Session | None:
+        """The latest session to have answered this very request, with nothing after it."""
+        turns = reversed(self._turns.get(request, {}).items())
+        return next((session for node, session in turns if not node.continuations), None)
+
+    def continued(self, messages: list[Message], setup: Setup) -> Session | None:
+        """The session that gave the latest of these replies. Its earlier history may have been edited."""
+        for index in range(len(messages) - 1, 0, -1):
+            echo = messages[index]
+            if echo.role != "assistant":
+                continue
+            turns = self._turns.get(_fingerprint(messages[index - 1], echo), {})
+            issuers = [session for node, session in turns.items() if has_issued_ids(echo, node)]
+            if sessions := issuers or list(turns.values()):
+                return max(
+                    reversed(sessions), key=lambda session: find_parent(session, messages, setup).rank()
+                )
+        return None

@@ -1,0 +1,57 @@
+"""Finds the deepest recorded turn that a request's messages replay."""
+
+from typing import NamedTuple
+
+from rolltap.chat import Message, Setup, replays, same_setup
+from rolltap.sessions.session import Node, Session
+
+
+class Match(NamedTuple):
+    parent: Node | None
+    # The index of the first message after the parent's reply.
+    start: int
+
+    def rank(self) -> tuple[int, bool, bool, float]:
+        """Deepest first. Among turns that read alike: delivered, not yet continued, latest."""
+        node = self.parent
+        if node is None:
+            return 0, False, False, 0
+        return self.start, node.delivered, not node.continuations, node.turn.started_at + node.turn.seconds
+
+
+def find_parent(session: Session, messages: list[Message], setup: Setup) -> Match:
+    roots = [node for node in session.children.get(None, ()) if same_setup(node.setup, setup)]
+    ends = [Match(None, 0)]
+    pending = _replayed(roots, messages, 0)
+    while pending:
+        node, start = pending.pop()
+        if deeper := _replayed(session.children.get(node.turn.index, []), messages, start):
+            pending += deeper
+        else:
+            ends.append(Match(node, start))
+    return max(reversed(ends), key=Match.rank)
+
+
+def replay_all(echoes: list[Message], recorded: list[Message]) -> bool:
+    # Decoded messages are shared between requests, so the first test is mostly one of identity.
+    return echoes == recorded or (len(echoes) == len(recorded) and all(map(replays, echoes, recorded)))
+
+
+def has_issued_ids(echo: Message, node: Node) -> bool:
+    issued = node.turn.reply.tool_calls
+    return bool(issued and echo.tool_calls) and echo.tool_calls[0].id == issued[0].id
+
+
+def _replayed(siblings: list[Node], messages: list[Message], start: int) -> list[tuple[Node, int]]:
+    """The siblings whose messages and reply come next, each with the position after its reply."""
+    found = []
+    for node in siblings:
+        end = start + len(node.turn.messages)
+        if end >= len(messages) or not replay_all(messages[start:end], node.turn.messages):
+            continue
+        if messages[end] is node.echo or replays(messages[end], node.turn.reply):
+            node.echo = messages[end]
+            found.append((node, end + 1))
+    if len(found) > 1:
+        return [(node, end) for node, end in found if has_issued_ids(messages[end - 1], node)] or found
+    return found

@@ -1,0 +1,154 @@
+"""What is recorded of a session. These types are the journal's format: fields may be added, never changed."""
+
+import struct
+from typing import Annotated, Literal
+
+import xxhash
+from msgspec import Meta, Struct
+
+from rolltap.chat import FinishReason, Json, Message, Setup
+from rolltap.sampling import Alternatives, LogprobMode, Sampling, VersionSpan
+
+Status = Literal["completed", "truncated", "failed", "excluded", "expired"]
+MAIN_LABEL = "main"
+
+# IDs go into URL paths and headers as they are.
+SESSION_ID_PATTERN = r"\A[A-Za-z0-9_][A-Za-z0-9_.:@+=~-]{0,255}\Z"
+Positive = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+
+
+class SessionSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """The body of `POST /sessions`."""
+
+    session_id: str | None = None
+    group_id: str | None = None
+    run_id: str | None = None
+    task_id: str | None = None
+    attempt: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
+    split: str | None = None
+    step: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
+    metadata: Json | None = None
+    sampling_defaults: Sampling | None = None
+    sampling_overrides: Sampling | None = None
+    turn_budget: Positive | None = None
+    token_budget: Positive | None = None
+
+
+class Outcome(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """The body of `POST /sessions/{id}/finish`."""
+
+    reward: float | None = None
+    rewards: dict[str, float] | None = None
+    status: Literal["completed", "truncated", "failed", "excluded"] | None = None
+    cause: str | None = None
+    metadata: Json | None = None
+
+
+class SessionHandle(Struct, frozen=True):
+    """What an agent needs in order to act in a session."""
+
+    session_id: str
+    api_key: str
+    base_url: str
+
+
+class SessionSummary(Struct, frozen=True):
+    session_id: str
+    group_id: str | None
+    status: Status | Literal["open"]
+    cause: str | None
+    reward: float | None
+    turns: int
+    rows: int
+    sampled_tokens: int
+    # The policy versions that sampled its tokens, oldest first. None is unknown.
+    versions: list[str | None]
+
+
+class Rendered(Struct, frozen=True):
+    """Recognises the text of a full render without keeping it."""
+
+    length: int
+    digest: bytes
+
+    @classmethod
+    def of(cls, text: str) -> "Rendered":
+        return cls(len(text), xxhash.xxh3_128_digest(text.encode()))
+
+
+class Turn(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """One sampled reply, holding only what it adds to its parent. Arrays are little-endian."""
+
+    index: int
+    parent: int | None
+    # Set on turns with no parent; the others share their root's.
+    setup: Setup | None = None
+    messages: list[Message]
+    reply: Message
+    label: str
+    # int32. With `standalone` it is the whole prompt, else it follows the parent's tokens.
+    prompt: bytes
+    standalone: bool
+    sampled: bytes  # int32
+    logprobs: bytes  # float32
+    alternatives: list[Alternatives] | None = None
+    versions: list[VersionSpan]
+    finish_reason: FinishReason
+    stop_string: str | None = None
+    sampling: str  # JSON
+    logprob_mode: LogprobMode
+    started_at: float
+    seconds: float
+    # Names the request, so that its retry gets this turn again.
+    request: bytes
+    rendered: Rendered | None = None
+
+    @property
+    def sampled_count(self) -> int:
+        return len(self.sampled) // 4
+
+    def ends_with(self, token_id: int) -> bool:
+        return self.sampled.endswith(struct.pack("<i", token_id))
+
+
+class _Event(Struct, frozen=True, tag=True):
+    session_id: str
+
+
+class Opened(_Event, frozen=True):
+    # JSON, because metadata may hold numbers that MessagePack cannot.
+    spec: bytes
+    at: float
+    # Opened for a conversation whose key named no session.
+    anonymous: bool
+
+
+class Recorded(_Event, frozen=True):
+    """The choices of one call."""
+
+    turns: list[Turn]
+
+
+class Delivery(_Event, frozen=True):
+    """Turns count as delivered until this says otherwise."""
+
+    turns: list[int]
+    delivered: bool
+
+
+class Setback(_Event, frozen=True):
+    """An error that the agent saw. It decides the status unless a later call succeeds."""
+
+    status: Literal["excluded", "truncated"]
+    cause: str
+    at: float
+
+
+class Sealed(_Event, frozen=True):
+    outcome: bytes  # JSON
+    status: Status
+    cause: str | None
+    at: float
+
+
+Event = Opened | Recorded | Delivery | Setback | Sealed

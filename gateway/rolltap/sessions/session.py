@@ -1,0 +1,114 @@
+"""One rollout's state, built by applying its events in order: live, or from the journal."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from rolltap.chat import Message, Setup
+from rolltap.sessions.records import (
+    MAIN_LABEL,
+    Delivery,
+    Event,
+    Opened,
+    Outcome,
+    Recorded,
+    Sealed,
+    SessionSpec,
+    Setback,
+    Status,
+    Turn,
+)
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    turn: Turn
+    parent: "Node | None"
+    setup: Setup
+    # The tokens of the whole sequence, up to the end of this turn.
+    length: int
+    delivered: bool = True
+    # Recorded children, plus running calls that will become children.
+    continuations: int = 0
+    # The client's copy of the reply, once it has been found to match.
+    echo: Message | None = None
+
+    def lineage(self) -> list["Node"]:
+        """The turns whose tokens make up this one's sequence, first to last."""
+        nodes = [self]
+        while not nodes[-1].turn.standalone and nodes[-1].parent is not None:
+            nodes.append(nodes[-1].parent)
+        return nodes[::-1]
+
+    def tokens(self) -> list[bytes]:
+        return [part for node in self.lineage() for part in (node.turn.prompt, node.turn.sampled)]
+
+    def conversation(self) -> list[Message]:
+        messages: list[Message] = []
+        node: Node | None = self
+        while node is not None:
+            messages += [node.turn.reply, *reversed(node.turn.messages)]
+            node = node.parent
+        return messages[::-1]
+
+
+class Session:
+    def __init__(self, opened: Opened) -> None:
+        self.opened = opened
+        self.id = opened.session_id
+        self.spec = msgspec.json.decode(opened.spec, type=SessionSpec)
+        self.nodes: list[Node] = []
+        # By the parent's index, or None for roots. Kept here so that nodes form no reference cycles.
+        self.children: dict[int | None, list[Node]] = {}
+        self.sampled_tokens = 0
+        self.setback: Setback | None = None
+        self.seal: Sealed | None = None
+
+    @property
+    def outcome(self) -> Outcome:
+        return msgspec.json.decode(self.seal.outcome, type=Outcome) if self.seal else Outcome()
+
+    def apply(self, event: Event) -> None:
+        match event:
+            case Recorded():
+                for turn in event.turns:
+                    self._add(turn)
+            case Delivery():
+                for index in event.turns:
+                    self.nodes[index].delivered = event.delivered
+            case Setback():
+                if event.status == "excluded" or not (self.setback and self.setback.status == "excluded"):
+                    self.setback = event
+            case Sealed():
+                self.seal = event
+
+    def verdict(self, outcome: Outcome) -> tuple[Status, str | None]:
+        """The status and cause with which this outcome finishes the session."""
+        setback = self.setback
+        # An outage must not become a penalty, whatever the agent made of it.
+        if setback and setback.status == "excluded" and outcome.status != "excluded":
+            return "excluded", setback.cause
+        if outcome.status is not None:
+            return outcome.status, outcome.cause
+        if setback:
+            return setback.status, outcome.cause or setback.cause
+        main = (
+            node.turn for node in reversed(self.nodes) if node.delivered and node.turn.label == MAIN_LABEL
+        )
+        last = next(main, None)
+        return "truncated" if last and last.finish_reason == "length" else "completed", outcome.cause
+
+    def _add(self, turn: Turn) -> None:
+        parent = None if turn.parent is None else self.nodes[turn.parent]
+        length = (len(turn.prompt) + len(turn.sampled)) // 4
+        if parent is not None:
+            # Whatever the connection did, an agent that replays a reply has received it.
+            parent.delivered = True
+            parent.continuations += 1
+            length += 0 if turn.standalone else parent.length
+        node = Node(turn, parent, parent.setup if parent else turn.setup or Setup(), length)
+        self.nodes.append(node)
+        self.children.setdefault(turn.parent, []).append(node)
+        self.sampled_tokens += turn.sampled_count
+        if self.setback and turn.started_at >= self.setback.at:
+            self.setback = None

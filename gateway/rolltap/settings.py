@@ -1,0 +1,45 @@
+"""A gateway's configuration, shared by `rolltap serve` and `rolltap.Gateway`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal, get_args
+
+from rolltap.errors import SetupError
+from rolltap.sampling import LogprobMode
+
+History = Literal["append", "template"]
+EngineType = Literal["sglang"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: str
+    engine_type: EngineType = "sglang"
+    store: str | Path = "rolltap-store"
+    host: str = "127.0.0.1"
+    port: int = 8100
+    history: History = "append"
+    admin_key: str | None = field(default=None, repr=False)
+    open: bool = False
+    chat_template: str | Path | None = None
+    max_context: int | None = None
+    logprob_mode: LogprobMode | None = None
+    idle_timeout: float = 3600
+    conversation_timeout: float = 60
+    engine_timeout: float = 1800
+    disconnect_grace: float = 2
+
+    def __post_init__(self) -> None:
+        choices = {
+            "history": get_args(History),
+            "engine_type": get_args(EngineType),
+            "logprob_mode": (*get_args(LogprobMode), None),
+        }
+        for name, allowed in choices.items():
+            if getattr(self, name) not in allowed:
+                raise SetupError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}.")
+        for name in ("max_context", "idle_timeout", "conversation_timeout", "engine_timeout"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise SetupError(f"{name} must be above zero, not {value}.")
+        if self.admin_key == "":
+            raise SetupError("The admin key is empty. Give it a value, or leave it out.")

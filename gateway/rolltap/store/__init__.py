@@ -1,0 +1,1 @@
+"""The store on disk: journals of open sessions, and immutable shards of finished ones."""

@@ -1,0 +1,112 @@
+"""One journal file: an Arrow IPC stream with a record batch for each event."""
+
+import logging
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+
+from rolltap.errors import SetupError
+from rolltap.sessions.records import Event
+from rolltap.store.schema import Provenance
+
+logger = logging.getLogger("rolltap")
+
+# `event` is the CRC-32 of a MessagePack record, then that record.
+_EVENTS = pa.schema([("event", pa.binary())])
+_MESSAGE_START = b"\xff\xff\xff\xff"
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Event).decode
+
+
+def _checksum(record: bytes) -> bytes:
+    return zlib.crc32(record).to_bytes(4, "little")
+
+
+class SegmentWriter:
+    def __init__(self, path: Path, provenance: Provenance) -> None:
+        self.path = path
+        header = provenance.stamp(_EVENTS).serialize().to_pybytes()
+        # A segment never exists without its whole header.
+        draft = path.with_suffix(".tmp")
+        draft.write_bytes(header)
+        draft.rename(path)
+        self.size = len(header)
+        self._fd = os.open(path, os.O_WRONLY)
+
+    def append(self, event: Event) -> None:
+        """Hand an event to the operating system, whole or not at all."""
+        record = _encode(event)
+        column = pa.array([_checksum(record) + record], pa.binary())
+        data = memoryview(pa.RecordBatch.from_arrays([column], schema=_EVENTS).serialize())
+        written = 0
+        try:
+            while written < len(data):
+                written += os.pwrite(self._fd, data[written:], self.size + written)
+        except OSError:
+            os.ftruncate(self._fd, self.size)
+            raise
+        self.size += written
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+def segment_provenance(path: Path) -> Provenance:
+    with path.open("rb") as file:
+        try:
+            return Provenance.of(pa.ipc.open_stream(file).schema, path)
+        except (pa.ArrowException, OSError):
+            raise _damaged(path, 0) from None
+
+
+def read_segment(path: Path, *, live: bool = False) -> Iterator[Event]:
+    """The events in a file. With `live`, its writer may be in the middle of the last one."""
+    data = path.read_bytes()
+    source = pa.BufferReader(data)
+    pa.ipc.read_message(source)
+    while (position := source.tell()) < len(data):
+        event, whole = _read_event(source)
+        if event is not None:
+            yield event
+        elif whole or _holds_event(data, position + 1):
+            raise _damaged(path, position)
+        else:
+            if not live:
+                logger.warning(
+                    "Dropped a torn record of %d bytes at the end of %s", len(data) - position, path
+                )
+            return
+
+
+def _read_event(source: pa.BufferReader) -> tuple[Event | None, bool]:
+    """The next event if it is sound, and whether a whole message was there."""
+    try:
+        message = pa.ipc.read_message(source)
+    except (pa.ArrowException, OSError, EOFError):
+        return None, False
+    try:
+        batch = pa.ipc.read_record_batch(message, _EVENTS)
+        batch.validate(full=True)
+        value = batch.column(0)[0].as_py() or b""
+    except (pa.ArrowException, OSError, IndexError):
+        return None, True
+    return _decode(value[4:]) if value[:4] == _checksum(value[4:]) and value[4:] else None, True
+
+
+def _holds_event(data: bytes, start: int) -> bool:
+    while (start := data.find(_MESSAGE_START, start)) >= 0:
+        if _read_event(pa.BufferReader(memoryview(data)[start:]))[0] is not None:
+            return True
+        start += 1
+    return False
+
+
+def _damaged(path: Path, position: int) -> SetupError:
+    return SetupError(
+        f"The journal file {path} is damaged at byte {position}. Restore it, or move its writer's folder "
+        "out of the store to go on without the sessions that are open in it."
+    )

@@ -1,0 +1,91 @@
+"""Sampled IDs to text, a few at a time, without ever splitting a character or a stop string."""
+
+import codecs
+from collections.abc import Iterable, Sequence
+
+from rolltap.templates.vocabulary import Vocabulary
+
+_Utf8 = codecs.getincrementaldecoder("utf-8")
+
+
+class Marks:
+    """Stand-ins for the markers that have a token of their own.
+
+    Each is a lone surrogate, which no decoded text can hold. So a marker is recognised by its token ID
+    where it has one, and the same letters spelled with ordinary tokens stay text.
+    """
+
+    def __init__(self, vocabulary: Vocabulary, markers: Iterable[str]) -> None:
+        tokens = sorted(set(markers) & vocabulary.added.keys())
+        self._stand_ins = {marker: chr(0xD800 + index) for index, marker in enumerate(tokens)}
+        self._spellings = {ord(mark): marker for marker, mark in self._stand_ins.items()}
+        self.by_id = {vocabulary.added[marker]: mark for marker, mark in self._stand_ins.items()}
+
+    def hide(self, text: str) -> str:
+        for marker, mark in self._stand_ins.items():
+            text = text.replace(marker, mark)
+        return text
+
+    def spell(self, text: str) -> str:
+        return text if text.isascii() else text.translate(self._spellings)
+
+
+def find_first(text: str, needles: Iterable[str]) -> tuple[int, str | None]:
+    """The earliest needle and its position. With none, how much of the text cannot begin one."""
+    found = [(position, needle) for needle in needles if (position := text.find(needle)) >= 0]
+    if found:
+        return min(found)
+    safe = len(text)
+    for needle in needles:
+        for start in range(max(0, len(text) - len(needle) + 1), safe):
+            if needle.startswith(text[start:]):
+                safe = start
+                break
+    return safe, None
+
+
+class Detokenizer:
+    def __init__(self, vocabulary: Vocabulary, marks: Marks, silent: frozenset[int]) -> None:
+        self._pieces = vocabulary.pieces
+        self._marks = marks.by_id
+        self._silent = silent
+        self._utf8 = _Utf8("replace")
+        self._drop_space = vocabulary.prepends_space
+
+    def feed(self, ids: Sequence[int]) -> str:
+        text, run = "", bytearray()
+        pieces, marks, silent = self._pieces, self._marks, self._silent
+        for token_id in ids:
+            if token_id in marks:
+                text += self._utf8.decode(run, final=True) + marks[token_id]
+                run.clear()
+            elif token_id not in silent:
+                run += pieces[token_id]
+        text += self._utf8.decode(run)
+        if self._drop_space and text:
+            self._drop_space = False
+            return text.removeprefix(" ")
+        return text
+
+    def flush(self) -> str:
+        return self._utf8.decode(b"", final=True)
+
+
+class StopScanner:
+    """Passes text on up to the first stop string, holding back what may become one."""
+
+    def __init__(self, stops: Sequence[str], marks: Marks) -> None:
+        self._stops = {spelling: stop for stop in stops for spelling in (stop, marks.hide(stop))}
+        self._held = ""
+        self.matched: str | None = None
+
+    def feed(self, text: str) -> str:
+        text = self._held + text
+        position, found = find_first(text, self._stops)
+        self._held = "" if found else text[position:]
+        if found:
+            self.matched = self._stops[found]
+        return text[:position]
+
+    def flush(self) -> str:
+        return self._held

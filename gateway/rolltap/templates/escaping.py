@@ -1,0 +1,56 @@
+"""Keeps text that spells a control token from becoming one.
+
+Such text is swapped for a placeholder before the template sees it, and comes back as ordinary tokens
+when the rendered text is encoded. Placeholders are plain ASCII, so they survive `tojson` and `repr`.
+"""
+
+import re
+from typing import Any
+
+from rolltap.chat import Role
+from rolltap.templates.vocabulary import Vocabulary, any_of
+
+_PREFIX = "@@rolltap"
+_PLACEHOLDER = re.compile(rf"{_PREFIX}(\d+);")
+# No escaped content can hold this, because the prefix is itself escaped.
+SENTINEL = f"{_PREFIX}.end;"
+
+
+class Escaper:
+    def __init__(self, vocabulary: Vocabulary, delimiters: set[str], markers: set[str]) -> None:
+        """`delimiters` frame the turns. `markers` are the added tokens of reasoning and tool calls."""
+        self._vocabulary = vocabulary
+        special = {text for text, token_id in vocabulary.added.items() if token_id in vocabulary.special}
+        control = special | (delimiters - markers) | {_PREFIX}
+        self._spellings = sorted(control | markers)
+        self._placeholders = {text: f"{_PREFIX}{index};" for index, text in enumerate(self._spellings)}
+        # Instructions name the markers, and the model should see them as it will write them.
+        instructions = re.compile(any_of(list(control - markers)))
+        self._patterns: dict[Role, re.Pattern[str]] = {
+            "system": instructions,
+            "assistant": instructions,
+            "user": re.compile(any_of(list(control))),
+            "tool": re.compile(any_of(self._spellings)),
+        }
+
+    def escape(self, value: Any, role: Role) -> Any:
+        """A copy of a JSON value with every string in it escaped."""
+        if isinstance(value, str):
+            return self._patterns[role].sub(lambda found: self._placeholders[found[0]], value)
+        if isinstance(value, dict):
+            return {self.escape(key, role): self.escape(item, role) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.escape(item, role) for item in value]
+        return value
+
+    def encode(self, text: str) -> list[int]:
+        if _PREFIX not in text:
+            return self._vocabulary.encode(text)
+        ids: list[int] = []
+        for part in self._vocabulary.split(text):
+            if isinstance(part, int):
+                ids.append(part)
+            else:
+                restored = _PLACEHOLDER.sub(lambda found: self._spellings[int(found[1])], part)
+                ids += self._vocabulary.encode_ordinary(restored, first=not ids)
+        return ids

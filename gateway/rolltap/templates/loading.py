@@ -1,0 +1,59 @@
+"""Loads a model's tokenizer and chat template by name or folder. No weights are read."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from rolltap.errors import SetupError
+from rolltap.templates.jinja import Jinja
+from rolltap.templates.template import Template
+from rolltap.templates.vocabulary import Vocabulary
+
+
+def load_template(model: str, chat_template: str | Path | None = None) -> Template:
+    # Keeps transformers from announcing that torch is missing, which the gateway does not need.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise SetupError(
+            f"Cannot load a tokenizer for the model {model!r}. "
+            f"Give a Hugging Face model name, or a folder with its files. ({reason})"
+        ) from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise SetupError(f"The model {model!r} has no tokenizer.json, which Rolltap needs.")
+    special_tokens = {
+        name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)
+    }
+    jinja = Jinja(_source(model, tokenizer.chat_template, chat_template), special_tokens)
+    return Template(jinja, Vocabulary(tokenizer.backend_tokenizer), _eos_ids(model, tokenizer))
+
+
+def _source(model: str, shipped: str | dict[str, str] | None, override: str | Path | None) -> str:
+    if override is not None:
+        try:
+            return Path(override).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise SetupError(f"Cannot read the chat template {override}: {error}") from None
+    if isinstance(shipped, dict):
+        raise SetupError(
+            f"The model {model!r} has several chat templates ({', '.join(shipped)}). "
+            "Choose one with --chat-template FILE."
+        )
+    if not shipped:
+        raise SetupError(f"The model {model!r} has no chat template. Pass one with --chat-template FILE.")
+    return shipped
+
+
+def _eos_ids(model: str, tokenizer: Any) -> frozenset[int]:
+    from transformers import GenerationConfig
+
+    try:
+        listed = GenerationConfig.from_pretrained(model).eos_token_id
+    except OSError:
+        listed = None
+    ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+    return frozenset(token_id for token_id in ids if token_id is not None)

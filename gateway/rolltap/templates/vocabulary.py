@@ -1,0 +1,111 @@
+"""Text to token IDs, and token IDs to bytes."""
+
+import hashlib
+import re
+from functools import cached_property
+
+import msgspec
+from tokenizers import AddedToken, Tokenizer
+
+from rolltap.errors import SetupError
+
+_ANCHOR = "\U0010fffd\U0010fffc"
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+_SAMPLE = "a naïve 🧭 test,\n  日本語"
+
+
+def _byte_alphabet() -> dict[int, int]:
+    """Byte-level vocabularies spell unprintable bytes with the characters from U+0100 on."""
+    hidden = [byte for byte in range(256) if not chr(byte).isprintable() or byte == 32]
+    return {256 + index: byte for index, byte in enumerate(hidden)}
+
+
+def any_of(texts: list[str]) -> str:
+    """A pattern for any of these texts, the longest first."""
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+
+
+class Pieces(dict[int, bytes]):
+    """The bytes that each token ID stands for, worked out on first use."""
+
+    def __init__(self, tokenizer: Tokenizer, added: dict[str, int]) -> None:
+        super().__init__({token_id: text.encode() for text, token_id in added.items()})
+        self._tokenizer = tokenizer
+        byte_level = tokenizer.decoder is not None and tokenizer.decoder.decode(["a", "Ġb"]) == "a b"
+        self._alphabet = _byte_alphabet() if byte_level else None
+
+    def __missing__(self, token_id: int) -> bytes:
+        # A model's output layer is often padded beyond its vocabulary: those IDs spell nothing.
+        token: str = self._tokenizer.id_to_token(token_id) or ""
+        if self._alphabet is not None:
+            piece = token.translate(self._alphabet).encode("latin-1")
+        elif byte := _BYTE_TOKEN.fullmatch(token):
+            piece = bytes.fromhex(byte[1])
+        else:
+            piece = token.replace("▁", " ").encode()
+        self[token_id] = piece
+        return piece
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self._tokenizer = tokenizer
+        self._added_tokens: dict[int, AddedToken] = tokenizer.get_added_tokens_decoder()
+        self.added = {token.content: token_id for token_id, token in self._added_tokens.items()}
+        self.special = frozenset(token_id for token_id, token in self._added_tokens.items() if token.special)
+        self.size: int = tokenizer.get_vocab_size()
+        self.pieces = Pieces(tokenizer, self.added)
+
+        spelled = self.decode(self.encode(_SAMPLE))
+        if spelled not in (_SAMPLE, " " + _SAMPLE):
+            raise SetupError(
+                "This tokenizer does not give back the text that it encodes. "
+                "Rolltap needs a byte-level one, or a SentencePiece one with byte fallback."
+            )
+        self.prepends_space = spelled != _SAMPLE
+
+        self._ordinary = Tokenizer(tokenizer.model)
+        self._ordinary.normalizer = tokenizer.normalizer
+        self._ordinary.pre_tokenizer = tokenizer.pre_tokenizer
+        self._ordinary.add_tokens([AddedToken(_ANCHOR, normalized=False)])
+
+    def encode(self, text: str) -> list[int]:
+        # The batch call skips offsets and releases the GIL; the plain one does neither.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        return ids
+
+    def encode_ordinary(self, text: str, *, first: bool) -> list[int]:
+        """Encode text without recognising any added token in it."""
+        # Some tokenizers add a space at the very start only, so later text goes behind an anchor.
+        ids: list[int] = self._ordinary.encode(text if first else _ANCHOR + text).ids[0 if first else 1 :]
+        if len(text) > 1 and not self._added_tokens.keys().isdisjoint(ids):
+            # The model's own merges can reach an added token too.
+            half = len(text) // 2
+            head = self.encode_ordinary(text[:half], first=first)
+            return head + self.encode_ordinary(text[half:], first=False)
+        return ids
+
+    def decode(self, ids: list[int]) -> str:
+        return b"".join(map(self.pieces.__getitem__, ids)).decode(errors="replace")
+
+    def split(self, text: str) -> list[str | int]:
+        """Cut text at its added tokens as the tokenizer would, giving those as IDs."""
+        parts: list[str] = self._added_pattern.split(text)
+        for index in range(1, len(parts), 2):
+            token = self._added_tokens[self.added[parts[index]]]
+            if token.lstrip:
+                parts[index - 1] = parts[index - 1].rstrip()
+            if token.rstrip:
+                parts[index + 1] = parts[index + 1].lstrip()
+        return [self.added[part] if index % 2 else part for index, part in enumerate(parts) if part]
+
+    @cached_property
+    def _added_pattern(self) -> re.Pattern[str]:
+        return re.compile(f"({any_of(list(self.added))})")
+
+    @cached_property
+    def digest(self) -> str:
+        """Names what each ID means, whichever library version saved or loaded the tokenizer."""
+        return hashlib.sha256(msgspec.json.encode(self._tokenizer.get_vocab(), order="sorted")).hexdigest()
