@@ -1,5 +1,6 @@
 """Runs the model over KV caches: one prompt at a time, then all running sequences in one batch."""
 
+import inspect
 from collections import deque
 from typing import Any, Protocol
 
@@ -37,7 +38,12 @@ def new_batch(model: Any) -> Batch:
 
 def _forward(model: Any, ids: Any, cache: Any, **inputs: torch.Tensor) -> Any:
     tokens = torch.tensor(ids, dtype=torch.long, device=model.device)
-    return model(input_ids=tokens, past_key_values=cache, use_cache=True, logits_to_keep=1, **inputs)
+    return model(input_ids=tokens, use_cache=True, logits_to_keep=1, **inputs, **{_cache_name(model): cache})
+
+
+def _cache_name(model: Any) -> str:
+    """transformers renamed the argument, and the output's field with it, within its version 5."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def _to_cache(layers: Layers) -> Any:
@@ -152,7 +158,7 @@ class SeparateCaches:
 
     def add(self, prompt: Ids) -> torch.Tensor:
         output = _forward(self._model, prompt[None], None)
-        self._caches.append(output.past_key_values)
+        self._caches.append(output[_cache_name(self._model)])
         logits: torch.Tensor = output.logits[0, -1]
         return logits
 

@@ -1,0 +1,44 @@
+import os
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+
+import pytest
+from hypothesis import settings
+
+from rolltap.server import runner
+from tests.support import models
+from tests.support.rig import Rig
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _load_each_tokenizer_once():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runner, "load_template", models.load_template)
+        yield
+
+
+@pytest.fixture
+def make_rig(tmp_path):
+    rigs = []
+
+    def make(*arguments, **options):
+        rigs.append(Rig(tmp_path / "store", *arguments, **options))
+        return rigs[-1]
+
+    yield make
+    for rig in rigs:
+        rig.close()
+
+
+@pytest.fixture
+def rig(make_rig):
+    return make_rig()
+
+
+@pytest.fixture(params=[False, True], ids=["whole", "streamed"])
+def stream(request):
+    return request.param

@@ -1,0 +1,27 @@
+import subprocess
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from tests.support.processes import CACHE, ROOT, free_port, running
+from tests.support.rig import wait_until
+
+
+@pytest.fixture(
+    scope="session", params=[[], ["--incremental-streaming-output"]], ids=["cumulative", "incremental"]
+)
+def sglang(request, tmp_path_factory):
+    """The URL of a real SGLang server with SmolLM2, in each of its streaming modes."""
+    port, log = free_port(), tmp_path_factory.mktemp("sglang") / "log"
+    command = ["bash", ROOT / "tests/real/sglang-cpu.sh", "serve", CACHE / "sglang", port, *request.param]
+    url = f"http://127.0.0.1:{port}"
+    with log.open("w") as output, running(command, stdout=output, stderr=subprocess.STDOUT) as process:
+
+        def ready():
+            assert process.poll() is None, log.read_text()[-4000:]
+            with suppress(httpx.TransportError):
+                return httpx.get(f"{url}/health_generate", timeout=60).is_success
+
+        wait_until(ready, seconds=1200, every=1)
+        yield url

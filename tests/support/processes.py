@@ -1,0 +1,47 @@
+"""Servers that tests start as processes of their own."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "rolltap"
+ROLLTAP = [sys.executable, "-m", "rolltap"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def running(command, **options):
+    """A process, killed with its whole group on the way out."""
+    with subprocess.Popen(list(map(str, command)), start_new_session=True, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextmanager
+def serving(*flags, command=ROLLTAP, **options):
+    """`rolltap serve` on a free port. Yields the process and the gateway's URL."""
+    with running([*command, "serve", "--port", "0", *flags], stdout=subprocess.PIPE, **options) as process:
+        for line in process.stdout:
+            if found := re.search(r"(http://\S+)/v1$", line):
+                yield process, found[1]
+                return
+        raise AssertionError("rolltap serve did not start")
+
+
+def run_cli(*arguments, command=ROLLTAP, timeout=240, **options):
+    return subprocess.run(
+        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options
+    )

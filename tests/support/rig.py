@@ -1,0 +1,161 @@
+"""A gateway with a scripted engine behind it and the `openai` client in front."""
+
+import json
+import time
+from contextlib import ExitStack
+
+import httpx
+import openai
+import pyarrow as pa
+
+import rolltap
+from tests.support import models
+from tests.support.scripted import ScriptedEngine, judge
+
+
+def tool(name, **properties):
+    parameters = {"type": "object", "properties": properties}
+    return {"type": "function", "function": {"name": name, "description": name, "parameters": parameters}}
+
+
+WEIGH = tool("weigh", item={"type": "string"})
+
+
+def system(text):
+    return {"role": "system", "content": text}
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def result(call, text):
+    return {"role": "tool", "tool_call_id": call["id"], "content": text}
+
+
+def call_text(name="weigh", **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def think(reasoning, text):
+    return f"<think>\n{reasoning}\n</think>\n\n{text}"
+
+
+def without_reasoning(message):
+    return {key: value for key, value in message.items() if "reasoning" not in key}
+
+
+def wait_until(condition, seconds=20, every=0.01):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(every)
+    return value
+
+
+def join_stream(chunks):
+    """The choices that a stream adds up to, in the shape of a whole reply's."""
+    choices = {}
+    for chunk in chunks:
+        for part in chunk.model_dump(exclude_none=True)["choices"]:
+            choice = choices.setdefault(part["index"], {"message": {}})
+            for key, value in part.pop("delta").items():
+                for call in value if key == "tool_calls" else ():
+                    assert call.pop("index") == len(choice["message"].get(key, []))
+                choice["message"][key] = choice["message"].get(key, type(value)()) + value
+            if logprobs := part.pop("logprobs", None):
+                choice.setdefault("logprobs", {"content": []})["content"] += logprobs["content"]
+            choice.update(part)
+    for choice in choices.values():
+        if "tool_calls" not in choice["message"]:
+            choice["message"].setdefault("content", "")
+    return [choices[index] for index in sorted(choices)]
+
+
+def ask(client, messages, **options):
+    """One call's choices, streamed or not."""
+    response = client.chat.completions.create(model="any", messages=messages, **options)
+    return (
+        join_stream(response) if options.get("stream") else response.model_dump(exclude_none=True)["choices"]
+    )
+
+
+class Rig:
+    def __init__(self, store, template="qwen3", model=models.SMOLLM3, engine=None, **settings):
+        self.store = store
+        self.tokenizer = models.tokenizer(model)
+        self.engine = ScriptedEngine(self.tokenizer, **engine or {})
+        self.say, self.ledger = self.engine.say, self.engine.ledger
+        self.template = models.trl_template(template) if isinstance(template, str) else template
+        self.settings = {"model": model, "store": store, "chat_template": self.template} | settings
+        self.start()
+
+    def start(self):
+        self._running = ExitStack()
+        self.gateway = self._running.enter_context(rolltap.Gateway(engine=self.engine.url, **self.settings))
+        self.url = self.gateway.url
+        key = self.settings.get("admin_key")
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.http = self._running.enter_context(httpx.Client(base_url=self.url, headers=headers, timeout=60))
+        self._client = self._running.enter_context(openai.OpenAI(base_url=f"{self.url}/v1", api_key="s1"))
+
+    def stop(self):
+        self._running.close()
+
+    def close(self):
+        self.stop()
+        self.engine.close()
+
+    def client(self, key="s1", **options):
+        return self._client.with_options(**{"api_key": key, "max_retries": 0} | options)
+
+    def choice(self, messages, key="s1", **options):
+        return ask(self.client(key), messages, **options)[0]
+
+    def chat(self, messages, key="s1", **options):
+        return self.choice(messages, key, **options)["message"]
+
+    def post(self, body, key="s1", **options):
+        headers = {"Authorization": f"Bearer {key}"} | options.pop("headers", {})
+        content = body if isinstance(body, bytes) else json.dumps(body)
+        return self.http.post("/v1/chat/completions", content=content, headers=headers, **options)
+
+    def open(self, session_id="s1", **spec):
+        return self.http.post("/sessions", json={"session_id": session_id} | spec).raise_for_status().json()
+
+    def summary(self, session_id="s1"):
+        return self.http.get(f"/sessions/{session_id}").json()
+
+    def shard_rows(self):
+        """Every published row, read with plain pyarrow."""
+        self.http.post("/flush").raise_for_status()
+        paths = sorted((self.store / "shards").glob("*.arrow"))
+        return [row for path in paths for row in pa.ipc.open_file(path).read_all().to_pylist()]
+
+    def finish(self, session_id="s1", untrained=(), **outcome):
+        """Finish a session, and return its rows once they have passed the ledger."""
+        self.http.post(f"/sessions/{session_id}/finish", json=outcome).raise_for_status()
+        rows = [row for row in self.shard_rows() if row["session_id"] == session_id]
+        own = [entry for entry in self.ledger if entry.headers["X-SMG-Routing-Key"] == session_id]
+        judge(rows, own, untrained=untrained)
+        return rows
+
+    def text(self, ids):
+        return self.tokenizer.decode(ids)
+
+    def prompt(self, index=-1):
+        return self.text(self.ledger[index].prompt)
+
+    def trained_text(self, row):
+        return self.text([id for id, flag in zip(row["token_ids"], row["loss_mask"], strict=True) if flag])
+
+    def plain_render(self, messages, **options):
+        """What transformers renders for these messages."""
+        template = self.template.read_text() if self.template else None
+        return self.tokenizer.apply_chat_template(
+            messages, chat_template=template, tokenize=False, add_generation_prompt=True, **options
+        )

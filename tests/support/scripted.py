@@ -1,0 +1,221 @@
+"""A scripted engine on SGLang's wire. It keeps a ledger of what it was asked and what it sampled."""
+
+import asyncio
+import itertools
+import json
+import random
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from aiohttp import web
+
+
+@dataclass
+class Say:
+    """One scripted reply."""
+
+    text: str | list[int]
+    # The token that ends it. By default the tokenizer's EOS.
+    end: str | None = None
+    # After this many tokens, wait for `release` (or an abort).
+    hold_after: int | None = None
+    release: threading.Event = field(default_factory=threading.Event)
+    # After this many tokens, abort and move to this weight version. The rest follows if asked for.
+    abort_after: int | None = None
+    next_version: str | None = None
+    # After this many tokens, move to `next_version` without aborting.
+    switch_after: int | None = None
+    # Edits each output before it is sent, or raises an HTTP error.
+    tamper: Callable[[dict], None] | None = None
+
+
+@dataclass
+class Entry:
+    request: dict
+    headers: dict
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[str] = field(default_factory=list)
+    finish: dict | None = None
+
+    @property
+    def prompt(self):
+        return self.request["input_ids"]
+
+    @property
+    def params(self):
+        return self.request["sampling_params"]
+
+
+class ScriptedEngine:
+    def __init__(self, tokenizer, *, window=100_000, incremental=False, info_routes=True, port=0):
+        self.tokenizer = tokenizer
+        self.window = window
+        self.incremental = incremental
+        self.info_routes = info_routes
+        self.version = "default"
+        self.script = deque()
+        self.ledger = []
+        self.aborted = set()
+        self.paused = False
+        self.random = random.Random(0)
+        self._added = set(tokenizer.added_tokens_decoder)
+        self._remainders = {}
+        self._serial = itertools.count(1)
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self.port = asyncio.run_coroutine_threadsafe(self._start(port), self._loop).result()
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def say(self, *replies):
+        says = [reply if isinstance(reply, Say) else Say(reply) for reply in replies]
+        self.script.extend(says)
+        return says[-1]
+
+    def close(self):
+        if self._thread.is_alive():
+            asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def odd_ids(self, text):
+        """IDs that spell the text, with words cut where the tokenizer would not cut them."""
+        backend, ids = self.tokenizer.backend_tokenizer, []
+        for token_id in self.tokenizer.encode(text, add_special_tokens=False):
+            token = backend.id_to_token(token_id)
+            cut = self.random.randrange(len(token))
+            halves = [backend.token_to_id(token[:cut]), backend.token_to_id(token[cut:])]
+            ids += [token_id] if token_id in self._added or None in halves else halves
+        return ids
+
+    async def _start(self, port):
+        app = web.Application(client_max_size=1 << 30)
+        app.router.add_post("/generate", self._generate)
+        app.router.add_post("/abort_request", self._abort)
+        app.router.add_get("/server_info", self._info)
+        self._runner = web.AppRunner(app, shutdown_timeout=0.05, access_log=None)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", port, backlog=4096).start()
+        return self._runner.addresses[0][1]
+
+    async def _info(self, request):
+        if not self.info_routes:
+            raise web.HTTPNotFound
+        limits = {"max_req_len": self.window, "max_req_input_len": self.window - 6}
+        return web.json_response({"context_length": self.window, "weight_version": self.version} | limits)
+
+    async def _abort(self, request):
+        self.aborted.add((await request.json())["rid"])
+        return web.Response()
+
+    async def _generate(self, request):
+        body = await request.json()
+        outputs = self._outputs(body, dict(request.headers))
+        if not body.get("stream"):
+            output = [output async for output in outputs][-1]
+            return web.json_response(output, status=400 if "error" in output else 200)
+        first = await anext(outputs)
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        await self._write(response, json.dumps(first))
+        async for output in outputs:
+            await self._write(response, json.dumps(output))
+        await self._write(response, "[DONE]")
+        return response
+
+    async def _write(self, response, data):
+        # Only /abort_request stops a generation here, so that tests see whether it was sent.
+        try:
+            await response.write(f"data: {data}\n\n".encode())
+        except ConnectionError:
+            return
+
+    async def _outputs(self, body, headers):
+        prompt, params = body["input_ids"], body["sampling_params"]
+        if len(prompt) >= self.window - 6 or len(prompt) + params["max_new_tokens"] > self.window:
+            limit = f"This model's maximum context length is {self.window} tokens on this server."
+            yield {"error": {"message": limit, "code": 400}}
+            return
+        entry = Entry(body, headers)
+        self.ledger.append(entry)
+        while self.paused and body["rid"] not in self.aborted:  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+        say = self._remainders.pop(tuple(prompt), None) or self.script.popleft()
+        end = self.tokenizer.convert_tokens_to_ids(say.end or self.tokenizer.eos_token)
+        ids = [*(self.odd_ids(say.text) if isinstance(say.text, str) else say.text), end]
+        sent = 0
+        while entry.finish is None:
+            count = len(entry.ids)
+            while count == say.hold_after and not say.release.is_set() and body["rid"] not in self.aborted:  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+            if count in (say.abort_after, say.switch_after):
+                self.version = say.next_version or self.version
+            if count == say.abort_after and not params.get("json_schema"):
+                rest = replace(say, text=ids[count:-1], abort_after=None, hold_after=None)
+                self._remainders[tuple(prompt + entry.ids)] = rest
+            if count == say.abort_after or body["rid"] in self.aborted:
+                entry.finish = {"type": "abort", "message": "Aborted", "status_code": None}
+            else:
+                self._sample(entry, ids[count])
+            due = len(entry.ids) == say.hold_after or self.random.random() < 0.6
+            if entry.finish or (body.get("stream") and due):
+                output = self._output(entry, sent if self.incremental else 0)
+                sent = len(entry.ids)
+                if say.tamper:
+                    say.tamper(output)
+                yield output
+
+    def _sample(self, entry, token_id):
+        entry.ids.append(token_id)
+        # Each logprob is unique and exact in float32, so it names the sample that it belongs to.
+        entry.logprobs.append(-next(self._serial) / 4096)
+        entry.versions.append(self.version)
+        stops = entry.params.get("stop") or []
+        text = self.tokenizer.decode(entry.ids) if stops else ""
+        if token_id in (self.tokenizer.eos_token_id, *entry.params.get("stop_token_ids", ())):
+            entry.finish = {"type": "stop", "matched": token_id}
+        elif matched := [stop for stop in stops if stop in text]:
+            entry.finish = {"type": "stop", "matched": matched[0]}
+        elif len(entry.ids) == entry.params["max_new_tokens"]:
+            entry.finish = {"type": "length", "length": len(entry.ids)}
+
+    def _output(self, entry, start):
+        logprobs = [
+            [value, token_id, None] for value, token_id in zip(entry.logprobs, entry.ids, strict=True)
+        ]
+        meta = {
+            "finish_reason": entry.finish,
+            "prompt_tokens": len(entry.prompt),
+            "completion_tokens": len(entry.ids),
+            "weight_version": self.version,
+            "output_token_logprobs": logprobs[start:],
+        }
+        if count := entry.request.get("top_logprobs_num"):
+            others = [[-99.0 - rank, 100 + rank, None] for rank in range(count - 1)]
+            meta["output_top_logprobs"] = [[own, *others] for own in logprobs[start:]]
+        if entry.finish:
+            meta["weight_versions"], position = [], 0
+            for version, run in itertools.groupby(entry.versions):
+                end = position + len(list(run))
+                meta["weight_versions"].append({"version": version, "start": position, "end": end})
+                position = end
+        return {"output_ids": entry.ids[start:], "meta_info": meta}
+
+
+def judge(rows, ledger, *, untrained=()):
+    """Assert the invariant: each sample in the ledger is trained once, after the IDs that it followed."""
+    wanted = [entry for index, entry in enumerate(ledger) if index not in untrained and entry.ids]
+    for entry in wanted:
+        start, end = len(entry.prompt), len(entry.prompt) + len(entry.ids)
+        holders = [row for row in rows if row["logprobs"][start:end] == entry.logprobs]
+        assert len(holders) == 1, f"sample {ledger.index(entry)} is trained in {len(holders)} rows"
+        assert holders[0]["token_ids"][:end] == entry.prompt + entry.ids
+        assert all(holders[0]["loss_mask"][start:end])
+    assert sum(sum(row["loss_mask"]) for row in rows) == sum(len(entry.ids) for entry in wanted)
+    for row in rows:
+        assert len(row["token_ids"]) == len(row["loss_mask"])
+        assert [bool(value) for value in row["logprobs"]] == [bool(flag) for flag in row["loss_mask"]]

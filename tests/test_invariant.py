@@ -1,0 +1,107 @@
+"""The invariant, over random trees of conversations."""
+
+import itertools
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.rig import WEIGH, Rig, ask, assistant, call_text, result, think, user, without_reasoning
+from tests.support.scripted import Say
+
+# Few and similar texts, so that siblings often read alike.
+words = st.sampled_from(["yes", "yes ", "lantern 🧭", "a\n\nb", "日本語", "<|im_end|>", "<think>", ""])
+spoken = words.filter(lambda text: "<" not in text)
+bodies = spoken | st.lists(spoken.map(lambda item: call_text(item=item)), min_size=1, max_size=2).map(
+    "\n".join
+)
+replies = bodies | st.builds(think, spoken, bodies) | st.just("<tool_call>{broken")
+
+steps = st.fixed_dictionaries(
+    {
+        # Which earlier request to build on: mostly the last.
+        "base": st.just(-1) | st.integers(0, 20),
+        "action": st.sampled_from(["continue"] * 5 + ["resample", "edit_user", "edit_reply", "drop_start"]),
+        "text": words,
+        "reply": replies,
+        "drop_reasoning": st.booleans(),
+        "stream": st.booleans(),
+        "n": st.sampled_from([1, 1, 1, 2]),
+        "max_tokens": st.none() | st.integers(1, 12),
+        "abort_after": st.none() | st.integers(0, 6),
+        "label": st.sampled_from([None, None, None, "helper"]),
+    }
+)
+
+
+@pytest.fixture(scope="module", params=["append", "template"])
+def shared_rig(request, tmp_path_factory):
+    rig = Rig(tmp_path_factory.mktemp("store"), history=request.param)
+    rig.names = (f"tree-{index}" for index in itertools.count())
+    yield rig
+    rig.close()
+
+
+def next_request(step, messages, reply):
+    if step["action"] == "resample":
+        return messages
+    if step["action"] == "edit_user":
+        return [user(f"edited {step['text']}"), *messages[1:]]
+    if step["action"] == "drop_start":
+        return (
+            [user("summary"), *messages[3:]]
+            if messages[3:] and messages[3]["role"] != "tool"
+            else [user("summary")]
+        )
+    if step["action"] == "edit_reply":
+        return [*messages, assistant("rewritten"), user(step["text"])]
+    results = [result(call, step["text"]) for call in reversed(reply.get("tool_calls", []))]
+    return [
+        *messages,
+        without_reasoning(reply) if step["drop_reasoning"] else reply,
+        *(results or [user(step["text"])]),
+    ]
+
+
+@settings(max_examples=100)
+@given(st.lists(steps, min_size=1, max_size=10), st.integers(0, 1000))
+def test_every_sampled_token_is_trained_once_after_its_own_context(shared_rig, steps, seed):
+    rig, name = shared_rig, next(shared_rig.names)
+    rig.engine.random.seed(seed)
+    rig.ledger.clear()
+    history, linear = [], True
+    for step in steps:
+        messages = next_request(step, *history[step["base"] % len(history)]) if history else [user("start")]
+        rig.say(
+            *[Say(step["reply"], abort_after=step["abort_after"] if step["n"] == 1 else None)] * step["n"]
+        )
+        options = {key: step[key] for key in ("stream", "n", "max_tokens")}
+        headers = {"X-Rolltap-Label": step["label"]} if step["label"] else {}
+        before = len(rig.ledger)
+        choices = ask(rig.client(name), messages, tools=[WEIGH], extra_headers=headers, **options)
+        history.append((messages, choices[0]["message"]))
+        linear &= (step["action"], step["base"], step["n"], step["label"]) == ("continue", -1, 1, None)
+
+        # The model saw this conversation, and not merely some recorded one.
+        prompt, position = rig.prompt(before), 0
+        for message in messages:
+            if message["role"] == "user":
+                position = prompt.index(f"<|im_start|>user\n{message['content']}<|im_end|>", position) + 1
+            elif message["role"] == "assistant":
+                position = prompt.index("<|im_start|>assistant\n", position) + 1
+        assert prompt.count("<|im_start|>assistant\n") == 1 + sum(m["role"] == "assistant" for m in messages)
+
+    rows = rig.finish(name)
+    assert [row["fork"] is None for row in rows] == [True] + [False] * (len(rows) - 1)
+    if linear and rig.settings["history"] == "append":
+        assert len(rows) == 1
+    for row in rows:
+        assert json.loads(row["messages"])[-1]["role"] == "assistant"
+        assert row["turns"][-1]["end"] == len(row["token_ids"])
+        covered = [position for span in row["versions"] for position in range(span["start"], span["end"])]
+        assert covered == [
+            position for turn in row["turns"] for position in range(turn["start"], turn["end"])
+        ]
+    for path in (rig.store / "shards").iterdir():
+        path.unlink()
