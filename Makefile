@@ -13,7 +13,7 @@ test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-real: .venv/.dev
-	$(BIN)/pytest -m real -rP
+	$(BIN)/pytest -m real --durations 5
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

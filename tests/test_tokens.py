@@ -108,7 +108,8 @@ def test_a_tail_follows_a_switch_in_the_system_message(make_rig):
 def test_a_template_that_numbers_its_turns_is_rendered_whole(make_rig, tmp_path):
     template = tmp_path / "numbered.jinja"
     template.write_text(
-        "{% for m in messages %}<|im_start|>{{ m.role }} {{ loop.index }}: {{ m.content }}<|im_end|>{% endfor %}"
+        "{% for m in messages %}<|im_start|>{{ m.role }} {{ loop.index }}: "
+        "{{ m.content }}<|im_end|>{% endfor %}"
         "{% if add_generation_prompt %}<|im_start|>assistant {{ messages|length + 1 }}: {% endif %}"
     )
     rig = make_rig(template)
@@ -148,7 +149,8 @@ def test_a_stop_token_that_opens_the_next_turn_appears_once(make_rig, tmp_path):
         tmp_path, special, [f"<{slash}{t}>" for t in tags for slash in ("", "/")]
     )
     rig = make_rig("glm4moe", model)
-    call = "\n<think></think>\n<tool_call>weigh\n<arg_key>item</arg_key>\n<arg_value>pear</arg_value>\n</tool_call>"
+    pair = "<arg_key>item</arg_key>\n<arg_value>pear</arg_value>"
+    call = f"\n<think></think>\n<tool_call>weigh\n{pair}\n</tool_call>"
     rig.say(Say(call, end="<|observation|>"), Say("\n<think></think>\n4", end="<|user|>"), "ok")
     messages = [user("weigh")]
     reply = rig.chat(messages, tools=[WEIGH])

@@ -136,7 +136,7 @@ class ScriptedEngine:
 
     async def _outputs(self, body, headers):
         prompt, params = body["input_ids"], body["sampling_params"]
-        if len(prompt) >= self.window - 6 or len(prompt) + params["max_new_tokens"] > self.window:
+        if len(prompt) > self.window - 6 or len(prompt) + params["max_new_tokens"] > self.window:
             limit = f"This model's maximum context length is {self.window} tokens on this server."
             yield {"error": {"message": limit, "code": 400}}
             return

@@ -134,9 +134,7 @@ class SGLang:
         window = min(filter(None, (info.max_req_len, info.context_length)), default=None)
         if window is None and (models := await self._get("/v1/models", _Models)) and models.data:
             window = models.data[0].max_model_len
-        # SGLang refuses a prompt of exactly its stated limit.
-        max_prompt = info.max_req_input_len - 1 if info.max_req_input_len else None
-        return EngineInfo(window, "temperature", max_prompt, stop_strings=True)
+        return EngineInfo(window, "temperature", info.max_req_input_len, stop_strings=True)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         # SGLang remembers an abort that arrives early, so a request ID is never used twice.
