@@ -1,0 +1,1 @@
+"""Task files, benchmarks and graders."""

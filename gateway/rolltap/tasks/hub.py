@@ -1,0 +1,177 @@
+"""Benchmarks on the Hugging Face hub, and the shapes that their rows come in."""
+
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from string import ascii_uppercase
+from typing import ClassVar, Protocol
+
+from rolltap.chat import Json
+from rolltap.errors import SetupError, missing_extra
+from rolltap.tasks import prompts
+from rolltap.tasks.fields import as_text
+from rolltap.tasks.task import Task, TaskSet
+
+
+class Shape(Protocol):
+    """Turns a data set's row into a task's fields."""
+
+    grader: ClassVar[str]
+
+    def fields(self, row: Json, rng: random.Random) -> Json: ...
+
+
+@dataclass(frozen=True)
+class Hub:
+    name: str
+    category: str
+    source: str
+    shape: Shape
+    config: str | None = None
+    test: str = "test"
+    """The hub's name for the split that is evaluated on. Many sets with one split call it `train`."""
+    train: str | None = None
+    gated: bool = False
+
+    @property
+    def grader(self) -> str:
+        return self.shape.grader
+
+    @property
+    def splits(self) -> list[str]:
+        return ["test", "train"] if self.train else ["test"]
+
+    def load(self, split: str, limit: int | None, seed: int) -> TaskSet:
+        stored = self.train if split == "train" else self.test
+        if stored is None:
+            raise SetupError(
+                f"{self.name} is for evaluation only: it has no training split. "
+                "`rolltap benchmarks` shows those that have one."
+            )
+        tasks = []
+        for index, row in enumerate(self._rows(stored, limit)):
+            origin = f"{self.source} ({stored}), row {index + 1}"
+            try:
+                fields = self.shape.fields(row, random.Random(f"{seed}/{index}"))
+            except (LookupError, TypeError, ValueError, AttributeError) as error:
+                raise SetupError(
+                    f"{origin}: the row is not of the expected shape ({error!r}; its columns are "
+                    f"{', '.join(row)}). The data set may have changed: export it to a task file instead."
+                ) from error
+            tasks.append(Task(f"{self.name}-{split}-{index}", fields, origin))
+        return TaskSet(self.name, split, tasks, self.grader)
+
+    def _rows(self, split: str, limit: int | None) -> Iterable[Json]:
+        try:
+            import datasets
+        except ImportError:
+            raise missing_extra("benchmarks", f"The benchmark {self.name}") from None
+        try:
+            rows = datasets.load_dataset(self.source, self.config, split=split)
+        except Exception as error:  # The request to the hub, whose errors share no base class.
+            advice = (
+                f"Accept its terms at https://huggingface.co/datasets/{self.source} and set HF_TOKEN."
+                if self.gated
+                else "Check the connection to huggingface.co, or use a gym/ benchmark, which needs none."
+            )
+            raise SetupError(f"Cannot load {self.source}: {str(error).rstrip('.')}. {advice}") from error
+        chosen: Iterable[Json] = rows.select(range(min(limit or len(rows), len(rows))))
+        return chosen
+
+
+@dataclass(frozen=True)
+class Maths:
+    question: tuple[str, ...] = ("problem",)
+    answer: str = "answer"
+    grader: ClassVar[str] = "math"
+
+    def fields(self, row: Json, rng: random.Random) -> Json:
+        question = " ".join(row[column].strip() for column in self.question)
+        if row[self.answer] is None:
+            raise ValueError("no answer")
+        answer = as_text(row[self.answer]).rpartition("####")[2].strip()
+        return {"prompt": f"{question}\n\n{prompts.MATH}", "question": question, "answer": answer}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`options` gives a row's options, and the index of the right one."""
+
+    question: str
+    options: Callable[[Json], tuple[list[str], int]]
+    shuffle: bool = False
+    grader: ClassVar[str] = "choice"
+
+    def fields(self, row: Json, rng: random.Random) -> Json:
+        question = row[self.question].strip()
+        options, right = self.options(row)
+        order = rng.sample(range(len(options)), len(options)) if self.shuffle else list(range(len(options)))
+        choices = [options[index].strip() for index in order]
+        return {
+            "prompt": prompts.with_choices(question, choices),
+            "question": question,
+            "choices": choices,
+            "answer": ascii_uppercase[order.index(right)],
+        }
+
+
+@dataclass(frozen=True)
+class Trivia:
+    """`answers` gives every accepted answer, the usual one first."""
+
+    answers: Callable[[Json], list[str]]
+    grader: ClassVar[str] = "exact"
+
+    def fields(self, row: Json, rng: random.Random) -> Json:
+        question = row["question"].strip()
+        answer, *aliases = self.answers(row)
+        prompt = f"{question}\n\n{prompts.SHORT}"
+        return {"prompt": prompt, "question": question, "answer": answer, "aliases": aliases}
+
+
+class Passages:
+    grader: ClassVar[str] = "f1"
+
+    def fields(self, row: Json, rng: random.Random) -> Json:
+        pages = zip(row["context"]["title"], row["context"]["sentences"], strict=True)
+        context = "\n\n".join(f"{title}: {''.join(sentences)}" for title, sentences in pages)
+        prompt = f"{context}\n\nQuestion: {row['question']}\n\n{prompts.SHORT}"
+        return {"prompt": prompt, "question": row["question"], "answer": row["answer"]}
+
+
+class Countdown:
+    grader: ClassVar[str] = "countdown"
+
+    def fields(self, row: Json, rng: random.Random) -> Json:
+        numbers, target = list(row["nums"]), row["target"]
+        prompt = (
+            f"Write an expression that equals {target}. Use each of {', '.join(map(str, numbers))} exactly once, "
+            f"with +, -, *, / and parentheses.\n\n{prompts.TAGGED}"
+        )
+        return {"prompt": prompt, "nums": numbers, "target": target, "answer": str(target)}
+
+
+class HumanEval:
+    grader: ClassVar[str] = "code"
+
+    def fields(self, row: Json, rng: random.Random) -> Json:
+        return {
+            "prompt": f"Complete this function.\n\n```python\n{row['prompt'].strip()}\n```\n\n{prompts.CODE}",
+            "preamble": row["prompt"],
+            "tests": row["test"],
+            "entry_point": row["entry_point"],
+            "answer": row["prompt"] + row["canonical_solution"],
+        }
+
+
+class Mbpp:
+    grader: ClassVar[str] = "code"
+
+    def fields(self, row: Json, rng: random.Random) -> Json:
+        # The tests are the only place that names the function.
+        tests = "\n".join(row["test_list"])
+        return {
+            "prompt": f"{row['text']} It must pass these tests:\n\n```python\n{tests}\n```\n\n{prompts.CODE}",
+            "tests": f"{row['test_setup_code']}\n{tests}",
+            "answer": row["code"],
+        }

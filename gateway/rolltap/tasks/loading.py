@@ -1,0 +1,80 @@
+"""Tasks from a file or a benchmark's name."""
+
+import difflib
+import hashlib
+from collections import Counter
+from pathlib import Path
+
+import orjson
+
+from rolltap.chat import Json
+from rolltap.errors import SetupError
+from rolltap.tasks import fields
+from rolltap.tasks.catalog import BENCHMARKS
+from rolltap.tasks.fields import BadField
+from rolltap.tasks.files import SUFFIXES, read_rows
+from rolltap.tasks.graders import fitting_grader
+from rolltap.tasks.task import Task, TaskSet
+
+
+def load_tasks(source: str, *, split: str | None = None, limit: int | None = None, seed: int = 0) -> TaskSet:
+    """The first `limit` tasks. `seed` picks generated tasks, and the order of options that need shuffling."""
+    if limit is not None and limit < 1:
+        raise SetupError(f"The limit must be at least 1, not {limit}.")
+    if seed < 0:
+        raise SetupError(f"The seed must be 0 or more, not {seed}.")
+    path = Path(source).expanduser()
+    names = {fields.fold(name): name for name in BENCHMARKS}
+    if fields.fold(source) in names:
+        if split not in (None, "test", "train"):
+            raise SetupError(f"{source} has no split {split!r}. A benchmark's splits are test and train.")
+        return BENCHMARKS[names[fields.fold(source)]].load(split or "test", limit, seed)
+    if path.is_dir():
+        raise SetupError(f"{source} is a folder. Name one task file in it.")
+    if path.exists() or path.suffix.lower() in SUFFIXES:
+        tasks = _file_tasks(path)
+        # The whole file picks the grader, so that a limit does not change how a task is scored.
+        return TaskSet(path.stem, split or "test", tasks[:limit], fitting_grader(tasks))
+    close = difflib.get_close_matches(source.lower(), BENCHMARKS, n=3)
+    hint = f"Did you mean {' or '.join(close)}? " if close else ""
+    raise SetupError(f"{source!r} is neither a file nor a benchmark. {hint}`rolltap benchmarks` lists them.")
+
+
+def _file_tasks(path: Path) -> list[Task]:
+    tasks: dict[str, Task] = {}
+    copies: Counter[str] = Counter()
+    unnamed = []
+    for origin, row in read_rows(path):
+        try:
+            checked, digest = _checked(row)
+            name = fields.find_text(checked, fields.ID)
+        except BadField as error:
+            raise SetupError(f"{origin}: {error}") from None
+        if name is None:
+            # Named by content, a task keeps its ID when rows are added or moved between two runs.
+            copies[digest] += 1
+            name = digest if copies[digest] == 1 else f"{digest}-{copies[digest]}"
+            unnamed.append(origin)
+        if name in tasks:
+            raise SetupError(f"{origin}: the ID {name!r} is also that of {tasks[name].origin}. Change one.")
+        tasks[name] = Task(name, checked, origin)
+    if not tasks:
+        raise SetupError(f"{path} holds no tasks. Add one a line; a CSV file needs a header line first.")
+    if 0 < len(unnamed) < len(tasks):
+        raise SetupError(f"{unnamed[0]}: this task has no ID, while others have. Give all one, or none.")
+    return list(tasks.values())
+
+
+def _checked(row: object) -> tuple[Json, str]:
+    """The row as a payload, and its digest."""
+    if not isinstance(row, dict) or not row:
+        raise BadField(f'a task must be an object such as {{"prompt": "..."}}, not {row!r:.60}.')
+    if "_config" in row:
+        raise BadField("`_config` is where an agent gets its model's address. Rename the field.")
+    try:
+        encoded = orjson.dumps(row, option=orjson.OPT_SORT_KEYS)
+    except orjson.JSONEncodeError as error:
+        raise BadField(
+            f"it cannot be sent as JSON ({error}). Put very long integers in quotes, and remove broken \\u escapes."
+        ) from None
+    return row, hashlib.sha256(encoded).hexdigest()[:12]

@@ -1,0 +1,67 @@
+"""Tasks, and the chat messages that ask them."""
+
+from dataclasses import dataclass
+
+from rolltap.chat import Json
+from rolltap.errors import SetupError
+from rolltap.tasks import fields as names
+from rolltap.tasks.fields import BadField, find, find_list, find_text
+from rolltap.tasks.prompts import with_choices
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    fields: Json
+    """The agent's payload, and an evaluator's `task`."""
+    origin: str
+    """Where a person finds it, such as "tasks.csv, line 7"."""
+
+
+@dataclass(frozen=True)
+class TaskSet:
+    name: str
+    split: str
+    tasks: list[Task]
+    grader: str | None
+    """The built-in grader that fits, if one does."""
+
+
+def prompt_messages(task: Task) -> list[Json]:
+    """What the built-in one-turn agent sends."""
+    try:
+        messages = _messages(task.fields)
+        system = find_text(task.fields, names.SYSTEM)
+        if system and messages[0]["role"] in ("system", "developer"):
+            raise BadField("it has both a `system` field and a system message. Keep one.")
+    except BadField as error:
+        raise SetupError(f"{task.origin}: {error}") from None
+    return [{"role": "system", "content": system}, *messages] if system else messages
+
+
+def _messages(fields: Json) -> list[Json]:
+    prompt = find(fields, names.PROMPT)
+    messages = find_list(fields, names.MESSAGES) or (prompt if isinstance(prompt, list) else None)
+    if messages:
+        for number, message in enumerate(messages, 1):
+            if not _is_message(message):
+                raise BadField(f'message {number} needs the form {{"role": "user", "content": "..."}}.')
+        return [dict(message) for message in messages]
+    text = find_text(fields, names.PROMPT)
+    if text is None:
+        raise BadField(
+            f"there is nothing to ask. Fill in `prompt`, `question`, `problem` or `messages` (its fields are "
+            f"{', '.join(fields)}), or pass an --agent that reads these fields."
+        )
+    # A `prompt` is complete as it stands, while a bare question needs its options.
+    if find(fields, ("prompt",)) is None and (choices := names.choices(fields)):
+        text = with_choices(text, choices)
+    return [{"role": "user", "content": text}]
+
+
+def _is_message(message: object) -> bool:
+    return (
+        isinstance(message, dict)
+        and isinstance(message.get("role"), str)
+        and (isinstance(message.get("content"), str | list) or bool(message.get("tool_calls")))
+    )
