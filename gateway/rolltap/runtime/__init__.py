@@ -1,0 +1,1 @@
+"""A local stand-in for the data plane of Bedrock AgentCore."""
