@@ -14,6 +14,7 @@ from starlette.responses import JSONResponse
 
 from rolltap.runtime.local import local_runtime
 from rolltap.runtime.plane import DEFAULT_ARN, DataPlane
+from rolltap.scaffold import agent_source
 from tests.support.processes import run_cli
 from tests.support.rig import wait_until
 from tests.support.runtime import Session, alive, envelope, running_sessions, stand_in, stand_in_process
@@ -161,6 +162,15 @@ async def test_the_toolkits_apps_run_unchanged(app, decorator, payload, status, 
     )
     async with local_runtime(tmp_path / "app.py") as address:
         assert (await asyncio.to_thread(Session(*address).invoke, payload))["status"] == status
+
+
+async def test_rolltap_agent_is_lent_where_it_is_not_installed(monkeypatch):
+    monkeypatch.setattr("rolltap.runtime.local.find_spec", lambda name: name != "rolltap_agent")
+    async with local_runtime(
+        agent_source() / "rolltap_agent/sandbox.py", env={"PYTHONPATH": "/own"}
+    ) as address:
+        result = await asyncio.to_thread(Session(*address).invoke, {"command": ["printenv", "PYTHONPATH"]})
+    assert result["stdout"] == f"/own:{agent_source()}\n"
 
 
 @pytest.mark.parametrize(
