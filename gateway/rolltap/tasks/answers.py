@@ -58,7 +58,7 @@ def marked(text: str) -> str | None:
 
 
 def stated(text: str) -> str:
-    """The marked answer, or else the line after the last "Answer:" or "answer is", or else the whole reply."""
+    """The marked answer, else the line after the last "Answer:" or "answer is", else the whole reply."""
     if (answer := marked(text)) is not None:
         return answer
     if lead_in := _last(_LEAD_IN, text):
@@ -74,6 +74,11 @@ def undecorated(answer: str) -> str:
     if len(bare) > 2 and bare[0] == bare[-1] == "$":
         bare = bare[1:-1]
     return bare or text
+
+
+def formula(text: str) -> str:
+    """The stated answer, read as maths: 5! and f' keep their marks."""
+    return stated(text).lstrip("*` ").rstrip("*`. ")
 
 
 def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:

@@ -30,7 +30,7 @@ class Countdown:
         self.numbers, self.target = sorted(map(int, numbers)), int(target)
 
     async def score(self, reply: str) -> float:
-        text = answers.undecorated(answers.stated(reply)).partition("=")[0].strip()
+        text = " ".join(answers.formula(reply).strip("$").split()).partition("=")[0].strip()
         for spelling, symbol in _SPELLINGS.items():
             text = text.replace(spelling, symbol)
         if not _EXPRESSION.fullmatch(text):

@@ -28,7 +28,10 @@ def csv_rows(path: Path, text: str) -> Iterator[tuple[str, Json]]:
         return
     header = _header(path, *first)
     width = max(index for index, name in enumerate(header, 1) if name)
-    for line, cells in records:
+    body = list(records)
+    if body and _is_total(body[-1][1]):
+        raise SetupError(f"{path}, line {body[-1][0]}: this looks like a total, not a task. Delete the line.")
+    for line, cells in body:
         origin = f"{path}, line {line}"
         if [_column_name(cell) for cell in cells[:width]] == header[:width]:
             raise SetupError(f"{origin}: this repeats the header. Delete the line.")
@@ -48,9 +51,14 @@ def csv_rows(path: Path, text: str) -> Iterator[tuple[str, Json]]:
         if delimiter == ";" and _DECIMAL_COMMA.fullmatch(answer := fields.find(row, fields.ANSWER) or ""):
             raise SetupError(
                 f"{origin}: the comma in the answer {answer!r} could mark decimals, thousands or a list. "
-                "Write decimals with a point, thousands with no mark, and a list with a space after each comma."
+                "Write 3.5 for a decimal, 1200 for thousands, or 3, 5 for a list."
             )
         yield origin, row
+
+
+def _is_total(cells: list[str]) -> bool:
+    label, *rest = filter(None, cells)
+    return bool(re.fullmatch(r"(?i)(grand )?totals?:?", label)) and not re.search(r"[^\W\d]", "".join(rest))
 
 
 def _records(path: Path, text: str, delimiter: str, *, strict: bool = True) -> Iterator[Record]:

@@ -33,6 +33,10 @@ def is_known(name: str) -> bool:
     return fold(name) in map(fold, ID + MESSAGES + PROMPT + SYSTEM + ANSWER + CHOICES)
 
 
+def has(fields: Json, names: Names) -> bool:
+    return any(fold(key) in map(fold, names) and _filled(value) for key, value in fields.items())
+
+
 def find(fields: Json, names: Names) -> Any:
     """The first value under one of the names that is neither null nor blank."""
     for name in names:

@@ -32,9 +32,7 @@ def read_rows(path: Path) -> list[tuple[str, object]]:
     if suffix == ".parquet":
         return list(_parquet_rows(path, data))
     if suffix not in SUFFIXES or data.startswith(b"PK\x03\x04"):
-        raise SetupError(
-            f"{path} is not a kind of file that holds tasks. Save it as .jsonl, .json, .csv, .tsv or .parquet."
-        )
+        raise SetupError(f"{path} is not in a task format. Save it as .jsonl, .json, .csv, .tsv or .parquet.")
     text = _decode(path, data)
     if "json" in suffix or (suffix == ".txt" and text.lstrip().startswith(("{", "["))):
         return list(json_rows(path, text))

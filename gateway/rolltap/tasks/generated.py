@@ -11,11 +11,11 @@ from rolltap.tasks.task import Task, TaskSet
 # SymPy's parser, accept wrong answers or have no reference answer, and those whose tasks differ from one
 # process to the next or take long to make.
 GENERATORS = {
-    "algebra": "complex_arithmetic polynomial_equations simple_equations",
+    "algebra": "polynomial_equations simple_equations",
     "algorithms": """
-        ab base_conversion binary_alternation caesar_cipher count_primes cryptarithm game_of_life jugs
+        base_conversion binary_alternation caesar_cipher count_primes cryptarithm game_of_life jugs
         letter_counting letter_jumble manipulate_matrix number_filtering palindrome_generation
-        palindrome_partitioning pool_matrix rotate_matrix rotten_oranges sentence_reordering spell_backward
+        palindrome_partitioning rotate_matrix rotten_oranges sentence_reordering spell_backward
         string_manipulation string_splitting string_synthesis word_sequence_reversal word_sorting""",
     "arithmetic": """
         basic_arithmetic calendar_arithmetic chain_sum coin_flip count_bits decimal_chain_sum dice
@@ -25,7 +25,7 @@ GENERATORS = {
     "geometry": "simple_geometry",
     "graphs": "course_schedule family_relationships largest_island path_star shortest_path",
     "logic": "aiw circuit_logic knights_knaves self_reference syllogism",
-    "patterns": "arc_1d color_cube_rotation modulo_grid needle_haystack number_sequence rectangle_count",
+    "patterns": "arc_1d color_cube_rotation modulo_grid needle_haystack rectangle_count",
 }
 NAMES = frozenset(name for names in GENERATORS.values() for name in names.split())
 SIZES = {"test": 200, "train": 2000}

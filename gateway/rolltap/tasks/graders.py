@@ -4,7 +4,7 @@ import re
 import string
 import unicodedata
 from collections import Counter
-from contextlib import suppress
+from decimal import Decimal
 from importlib.util import find_spec
 
 from rolltap.chat import Json
@@ -17,6 +17,7 @@ from rolltap.tasks.workers import WORKERS
 _INTEGER = re.compile(r"-?(?:\d{1,100}|[1-9]\d{0,2}(?:,\d{3}){1,30})", re.ASCII)
 # As maths, a word is a product of letters, equal to its anagrams, and a date is a subtraction.
 _NOT_MATHS = re.compile(r"(?=.*[^\W\d_]{3})[^\d\\^+*/=(]+|\d+([-/.:])\d+\1\d+")
+_DECIMAL = re.compile(r"[-+]?\d{1,100}(?:\.\d{1,100})?(?:[eE][-+]?\d{1,2})?")
 _LETTER = re.compile(r"(?:[Oo]ption )?\(?([A-Za-z])(?:\)?|[.:)]\** (.*))")
 _ANOTHER_LETTER = re.compile(r"\b[A-Z][.)](?: |$)|\b(?:or|and) \(?[A-Z]\b")
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -36,6 +37,11 @@ def _accepted(task: Json) -> list[str]:
 def _plain(answer: str) -> str:
     text = answers.undecorated(unicodedata.normalize("NFC", answer)).casefold()
     return re.sub(r"^(?:the|an?) (?=\w\w)", "", text)
+
+
+def _written_out(answer: str) -> str:
+    """A spreadsheet's 1.2E+03 as 1200, in ASCII digits."""
+    return format(Decimal(answer), "f") if _DECIMAL.fullmatch(answer) else answer
 
 
 class Exact:
@@ -76,13 +82,13 @@ class Maths:
     def __init__(self, task: Json) -> None:
         answer = _answer(task)
         final = answers.marked(answer)
-        self.answer = (answer if final is None else final).strip()
+        self.answer = _written_out((answer if final is None else final).strip())
         if not self.answer or "\n" in self.answer.replace("\\\\\n", ""):
             raise BadField("its `answer` has no final result. Give that alone, after ####, or in \\boxed{}.")
 
     async def score(self, reply: str) -> float:
-        given = answers.marked(reply)
-        stated = answers.undecorated(answers.stated(reply))
+        stated = _written_out(answers.formula(reply))
+        given = stated if _DECIMAL.fullmatch(stated) else answers.marked(reply)
         if not stated:
             return 0.0
         if _NOT_MATHS.fullmatch(self.answer):
@@ -149,17 +155,11 @@ def fitting_grader(tasks: list[Task]) -> str | None:
     given = [answer for answer in found if answer is not None]
     if not given or any(isinstance(answer, list | dict) for answer in given):
         return None
-    if all(_has(task, ("nums",)) and _has(task, ("target",)) for task in tasks):
+    if all(fields.has(task.fields, ("nums",)) and fields.has(task.fields, ("target",)) for task in tasks):
         return "countdown"
-    if all(_has(task, fields.CHOICES) for task in tasks):
+    if all(fields.has(task.fields, fields.CHOICES) for task in tasks):
         return "choice"
     return "math" if 2 * sum(_is_maths(fields.as_text(answer)) for answer in given) >= len(given) else "exact"
-
-
-def _has(task: Task, names: fields.Names) -> bool:
-    with suppress(BadField):  # Two spellings of one name, which the grader will report.
-        return find(task.fields, names) is not None
-    return True
 
 
 def _is_maths(answer: str) -> bool:

@@ -93,7 +93,8 @@ def choose_grader(tasks: TaskSet, name: str | None, sandbox: RunCommand | None) 
     async def grade(task: Json, result: object) -> float:
         if (reply := answers.reply_text(result)) is None:
             raise RewardError(
-                f'The agent returned {result!r:.120}, which holds no answer. Return a string or {{"answer": ...}}.'
+                f"The agent returned {result!r:.120}, which holds no answer. "
+                'Return a string or {"answer": ...}.'
             )
         try:
             return await make(task).score(answers.without_thinking(reply))

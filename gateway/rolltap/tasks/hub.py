@@ -145,8 +145,8 @@ class Countdown:
     def fields(self, row: Json, rng: random.Random) -> Json:
         numbers, target = list(row["nums"]), row["target"]
         prompt = (
-            f"Write an expression that equals {target}. Use each of {', '.join(map(str, numbers))} exactly once, "
-            f"with +, -, *, / and parentheses.\n\n{prompts.TAGGED}"
+            f"Write an expression that equals {target}. Use each of {', '.join(map(str, numbers))} "
+            f"exactly once, with +, -, *, / and parentheses.\n\n{prompts.TAGGED}"
         )
         return {"prompt": prompt, "nums": numbers, "target": target, "answer": str(target)}
 

@@ -62,7 +62,19 @@ def _file_tasks(path: Path) -> list[Task]:
         raise SetupError(f"{path} holds no tasks. Add one a line; a CSV file needs a header line first.")
     if 0 < len(unnamed) < len(tasks):
         raise SetupError(f"{unnamed[0]}: this task has no ID, while others have. Give all one, or none.")
+    _refuse_blank_questions(list(tasks.values()))
     return list(tasks.values())
+
+
+def _refuse_blank_questions(tasks: list[Task]) -> None:
+    """An agent may need no question. But where some tasks have one, a task without is a slip."""
+    blank = [task for task in tasks if not fields.has(task.fields, fields.MESSAGES + fields.PROMPT)]
+    if blank and any(
+        fields.has(task.fields, ("messages", "prompt", "question", "problem")) for task in tasks
+    ):
+        raise SetupError(
+            f"{blank[0].origin}: this task has no question, while others have. Fill it in, or delete it."
+        )
 
 
 def _checked(row: object) -> tuple[Json, str]:
@@ -75,6 +87,7 @@ def _checked(row: object) -> tuple[Json, str]:
         encoded = orjson.dumps(row, option=orjson.OPT_SORT_KEYS)
     except orjson.JSONEncodeError as error:
         raise BadField(
-            f"it cannot be sent as JSON ({error}). Put very long integers in quotes, and remove broken \\u escapes."
+            f"it cannot be sent as JSON ({error}). "
+            "Put very long integers in quotes, and remove broken \\u escapes."
         ) from None
     return row, hashlib.sha256(encoded).hexdigest()[:12]

@@ -128,7 +128,8 @@ def _runnable(tests: str, entry_point: str | None) -> str:
             running.append(node)
         elif _asserts(node):
             raise BadField(
-                f"nothing calls `{node.name}` in its tests. Call it, or for `check(candidate)` set `entry_point`."
+                f"nothing calls `{node.name}` in its tests. "
+                "Call it, or for `check(candidate)` set `entry_point`."
             )
     if not any(map(_asserts, running)):
         raise BadField("its tests check nothing. Write them as plain `assert` statements.")

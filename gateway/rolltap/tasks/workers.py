@@ -67,7 +67,7 @@ class Workers:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,  # Ctrl-C is the driver's to handle. A worker ends when its input does.
+                start_new_session=True,  # Ctrl-C is the driver's. A worker ends when its input does.
             )
         except OSError as error:
             raise CannotGrade(f"its worker process cannot start: {error}") from error
