@@ -1,6 +1,7 @@
 FROM python:3.12-slim AS build
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
+COPY agent agent
 COPY gateway gateway
 RUN python -m venv /opt/rolltap \
     && /opt/rolltap/bin/pip install --no-cache-dir --constraint constraints.txt .

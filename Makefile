@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-real lint bench constraints
+.PHONY: demo test test-real lint bench bench-rollouts constraints
 
 demo: .venv/.demo
 	$(BIN)/rolltap demo
@@ -24,6 +24,9 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m bench.turns
 
+bench-rollouts: .venv/.dev
+	$(BIN)/python -m bench.rollouts
+
 # Pins what is in .venv now. torch loses its build's suffix, so that each machine gets its own build.
 constraints:
 	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > constraints.txt
@@ -34,5 +37,5 @@ $(BIN)/python:
 
 .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into .venv. The first time takes a few minutes."
-	$(INSTALL) --editable '.[$*]'
+	$(INSTALL) --editable '.[$*]' $(if $(filter dev,$*),--editable agent)
 	@touch $@

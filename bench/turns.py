@@ -107,7 +107,11 @@ def main(
                     ).as_py()
                 ratio = f"{costs[name] / costs['rolltap']:.1f}" if "rolltap" in costs else ""
                 table.add_row(
-                    name, f"{costs[name]:.2f}", ratio, f"{rows / sessions:g}", f"{tokens / sessions:,.0f}"
+                    name,
+                    f"{costs[name]:.2f}",
+                    ratio,
+                    f"{rows / sessions:g}" if rows else "",
+                    f"{tokens / sessions:,.0f}" if rows else "",
                 )
     Console().print(table)
 

@@ -45,7 +45,7 @@ def _passages(tokenizer: Any, tokens: int, files: Iterator[Path]) -> Iterator[st
     for path in files:
         ids = tokenizer.encode(path.read_text(errors="ignore"), add_special_tokens=False, verbose=False)
         for start in range(0, len(ids) - tokens, tokens):
-            yield tokenizer.decode(ids[start : start + tokens])
+            yield tokenizer.backend_tokenizer.decode(ids[start : start + tokens])
 
 
 def build(turns: int) -> Workload:

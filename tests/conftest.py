@@ -1,12 +1,27 @@
 import os
 
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1", HF_HUB_DISABLE_PROGRESS_BARS="1")
+for name in [name for name in os.environ if name.startswith(("AWS_", "ROLLTAP_"))]:
+    del os.environ[name]
+os.environ.update(
+    AWS_ACCESS_KEY_ID="dummy",
+    AWS_SECRET_ACCESS_KEY="dummy",
+    AWS_DEFAULT_REGION="us-west-2",
+    AWS_ENDPOINT_URL="http://127.0.0.1:9",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    OTEL_SDK_DISABLED="true",
+)
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+
+from functools import cache
 
 import pytest
 from hypothesis import settings
 
 from rolltap.server import runner
+from rolltap.templates import loading
 from tests.support import models
 from tests.support.rig import Rig
 
@@ -17,6 +32,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True, scope="session")
 def _load_each_tokenizer_once():
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(loading, "load_tokenizer", cache(loading.load_tokenizer))
         patch.setattr(runner, "load_template", models.load_template)
         yield
 

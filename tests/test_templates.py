@@ -1,7 +1,7 @@
 """Probing, encoding and parsing, without a server."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
@@ -9,6 +9,7 @@ from tokenizers.models import BPE
 from rolltap.errors import SetupError
 from rolltap.templates.arguments import typed_arguments
 from rolltap.templates.escaping import Escaper
+from rolltap.templates.fast_encoding import fast_encoder
 from rolltap.templates.jinja import Jinja, TemplateRefusal
 from rolltap.templates.parser import Parser
 from rolltap.templates.template import Template
@@ -97,6 +98,38 @@ def test_any_chunking_parses_to_the_same_reply(model, fragments, thinking, trunc
 def test_ids_decode_as_the_tokenizer_decodes_them(ids):
     expected = models.tokenizer(models.SMOLLM3).backend_tokenizer.decode(ids)
     assert models.load_template(models.SMOLLM3).vocabulary.decode(ids) == expected
+
+
+SPACES = " \t\n\r\x0b\x85\u00a0\u2003\u2028\u3000\u200b\ufeff"
+PIECES = [
+    "<|im_end|>",
+    "<think>",
+    "<|end_of_text|>",
+    "'s",
+    "'LL",
+    "12345",
+    "👩‍👩‍👧",
+    "e\u0301",
+    "日本語",
+    "مرحبا",
+    " the",
+]
+
+
+@pytest.mark.parametrize("model", [models.SMOLLM3, models.SMOLLM2, models.GRANITE])
+@settings(max_examples=300)
+@given(st.lists(st.text() | st.text(SPACES) | st.sampled_from(PIECES)).map("".join))
+def test_the_fast_encoder_gives_the_ids_that_tokenizers_does(model, text):
+    vocabulary = models.load_template(model).vocabulary
+    assert vocabulary.accelerate()
+    assert vocabulary.encode(text) == models.tokenizer(model).encode(text, add_special_tokens=False)
+
+
+def test_a_fast_encoder_that_disagrees_or_cannot_load_is_not_used():
+    tokenizer = models.tokenizer(models.SMOLLM2)
+    source = tokenizer.backend_tokenizer.to_str()
+    assert fast_encoder(source, lambda text: tokenizer.encode(text.lower()), []) is None
+    assert fast_encoder('{"model": {"type": "Unknown"}}', tokenizer.encode, []) is None
 
 
 def test_a_sentencepiece_vocabulary_escapes_without_gaining_spaces():

@@ -7,12 +7,23 @@ if TYPE_CHECKING:
     from rolltap.client import GatewayClient
     from rolltap.errors import RolltapError
     from rolltap.gateway import Gateway
+    from rolltap.rollouts.function import rollout
+    from rolltap.rollouts.sandbox import SandboxClient
     from rolltap.store.reader import read
+    from rolltap.tasks.grading import evaluator
 
-__all__ = ["Gateway", "GatewayClient", "RolltapError", "read"]
+__all__ = ["Gateway", "GatewayClient", "RolltapError", "SandboxClient", "evaluator", "read", "rollout"]
 
 # Loaded on first use, so that reading a store does not import a web server.
-_MODULES = {"Gateway": "gateway", "GatewayClient": "client", "RolltapError": "errors", "read": "store.reader"}
+_MODULES = {
+    "Gateway": "gateway",
+    "GatewayClient": "client",
+    "RolltapError": "errors",
+    "SandboxClient": "rollouts.sandbox",
+    "evaluator": "tasks.grading",
+    "read": "store.reader",
+    "rollout": "rollouts.function",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -140,6 +140,14 @@ class GatewayClient:
         return response.content
 
 
+async def gateway_status(client: GatewayClient, route: Literal["/healthz", "/readyz"]) -> dict[str, Any]:
+    data = await client._request("GET", route)
+    try:
+        return msgspec.json.decode(data, type=dict[str, Any])
+    except msgspec.DecodeError:
+        raise SetupError(f"{client.url} is not a Rolltap gateway.") from None
+
+
 def _path(session_id: str) -> str:
     return f"/sessions/{quote(session_id, safe='')}"
 

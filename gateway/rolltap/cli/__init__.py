@@ -3,16 +3,23 @@
 import logging
 import sys
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from rolltap.cli import demo, serve
+from rolltap.cli import benchmarks, demo, eval, init, runtime, serve
+from rolltap.cli.project import project_defaults
 from rolltap.errors import RolltapError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve.serve)
+app.command("eval")(eval.evaluate)
+app.command()(benchmarks.benchmarks)
+app.command()(init.init)
+app.command()(runtime.runtime)
 app.command()(demo.demo)
+
+_READ_PROJECT_FILE = ("eval",)
 
 
 def _show_version(wanted: bool) -> None:
@@ -23,9 +30,13 @@ def _show_version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
+    context: typer.Context,
     _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Token-exact reinforcement learning data from the agents you already run."""
+    if context.invoked_subcommand in _READ_PROJECT_FILE:
+        group: Any = context.command
+        context.default_map = project_defaults({name: group.commands[name] for name in _READ_PROJECT_FILE})
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The demo's agent: a calculator loop on the plain `openai` client, which knows nothing of Rolltap."""
+"""The demo's agent: a calculator loop on the plain `openai` client."""
 
 import json
 import operator
@@ -6,6 +6,9 @@ import re
 from typing import Any
 
 from openai import AsyncOpenAI
+
+from rolltap.rollouts.function import rollout
+from rolltap.rollouts.job import AgentConfig
 
 _OPERATIONS = {
     "add": operator.add,
@@ -40,6 +43,14 @@ def calculate(arguments: str) -> str:
         return f"error: {error!r}"
 
 
+@rollout
+async def agent(task: dict[str, Any], config: AgentConfig) -> dict[str, float]:
+    async with AsyncOpenAI(base_url=config.base_url, api_key=config.api_key) as client:
+        answer = await solve(client, config.model_id, task["question"])
+    numbers = re.findall(r"-?\d+(?:\.\d+)?", answer.replace(",", ""))
+    return {"reward": bool(numbers) and float(numbers[-1]) == task["answer"]}
+
+
 async def solve(client: AsyncOpenAI, model: str, question: str) -> str:
     messages: list[Any] = [{"role": "user", "content": question}]
     for _ in range(_MAX_TURNS):
@@ -54,9 +65,3 @@ async def solve(client: AsyncOpenAI, model: str, question: str) -> str:
             result = calculate(call.function.arguments) if call.type == "function" else "error: unknown tool"
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
     return ""
-
-
-def score(answer: str, expected: int) -> float:
-    """1 if the last number in the answer is the expected one."""
-    numbers = re.findall(r"-?\d+(?:\.\d+)?", answer.replace(",", ""))
-    return float(bool(numbers) and float(numbers[-1]) == expected)

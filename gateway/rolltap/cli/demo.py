@@ -1,17 +1,15 @@
 """`rolltap demo`."""
 
-import asyncio
-import uuid
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 from rich.console import Console
-from rich.progress import track
 
-from rolltap.cli import options
+from rolltap.cli import harness, options
 from rolltap.cli.options import option
-from rolltap.errors import RolltapError, missing_extra
+from rolltap.errors import SetupError, missing_extra
 from rolltap.settings import Settings
 
 _PROBLEMS = {
@@ -33,9 +31,9 @@ def demo(
     from rolltap.store.reader import read
     from rolltap.templates.loading import load_template
 
-    console, run_id = Console(highlight=False, markup=False), f"demo-{uuid.uuid4().hex[:8]}"
+    console = Console(highlight=False, markup=False)
     console.print(f"Loading {model} (downloaded on first use)")
-    asyncio.run(_roll_out(model, store, attempts, run_id, console))
+    run_id = harness.run_to_the_end(_roll_out(model, store, attempts))
 
     rows = read(store, run_id=run_id)
     best = max(rows.to_pylist(), key=lambda row: (row["reward"] or 0, len(row["turns"])))
@@ -52,25 +50,28 @@ def demo(
     console.print(f"\nShards: {store.resolve() / 'shards'}", soft_wrap=True)
 
 
-async def _roll_out(model: str, store: Path, attempts: int, run_id: str, console: Console) -> None:
-    from openai import APIError, AsyncOpenAI
-
-    from rolltap.cli.calculator import score, solve
+async def _roll_out(model: str, store: Path, attempts: int) -> str:
+    from rolltap.cli.calculator import agent
+    from rolltap.cli.running import run_attempts
     from rolltap.gateway import Gateway
+    from rolltap.rollouts.access import GatewayAccess
+    from rolltap.rollouts.agents import open_agent
+    from rolltap.rollouts.attempts import in_groups
+    from rolltap.rollouts.driver import Driver
+    from rolltap.rollouts.ledger import Ledger, fingerprint, new_run_id
+    from rolltap.rollouts.scoring import Scoring
+    from rolltap.tasks.task import Task
 
-    async def rollout(task_id: str, attempt: int) -> None:
-        question, expected = _PROBLEMS[task_id]
-        session = await gateway.open_session(
-            run_id=run_id, task_id=task_id, group_id=f"{run_id}-{task_id}", attempt=attempt
-        )
-        async with AsyncOpenAI(base_url=session.base_url, api_key=session.api_key) as client:
-            try:
-                answer = await solve(client, model, question)
-            except APIError as error:
-                raise RolltapError(f"The demo's agent failed: {error.message}") from None
-        await gateway.finish_session(session.session_id, reward=score(answer, expected))
-
+    tasks = [
+        Task(name, {"question": question, "answer": answer}, name)
+        for name, (question, answer) in _PROBLEMS.items()
+    ]
     async with Gateway(model, store=store) as gateway:
-        rollouts = [rollout(task_id, attempt) for task_id in _PROBLEMS for attempt in range(attempts)]
-        for done in track(asyncio.as_completed(rollouts), "Rollouts", len(rollouts), console=console):
-            await done
+        with closing(Ledger(store, new_run_id("demo"), fingerprint(tasks, model))) as ledger:
+            driver = Driver(open_agent(agent), await GatewayAccess.connect(gateway), Scoring(), ledger=ledger)
+            rollouts = await run_attempts(
+                driver, ledger, in_groups(tasks, attempts, ledger.run_id, "test", None)
+            )
+    if not any(rollout.turns for rollout in rollouts):
+        raise SetupError(f"The demo's agent got no reply from this model: {rollouts[0].error}")
+    return ledger.run_id

@@ -1,11 +1,14 @@
-"""Rows and trajectories on a terminal."""
+"""Reports, rows and trajectories on a terminal."""
 
 from itertools import groupby
+from pathlib import Path
 
 import pyarrow as pa
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rolltap.rollouts.report import Report
 from rolltap.templates.vocabulary import Vocabulary
 
 TRAINED_STYLE = "bold green"
@@ -24,8 +27,34 @@ def trajectory(token_ids: list[int], loss_mask: list[int], vocabulary: Vocabular
     """The sequence as text. Trained tokens are coloured, or without colour put in double brackets."""
     text = Text()
     for trained, run in groupby(zip(token_ids, loss_mask, strict=True), key=lambda pair: pair[1]):
-        piece = vocabulary.decode([token_id for token_id, _ in run])
-        # A model can sample escape codes, which must not reach the terminal as such.
-        piece = "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in piece)
+        piece = _printable(vocabulary.decode([token_id for token_id, _ in run]))
         text.append(f"⟦{piece}⟧" if trained and not colour else piece, TRAINED_STYLE if trained else "dim")
     return text
+
+
+def print_report(console: Console, report: Report, title: str, record: Path) -> None:
+    lines = {"rollouts": f"{report.scored} scored of {report.rollouts}, on {report.tasks} tasks"}
+    if report.mean_reward is not None:
+        interval = (
+            " (95% interval {:.3f} to {:.3f})".format(*report.interval_95) if report.interval_95 else ""
+        )
+        lines["mean reward"] = f"{report.mean_reward:.3f}{interval}"
+    lines |= {f"pass@{k}": f"{share:.3f}" for k, share in report.pass_at_k.items()}
+    if report.sampled_tokens is not None:
+        lines["tokens"] = f"{report.sampled_tokens:,} sampled, {report.total_tokens:,} in all"
+    for problem in report.problems:
+        example = f", such as: {problem.example[:300]}" if problem.example else ""
+        lines[f"{problem.status}: {problem.cause}"] = f"{problem.count}{example}"
+    if report.silent:
+        lines["never called the gateway"] = f"{report.silent}. {report.silent_reason}"
+    table = Table(box=None, show_header=False)
+    table.add_column(style="bold", no_wrap=True)
+    table.add_column(overflow="fold")
+    for name, value in (lines | {"each rollout": str(record)}).items():
+        table.add_row(Text(_printable(name)), Text(_printable(value)))
+    console.print(Text(_printable(title)), table)
+
+
+def _printable(text: str) -> str:
+    """A model can sample escape codes, which must not reach the terminal as such."""
+    return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)

@@ -1,5 +1,6 @@
 """The options that several commands share. Each flag is also a ROLLTAP_* variable."""
 
+import resource
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -37,3 +38,11 @@ def one_engine(urls: list[str] | None) -> str | None:
             "Give --engine once. For several servers, give the URL of a router in front of them."
         )
     return urls[0] if urls else None
+
+
+def raise_file_limit() -> None:
+    """Each call in flight holds two sockets, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 1 << 20)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,6 +1,6 @@
 """`rolltap serve`."""
 
-import resource
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -66,18 +66,12 @@ def serve(
         engine_timeout=engine_timeout,
         disconnect_grace=disconnect_grace,
     )
-    raise_file_limit()
+    options.raise_file_limit()
     server = Server(settings, options.one_engine(engine))
+    # What start-up loaded stays for good, and the collector need not walk it again.
+    gc.freeze()
     engine_name = server.service.sampler.engine.name
     banner = (
         f"Serving {model} from {engine_name}\n  base_url  {server.url}/v1\n  shards    {store / 'shards'}"
     )
     server.run_until_stopped(lambda: print(banner, flush=True))
-
-
-def raise_file_limit() -> None:
-    """Each call in flight holds two sockets, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 1 << 20)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

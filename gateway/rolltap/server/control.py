@@ -78,7 +78,7 @@ class ControlRoutes:
 
     async def _readiness(self, request: Request) -> Response:
         limits = await self._service.sampler.check()
-        return _json({"status": "ok", "max_context": limits.window})
+        return _json({"status": "ok", "model": self._service.settings.model, "max_context": limits.window})
 
 
 def _json(value: object) -> Response:

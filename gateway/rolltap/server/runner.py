@@ -31,6 +31,9 @@ class Server(uvicorn.Server):
             self._socket = on_failure.enter_context(_bind(settings))
             remote = SGLang(engine) if isinstance(engine, str) else engine
             template = load_template(settings.model, settings.chat_template)
+            if remote is not None:
+                # Beside a model in this process, encoding is too small a part of a turn to matter.
+                template.vocabulary.accelerate()
             self.service = Service(settings, template, remote or _embedded(settings.model))
             on_failure.pop_all()
         host, port = self._socket.getsockname()[:2]

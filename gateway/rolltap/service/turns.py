@@ -1,6 +1,7 @@
 """One turn, from a request to its journaled reply."""
 
 import asyncio
+import struct
 import time
 from dataclasses import dataclass
 
@@ -37,6 +38,10 @@ class _Answer:
         return "length" if self.sample.truncated else "tool_calls" if self.message.tool_calls else "stop"
 
 
+def _packed(kind: str, values: list[int] | list[float]) -> bytes:
+    return struct.pack(f"<{len(values)}{kind}", *values)
+
+
 class Turns:
     def __init__(self, template: Template, sampler: Sampler, registry: Registry, history: History) -> None:
         self._template = template
@@ -49,7 +54,7 @@ class Turns:
     ) -> None:
         started_at, parent = time.time(), match.parent
         prompt = await self._prompt(request, match)
-        new_ids = np.array(prompt.ids, "<i4").tobytes()
+        new_ids = _packed("i", prompt.ids)
         earlier = parent.tokens() if parent and not prompt.standalone else []
         ids = np.frombuffer(b"".join([*earlier, new_ids]), "<i4")
 
@@ -74,8 +79,8 @@ class Turns:
                 label=label or (parent.turn.label if parent else MAIN_LABEL),
                 prompt=new_ids,
                 standalone=prompt.standalone,
-                sampled=np.array(answer.sample.ids, "<i4").tobytes(),
-                logprobs=np.array(answer.sample.logprobs, "<f4").tobytes(),
+                sampled=_packed("i", answer.sample.ids),
+                logprobs=_packed("f", answer.sample.logprobs),
                 alternatives=answer.sample.alternatives or None,
                 versions=answer.sample.versions,
                 finish_reason=answer.finish_reason,

@@ -55,7 +55,7 @@ def branches(session: Session) -> list[Branch]:
 
 
 def summarize(session: Session) -> SessionSummary:
-    seal = session.seal
+    seal, ends = session.seal, row_ends(session)
     turns = sorted((node.turn for node in session.nodes), key=lambda turn: turn.started_at)
     return SessionSummary(
         session_id=session.id,
@@ -64,8 +64,9 @@ def summarize(session: Session) -> SessionSummary:
         cause=seal.cause if seal else None,
         reward=session.outcome.reward,
         turns=len(turns),
-        rows=len(row_ends(session)),
+        rows=len(ends),
         sampled_tokens=session.sampled_tokens,
+        total_tokens=sum(node.length for node in ends),
         versions=list(dict.fromkeys(span.version for turn in turns for span in turn.versions)),
     )
 

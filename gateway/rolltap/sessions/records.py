@@ -61,6 +61,8 @@ class SessionSummary(Struct, frozen=True):
     turns: int
     rows: int
     sampled_tokens: int
+    # The length of all its rows together.
+    total_tokens: int
     # The policy versions that sampled its tokens, oldest first. None is unknown.
     versions: list[str | None]
 

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rolltap.errors import SetupError
 from rolltap.templates.jinja import Jinja
@@ -10,7 +10,20 @@ from rolltap.templates.template import Template
 from rolltap.templates.vocabulary import Vocabulary
 
 
+class _Tokenizer(NamedTuple):
+    vocabulary: Vocabulary
+    chat_template: str | dict[str, str] | None
+    special_tokens: dict[str, str]
+    eos_ids: frozenset[int]
+
+
 def load_template(model: str, chat_template: str | Path | None = None) -> Template:
+    loaded = load_tokenizer(model)
+    jinja = Jinja(_source(model, loaded.chat_template, chat_template), loaded.special_tokens)
+    return Template(jinja, loaded.vocabulary, loaded.eos_ids)
+
+
+def load_tokenizer(model: str) -> _Tokenizer:
     # Keeps transformers from announcing that torch is missing, which the gateway does not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     from transformers import AutoTokenizer
@@ -28,8 +41,8 @@ def load_template(model: str, chat_template: str | Path | None = None) -> Templa
     special_tokens = {
         name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)
     }
-    jinja = Jinja(_source(model, tokenizer.chat_template, chat_template), special_tokens)
-    return Template(jinja, Vocabulary(tokenizer.backend_tokenizer), _eos_ids(model, tokenizer))
+    vocabulary = Vocabulary(tokenizer.backend_tokenizer)
+    return _Tokenizer(vocabulary, tokenizer.chat_template, special_tokens, _eos_ids(model, tokenizer))
 
 
 def _source(model: str, shipped: str | dict[str, str] | None, override: str | Path | None) -> str:

@@ -8,6 +8,7 @@ import msgspec
 from tokenizers import AddedToken, Tokenizer
 
 from rolltap.errors import SetupError
+from rolltap.templates.fast_encoding import Encode, fast_encoder
 
 _ANCHOR = "\U0010fffd\U0010fffc"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -52,6 +53,7 @@ class Vocabulary:
         tokenizer.no_truncation()
         tokenizer.no_padding()
         self._tokenizer = tokenizer
+        self._fast: Encode | None = None
         self._added_tokens: dict[int, AddedToken] = tokenizer.get_added_tokens_decoder()
         self.added = {token.content: token_id for token_id, token in self._added_tokens.items()}
         self.special = frozenset(token_id for token_id, token in self._added_tokens.items() if token.special)
@@ -71,7 +73,15 @@ class Vocabulary:
         self._ordinary.pre_tokenizer = tokenizer.pre_tokenizer
         self._ordinary.add_tokens([AddedToken(_ANCHOR, normalized=False)])
 
+    def accelerate(self) -> bool:
+        """Encode with a faster library from now on, if it passes a check. Loading it takes seconds."""
+        self._fast = self._fast or fast_encoder(self._tokenizer.to_str(), self._encode, self.added)
+        return self._fast is not None
+
     def encode(self, text: str) -> list[int]:
+        return (self._fast or self._encode)(text)
+
+    def _encode(self, text: str) -> list[int]:
         # The batch call skips offsets and releases the GIL; the plain one does neither.
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids

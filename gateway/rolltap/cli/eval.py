@@ -1,0 +1,195 @@
+"""`rolltap eval`."""
+
+import os
+from contextlib import AsyncExitStack, aclosing, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+from rich.console import Console
+
+from rolltap.cli import harness, options
+from rolltap.cli.harness import MODEL
+from rolltap.cli.options import option
+from rolltap.errors import SetupError
+from rolltap.settings import Settings
+
+if TYPE_CHECKING:
+    from rolltap.rollouts.access import GatewayAccess, ProviderAccess
+
+
+def evaluate(
+    context: typer.Context,
+    tasks: Annotated[str, typer.Argument(help="A task file, or a name from `rolltap benchmarks`.")],
+    agent: harness.AgentSpec = None,
+    evaluator: harness.Evaluator = None,
+    sandbox: harness.SandboxSpec = None,
+    failure_reward: harness.FailureReward = 0.0,
+    s3_bucket: harness.S3Bucket = None,
+    advertise_url: harness.AdvertiseUrl = None,
+    model: Annotated[
+        str | None,
+        option("model", "A Hugging Face name or folder, or the provider's model.", rich_help_panel=MODEL),
+    ] = None,
+    engine: options.Engines = None,
+    engine_type: options.EngineKind = Settings.engine_type,
+    gateway: Annotated[
+        str | None, option("gateway", "The URL of a running `rolltap serve`.", rich_help_panel=MODEL)
+    ] = None,
+    base_url: Annotated[
+        str | None,
+        option("base-url", "An OpenAI-compatible provider. No tokens are recorded.", rich_help_panel=MODEL),
+    ] = None,
+    api_key_env: Annotated[
+        str | None,
+        option("api-key-env", "The variable that holds the provider's key.", rich_help_panel=MODEL),
+    ] = None,
+    history: options.HistoryPolicy = Settings.history,
+    chat_template: options.ChatTemplate = None,
+    max_context: options.MaxContext = None,
+    host: harness.Host = Settings.host,
+    port: harness.Port = 0,
+    admin_key: harness.AdminKey = None,
+    temperature: Annotated[
+        float | None, option("temperature", "Overrides the agent's.", min=0, rich_help_panel=MODEL)
+    ] = None,
+    top_p: Annotated[
+        float | None, option("top-p", "Overrides the agent's.", min=0, max=1, rich_help_panel=MODEL)
+    ] = None,
+    max_tokens: harness.MaxTokens = None,
+    turn_budget: harness.TurnBudget = None,
+    attempts: Annotated[int, option("attempts", "Rollouts of each task.", min=1)] = 1,
+    split: Annotated[str | None, option("split", "A benchmark's split, and the rows' `split`.")] = None,
+    limit: Annotated[int | None, option("limit", "Take only this many tasks.", min=1)] = None,
+    seed: Annotated[int, option("seed", "For generated and shuffled tasks.")] = 0,
+    pass_threshold: Annotated[
+        float, option("pass-threshold", "The reward that counts as a pass in pass@k.")
+    ] = 1.0,
+    store: options.Store = Path(Settings.store),
+    run_id: Annotated[str | None, option("run-id", "Names the run. An existing one is resumed.")] = None,
+    as_json: Annotated[bool, option("json", "Print the report as JSON.")] = False,
+    concurrency: harness.Concurrency = 64,
+    timeout: harness.Timeout = 1800,
+    start_rate: harness.StartRate = 25,
+    poll_rate: harness.PollRate = 500,
+    stop_rate: harness.StopRate = 100,
+) -> None:
+    """Run an agent on tasks, and report its rewards. An interrupted run resumes."""
+    from rolltap.cli.display import print_report
+    from rolltap.cli.running import run_attempts
+    from rolltap.rollouts.access import GatewayAccess, ProviderAccess
+    from rolltap.rollouts.agents import check_tasks, open_agent
+    from rolltap.rollouts.attempts import in_groups
+    from rolltap.rollouts.driver import Driver
+    from rolltap.rollouts.ledger import Ledger, fingerprint, interrupted_run, new_run_id
+    from rolltap.rollouts.pacing import Rates
+    from rolltap.rollouts.report import summarize_rollouts
+    from rolltap.tasks.loading import load_tasks
+
+    place = _one_place(
+        context, {"engine": options.one_engine(engine), "gateway": gateway, "base_url": base_url}
+    )
+    if model is None and place != "gateway":
+        raise SetupError(
+            "Say which model to evaluate: --model, with --engine or --base-url if it is served, or --gateway."
+        )
+    _refuse_unused(context, place)
+    task_set = load_tasks(tasks, split=split, limit=limit, seed=seed)
+    runner = open_agent(agent, Rates(start_rate, poll_rate, stop_rate), s3_bucket)
+    check_tasks(runner, task_set.tasks)
+    given = {"temperature": temperature, "top_p": top_p, "max_tokens": max_tokens}
+    sampling = {name: value for name, value in given.items() if value is not None}
+
+    async def reach_model(stack: AsyncExitStack) -> "GatewayAccess | ProviderAccess":
+        from rolltap.client import GatewayClient
+
+        if place == "base_url":
+            return ProviderAccess(str(base_url), _provider_key(api_key_env), str(model))
+        if place == "gateway":
+            client = GatewayClient(str(gateway), admin_key=admin_key)
+        else:
+            from rolltap.gateway import Gateway
+
+            client = Gateway(
+                str(model),
+                engine=options.one_engine(engine),
+                engine_type=engine_type,
+                store=store,
+                history=history,
+                chat_template=chat_template,
+                max_context=max_context,
+                # The driver's deadline ends a rollout, so its session must not expire first.
+                idle_timeout=Settings.idle_timeout + timeout,
+                **harness.listener(host, port, admin_key, advertise_url),
+            )
+        await stack.enter_async_context(client)
+        return await GatewayAccess.connect(client, advertise_url, {"turn_budget": turn_budget})
+
+    async def main() -> None:
+        async with AsyncExitStack() as stack:
+            scoring = await stack.enter_async_context(
+                harness.scoring_for(task_set, evaluator, sandbox, failure_reward)
+            )
+            access = await reach_model(stack)
+            harness.check_reachable(runner, access.url)
+            digest = fingerprint(
+                task_set.tasks, agent, evaluator, access.model_id, attempts, sampling, turn_budget
+            )
+            name = run_id or interrupted_run(store, digest) or new_run_id("eval")
+            ledger = stack.enter_context(closing(Ledger(store, name, digest)))
+            driver = Driver(runner, access, scoring, concurrency=concurrency, timeout=timeout, ledger=ledger)
+            await stack.enter_async_context(aclosing(driver))
+            rollouts = await run_attempts(
+                driver, ledger, in_groups(task_set.tasks, attempts, name, task_set.split, sampling)
+            )
+            await access.flush()
+
+        report = summarize_rollouts(rollouts, pass_threshold)
+        if as_json:
+            print(
+                msgspec.json.encode(
+                    {"run_id": name, "store": str(store)} | msgspec.to_builtins(report)
+                ).decode()
+            )
+        else:
+            print_report(
+                Console(highlight=False, markup=False), report, f"{task_set.name}, run {name}", ledger.path
+            )
+        if not report.scored:
+            raise SetupError("No rollout was scored. The report gives the causes.")
+
+    harness.run_to_the_end(main())
+
+
+def _typed(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
+
+
+def _one_place(context: typer.Context, places: dict[str, str | None]) -> str | None:
+    """Which of the places serves the model. One on the command line outranks the project's default."""
+    given = [name for name, url in places.items() if url]
+    given = [name for name in given if _typed(context, name)] or given
+    if len(given) > 1:
+        raise SetupError("Give only one of --engine, --gateway and --base-url.")
+    return given[0] if given else None
+
+
+def _refuse_unused(context: typer.Context, place: str | None) -> None:
+    own_gateway = ["engine_type", "history", "chat_template", "max_context", "host", "port"]
+    unused = {
+        "gateway": [*own_gateway, "model", "api_key_env"],
+        "base_url": [*own_gateway, "admin_key", "advertise_url", "turn_budget"],
+    }.get(place or "", ["api_key_env"])
+    if name := next((name for name in unused if _typed(context, name)), None):
+        where = f"with --{place}" if place else "without --base-url"
+        raise SetupError(f"--{name} has no effect {where}. Leave it out.".replace("_", "-"))
+
+
+def _provider_key(variable: str | None) -> str:
+    if variable is None:
+        return "EMPTY"
+    if not os.environ.get(variable, "").strip():
+        raise SetupError("The variable that --api-key-env names is not set. Export the provider's key in it.")
+    return os.environ[variable].strip()

@@ -1,0 +1,70 @@
+"""Loads and calls the user's own functions."""
+
+import asyncio
+import contextvars
+import importlib
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from rolltap.errors import SetupError
+
+THREADS = 64
+_slots: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
+
+
+def load_object(spec: str) -> object:
+    """What `module:name` or `path/to/file.py:name` refers to. Modules are looked for in this folder too."""
+    source, _, name = spec.rpartition(":")
+    if not source or not name:
+        raise SetupError(f"{spec!r} names no function. Write it as module:function or file.py:function.")
+    path = Path(source).resolve() if source.endswith(".py") else None
+    if path and not path.is_file():
+        raise SetupError(f"There is no file {source}, which {spec!r} refers to.")
+    if (folder := str(path.parent if path else Path.cwd())) not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        module = importlib.import_module(path.stem if path else source)
+    except Exception as error:  # The boundary with the user's program, which may raise anything.
+        raise SetupError(f"Cannot import {source}: {type(error).__name__}: {error}") from error
+    if path and not (module.__file__ and os.path.samefile(module.__file__, path)):  # noqa: PTH121
+        raise SetupError(f"Another module is already called {path.stem!r}. Rename {source}.")
+    if not hasattr(module, name):
+        raise SetupError(f"{source} has nothing called {name!r}.")
+    return getattr(module, name)
+
+
+async def call(
+    function: Callable[..., Any], *arguments: object, on_start: Callable[[], None] = lambda: None
+) -> object:
+    """Await an async function, or run a blocking one once one of a bounded number of threads is free."""
+    if inspect.iscoroutinefunction(function):
+        on_start()
+        return await function(*arguments)
+    async with _slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(THREADS)):
+        on_start()
+        result = await asyncio.wrap_future(_on_thread(function, arguments))
+    return await result if inspect.isawaitable(result) else result
+
+
+def _on_thread(function: Callable[..., Any], arguments: tuple[object, ...]) -> Future[Any]:
+    """A daemon thread, not a pool's: one that hangs past its deadline holds up nothing, not even exit."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except (SystemExit, StopIteration) as error:
+            future.set_exception(RuntimeError(f"it raised {error!r}"))
+        except BaseException as error:  # noqa: BLE001 - the thread's boundary: the caller gets it.
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    return future

@@ -1,0 +1,1 @@
+"""The asyncio driver of rollouts, and the places where agents run."""

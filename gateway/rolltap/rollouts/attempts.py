@@ -1,0 +1,55 @@
+"""What the driver is asked to run, and what comes of it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from msgspec import Struct
+
+from rolltap.chat import Json
+from rolltap.sessions.records import Status
+from rolltap.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Attempt:
+    task: Task
+    run_id: str
+    group_id: str
+    index: int = 0
+    split: str = "train"
+    step: int | None = None
+    # Overrides what the agent asks for.
+    sampling: Json | None = None
+
+
+class Rollout(Struct, frozen=True, omit_defaults=True):
+    session_id: str
+    task_id: str
+    attempt: int
+    status: Status
+    reward: float | None = None
+    cause: str | None = None
+    # What went wrong, in words.
+    error: str | None = None
+    # These are None with a provider, whose calls Rolltap does not see.
+    turns: int | None = None
+    sampled_tokens: int | None = None
+    total_tokens: int | None = None
+    seconds: float = 0
+
+    @property
+    def counts(self) -> bool:
+        """Whether its reward says anything about the policy."""
+        return self.status not in ("excluded", "expired") and self.reward is not None
+
+
+def in_groups(
+    tasks: Iterable[Task], size: int, run_id: str, split: str, sampling: Json | None, step: int | None = None
+) -> list[Attempt]:
+    """`size` attempts at each task. They are adjacent, so that they share the engine's prefix cache."""
+    prefix = run_id if step is None else f"{run_id}/{split}/{step}"
+    return [
+        Attempt(task, run_id, f"{prefix}/{task.id}", index, split, step, sampling)
+        for task in tasks
+        for index in range(size)
+    ]

@@ -1,0 +1,59 @@
+"""The built-in agent: it sends a task's prompt, and answers with the model's one reply."""
+
+import asyncio
+
+import httpx
+
+from rolltap.errors import SetupError
+from rolltap.rollouts.endpoints import error_text
+from rolltap.rollouts.job import AgentFailure, InfrastructureFailure, Job
+from rolltap.rollouts.pacing import Connections, backoff
+from rolltap.tasks.task import Task, prompt_messages
+
+_ATTEMPTS = 5
+
+
+class OneTurnAgent:
+    def __init__(self) -> None:
+        self._connections: Connections | None = None
+
+    async def run(self, job: Job) -> object:
+        job.accepted = True
+        job.begin()
+        config, delays = job.config, backoff(1, 20)
+        self._connections = self._connections or Connections(config.base_url)
+        url = f"{config.base_url.rstrip('/')}/chat/completions"
+        body = {"model": config.model_id, "messages": prompt_messages(Task(job.id, job.payload, "the task"))}
+        for attempt in range(_ATTEMPTS):
+            await asyncio.sleep(next(delays) if attempt else 0)
+            headers = {"Authorization": f"Bearer {config.api_key}", "Idempotency-Key": job.id}
+            request = httpx.Request("POST", url, json=body | config.sampling_params, headers=headers)
+            try:
+                response = await self._connections.send(request, patience=None)
+            except httpx.RequestError as error:
+                problem = f"Cannot reach {url}: {error!r}"
+                continue
+            problem = f"{url} answered {response.status_code}: {error_text(response)}"
+            if response.is_success:
+                return {"answer": _content(response)}
+            if response.status_code in (401, 403, 404):
+                raise SetupError(f"{problem}. Check the URL, the model's name and the API key.")
+            if response.status_code < 500 and response.status_code not in (408, 429):
+                raise AgentFailure("request_refused", problem)
+        raise InfrastructureFailure("model_unavailable", problem)
+
+    async def stop(self, job_id: str, *, leftover: bool = False) -> None:
+        """Cancelling `run` closes its connection, which is all that a job holds."""
+
+    async def aclose(self) -> None:
+        if self._connections:
+            await self._connections.aclose()
+
+
+def _content(response: httpx.Response) -> str:
+    try:
+        return str(response.json()["choices"][0]["message"].get("content") or "")
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise InfrastructureFailure(
+            "protocol_error", f"Not a chat completion: {response.text[:200]}"
+        ) from None

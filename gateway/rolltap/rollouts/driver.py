@@ -1,0 +1,202 @@
+"""Runs rollouts: opens a session, runs the agent, takes the reward, finishes the session, stops the agent."""
+
+import asyncio
+import logging
+import time
+import uuid
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from rolltap.errors import RolltapError, SetupError
+from rolltap.rollouts.access import ModelAccess
+from rolltap.rollouts.attempts import Attempt, Rollout
+from rolltap.rollouts.job import Agent, AgentFailure, InfrastructureFailure, Job, RolloutFailure
+from rolltap.rollouts.ledger import Began, Ended, Ledger, Line, Stopped
+from rolltap.rollouts.report import likely_reason
+from rolltap.rollouts.scoring import Scoring, without_key
+from rolltap.sessions.records import Outcome, SessionSummary
+
+logger = logging.getLogger("rolltap")
+
+T = TypeVar("T")
+_INTERRUPTED = Outcome(status="excluded", cause="interrupted")
+_FRUITLESS_IN_A_ROW = 10
+
+
+class Driver:
+    def __init__(
+        self,
+        agent: Agent,
+        access: ModelAccess,
+        scoring: Scoring,
+        *,
+        concurrency: int = 64,
+        timeout: float = 1800,
+        ledger: Ledger | None = None,
+    ) -> None:
+        self._agent = agent
+        self._access = access
+        self._scoring = scoring
+        self._concurrency = concurrency
+        self._slots = asyncio.Semaphore(concurrency)
+        self._timeout = timeout
+        self._ledger = ledger
+        self._cleanups: set[asyncio.Task[Any]] = set()
+        self._running = 0
+        self._fruitless = 0
+
+    async def run(
+        self, attempts: Sequence[Attempt], on_rollout: Callable[[Rollout], None] | None = None
+    ) -> list[Rollout]:
+        """Run every attempt, and return the rollouts in the order in which they ended."""
+        waiting, rollouts = iter(attempts), []
+
+        async def work() -> None:
+            for attempt in waiting:
+                rollouts.append(await self.rollout(attempt))
+                if on_rollout:
+                    on_rollout(rollouts[-1])
+
+        try:
+            async with asyncio.TaskGroup() as workers:
+                for _ in range(min(self._concurrency, len(attempts))):
+                    workers.create_task(work())
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from errors.exceptions[0].__cause__
+        finally:
+            await self._drain()
+        return rollouts
+
+    async def rollout(self, attempt: Attempt) -> Rollout:
+        """Run one attempt. Only a broken set-up raises."""
+        async with self._slots:
+            began, since, outcome = (
+                Began(str(uuid.uuid4()), attempt.task.id, attempt.index),
+                time.monotonic(),
+                _INTERRUPTED,
+            )
+            self._write(began)
+            self._running += 1
+            try:
+                outcome = await self._play(began.session_id, attempt)
+            finally:
+                self._running -= 1
+                # In a task of its own, so that a cancellation cannot cut it short.
+                cleanup = self._spawn(self._wind_up(began, outcome, since))
+            rollout = await asyncio.shield(cleanup)
+        self._watch(rollout)
+        return rollout
+
+    async def recover(self) -> list[Rollout]:
+        """Wind up what an earlier process left of this run, and return all the run's rollouts so far."""
+        if self._ledger is None:
+            return []
+        stops = asyncio.gather(
+            *(self._stop(session_id, leftover=True) for session_id in self._ledger.unstopped)
+        )
+        ended = await asyncio.gather(
+            *(self._finish(began, _INTERRUPTED, None) for began in self._ledger.unended)
+        )
+        await stops
+        return self._ledger.earlier + ended
+
+    async def aclose(self) -> None:
+        await self._drain()
+        await self._agent.aclose()
+
+    async def _play(self, session_id: str, attempt: Attempt) -> Outcome:
+        config = await self._access.open(session_id, attempt)
+        job = Job(
+            session_id, attempt.run_id, attempt.task.fields, config, partial(self._has_called, session_id)
+        )
+        try:
+            return await self._scoring.of_result(attempt.task.fields, await self._run_agent(job))
+        except RolloutFailure as failure:
+            return self._scoring.of_failure(failure, config)
+        except SetupError as error:
+            raise SetupError(without_key(str(error), config)) from None
+
+    async def _run_agent(self, job: Job) -> object:
+        """The agent's result, within a deadline that leaves out queueing and the engine's pauses."""
+        paused_before = await self._access.paused_seconds()
+        running = asyncio.create_task(self._agent.run(job))
+        try:
+            remaining = self._timeout
+            while remaining > 0:
+                if (await asyncio.wait([running], timeout=max(remaining, min(self._timeout, 1))))[0]:
+                    return running.result()
+                paused = await self._access.paused_seconds() - paused_before
+                remaining = self._timeout - (
+                    0 if job.began is None else time.monotonic() - job.began - paused
+                )
+        finally:
+            running.cancel()
+        if job.accepted or await job.has_called():
+            raise AgentFailure("timeout", f"The agent did not finish within {self._timeout:g} s.")
+        raise InfrastructureFailure("never_started", f"The agent did not start within {self._timeout:g} s.")
+
+    async def _wind_up(self, began: Began, outcome: Outcome, since: float) -> Rollout:
+        stop = self._spawn(self._stop(began.session_id))
+        try:
+            return await self._finish(began, outcome, since)
+        finally:
+            await stop
+
+    async def _finish(self, began: Began, outcome: Outcome, since: float | None) -> Rollout:
+        summary = await self._access.finish(began.session_id, outcome)
+        rollout = _rollout(began, outcome, summary, 0 if since is None else time.monotonic() - since)
+        self._write(Ended(rollout))
+        return rollout
+
+    async def _stop(self, session_id: str, *, leftover: bool = False) -> None:
+        try:
+            await self._agent.stop(session_id, leftover=leftover)
+        except InfrastructureFailure as error:
+            logger.warning("The runtime session %s may still be running: %s", session_id, error)
+        else:
+            self._write(Stopped(session_id))
+
+    async def _has_called(self, session_id: str) -> bool:
+        summary = await self._access.summary(session_id)
+        return summary is not None and summary.turns > 0
+
+    def _watch(self, rollout: Rollout) -> None:
+        """Stop a run in which nothing works. Failures end sooner than successes, hence the share."""
+        fruitful = rollout.counts and (rollout.status != "failed" or bool(rollout.turns))
+        self._fruitless = 0 if fruitful else self._fruitless + 1
+        if self._fruitless >= max(_FRUITLESS_IN_A_ROW, self._running):
+            hint = f" {likely_reason(rollout)}" if rollout.turns == 0 and rollout.status == "failed" else ""
+            raise SetupError(
+                f"{self._fruitless} rollouts in a row came to nothing, the last with {rollout.cause}: "
+                f"{rollout.error or 'no details'}{hint}"
+            )
+
+    def _write(self, line: Line) -> None:
+        if self._ledger is not None:
+            self._ledger.write(line)
+
+    def _spawn(self, cleanup: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(cleanup)
+        self._cleanups.add(task)
+        task.add_done_callback(self._forget)
+        return task
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._cleanups.discard(task)
+        # A broken set-up fails every cleanup alike, and the run reports it once.
+        if not task.cancelled() and (error := task.exception()) and not isinstance(error, RolltapError):
+            logger.error("Winding up a rollout failed", exc_info=error)
+
+    async def _drain(self) -> None:
+        while self._cleanups:
+            await asyncio.wait(self._cleanups)
+
+
+def _rollout(began: Began, outcome: Outcome, summary: SessionSummary | None, seconds: float) -> Rollout:
+    rollout = partial(Rollout, began.session_id, began.task_id, began.attempt, seconds=round(seconds, 3))
+    error = (outcome.metadata or {}).get("error")
+    if summary is None or summary.status == "open":
+        return rollout(outcome.status or "completed", outcome.reward, outcome.cause, error)
+    counts = (summary.turns, summary.sampled_tokens, summary.total_tokens)
+    return rollout(summary.status, summary.reward, summary.cause, error, *counts)

@@ -1,0 +1,85 @@
+"""Rate limits, backoff, and HTTP connections for thousands of concurrent rollouts."""
+
+import asyncio
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+import httpx
+
+from rolltap.errors import SetupError
+
+_IDLE_CONNECTIONS = 256
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Calls a second. The defaults stay within AgentCore's default quotas."""
+
+    start: float = 25
+    poll: float = 500
+    stop: float = 100
+    # The longest wait between two polls of one job, in seconds.
+    poll_interval: float = 5
+
+    def __post_init__(self) -> None:
+        if not all(value > 0 for value in vars(self).values()):
+            raise SetupError("The start, poll and stop rates and the poll interval must be above zero.")
+
+
+class RateLimit:
+    """Spaces calls evenly, in the order in which they ask."""
+
+    def __init__(self, per_second: float) -> None:
+        self._gap = 1 / per_second
+        self._next = 0.0
+
+    async def wait(self) -> None:
+        now = time.monotonic()
+        turn = max(now, self._next)
+        self._next = turn + self._gap
+        await asyncio.sleep(turn - now)
+
+
+def backoff(first: float, longest: float) -> Iterator[float]:
+    """Growing delays, jittered so that rollouts that fail together do not retry together."""
+    delay = min(first, longest)
+    while True:
+        yield delay * random.uniform(0.5, 1)
+        delay = min(delay * 2, longest)
+
+
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    return host in ("localhost", "::1") or host.startswith("127.")
+
+
+class Connections:
+    """A client for each call in flight. One httpx pool would scan all its connections on every call."""
+
+    def __init__(self, url: str) -> None:
+        self._tls = httpx.create_ssl_context()
+        self._use_proxies = not is_loopback(url)
+        self._idle: list[httpx.AsyncClient] = []
+
+    async def send(self, request: httpx.Request, *, patience: float | None) -> httpx.Response:
+        """`patience` is how many seconds the answer may take. None leaves that to the caller's deadline."""
+        request.extensions["timeout"] = httpx.Timeout(30, read=patience).as_dict()
+        client = (
+            self._idle.pop()
+            if self._idle
+            else httpx.AsyncClient(verify=self._tls, trust_env=self._use_proxies)
+        )
+        try:
+            return await client.send(request)
+        finally:
+            if len(self._idle) < _IDLE_CONNECTIONS:
+                self._idle.append(client)
+            else:
+                await client.aclose()
+
+    async def aclose(self) -> None:
+        while self._idle:
+            await self._idle.pop().aclose()

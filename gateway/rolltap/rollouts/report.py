@@ -1,0 +1,99 @@
+"""What a set of rollouts adds up to."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec import Struct
+
+from rolltap.rollouts.attempts import Rollout
+
+_Z_95 = 1.959964
+_RESAMPLES = 2000
+
+
+class Problem(Struct):
+    status: str
+    cause: str
+    count: int
+    example: str | None
+
+
+class Report(Struct):
+    tasks: int
+    rollouts: int
+    scored: int
+    # The mean over tasks of each task's mean, so that exclusions do not weight the tasks.
+    mean_reward: float | None
+    interval_95: tuple[float, float] | None
+    pass_at_k: dict[int, float]
+    sampled_tokens: int | None
+    total_tokens: int | None
+    problems: list[Problem]
+    # The rollouts whose agent ran but never called the gateway, and why that may be.
+    silent: int
+    silent_reason: str | None
+
+
+def summarize_rollouts(rollouts: Sequence[Rollout], pass_threshold: float = 1.0) -> Report:
+    by_task: dict[str, list[float]] = defaultdict(list)
+    by_cause: dict[tuple[str, str], list[Rollout]] = defaultdict(list)
+    for rollout in rollouts:
+        if rollout.counts and rollout.reward is not None:
+            by_task[rollout.task_id].append(rollout.reward)
+        if rollout.status != "completed":
+            by_cause[rollout.status, rollout.cause or "max_tokens"].append(rollout)
+    groups = list(by_task.values())
+    silent = [r for r in rollouts if r.turns == 0 and (r.counts or r.cause == "model_unreachable")]
+    seen = [rollout for rollout in rollouts if rollout.turns is not None]
+    return Report(
+        tasks=len({rollout.task_id for rollout in rollouts}),
+        rollouts=len(rollouts),
+        scored=sum(map(len, groups)),
+        mean_reward=float(np.mean([np.mean(group) for group in groups])) if groups else None,
+        interval_95=_interval(groups),
+        pass_at_k=_pass_at_k(groups, pass_threshold),
+        sampled_tokens=sum(rollout.sampled_tokens or 0 for rollout in seen) if seen else None,
+        total_tokens=sum(rollout.total_tokens or 0 for rollout in seen) if seen else None,
+        problems=[Problem(*key, len(found), found[0].error) for key, found in sorted(by_cause.items())],
+        silent=len(silent),
+        silent_reason=likely_reason(silent[0]) if silent else None,
+    )
+
+
+def likely_reason(rollout: Rollout) -> str:
+    """Why an agent never called the gateway."""
+    if rollout.cause in ("model_unreachable", "timeout"):
+        return "The agent may be unable to reach the gateway: check --advertise-url, --host and any firewall."
+    if rollout.status == "failed":
+        return "The agent failed before it got a reply from the gateway."
+    return (
+        "The agent probably uses a model client of its own: give it `base_url` and `api_key` from its config."
+    )
+
+
+def _interval(groups: list[list[float]]) -> tuple[float, float] | None:
+    """Tasks are the unit, because attempts at one task are not independent."""
+    count, means = len(groups), np.array([np.mean(group) for group in groups])
+    if count < 2:
+        return None
+    if all(reward in (0, 1) for group in groups for reward in group):
+        # Wilson's interval, which unlike a bootstrap keeps its width at 0% and at 100%.
+        mean, weight = float(means.mean()), _Z_95**2 / count
+        spread = math.sqrt(weight * mean * (1 - mean) + weight**2 / 4)
+        low, high = ((mean + weight / 2 + sign * spread) / (1 + weight) for sign in (-1, 1))
+        return max(low, 0.0), min(high, 1.0)
+    random = np.random.default_rng(0)
+    low, high = np.quantile([random.choice(means, count).mean() for _ in range(_RESAMPLES)], [0.025, 0.975])
+    return float(low), float(high)
+
+
+def _pass_at_k(groups: list[list[float]], threshold: float) -> dict[int, float]:
+    """The unbiased chance that one of k attempts passes, over the tasks with k or more scored ones."""
+    most = max(map(len, groups), default=0)
+    misses = [(len(group), sum(reward < threshold for reward in group)) for group in groups]
+    return {
+        k: float(np.mean([1 - math.comb(missed, k) / math.comb(n, k) for n, missed in misses if n >= k]))
+        for k in sorted({*(2**power for power in range(most.bit_length())), most} - {0})
+    }

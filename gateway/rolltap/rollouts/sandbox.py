@@ -1,0 +1,126 @@
+"""`rolltap.SandboxClient`: commands in isolated runtime sessions."""
+
+import asyncio
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import msgspec
+
+from rolltap.chat import Json
+from rolltap.errors import InvalidRequest, SetupError
+from rolltap.rollouts.endpoints import Endpoint
+from rolltap.rollouts.job import AgentFailure, InfrastructureFailure
+from rolltap.rollouts.pacing import Rates
+from rolltap.rollouts.runtime_client import RuntimeClient, envelope, is_envelope_reply, open_endpoint
+
+# Invoking a session that has ended starts an empty one. This invocation's record tells the two apart.
+_WITNESS = "rolltap-started"
+_START_SECONDS = 900
+_REPORT_SECONDS = 120
+
+
+class CommandResult(msgspec.Struct, frozen=True):
+    exit_code: int
+    stdout: str
+    stderr: str
+    timed_out: bool
+    stdout_truncated: bool = False
+    stderr_truncated: bool = False
+
+
+class Sandbox:
+    def __init__(self, runtime: RuntimeClient, session_id: str) -> None:
+        self.session_id = session_id
+        self._runtime = runtime
+        self._stopped = False
+
+    async def run(
+        self,
+        command: Sequence[str],
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        files: Mapping[str, str] | None = None,
+        timeout: float = 600,  # noqa: ASYNC109 - it is the command's, and enforced in the sandbox.
+    ) -> CommandResult:
+        """Write `files` under `cwd`, and run a command there. No shell reads its words."""
+        if isinstance(command, str) or not command:
+            raise InvalidRequest('A command is a list of words, such as ["sh", "-c", "ls | wc -l"].')
+        if self._stopped:
+            raise InvalidRequest(f"The sandbox {self.session_id} has been stopped. Start another.")
+        fields = {"command": list(command), "cwd": cwd, "env": dict(env or {}), "files": dict(files or {})}
+        payload = {name: value for name, value in fields.items() if value} | {"timeout": timeout}
+        try:
+            async with asyncio.timeout(timeout + _REPORT_SECONDS):
+                result = await _invoke(self._runtime, self.session_id, uuid.uuid4().hex, payload)
+        except TimeoutError:
+            raise InfrastructureFailure("sandbox_unresponsive", "The sandbox stopped answering.") from None
+        return msgspec.convert(result, CommandResult)
+
+    async def stop(self) -> None:
+        self._stopped = True
+        await asyncio.shield(self._release())
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.stop()
+
+    async def _release(self) -> None:
+        if await self._runtime.endpoint.stopping(self.session_id) is None:
+            await self._runtime.call(self.session_id, {"action": "stop"})
+        await self._runtime.stop(self.session_id, leftover=True)
+
+
+class SandboxClient:
+    """`target` is the ARN or the URL of a runtime that serves `python -m rolltap_agent.sandbox`."""
+
+    def __init__(self, target: str | Endpoint) -> None:
+        endpoint = open_endpoint(target) if isinstance(target, str) else target
+        self._target = target if isinstance(target, str) else endpoint.url
+        self._runtime = RuntimeClient(endpoint, Rates(poll_interval=1))
+
+    async def start(self) -> Sandbox:
+        session_id, started = str(uuid.uuid4()), False
+        try:
+            async with asyncio.timeout(_START_SECONDS):
+                if await self._runtime.start(session_id, {"action": "start"}) != {"status": "ok"}:
+                    raise SetupError(
+                        f"{self._target} is not a sandbox. Deploy `rolltap_agent.sandbox` there."
+                    )
+                await _invoke(self._runtime, session_id, _WITNESS, {"command": ["true"]})
+            started = True
+        except TimeoutError:
+            raise InfrastructureFailure("never_started", "The sandbox did not start.") from None
+        finally:
+            if not started:
+                await self._runtime.stop(session_id)
+        return Sandbox(self._runtime, session_id)
+
+    async def attach(self, session_id: str) -> Sandbox:
+        """A sandbox that this or another process has started."""
+        reply = await self._runtime.call(session_id, envelope("get", _WITNESS))
+        if not is_envelope_reply(reply, _WITNESS) or reply["status"] != "completed":
+            await self._runtime.stop(session_id)
+            raise InfrastructureFailure("session_lost", f"The sandbox {session_id} has ended. Start another.")
+        return Sandbox(self._runtime, session_id)
+
+    async def aclose(self) -> None:
+        """Close the connections. Sandboxes run on until they are stopped."""
+        await self._runtime.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+
+async def _invoke(runtime: RuntimeClient, session_id: str, invocation_id: str, payload: Json) -> object:
+    reply = await runtime.call(session_id, payload | envelope("start", invocation_id))
+    try:
+        return await runtime.result(session_id, invocation_id, reply)
+    except AgentFailure as error:
+        raise InfrastructureFailure("command_not_started", f"The command did not start: {error}") from None
