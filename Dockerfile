@@ -3,6 +3,7 @@ WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
 COPY agent agent
 COPY gateway gateway
+COPY trainers trainers
 RUN python -m venv /opt/rolltap \
     && /opt/rolltap/bin/pip install --no-cache-dir --constraint constraints.txt .
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from rich.console import Console
 
-from rolltap.cli import harness, options
+from rolltap.cli import options
 from rolltap.cli.options import option
 from rolltap.errors import SetupError, missing_extra
 from rolltap.settings import Settings
@@ -28,12 +28,13 @@ def demo(
     if not all(map(find_spec, ("torch", "llguidance", "openai"))):
         raise missing_extra("demo", "The demo")
     from rolltap.cli.display import TRAINED_STYLE, rows_table, trajectory
+    from rolltap.interrupts import run_to_the_end
     from rolltap.store.reader import read
     from rolltap.templates.loading import load_template
 
     console = Console(highlight=False, markup=False)
     console.print(f"Loading {model} (downloaded on first use)")
-    run_id = harness.run_to_the_end(_roll_out(model, store, attempts))
+    run_id = run_to_the_end(_roll_out(model, store, attempts))
 
     rows = read(store, run_id=run_id)
     best = max(rows.to_pylist(), key=lambda row: (row["reward"] or 0, len(row["turns"])))

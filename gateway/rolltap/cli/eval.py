@@ -9,9 +9,10 @@ import msgspec
 import typer
 from rich.console import Console
 
-from rolltap.cli import harness, options
-from rolltap.cli.harness import MODEL
+from rolltap.cli import options
+from rolltap.cli import rollout_options as shared
 from rolltap.cli.options import option
+from rolltap.cli.rollout_options import MODEL, typed
 from rolltap.errors import SetupError
 from rolltap.settings import Settings
 
@@ -22,12 +23,12 @@ if TYPE_CHECKING:
 def evaluate(
     context: typer.Context,
     tasks: Annotated[str, typer.Argument(help="A task file, or a name from `rolltap benchmarks`.")],
-    agent: harness.AgentSpec = None,
-    evaluator: harness.Evaluator = None,
-    sandbox: harness.SandboxSpec = None,
-    failure_reward: harness.FailureReward = 0.0,
-    s3_bucket: harness.S3Bucket = None,
-    advertise_url: harness.AdvertiseUrl = None,
+    agent: shared.AgentSpec = None,
+    evaluator: shared.Evaluator = None,
+    sandbox: shared.SandboxSpec = None,
+    failure_reward: shared.FailureReward = 0.0,
+    s3_bucket: shared.S3Bucket = None,
+    advertise_url: shared.AdvertiseUrl = None,
     model: Annotated[
         str | None,
         option("model", "A Hugging Face name or folder, or the provider's model.", rich_help_panel=MODEL),
@@ -48,17 +49,17 @@ def evaluate(
     history: options.HistoryPolicy = Settings.history,
     chat_template: options.ChatTemplate = None,
     max_context: options.MaxContext = None,
-    host: harness.Host = Settings.host,
-    port: harness.Port = 0,
-    admin_key: harness.AdminKey = None,
+    host: shared.Host = Settings.host,
+    port: shared.Port = 0,
+    admin_key: shared.AdminKey = None,
     temperature: Annotated[
         float | None, option("temperature", "Overrides the agent's.", min=0, rich_help_panel=MODEL)
     ] = None,
     top_p: Annotated[
         float | None, option("top-p", "Overrides the agent's.", min=0, max=1, rich_help_panel=MODEL)
     ] = None,
-    max_tokens: harness.MaxTokens = None,
-    turn_budget: harness.TurnBudget = None,
+    max_tokens: shared.MaxTokens = None,
+    turn_budget: shared.TurnBudget = None,
     attempts: Annotated[int, option("attempts", "Rollouts of each task.", min=1)] = 1,
     split: Annotated[str | None, option("split", "A benchmark's split, and the rows' `split`.")] = None,
     limit: Annotated[int | None, option("limit", "Take only this many tasks.", min=1)] = None,
@@ -69,17 +70,19 @@ def evaluate(
     store: options.Store = Path(Settings.store),
     run_id: Annotated[str | None, option("run-id", "Names the run. An existing one is resumed.")] = None,
     as_json: Annotated[bool, option("json", "Print the report as JSON.")] = False,
-    concurrency: harness.Concurrency = 64,
-    timeout: harness.Timeout = 1800,
-    start_rate: harness.StartRate = 25,
-    poll_rate: harness.PollRate = 500,
-    stop_rate: harness.StopRate = 100,
+    concurrency: shared.Concurrency = 64,
+    timeout: shared.Timeout = 1800,
+    start_rate: shared.StartRate = 25,
+    poll_rate: shared.PollRate = 500,
+    stop_rate: shared.StopRate = 100,
 ) -> None:
     """Run an agent on tasks, and report its rewards. An interrupted run resumes."""
     from rolltap.cli.display import print_report
     from rolltap.cli.running import run_attempts
+    from rolltap.interrupts import run_to_the_end
     from rolltap.rollouts.access import GatewayAccess, ProviderAccess
     from rolltap.rollouts.agents import check_tasks, open_agent
+    from rolltap.rollouts.assembly import check_reachable, listener, scoring_for
     from rolltap.rollouts.attempts import in_groups
     from rolltap.rollouts.driver import Driver
     from rolltap.rollouts.ledger import Ledger, fingerprint, interrupted_run, new_run_id
@@ -121,7 +124,7 @@ def evaluate(
                 max_context=max_context,
                 # The driver's deadline ends a rollout, so its session must not expire first.
                 idle_timeout=Settings.idle_timeout + timeout,
-                **harness.listener(host, port, admin_key, advertise_url),
+                **listener(host, port, admin_key, advertise_url),
             )
         await stack.enter_async_context(client)
         return await GatewayAccess.connect(client, advertise_url, {"turn_budget": turn_budget})
@@ -129,10 +132,10 @@ def evaluate(
     async def main() -> None:
         async with AsyncExitStack() as stack:
             scoring = await stack.enter_async_context(
-                harness.scoring_for(task_set, evaluator, sandbox, failure_reward)
+                scoring_for(task_set, evaluator, sandbox, failure_reward)
             )
             access = await reach_model(stack)
-            harness.check_reachable(runner, access.url)
+            check_reachable(runner, access.url)
             digest = fingerprint(
                 task_set.tasks, agent, evaluator, access.model_id, attempts, sampling, turn_budget
             )
@@ -159,18 +162,14 @@ def evaluate(
         if not report.scored:
             raise SetupError("No rollout was scored. The report gives the causes.")
 
-    harness.run_to_the_end(main())
-
-
-def _typed(context: typer.Context, name: str) -> bool:
-    source = context.get_parameter_source(name)
-    return source is not None and source.name == "COMMANDLINE"
+    options.raise_file_limit()
+    run_to_the_end(main())
 
 
 def _one_place(context: typer.Context, places: dict[str, str | None]) -> str | None:
     """Which of the places serves the model. One on the command line outranks the project's default."""
     given = [name for name, url in places.items() if url]
-    given = [name for name in given if _typed(context, name)] or given
+    given = [name for name in given if typed(context, name)] or given
     if len(given) > 1:
         raise SetupError("Give only one of --engine, --gateway and --base-url.")
     return given[0] if given else None
@@ -182,7 +181,7 @@ def _refuse_unused(context: typer.Context, place: str | None) -> None:
         "gateway": [*own_gateway, "model", "api_key_env"],
         "base_url": [*own_gateway, "admin_key", "advertise_url", "turn_budget"],
     }.get(place or "", ["api_key_env"])
-    if name := next((name for name in unused if _typed(context, name)), None):
+    if name := next((name for name in unused if typed(context, name)), None):
         where = f"with --{place}" if place else "without --base-url"
         raise SetupError(f"--{name} has no effect {where}. Leave it out.".replace("_", "-"))
 

@@ -81,6 +81,11 @@ def read(
     return _combine(tables, filters)
 
 
+def read_shards(store: Path, names: list[str], session_ids: list[str]) -> pa.Table:
+    """Some sessions' rows, from the shards that are known to hold them."""
+    return _combine(_read_shards(store, names), {"session_id": pa.array(session_ids, pa.string())})
+
+
 def _follow(store: Path, filters: dict[str, pa.Array]) -> Iterator[pa.Table]:
     seen: set[str] = set()
     while True:

@@ -1,0 +1,66 @@
+"""The parts around a driver that `rolltap eval` and the trainers put together alike."""
+
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from rolltap.errors import SetupError
+from rolltap.rollouts.grading_sandbox import command_runner
+from rolltap.rollouts.job import Agent
+from rolltap.rollouts.pacing import is_loopback
+from rolltap.rollouts.remote import RemoteAgent
+from rolltap.rollouts.scoring import Scoring
+from rolltap.tasks.grading import RunCommand, checked_reward, choose_grader
+from rolltap.tasks.task import TaskSet
+
+
+def listener(host: str, port: int, admin_key: str | None, advertise_url: str | None) -> dict[str, Any]:
+    """The settings with which a command's own gateway listens."""
+
+    if advertise_url and not port:
+        try:
+            port = urlsplit(advertise_url).port or 0
+        except ValueError:
+            port = 0
+        if not port:
+            raise SetupError(
+                "--advertise-url has no port. Give --port, so that its traffic can reach the gateway."
+            )
+    private = host == "::1" or is_loopback(f"//{host}")
+    exposed = advertise_url is not None or not private
+    return {
+        "host": host,
+        "port": port,
+        "admin_key": admin_key or (secrets.token_urlsafe() if exposed else None),
+    }
+
+
+def check_reachable(agent: Agent, model_url: str) -> None:
+
+    if (
+        isinstance(agent, RemoteAgent)
+        and is_loopback(model_url)
+        and not is_loopback(agent.runtime.endpoint.url)
+    ):
+        raise SetupError(
+            f"The agent runs on another machine, and cannot reach its model at {model_url}. "
+            "Pass --advertise-url with an address that it can reach, and --host 0.0.0.0."
+        )
+
+
+@asynccontextmanager
+async def scoring_for(
+    tasks: TaskSet, evaluator: str | None, sandbox: str | None, failure_reward: float
+) -> AsyncIterator[Scoring]:
+
+    async with AsyncExitStack() as stack:
+        run_command: RunCommand | None = None
+        if sandbox is not None:
+            run_command = await stack.enter_async_context(command_runner(sandbox))
+        yield Scoring(
+            choose_grader(tasks, evaluator, run_command),
+            evaluator is not None,
+            checked_reward(failure_reward),
+        )

@@ -1,0 +1,108 @@
+"""Shows a run's progress, and writes its metrics to the store, and to TensorBoard or W&B if asked."""
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from rolltap.errors import SetupError
+from rolltap_trainers.plan import Plan
+from rolltap_trainers.runs import Run
+
+Metrics = dict[str, float | str | None]
+_Sink = Callable[[int, dict[str, float]], None]
+
+_SHOWN = {
+    "reward": "reward {:.3f}",
+    "val_reward": "held-out {:.3f}",
+    "rows": "rows {}",
+    "logprob_gap": "logprob gap {:.1e}",
+    "logprob_gap_max": "(max {:.1e})",
+    "kl": "KL {:.4f}",
+    "seconds": "{:.0f} s",
+    "skipped": "skipped, no usable group: {}",
+}
+
+
+class Reporter:
+    def __init__(self, plan: Plan, run: Run, first_step: int) -> None:
+        self._console = Console(highlight=False, markup=False, soft_wrap=True)
+        self._path = run.folder / "metrics.jsonl"
+        # What came after the checkpoint is about to be done again.
+        lines = self._path.read_text().split("\n")[:-1] if self._path.exists() and first_step else []
+        self._path.write_text(
+            "".join(f"{line}\n" for line in lines if json.loads(line)["step"] <= first_step)
+        )
+        self.say(
+            f"{'Resuming' if first_step else 'Starting'} {run.name} at step {first_step}. Metrics: {self._path}"
+        )
+
+        with ExitStack() as stack:
+            self._sinks = [_tensorboard(stack, run, first_step)] if plan.tensorboard else []
+            self._sinks += [_wandb(stack, run, plan.wandb_project)] if plan.wandb_project else []
+            columns = (
+                TextColumn("{task.description}"),
+                BarColumn(),
+                MofNCompleteColumn(),
+                TimeElapsedColumn(),
+            )
+            self._progress = stack.enter_context(Progress(*columns, console=self._console, transient=True))
+            self._stack = stack.pop_all()
+        self._steps = self._progress.add_task("steps", total=plan.steps, completed=first_step)
+        self._phase = self._progress.add_task("starting", total=None)
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def counter(self, phase: str, total: int | None) -> Callable[[object], None]:
+        """Show a new phase, and return what advances its bar."""
+        self._progress.remove_task(self._phase)
+        self._phase = bar = self._progress.add_task(phase, total=total)
+        return lambda _: self._progress.advance(bar)
+
+    def record(self, step: int, metrics: Metrics) -> None:
+        with self._path.open("a") as file:
+            file.write(json.dumps({"step": step, "time": time.time()} | metrics) + "\n")
+        for sink in self._sinks:
+            sink(step, {name: value for name, value in metrics.items() if isinstance(value, int | float)})
+        shown = [form.format(metrics[name]) for name, form in _SHOWN.items() if metrics.get(name) is not None]
+        troubles = ("rows_cut", "dropped/too_long", "dropped/stale", "excluded/", "failed/")
+        shown += [f"{name} {value}" for name, value in metrics.items() if value and name.startswith(troubles)]
+        self.say("  ".join([f"step {step:>3}", *shown]))
+        self._progress.update(self._steps, completed=step)
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def _tensorboard(stack: ExitStack, run: Run, first_step: int) -> _Sink:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise SetupError("--tensorboard needs torch and TensorBoard: pip install torch tensorboard") from None
+    writer = stack.enter_context(
+        SummaryWriter(run.folder / "tensorboard", purge_step=first_step + 1 if first_step else None)
+    )
+
+    def write(step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            writer.add_scalar(name, value, step)
+
+    return write
+
+
+def _wandb(stack: ExitStack, run: Run, project: str) -> _Sink:
+    try:
+        import wandb
+    except ImportError:
+        raise SetupError("--wandb-project needs W&B: pip install wandb") from None
+    try:
+        logged = stack.enter_context(
+            wandb.init(project=project, name=run.start_id, group=run.name, dir=run.folder)
+        )
+    except wandb.Error as error:
+        raise SetupError(f"W&B did not start: {error}") from None
+    return lambda step, values: logged.log(values, step=step)

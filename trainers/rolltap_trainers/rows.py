@@ -1,0 +1,89 @@
+"""Arrow rows as arrays, checked, for the shims to convert."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from rolltap.chat import Json
+from rolltap.errors import SetupError
+from rolltap.sampling import VersionSpan
+
+
+@dataclass(frozen=True)
+class Row:
+    """One training sequence. The arrays have one length, and are unshifted."""
+
+    session_id: str
+    label: str
+    status: str
+    reward: float | None
+    token_ids: NDArray[np.int32]
+    loss_mask: NDArray[np.uint8]
+    logprobs: NDArray[np.float32]
+    versions: list[VersionSpan]
+    turns: list[Json]
+    # Its position in the table that it came from.
+    index: int
+    advantage: float = 0.0
+    # What each of its trained tokens' losses is multiplied by.
+    weight: float = 0.0
+
+    @property
+    def trained_tokens(self) -> int:
+        return int(self.loss_mask.sum())
+
+    @property
+    def prompt_length(self) -> int:
+        """Everything before the first trained token."""
+        return int(self.loss_mask.argmax())
+
+    def trained_versions(self) -> list[str | None]:
+        spans = (span for span in self.versions if self.loss_mask[span.start : span.end].any())
+        return list(dict.fromkeys(span.version for span in spans))
+
+    def head(self, length: int) -> "Row":
+        """Its first tokens. They keep their context, so they stay exact."""
+        return replace(
+            self,
+            token_ids=self.token_ids[:length],
+            loss_mask=self.loss_mask[:length],
+            logprobs=self.logprobs[:length],
+        )
+
+
+def rows_of(table: pa.Table) -> list[Row]:
+    """Every record, those that train nothing included."""
+    rows = []
+    for index, fields in enumerate(
+        table.select(["session_id", "label", "status", "reward", "versions", "turns"]).to_pylist()
+    ):
+        ids, mask, logprobs = (
+            table[name][index].values.to_numpy() for name in ("token_ids", "loss_mask", "logprobs")
+        )
+        if not len(ids) == len(mask) == len(logprobs) or mask[:1].any():
+            raise SetupError(
+                f"A row of session {fields['session_id']} is damaged: its arrays do not line up."
+            )
+        fields["versions"] = [VersionSpan(**span) for span in fields["versions"]]
+        rows.append(Row(**fields, token_ids=ids, loss_mask=mask, logprobs=logprobs, index=index))
+    return rows
+
+
+def check_tokenizer(table: pa.Table, model: str) -> None:
+    """Refuse rows whose IDs mean something else to this model."""
+    metadata = table.schema.metadata or {}
+    if table.num_rows and metadata.get(b"tokenizer_digest", b"").decode() != _digest(model):
+        source = metadata.get(b"model", b"several models").decode()
+        raise SetupError(
+            f"These rows were written with the tokenizer of {source}, which is not that of {model}. Train on rows from this model."
+        )
+
+
+@cache
+def _digest(model: str) -> str:
+    from rolltap.templates.loading import load_tokenizer
+
+    return load_tokenizer(model).vocabulary.digest
