@@ -8,7 +8,7 @@ from rolltap.errors import SetupError
 from rolltap.sampling import LogprobMode
 
 History = Literal["append", "template"]
-EngineType = Literal["sglang"]
+EngineType = Literal["sglang", "vllm"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,12 +22,15 @@ class Settings:
     admin_key: str | None = field(default=None, repr=False)
     open: bool = False
     chat_template: str | Path | None = None
+    tool_format: str | None = None
     max_context: int | None = None
     logprob_mode: LogprobMode | None = None
+    routed_experts: bool = False
     idle_timeout: float = 3600
     conversation_timeout: float = 60
     engine_timeout: float = 1800
     disconnect_grace: float = 2
+    keep_alive: float = 15
 
     def __post_init__(self) -> None:
         choices = {
@@ -38,7 +41,7 @@ class Settings:
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
                 raise SetupError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}.")
-        for name in ("max_context", "idle_timeout", "conversation_timeout", "engine_timeout"):
+        for name in ("max_context", "idle_timeout", "conversation_timeout", "engine_timeout", "keep_alive"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise SetupError(f"{name} must be above zero, not {value}.")
         if self.admin_key == "":

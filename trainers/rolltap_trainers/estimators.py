@@ -56,7 +56,7 @@ def resolve(estimator: str | Estimator) -> Estimator:
         return cast(Estimator, function)
     if estimator not in ESTIMATORS:
         raise SetupError(
-            f"There is no estimator {estimator!r}. Choose from {', '.join(ESTIMATORS)}, or give module:function."
+            f"There is no estimator {estimator!r}. Give module:function, or one of {', '.join(ESTIMATORS)}."
         )
     return ESTIMATORS[estimator]
 
@@ -93,7 +93,7 @@ def groups_of(table: pa.Table, *, by_label: bool = False) -> list[Group]:
 
 
 def advantages(table: pa.Table, estimator: str | Estimator = "grpo", *, by_label: bool = False) -> Floats:
-    """One advantage for each row. Rollouts that are excluded, expired, open or unscored get 0, and no vote."""
+    """One advantage for each row. Excluded, expired, open and unscored rollouts get 0, and no vote."""
     estimate, result = resolve(estimator), np.zeros(table.num_rows)
     batches: dict[tuple[Any, ...], list[Group]] = defaultdict(list)
     for group in groups_of(table, by_label=by_label):

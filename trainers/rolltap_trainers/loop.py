@@ -28,7 +28,7 @@ class Learner(Protocol):
     def engine(self) -> Engine: ...
 
     async def begin(self, checkpoint: Path | None, step: int) -> None:
-        """Take up the weights and the optimiser that `save` left, or fresh ones, and hand them to the engine."""
+        """Take up the weights and optimiser that `save` left, or fresh ones, and tell the engine."""
 
     async def update(self, rows: list[Row], step: int) -> Metrics:
         """Learn from the rows, if there are any, and give the engine version `step + 1`.

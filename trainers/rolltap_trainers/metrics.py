@@ -36,9 +36,8 @@ class Reporter:
         self._path.write_text(
             "".join(f"{line}\n" for line in lines if json.loads(line)["step"] <= first_step)
         )
-        self.say(
-            f"{'Resuming' if first_step else 'Starting'} {run.name} at step {first_step}. Metrics: {self._path}"
-        )
+        verb = "Resuming" if first_step else "Starting"
+        self.say(f"{verb} {run.name} at step {first_step}. Metrics: {self._path}")
 
         with ExitStack() as stack:
             self._sinks = [_tensorboard(stack, run, first_step)] if plan.tensorboard else []

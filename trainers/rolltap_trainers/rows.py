@@ -78,7 +78,8 @@ def check_tokenizer(table: pa.Table, model: str) -> None:
     if table.num_rows and metadata.get(b"tokenizer_digest", b"").decode() != _digest(model):
         source = metadata.get(b"model", b"several models").decode()
         raise SetupError(
-            f"These rows were written with the tokenizer of {source}, which is not that of {model}. Train on rows from this model."
+            f"These rows were written with the tokenizer of {source}, which is not that of {model}. "
+            "Train on rows from this model."
         )
 
 

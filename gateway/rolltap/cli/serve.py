@@ -25,11 +25,15 @@ def serve(
     ] = None,
     open: Annotated[bool, option("open", "Listen beyond loopback without an admin key.")] = False,
     chat_template: options.ChatTemplate = None,
+    tool_format: options.ToolFormat = None,
     max_context: options.MaxContext = None,
     logprob_mode: Annotated[
         LogprobMode | None,
         option("logprob-mode", "What the engine's logprobs mean, if it is not set up as by default."),
     ] = None,
+    routed_experts: Annotated[
+        bool, option("routed-experts", "Record a mixture-of-experts model's routing, for replay in training.")
+    ] = False,
     idle_timeout: Annotated[
         float, option("idle-timeout", "Idle seconds after which a named session expires.")
     ] = Settings.idle_timeout,
@@ -45,6 +49,9 @@ def serve(
     disconnect_grace: Annotated[
         float, option("disconnect-grace", "Seconds for a retry to join a call whose client has gone.", min=0)
     ] = Settings.disconnect_grace,
+    keep_alive: Annotated[
+        float, option("keep-alive", "Silent seconds after which a waiting client gets a keep-alive.")
+    ] = Settings.keep_alive,
 ) -> None:
     """Serve the gateway: agents' chat calls in, exact training rows out."""
     from rolltap.server.runner import Server
@@ -59,12 +66,15 @@ def serve(
         admin_key=admin_key,
         open=open,
         chat_template=chat_template,
+        tool_format=tool_format,
         max_context=max_context,
         logprob_mode=logprob_mode,
+        routed_experts=routed_experts,
         idle_timeout=idle_timeout,
         conversation_timeout=conversation_timeout,
         engine_timeout=engine_timeout,
         disconnect_grace=disconnect_grace,
+        keep_alive=keep_alive,
     )
     options.raise_file_limit()
     server = Server(settings, options.one_engine(engine))

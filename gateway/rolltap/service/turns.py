@@ -11,11 +11,12 @@ from msgspec import structs
 
 from rolltap.chat import ChatRequest, Choice, Delta, FinishReason, Message, Reply, TokenLogprob
 from rolltap.engines.base import Chunk, Generation
-from rolltap.engines.sampler import Limits, Sample, Sampler
+from rolltap.engines.sampler import Sample, Sampler
 from rolltap.sampling import NEUTRAL, Alternatives, Sampling
 from rolltap.service.calls import Call
 from rolltap.service.live import LiveSession
 from rolltap.service.registry import Registry
+from rolltap.service.steering import steer
 from rolltap.sessions.matching import Match
 from rolltap.sessions.records import MAIN_LABEL, Recorded, Turn
 from rolltap.sessions.session import Node
@@ -53,7 +54,7 @@ class Turns:
         self, session: LiveSession, call: Call, request: ChatRequest, match: Match, label: str | None
     ) -> None:
         started_at, parent = time.time(), match.parent
-        prompt = await self._prompt(request, match)
+        prompt = await self.prompt(request, match)
         new_ids = _packed("i", prompt.ids)
         earlier = parent.tokens() if parent and not prompt.standalone else []
         ids = np.frombuffer(b"".join([*earlier, new_ids]), "<i4")
@@ -67,7 +68,7 @@ class Turns:
         generation = Generation(
             session.id, ids, structs.replace(sampling, max_tokens=max_tokens), frozenset()
         )
-        answers = await self._sample_all(call, request, prompt, self._steer(generation, request, limits))
+        answers = await self._sample_all(call, request, prompt, steer(self._template, generation, request, limits))
 
         turns = [
             Turn(
@@ -112,7 +113,7 @@ class Turns:
         prompt_tokens = nodes[0].length - nodes[0].turn.sampled_count
         call.emit(Reply(choices, prompt_tokens, sum(node.turn.sampled_count for node in nodes)))
 
-    async def _prompt(self, request: ChatRequest, match: Match) -> Prompt:
+    async def prompt(self, request: ChatRequest, match: Match) -> Prompt:
         appending = self._history == "append"
         build = self._template.append if appending else self._template.follow
         parent = match.parent.turn if match.parent else None
@@ -122,32 +123,6 @@ class Turns:
         if sum(len(message.content) for message in rendered) > _OFF_LOOP_CHARACTERS:
             return await asyncio.to_thread(build, request, parent, match.start)
         return build(request, parent, match.start)
-
-    def _steer(self, generation: Generation, request: ChatRequest, limits: Limits) -> Generation:
-        """Add what ends the turn, and what `tool_choice` and `parallel_tool_calls` ask of sampling."""
-        grammar, added = self._template.grammar, self._template.vocabulary.added
-        sampling, stop_ids, choice, escape = generation.sampling, grammar.stop_ids, request.tool_choice, None
-        if (calls := grammar.calls) and request.setup.tools:
-            if choice.mode == "none" and calls.opener in added:
-                bias = (sampling.logit_bias or {}) | {added[calls.opener]: -100.0}
-                sampling = structs.replace(sampling, logit_bias=bias)
-            elif choice.mode == "required":
-                sampling = structs.replace(sampling, json_schema=None)
-            elif choice.mode == "auto" and sampling.json_schema:
-                escape = calls.opener
-            single = choice.mode != "none" and (choice.name or not choice.parallel)
-            if single and calls.closer in added:
-                stop_ids |= {added[calls.closer]}
-            elif single:
-                sampling = structs.replace(sampling, stop=(*(sampling.stop or ()), calls.closer))
-        return structs.replace(
-            generation,
-            sampling=sampling,
-            stop_ids=stop_ids,
-            stream=request.stream or bool(sampling.stop and not limits.stop_strings),
-            alternatives=request.logprobs or 0,
-            schema_escape=escape,
-        )
 
     async def _sample_all(
         self, call: Call, request: ChatRequest, prompt: Prompt, generation: Generation
