@@ -45,6 +45,7 @@ class Learner(Protocol):
 async def train(plan: Plan, learner: Learner, backend: str) -> None:
     async with AsyncExitStack() as stack:
         run = stack.enter_context(closing(Run(plan, backend)))
+        run.claim_output()
         checkpoint, first = run.latest_checkpoint()
         await learner.begin(checkpoint, first)
         every_task = replace(plan.tasks, tasks=plan.tasks.tasks + plan.val_tasks.tasks)
@@ -64,7 +65,7 @@ async def train(plan: Plan, learner: Learner, backend: str) -> None:
                 with run.new_checkpoint(done) as folder:
                     await learner.save(folder)
 
-        reporter.say(f"Trained model: {await learner.export(plan.output or run.folder / 'model')}")
+        reporter.say(f"Trained model: {await learner.export(run.output)}")
         run.ledger.write(Done())
 
 

@@ -27,6 +27,12 @@ _SHOWN = {
 }
 
 
+def gap_metrics(differences: list[float]) -> Metrics:
+    """From the trainer's logprob minus the sampler's, at each trained token."""
+    gaps = [abs(difference) for difference in differences]
+    return {"logprob_gap": sum(gaps) / len(gaps), "logprob_gap_max": max(gaps)}
+
+
 class Reporter:
     def __init__(self, plan: Plan, run: Run, first_step: int) -> None:
         self._console = Console(highlight=False, markup=False, soft_wrap=True)

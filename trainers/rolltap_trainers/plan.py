@@ -7,44 +7,46 @@ from typing import Protocol
 from rolltap.tasks.task import TaskSet
 from rolltap_trainers.bridge import RolloutConfig
 
+DEFAULT_LORA_RANK = 16
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """A field is named after its flag."""
+    """A field is named after its flag, which has its default and its meaning."""
 
     model: str
     tasks: TaskSet
-    # Held out from `tasks`. It may be empty.
     val_tasks: TaskSet
     rollouts: RolloutConfig
-    run_id: str | None = None
-    output: Path | None = None
-    dry_run: bool = False
-    seed: int = 0
-    steps: int = 100
-    groups: int = 8
-    group_size: int = 8
-    temperature: float = 1.0
-    max_tokens: int = 1024
-    # None leaves it to the backend.
-    learning_rate: float | None = None
-    # 0 trains the full weights.
-    lora_rank: int | None = None
-    estimator: str = "grpo"
-    by_label: bool = False
-    keep_uniform: bool = False
-    clip: float = 0.2
-    kl: float = 0.0
-    max_length: int | None = None
-    micro_batch_tokens: int = 4096
-    gradient_checkpointing: bool = False
-    val_every: int = 10
-    val_temperature: float = 0.0
-    save_every: int = 10
-    tensorboard: bool = False
-    wandb_project: str | None = None
-    tinker_url: str | None = None
-    gpus: int = 1
+    run_id: str | None
+    output: Path | None
+    dry_run: bool
+    seed: int
+    gpus: int
+    tinker_url: str | None
+    steps: int
+    groups: int
+    group_size: int
+    temperature: float
+    max_tokens: int
+    learning_rate: float | None
+    lora_rank: int | None
+    estimator: str
+    by_label: bool
+    keep_uniform: bool
+    clip: float
+    kl: float
+    max_length: int | None
+    micro_batch_tokens: int
+    gradient_checkpointing: bool
+    val_every: int
+    val_temperature: float
+    save_every: int
+    tensorboard: bool
+    wandb_project: str | None
+
+    def rate(self, *, lora: bool) -> float:
+        return self.learning_rate or (1e-4 if lora else 1e-6)
 
 
 class Backend(Protocol):

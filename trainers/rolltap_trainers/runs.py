@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from rolltap.errors import SetupError
 from rolltap.rollouts.ledger import Ledger, fingerprint, interrupted_run, new_run_id
 from rolltap_trainers.plan import Plan
 
@@ -30,10 +31,20 @@ class Run:
         self.name = plan.run_id or interrupted_run(store, digest) or new_run_id("train")
         self.ledger = Ledger(store, self.name, digest)
         self.folder = self.ledger.path.parent
+        self.output = plan.output or self.folder / "model"
         # A resumed run samples some steps again, and their groups must not mix with the first ones.
         with (self.folder / "starts").open("a") as starts:
             starts.write(".")
             self.start_id = self.name if starts.tell() == 1 else f"{self.name}.{starts.tell()}"
+
+    def claim_output(self) -> None:
+        """Find out now, and not after the training, if the result has no place to go."""
+        try:
+            self.output.mkdir(parents=True, exist_ok=True)
+            if not self._checkpoints() and any(self.output.iterdir()):
+                raise SetupError(f"{self.output} is not empty. Choose another --output.")
+        except OSError as error:
+            raise SetupError(f"Cannot write to {self.output}: {error}. Choose another --output.") from None
 
     def latest_checkpoint(self) -> tuple[Path | None, int]:
         """The last whole checkpoint, and how many steps it holds."""

@@ -7,19 +7,21 @@ from typing import Annotated, Any
 
 import typer
 
-from rolltap.cli import benchmarks, demo, eval, init, runtime, serve
+from rolltap.cli import benchmarks, demo, eval, export, init, runtime, serve, train
 from rolltap.cli.project import project_defaults
 from rolltap.errors import RolltapError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve.serve)
 app.command("eval")(eval.evaluate)
+app.command()(train.train)
+app.command()(export.export)
 app.command()(benchmarks.benchmarks)
 app.command()(init.init)
 app.command()(runtime.runtime)
 app.command()(demo.demo)
 
-_READ_PROJECT_FILE = ("eval",)
+_READ_PROJECT_FILE = ("eval", "train")
 
 
 def _show_version(wanted: bool) -> None:

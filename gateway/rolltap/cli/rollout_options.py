@@ -75,3 +75,9 @@ def typed(context: typer.Context, name: str) -> bool:
     """Whether a parameter was given on the command line."""
     source = context.get_parameter_source(name)
     return source is not None and source.name == "COMMANDLINE"
+
+
+def given(context: typer.Context, name: str) -> bool:
+    """Whether a parameter was given at all: as a flag, as a variable, or in the project's file."""
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"

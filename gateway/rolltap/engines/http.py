@@ -1,16 +1,48 @@
 """The HTTP connection to an engine. It uses aiohttp, which costs a fraction of httpx's CPU a request."""
 
+import asyncio
+import re
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
 
 import aiohttp
+import msgspec
 import orjson
 from yarl import URL
 
-from rolltap.errors import EngineUnavailable, SetupError
+from rolltap.engines.base import Generation
+from rolltap.errors import (
+    ContextOverflow,
+    EngineError,
+    EngineUnavailable,
+    InvalidRequest,
+    RolltapError,
+    SetupError,
+)
+
+T = TypeVar("T")
 
 _CONNECT_SECONDS = 10
 _BRIEF = aiohttp.ClientTimeout(total=10)
+_CONTEXT_LIMIT = re.compile(r"maximum (?:context|allowed|model) length\D*(\d+)")
+
+
+class Failure(msgspec.Struct):
+    message: str = ""
+    code: int | str | None = None
+
+
+class _Failed(msgspec.Struct):
+    error: Failure
+
+
+class _Model(msgspec.Struct):
+    max_model_len: int | None = None
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
 
 
 class Connection:
@@ -24,6 +56,7 @@ class Connection:
         self.name = f"{kind} at {address.with_user(None)}"
         self._url = url.rstrip("/").removesuffix("/v1")
         self._session: aiohttp.ClientSession | None = None
+        self._notices: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
     async def request(
@@ -54,9 +87,50 @@ class Connection:
                 f"Cannot reach {self.name}: {reason}. Check that it is running."
             ) from None
 
+    async def get(self, path: str, kind: type[T]) -> T | None:
+        """None if the server has no such route."""
+        async with self.request(path, brief=True) as response:
+            if response.status >= 500:
+                raise EngineUnavailable(f"{self.name} is not ready: {path} answered {response.status}.")
+            with suppress(msgspec.DecodeError):
+                return msgspec.json.decode(await response.read(), type=kind) if response.ok else None
+        return None
+
+    async def listed_window(self) -> int | None:
+        models = await self.get("/v1/models", _Models)
+        return models.data[0].max_model_len if models and models.data else None
+
+    def notify(self, path: str, body: object) -> None:
+        """POST in the background, whatever comes of it."""
+
+        async def post() -> None:
+            with suppress(EngineUnavailable):
+                async with self.request(path, body, brief=True) as response:
+                    await response.read()
+
+        task = asyncio.create_task(post())
+        self._notices.add(task)
+        task.add_done_callback(self._notices.discard)
+
+    def refusal(self, status: int | str | None, message: str, generation: Generation) -> RolltapError:
+        if status == 400 and (limit := _CONTEXT_LIMIT.search(message)):
+            return ContextOverflow(len(generation.prompt), int(limit[1]))
+        if status == 400 and generation.sampling.json_schema:
+            return InvalidRequest(f"The engine refused the schema: {message}", param="response_format")
+        kind = EngineUnavailable if status in (429, 502, 503, 504) else EngineError
+        return kind(f"{self.name} answered {status}: {message}")
+
     async def aclose(self) -> None:
+        await asyncio.gather(*self._notices)
         if self._session is not None:
             await self._session.close()
+
+
+async def error_message(response: aiohttp.ClientResponse) -> str:
+    body = await response.read()
+    with suppress(msgspec.DecodeError):
+        return msgspec.json.decode(body, type=_Failed).error.message
+    return body[:500].decode(errors="replace")
 
 
 async def server_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:

@@ -1,25 +1,21 @@
 """SGLang's `/generate`."""
 
-import asyncio
-import re
 import secrets
 from collections.abc import AsyncGenerator
-from contextlib import suppress
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
 
 from rolltap.engines.base import Chunk, EngineInfo, Generation
-from rolltap.engines.http import Connection, server_events
-from rolltap.errors import ContextOverflow, EngineError, EngineUnavailable, InvalidRequest, RolltapError
+from rolltap.engines.http import Connection, Failure, error_message, server_events
+from rolltap.engines.parameters import sampling_parameters
+from rolltap.errors import EngineError
 from rolltap.sampling import Alternatives, VersionSpan
 
 T = TypeVar("T")
 _Logprob = tuple[float, int, Any]
 _EMPTY = Raw(b"[]")
-_CONTEXT_LIMIT = re.compile(r"(?:maximum context length|maximum allowed length)\D*(\d+)")
-_NEUTRAL = {"top_k": -1, "min_p": 0, "frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
 
 
 class _Finish(Struct):
@@ -38,15 +34,10 @@ class _Meta(Struct):
     weight_versions: list[VersionSpan] | None = None
 
 
-class _Failure(Struct):
-    message: str = ""
-    code: int | str | None = None
-
-
 class _Output(Struct):
     output_ids: Raw = _EMPTY
     meta_info: _Meta | None = None
-    error: _Failure | None = None
+    error: Failure | None = None
 
 
 class _ServerInfo(Struct):
@@ -54,14 +45,6 @@ class _ServerInfo(Struct):
     max_req_len: int | None = None
     max_req_input_len: int | None = None
     weight_version: str | int | None = None
-
-
-class _Model(Struct):
-    max_model_len: int | None = None
-
-
-class _Models(Struct):
-    data: list[_Model]
 
 
 _decode_output = msgspec.json.Decoder(_Output).decode
@@ -122,18 +105,16 @@ class SGLang:
         self._connection = Connection("SGLang", url)
         self.name = self._connection.name
         self._version: str | None = None
-        self._aborts: set[asyncio.Task[None]] = set()
 
     async def describe(self) -> EngineInfo:
         # A router may serve only some of these, and older releases only the alias.
-        info = await self._get("/server_info", _ServerInfo) or await self._get(
+        info = await self._connection.get("/server_info", _ServerInfo) or await self._connection.get(
             "/get_server_info", _ServerInfo
         )
         info = info or _ServerInfo()
         self._note_version(info.weight_version)
         window = min(filter(None, (info.max_req_len, info.context_length)), default=None)
-        if window is None and (models := await self._get("/v1/models", _Models)) and models.data:
-            window = models.data[0].max_model_len
+        window = window or await self._connection.listed_window()
         return EngineInfo(window, "temperature", info.max_req_input_len, stop_strings=True)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
@@ -144,7 +125,7 @@ class SGLang:
             async with self._connection.request("/generate", _body(generation, rid), headers) as response:
                 if response.status != 200:
                     running = False
-                    raise self._refusal(response.status, _message(await response.read()), generation)
+                    raise self._connection.refusal(response.status, await error_message(response), generation)
                 if generation.stream:
                     async for event in server_events(response):
                         chunk = self._chunk(event, generation, reader, version)
@@ -155,12 +136,9 @@ class SGLang:
             yield self._chunk(data, generation, reader, version)
         finally:
             if running:
-                task = asyncio.create_task(self._abort(rid))
-                self._aborts.add(task)
-                task.add_done_callback(self._aborts.discard)
+                self._connection.notify("/abort_request", {"rid": rid})
 
     async def aclose(self) -> None:
-        await asyncio.gather(*self._aborts)
         await self._connection.aclose()
 
     def _chunk(
@@ -169,12 +147,12 @@ class SGLang:
         try:
             output = _decode_output(data)
             if output.error is not None:
-                raise self._refusal(output.error.code, output.error.message, generation)
+                raise self._connection.refusal(output.error.code, output.error.message, generation)
             if (meta := output.meta_info) is None:
                 raise ValueError("it has no `meta_info`")
             finish = meta.finish_reason
             if finish and finish.type == "abort" and finish.status_code:
-                raise self._refusal(finish.status_code, finish.message or "", generation)
+                raise self._connection.refusal(finish.status_code, finish.message or "", generation)
             ids, logprobs, alternatives = reader.read(output, meta)
         except (msgspec.DecodeError, ValueError) as error:
             raise EngineError(f"The reply of {self.name} was not recorded: {error}.") from None
@@ -189,51 +167,12 @@ class SGLang:
         self._version = None if version is None else str(version)
         return self._version
 
-    def _refusal(self, status: int | str | None, message: str, generation: Generation) -> RolltapError:
-        if status == 400 and (limit := _CONTEXT_LIMIT.search(message)):
-            return ContextOverflow(len(generation.prompt), int(limit[1]))
-        if status == 400 and generation.sampling.json_schema:
-            return InvalidRequest(f"The engine refused the schema: {message}", param="response_format")
-        kind = EngineUnavailable if status in (429, 502, 503, 504) else EngineError
-        return kind(f"{self.name} answered {status}: {message}")
-
-    async def _get(self, path: str, kind: type[T]) -> T | None:
-        async with self._connection.request(path, brief=True) as response:
-            if response.status >= 500:
-                raise EngineUnavailable(f"{self.name} is not ready: {path} answered {response.status}.")
-            with suppress(msgspec.DecodeError):
-                return msgspec.json.decode(await response.read(), type=kind) if response.ok else None
-        return None
-
-    async def _abort(self, rid: str) -> None:
-        with suppress(EngineUnavailable):
-            async with self._connection.request("/abort_request", {"rid": rid}, brief=True) as response:
-                await response.read()
-
-
-def _message(body: bytes) -> str:
-    with suppress(msgspec.DecodeError):
-        if error := _decode_output(body).error:
-            return error.message
-    return body[:500].decode(errors="replace")
-
 
 def _body(generation: Generation, rid: str) -> dict[str, object]:
-    # Every neutral value is spelled out, so that the server's own defaults cannot change what is recorded.
-    params: dict[str, Any] = _NEUTRAL | generation.sampling.given()
+    params = sampling_parameters(generation)
     params["max_new_tokens"] = params.pop("max_tokens")
-    params["top_k"] = params["top_k"] or -1
-    params["stop_token_ids"] = sorted(generation.stop_ids)
     if "seed" in params:
         params["sampling_seed"] = params.pop("seed")
-    if "logit_bias" in params:
-        params["logit_bias"] = {str(token_id): bias for token_id, bias in params["logit_bias"].items()}
-    if generation.schema_escape:
-        answer = {"type": "json_schema", "json_schema": msgspec.json.decode(params.pop("json_schema"))}
-        opener = {"type": "const_string", "value": generation.schema_escape}
-        call = {"type": "sequence", "elements": [opener, {"type": "any_text"}]}
-        tag = {"type": "structural_tag", "format": {"type": "or", "elements": [answer, call]}}
-        params["structural_tag"] = msgspec.json.encode(tag).decode()
     return {
         "rid": rid,
         "input_ids": generation.prompt,

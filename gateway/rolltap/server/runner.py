@@ -13,7 +13,7 @@ import uvicorn
 import uvloop
 
 from rolltap.engines.base import Engine
-from rolltap.engines.sglang import SGLang
+from rolltap.engines.remote import remote_engine
 from rolltap.errors import SetupError, missing_extra
 from rolltap.server.app import create_app
 from rolltap.service.service import Service
@@ -29,7 +29,7 @@ class Server(uvicorn.Server):
         with ExitStack() as on_failure:
             # The port is taken first, so that a clash shows before a model is loaded.
             self._socket = on_failure.enter_context(_bind(settings))
-            remote = SGLang(engine) if isinstance(engine, str) else engine
+            remote = remote_engine(settings.engine_type, engine) if isinstance(engine, str) else engine
             template = load_template(settings.model, settings.chat_template, settings.tool_format)
             if remote is not None:
                 # Beside a model in this process, encoding is too small a part of a turn to matter.

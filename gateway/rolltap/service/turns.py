@@ -68,7 +68,9 @@ class Turns:
         generation = Generation(
             session.id, ids, structs.replace(sampling, max_tokens=max_tokens), frozenset()
         )
-        answers = await self._sample_all(call, request, prompt, steer(self._template, generation, request, limits))
+        answers = await self._sample_all(
+            call, request, prompt, steer(self._template, generation, request, limits)
+        )
 
         turns = [
             Turn(

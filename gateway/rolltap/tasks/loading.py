@@ -16,6 +16,12 @@ from rolltap.tasks.files import SUFFIXES, read_rows
 from rolltap.tasks.graders import fitting_grader
 from rolltap.tasks.task import Task, TaskSet
 
+_NAMES = {fields.fold(name): name for name in BENCHMARKS}
+
+
+def is_benchmark(source: str) -> bool:
+    return fields.fold(source) in _NAMES
+
 
 def load_tasks(source: str, *, split: str | None = None, limit: int | None = None, seed: int = 0) -> TaskSet:
     """The first `limit` tasks. `seed` picks generated tasks, and the order of options that need shuffling."""
@@ -24,11 +30,10 @@ def load_tasks(source: str, *, split: str | None = None, limit: int | None = Non
     if seed < 0:
         raise SetupError(f"The seed must be 0 or more, not {seed}.")
     path = Path(source).expanduser()
-    names = {fields.fold(name): name for name in BENCHMARKS}
-    if fields.fold(source) in names:
+    if is_benchmark(source):
         if split not in (None, "test", "train"):
             raise SetupError(f"{source} has no split {split!r}. A benchmark's splits are test and train.")
-        return BENCHMARKS[names[fields.fold(source)]].load(split or "test", limit, seed)
+        return BENCHMARKS[_NAMES[fields.fold(source)]].load(split or "test", limit, seed)
     if path.is_dir():
         raise SetupError(f"{source} is a folder. Name one task file in it.")
     if path.exists() or path.suffix.lower() in SUFFIXES:

@@ -4,8 +4,9 @@ import asyncio
 import logging
 import queue
 import threading
-from collections.abc import AsyncGenerator
-from typing import Any, Literal
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -20,6 +21,8 @@ from rolltap.sampling import Alternatives, VersionSpan
 logger = logging.getLogger("rolltap")
 
 MAX_BATCH = 64
+
+T = TypeVar("T")
 
 
 class _Sequence:
@@ -66,6 +69,25 @@ class _Sequence:
         self.done = True
 
 
+class _Update(NamedTuple):
+    change: Callable[[], Any]
+    version: str
+    result: Future[Any]
+
+
+def load_model(name: str, *, float32: bool = False) -> Any:
+    """On CUDA in its saved precision if there is a GPU, else on the CPU in float32."""
+    cuda = torch.cuda.is_available()
+    try:
+        model = AutoModelForCausalLM.from_pretrained(
+            name, dtype="auto" if cuda and not float32 else torch.float32, trust_remote_code=False
+        )
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise SetupError(f"Cannot load the weights of {name!r}. ({reason})") from None
+    return model.to("cuda" if cuda else "cpu")
+
+
 class EmbeddedEngine:
     name = "the embedded engine"
 
@@ -74,7 +96,7 @@ class EmbeddedEngine:
         self._config = model.config.get_text_config()
         self._grammars = Grammars(tokenizer, self._config.vocab_size)
         self._version = "0"
-        self._inbox: queue.SimpleQueue[_Sequence | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[_Sequence | _Update | None] = queue.SimpleQueue()
         self._batch = new_batch(model)
         self._running: list[_Sequence] = []
         self._thread = threading.Thread(target=self._work, name="rolltap-engine", daemon=True)
@@ -82,19 +104,17 @@ class EmbeddedEngine:
 
     @classmethod
     def load(cls, name: str) -> "EmbeddedEngine":
-        cuda = torch.cuda.is_available()
         try:
-            model = AutoModelForCausalLM.from_pretrained(
-                name, dtype="auto" if cuda else torch.float32, trust_remote_code=False
-            )
-        except (OSError, ValueError) as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise SetupError(
-                f"Cannot load the weights of {name!r}. To sample from a server, pass --engine URL. ({reason})"
-            ) from None
-        return cls(
-            model.to("cuda" if cuda else "cpu"), AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        )
+            model = load_model(name)
+        except SetupError as error:
+            raise SetupError(f"{error} To sample from a server, pass --engine URL.") from None
+        return cls(model, AutoTokenizer.from_pretrained(name, trust_remote_code=False))
+
+    async def update(self, change: Callable[[], T], version: str) -> T:
+        """Let `change` alter the model between two steps. It aborts running generations, as SGLang does."""
+        result: Future[T] = Future()
+        self._inbox.put(_Update(change, version, result))
+        return await asyncio.wrap_future(result)
 
     async def describe(self) -> EngineInfo:
         return EngineInfo(getattr(self._config, "max_position_embeddings", None), "temperature")
@@ -122,15 +142,33 @@ class EmbeddedEngine:
         while True:
             try:
                 while len(self._running) < MAX_BATCH and not (self._running and self._inbox.empty()):
-                    if (sequence := self._inbox.get()) is None:
-                        return
-                    self._admit(sequence)
+                    match self._inbox.get():
+                        case None:
+                            return
+                        case _Update() as update:
+                            self._update(update)
+                        case _Sequence() as sequence:
+                            self._admit(sequence)
                 self._step()
             except Exception as error:  # The thread's boundary: the requests fail, and the engine lives on.
                 logger.exception("The embedded engine failed")
                 for sequence in self._running:
                     sequence.fail(EngineError(f"The embedded engine failed: {error}"))
                 self._running, self._batch = [], new_batch(self._model)
+
+    def _update(self, update: _Update) -> None:
+        if not update.result.set_running_or_notify_cancel():
+            return
+        for sequence in self._running:
+            if not sequence.done:
+                sequence.send("abort", self._version)
+        # What is cached was computed by the old weights.
+        self._running, self._batch, self._version = [], new_batch(self._model), update.version
+        try:
+            with torch.inference_mode(False):
+                update.result.set_result(update.change())
+        except Exception as error:  # noqa: BLE001 - the thread's boundary: the caller gets it.
+            update.result.set_exception(error)
 
     def _admit(self, sequence: _Sequence) -> None:
         if sequence.done:

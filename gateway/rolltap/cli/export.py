@@ -1,0 +1,59 @@
+"""`rolltap export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rolltap.errors import SetupError
+
+
+def export(
+    store: Annotated[Path, typer.Argument(help="The store's folder.")],
+    output: Annotated[Path, typer.Argument(help="NAME.parquet for whole rows, or NAME.jsonl for chats.")],
+    run_id: Annotated[list[str] | None, typer.Option(help="Only this run. Repeat it for more.")] = None,
+    split: Annotated[list[str] | None, typer.Option(help="Only this split. Chats default to train.")] = None,
+    label: Annotated[list[str] | None, typer.Option(help="Only this label. Chats default to main.")] = None,
+    min_reward: Annotated[float | None, typer.Option(help="Only rows with at least this reward.")] = None,
+    best: Annotated[int | None, typer.Option(help="Only each group's best so many rollouts.", min=1)] = None,
+    distinct: Annotated[
+        bool | None,
+        typer.Option("--distinct/--keep-duplicates", help="Each conversation once: the default for chats."),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write a store's rows as Parquet, or its best conversations as JSON Lines to fine-tune on."""
+    from rolltap.sessions.records import MAIN_LABEL
+    from rolltap.store.export import Picker, write_chats, write_parquet
+    from rolltap.store.reader import read
+
+    if output.suffix.lower() not in (".parquet", ".jsonl"):
+        raise SetupError(f"The name of {output} says no format. End it in .parquet or .jsonl.")
+    if output.exists() and not overwrite:
+        raise SetupError(f"{output} exists. Choose another name, or pass --overwrite.")
+    chats = output.suffix.lower() == ".jsonl"
+
+    picker = Picker(read(store, run_id=run_id))
+    if split or chats:
+        picker.in_splits(split or ["train"])
+    if label or chats:
+        picker.with_labels(label or [MAIN_LABEL])
+    if chats:
+        picker.finished()
+    if min_reward is not None:
+        picker.at_least(min_reward)
+    if best is not None:
+        picker.best_of_groups(best)
+    if chats if distinct is None else distinct:
+        picker.distinct()
+
+    left_out = ", ".join(f"{count} {reason}" for reason, count in picker.left_out.items())
+    if not picker.table.num_rows:
+        raise SetupError(f"{store} has no finished rollouts{' in that run' if run_id else ''}.")
+    if not picker.indices:
+        splits = ", ".join(sorted({name or "train" for name in picker.table["split"].unique().to_pylist()}))
+        raise SetupError(f"No row is left: {left_out}. Widen the filters; for --split, there is {splits}.")
+    (write_chats if chats else write_parquet)(picker, output)
+    print(f"Wrote {len(picker.indices)} of {picker.table.num_rows} rows to {output}.")
+    if left_out:
+        print(f"Left out: {left_out}.")

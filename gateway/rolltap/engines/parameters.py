@@ -1,0 +1,25 @@
+"""The sampling parameters that SGLang and vLLM name alike."""
+
+from typing import Any
+
+import msgspec
+
+from rolltap.engines.base import Generation
+
+_NEUTRAL = {"top_k": -1, "min_p": 0, "frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
+
+
+def sampling_parameters(generation: Generation) -> dict[str, Any]:
+    # Every neutral value is spelled out, so that the server's own defaults cannot change what is recorded.
+    params: dict[str, Any] = _NEUTRAL | generation.sampling.given()
+    params["top_k"] = params["top_k"] or -1
+    params["stop_token_ids"] = sorted(generation.stop_ids)
+    if "logit_bias" in params:
+        params["logit_bias"] = {str(token_id): bias for token_id, bias in params["logit_bias"].items()}
+    if generation.schema_escape:
+        answer = {"type": "json_schema", "json_schema": msgspec.json.decode(params.pop("json_schema"))}
+        opener = {"type": "const_string", "value": generation.schema_escape}
+        call = {"type": "sequence", "elements": [opener, {"type": "any_text"}]}
+        tag = {"type": "structural_tag", "format": {"type": "or", "elements": [answer, call]}}
+        params["structural_tag"] = msgspec.json.encode(tag).decode()
+    return params

@@ -1,0 +1,123 @@
+"""Rows as Parquet, or as chats to fine-tune on, picked by rejection sampling."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from rolltap.chat import Json
+from rolltap.errors import SetupError
+
+_BATCH_ROWS = 1024
+
+
+class Picker:
+    """Narrows a table down, and counts the rows that each rule leaves out."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.table = table
+        self.left_out: Counter[str] = Counter()
+        columns = ["session_id", "group_id", "run_id", "split", "label", "status", "reward", "turns"]
+        self._rows = [row | {"index": at} for at, row in enumerate(table.select(columns).to_pylist())]
+
+    @property
+    def indices(self) -> list[int]:
+        return [row["index"] for row in self._rows]
+
+    def in_splits(self, splits: Collection[str]) -> None:
+        self._keep("of another split", [(row["split"] or "train") in splits for row in self._rows])
+
+    def with_labels(self, labels: Collection[str]) -> None:
+        self._keep("of another label", [row["label"] in labels for row in self._rows])
+
+    def finished(self) -> None:
+        """Keep what is worth imitating: a completed rollout's conversations that end in a whole reply."""
+        self._keep("not completed", [row["status"] == "completed" for row in self._rows])
+        ends = [row["turns"][-1]["finish_reason"] if row["turns"] else None for row in self._rows]
+        self._keep("without a whole last reply", [end in ("stop", "tool_calls") for end in ends])
+
+    def at_least(self, reward: float) -> None:
+        self._scored()
+        self._keep("below the minimum reward", [row["reward"] >= reward for row in self._rows])
+
+    def best_of_groups(self, count: int) -> None:
+        """Rollouts compete under each label, with all their rows. The earlier one wins a tie."""
+        self._scored()
+        groups: dict[tuple[object, ...], dict[str, float]] = defaultdict(dict)
+        for row in self._rows:
+            groups[_contest(row)][row["session_id"]] = row["reward"]
+        winners = {key: sorted(own, key=own.__getitem__, reverse=True)[:count] for key, own in groups.items()}
+        self._keep(
+            "not among a group's best", [row["session_id"] in winners[_contest(row)] for row in self._rows]
+        )
+
+    def distinct(self) -> None:
+        first: dict[bytes, int] = {}
+        self._keep("duplicate", [first.setdefault(_digest(self.chat(at)), at) == at for at in self.indices])
+
+    def chat(self, index: int) -> Json:
+        messages, tools = (
+            msgspec.json.decode(self.table[name][index].as_py()) for name in ("messages", "tools")
+        )
+        for message in messages:
+            message.pop("malformed_call", None)
+        return {"messages": messages} | ({"tools": tools} if tools else {})
+
+    def _scored(self) -> None:
+        self._keep(
+            "excluded or expired", [row["status"] not in ("excluded", "expired") for row in self._rows]
+        )
+        self._keep("unscored", [row["reward"] is not None for row in self._rows])
+
+    def _keep(self, reason: str, verdicts: list[bool]) -> None:
+        self.left_out.update(reason for kept in verdicts if not kept)
+        self._rows = [row for row, kept in zip(self._rows, verdicts, strict=True) if kept]
+
+
+def write_parquet(picker: Picker, path: Path) -> None:
+    wanted = pc.is_in(pa.array(range(picker.table.num_rows)), pa.array(picker.indices))
+    with _whole(path) as draft, pq.ParquetWriter(draft, picker.table.schema, compression="zstd") as writer:
+        # A slice at a time, since the table is memory-mapped and may be larger than memory.
+        for start in range(0, len(wanted), _BATCH_ROWS):
+            if rows := picker.table.slice(start, _BATCH_ROWS).filter(wanted.slice(start, _BATCH_ROWS)):
+                writer.write_table(rows)
+
+
+def write_chats(picker: Picker, path: Path) -> None:
+    with _whole(path) as draft, draft.open("wb") as file:
+        file.writelines(msgspec.json.encode(picker.chat(index)) + b"\n" for index in picker.indices)
+
+
+def _contest(row: Json) -> tuple[object, ...]:
+    alone = row["session_id"] if row["group_id"] is None else None
+    return row["run_id"], row["split"] or "train", row["group_id"], alone, row["label"]
+
+
+def _digest(chat: Json) -> bytes:
+    """Call IDs are random, so they do not make two chats different."""
+    for message in chat["messages"]:
+        message.pop("tool_call_id", None)
+        for call in message.get("tool_calls", ()):
+            del call["id"]
+    return hashlib.sha256(msgspec.json.encode(chat, order="sorted")).digest()
+
+
+@contextmanager
+def _whole(path: Path) -> Iterator[Path]:
+    """A file that gets its name only once it is complete."""
+    draft = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield draft
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise SetupError(f"Cannot write {path}: {error}. Choose another place.") from None
