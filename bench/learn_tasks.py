@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from typing import Any
 
 import openai
@@ -23,9 +24,15 @@ def tasks(count: int) -> list[dict[str, Any]]:
     return made
 
 
+def _score(reply: str, wanted: int) -> float:
+    """The share of the reply that its first number makes up, if that is the right one: 1 for it alone."""
+    first = re.search(r"\d+", reply)
+    return len(first[0]) / len(reply.strip()) if first and first[0] == str(wanted) else 0
+
+
 @rolltap.evaluator
-def larger(task: dict[str, Any], result: dict[str, str]) -> bool:
-    return result["answer"].strip() == str(max(task["a"], task["b"]))
+def larger(task: dict[str, Any], result: dict[str, str]) -> float:
+    return _score(result["answer"], max(task["a"], task["b"]))
 
 
 @rolltap.rollout
@@ -34,11 +41,11 @@ async def with_feedback(task: dict[str, Any], config: Any) -> float:
     messages: list[Any] = []
     async with openai.AsyncOpenAI(base_url=config.base_url, api_key=config.api_key) as client:
 
-        async def answers(question: str, wanted: int) -> bool:
+        async def answers(question: str, wanted: int) -> float:
             messages.append({"role": "user", "content": question})
             reply = await client.chat.completions.create(model=config.model_id, messages=messages)
             messages.append(reply.choices[0].message)
-            return (reply.choices[0].message.content or "").strip() == str(wanted)
+            return _score(reply.choices[0].message.content or "", wanted)
 
         so_far = max(task["a"], task["b"])
         first = await answers(task["prompt"], so_far)

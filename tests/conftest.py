@@ -58,3 +58,8 @@ def rig(make_rig):
 @pytest.fixture(params=[False, True], ids=["whole", "streamed"])
 def stream(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return models.tiny_model(tmp_path_factory.mktemp("tiny"))

@@ -17,12 +17,12 @@ mend_skyrl() { sed -i -E '/^from typing import /{s/, TypedDict//;s/$/\nfrom typi
 "${PYTHON:-python3}" -m venv "$dir/venv"
 case $kind in
 verl)
-  install torch==2.13.0 verl==0.9.1 transformers==5.10.4 ray==2.61.0 --editable "${root}[verl]" pytest pytest-asyncio openai
+  install torch==2.13.0 verl==0.9.1 transformers==5.10.4 ray==2.61.0 --editable "${root}[verl]" pytest pytest-asyncio
   install --no-deps --upgrade --target "$dir/skyrl" skyrl==0.3.0 skyrl-gym==0.4.0 loguru==0.8.0 jaxtyping==0.3.11 wadler-lindig==0.1.8
   mend_skyrl "$dir/skyrl/skyrl/tinker/types.py"
   ;;
 tinker)
-  install torch==2.13.0 'skyrl[tinker,jax]==0.3.0' tinker==0.24.1 jax==0.10.2 flax==0.12.8 uv --editable "${root}[tinker]" openai
+  install torch==2.13.0 'skyrl[tinker,jax]==0.3.0' tinker==0.24.1 jax==0.10.2 flax==0.12.8 uv --editable "${root}[tinker]" pytest pytest-asyncio
   mend_skyrl "$dir"/venv/lib/python3*/site-packages/skyrl/tinker/types.py
   ;;
 *) echo "usage: $0 verl|tinker DIR" >&2 && exit 2 ;;

@@ -12,13 +12,11 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"  # tokenizer files only
 GRANITE = "ibm-granite/granite-4.0-350m"
 
-TEMPLATES = Path(distribution("trl").locate_file("trl/chat_templates"))
-
 load_template = cache(loading.load_template)
 
 
 def trl_template(name):
-    return TEMPLATES / f"{name}.jinja"
+    return Path(distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja"))
 
 
 @cache
@@ -54,3 +52,18 @@ def causal_lm(name):
     from transformers import AutoModelForCausalLM
 
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).eval()
+
+
+def tiny_model(folder):
+    """A random two-layer Qwen3 with SmolLM2's tokenizer."""
+    import torch
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 8}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    tokens = {"vocab_size": len(tokenizer(SMOLLM2)), "eos_token_id": 2, "max_position_embeddings": 512}
+    config = Qwen3Config(**sizes, **heads, **tokens, initializer_range=0.3, tie_word_embeddings=True)
+    Qwen3ForCausalLM(config).save_pretrained(folder)
+    tokenizer(SMOLLM2).save_pretrained(folder)
+    return str(folder)

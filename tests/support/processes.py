@@ -14,6 +14,28 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "rollta
 ROLLTAP = [sys.executable, "-m", "rolltap"]
 
 
+def isolated(*command):
+    """The command in a network namespace that has only loopback."""
+    return [
+        "unshare",
+        "--map-root-user",
+        "--net",
+        sys.executable,
+        ROOT / "tests/support/loopback.py",
+        *command,
+    ]
+
+
+def clean_environment(home, **variables):
+    """Nothing of the user's, but for the models that are downloaded already."""
+    quiet = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "TINKER_TELEMETRY": "0", "WANDB_MODE": "disabled"}
+    quiet |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_AUTO_CONNECT": "0", "SLIME_HOST_IP": "127.0.0.1"}
+    own = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "HF_HUB_DIS"))}
+    hub = os.environ.get("HF_HOME", CACHE.parent / "huggingface")
+    paths = {"PATH": os.environ["PATH"], "HOME": home, "HF_HOME": hub, "HF_DATASETS_CACHE": home}
+    return {name: str(value) for name, value in (quiet | own | paths | variables).items()}
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]

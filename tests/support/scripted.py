@@ -1,6 +1,7 @@
 """A scripted engine on SGLang's wire. It keeps a ledger of what it was asked and what it sampled."""
 
 import asyncio
+import base64
 import itertools
 import json
 import random
@@ -9,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 from aiohttp import web
 
 
@@ -97,6 +99,7 @@ class ScriptedEngine:
         app.router.add_post("/generate", self._generate)
         app.router.add_post("/abort_request", self._abort)
         app.router.add_get("/server_info", self._info)
+        app.router.add_get("/workers", self._workers)
         self._runner = web.AppRunner(app, shutdown_timeout=0.05, access_log=None)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", port, backlog=4096).start()
@@ -107,6 +110,10 @@ class ScriptedEngine:
             raise web.HTTPNotFound
         limits = {"max_req_len": self.window, "max_req_input_len": self.window - 6}
         return web.json_response({"context_length": self.window, "weight_version": self.version} | limits)
+
+    async def _workers(self, request):
+        """A router's route."""
+        return web.json_response({"workers": []})
 
     async def _abort(self, request):
         self.aborted.add((await request.json())["rid"])
@@ -203,7 +210,16 @@ class ScriptedEngine:
                 end = position + len(list(run))
                 meta["weight_versions"].append({"version": version, "start": position, "end": end})
                 position = end
+            if entry.request.get("return_routed_experts"):
+                routed = routing([*entry.prompt, *entry.ids], self.ledger.index(entry))
+                wanted = routed[entry.request["routed_experts_start_len"] :]
+                meta["routed_experts"] = base64.b64encode(wanted.tobytes()).decode()
         return {"output_ids": entry.ids[start:], "meta_info": meta}
+
+
+def routing(ids, call):
+    """Two layers of two experts for each token that was read. They name the token, its place and the call."""
+    return np.array([[[token % 251, at], [call, 1]] for at, token in enumerate(ids[:-1])], "<i4")
 
 
 def judge(rows, ledger, *, untrained=()):

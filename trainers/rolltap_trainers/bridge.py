@@ -41,7 +41,7 @@ ON_POLICY: Json = {
 
 
 class RolloutConfig(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """The keys that every shim takes. They mean what `rolltap eval`'s flags do."""
+    """The keys that every shim takes. They mean what `rolltap train`'s flags do."""
 
     agent: str | None = None
     evaluator: str | None = None
@@ -63,6 +63,10 @@ class RolloutConfig(Struct, frozen=True, kw_only=True, omit_defaults=True, forbi
     max_context: int | None = None
     turn_budget: int | None = None
     skip_labels: tuple[str, ...] = ()
+    max_length: Annotated[int, Meta(ge=2)] | None = None
+    run_id: str | None = None
+    # What agents are told that the model is called.
+    model_id: str | None = None
     concurrency: Annotated[int, Meta(ge=1)] = 256
     timeout: Annotated[float, Meta(gt=0)] = 1800
     start_rate: float = Rates.start
@@ -116,6 +120,7 @@ class Bridge:
             access = await GatewayAccess.connect(
                 self.gateway, config.advertise_url, {"turn_budget": config.turn_budget}
             )
+            access.model_id = config.model_id or access.model_id
             check_reachable(agent, access.url)
             self.driver = Driver(
                 agent, access, scoring, concurrency=config.concurrency, timeout=config.timeout, ledger=ledger

@@ -84,7 +84,7 @@ async def _step(
         keep_uniform=plan.keep_uniform,
         skip_labels=plan.rollouts.skip_labels,
         oldest_version=step,
-        max_length=plan.max_length,
+        max_length=plan.rollouts.max_length,
     )
     reporter.counter("learning", None)
     report = summarize_rollouts(rollouts)

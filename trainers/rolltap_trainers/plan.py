@@ -36,7 +36,6 @@ class Plan:
     keep_uniform: bool
     clip: float
     kl: float
-    max_length: int | None
     micro_batch_tokens: int
     gradient_checkpointing: bool
     val_every: int

@@ -1,13 +1,59 @@
 """A launch script and its files, for the trainers that run as programs of their own."""
 
+import json
 import os
+import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
+from rolltap.chat import Json
 from rolltap.errors import SetupError
+from rolltap.rollouts.ledger import run_folder
+from rolltap_trainers.plan import Plan
+from rolltap_trainers.runs import run_fingerprint
 
 SCRIPT = "train.sh"
+DEFAULT_CONTEXT = 16384
+# The flags of `rolltap train` that only its own loop can honour.
+OWN_LOOP_FLAGS = frozenset({"by_label", "keep_uniform", "tinker_url", "admin_key"})
+
+
+def recipe_folder(plan: Plan, backend: str) -> Path:
+    """The same command gets the same folder, where the trainer finds its checkpoints."""
+    name = plan.run_id or f"{backend}-{run_fingerprint(plan, backend)[:12]}"
+    return run_folder(Path(plan.rollouts.store).absolute(), name)
+
+
+def shim_keys(plan: Plan, folder: Path) -> Json:
+    """The shim's configuration. Ray's workers start in other folders, so its paths are absolute."""
+    keys: Json = json.loads(msgspec.json.encode(plan.rollouts))
+    for name in ("agent", "evaluator"):
+        source, _, function = keys.get(name, "").rpartition(":")
+        if source.endswith(".py"):
+            keys[name] = f"{Path(source).absolute()}:{function}"
+    if "chat_template" in keys:
+        keys["chat_template"] = str(Path(keys["chat_template"]).absolute())
+    grader = {"grader": plan.tasks.grader} if plan.tasks.grader else {}
+    return keys | grader | {"store": str(folder.parent.parent), "run_id": folder.name}
+
+
+def model_path(plan: Plan) -> str:
+    return str(Path(plan.model).absolute()) if Path(plan.model).exists() else plan.model
+
+
+def script(preamble: str, command: list[str]) -> str:
+    """The script's own arguments follow the command's, and so outrank them."""
+    # Where an agent given as module:function is found.
+    path = f"export PYTHONPATH={shlex.quote(str(Path.cwd()))}${{PYTHONPATH:+:$PYTHONPATH}}"
+    words = " \\\n    ".join([*command, '"$@"'])
+    return f"#!/usr/bin/env bash\nset -euo pipefail\n{path}\n{preamble}exec {words}\n"
+
+
+def json_lines(records: list[Json]) -> str:
+    return "".join(json.dumps(record) + "\n" for record in records)
 
 
 @dataclass(frozen=True)

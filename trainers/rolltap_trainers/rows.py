@@ -27,6 +27,8 @@ class Row:
     turns: list[Json]
     # Its position in the table that it came from.
     index: int
+    # Shaped (positions, layers * top-k), for every token but the last.
+    experts: NDArray[np.int16] | None = None
     advantage: float = 0.0
     # What each of its trained tokens' losses is multiplied by.
     weight: float = 0.0
@@ -37,8 +39,8 @@ class Row:
 
     @property
     def prompt_length(self) -> int:
-        """Everything before the first trained token."""
-        return int(self.loss_mask.argmax())
+        """Everything before the first trained token. No trainer takes an empty prompt."""
+        return max(int(self.loss_mask.argmax()), 1)
 
     def trained_versions(self) -> list[str | None]:
         spans = (span for span in self.versions if self.loss_mask[span.start : span.end].any())
@@ -51,6 +53,7 @@ class Row:
             token_ids=self.token_ids[:length],
             loss_mask=self.loss_mask[:length],
             logprobs=self.logprobs[:length],
+            experts=None if self.experts is None else self.experts[: length - 1],
         )
 
 
@@ -68,6 +71,8 @@ def rows_of(table: pa.Table) -> list[Row]:
                 f"A row of session {fields['session_id']} is damaged: its arrays do not line up."
             )
         fields["versions"] = [VersionSpan(**span) for span in fields["versions"]]
+        if (routed := table["routed_experts"][index]).is_valid:
+            fields["experts"] = routed.values.to_numpy().reshape(len(ids) - 1, -1)
         rows.append(Row(**fields, token_ids=ids, loss_mask=mask, logprobs=logprobs, index=index))
     return rows
 

@@ -13,21 +13,16 @@ from rolltap_trainers.plan import Plan
 _CHECKPOINTS_KEPT = 2
 
 
+def run_fingerprint(plan: Plan, backend: str) -> str:
+    """Names what decides the weights. The number of steps is left out, so that a run can be extended."""
+    data = (plan.model, plan.rollouts.agent, plan.rollouts.evaluator, plan.seed, plan.groups, plan.group_size)
+    objective = (plan.lora_rank, plan.learning_rate, plan.estimator, plan.temperature, plan.clip, plan.kl)
+    return fingerprint(plan.tasks.tasks, backend, data, objective)
+
+
 class Run:
     def __init__(self, plan: Plan, backend: str) -> None:
-        config, store = plan.rollouts, Path(plan.rollouts.store)
-        # What decides the weights. The number of steps is not part of it, so that a run can be extended.
-        settings = (
-            backend,
-            plan.model,
-            config.agent,
-            config.evaluator,
-            plan.seed,
-            plan.groups,
-            plan.group_size,
-        )
-        objective = (plan.lora_rank, plan.learning_rate, plan.estimator, plan.temperature, plan.clip, plan.kl)
-        digest = fingerprint(plan.tasks.tasks, settings, objective)
+        store, digest = Path(plan.rollouts.store), run_fingerprint(plan, backend)
         self.name = plan.run_id or interrupted_run(store, digest) or new_run_id("train")
         self.ledger = Ledger(store, self.name, digest)
         self.folder = self.ledger.path.parent

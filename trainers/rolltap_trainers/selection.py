@@ -50,7 +50,7 @@ def select(
 
     dropped = Counter(filter(None, map(unfit, rows)))
     voters = [row for row in rows if not unfit(row)]
-    ballots = table.drop_columns(["token_ids", "loss_mask", "logprobs", "messages"]).take(
+    ballots = table.drop_columns(["token_ids", "loss_mask", "logprobs", "messages", "routed_experts"]).take(
         pa.array([row.index for row in voters], pa.int64())
     )
     groups = groups_of(ballots, by_label=by_label)

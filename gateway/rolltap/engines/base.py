@@ -30,6 +30,8 @@ class Generation(Struct, frozen=True):
     alternatives: int = 0
     # With a JSON schema: the reply may instead begin with this text and go on freely, to call a tool.
     schema_escape: str | None = None
+    # Asks for the experts that each position was routed to, from this one on.
+    experts_from: int | None = None
 
 
 class Chunk(Struct, frozen=True):
@@ -42,6 +44,8 @@ class Chunk(Struct, frozen=True):
     finish: Literal["stop", "length", "abort"] | None = None
     # Over all the tokens of this generation so far. Empty if unknown.
     versions: list[VersionSpan] = []
+    # On the last chunk: flat, from `experts_from` up to the last token, which the model has not read.
+    experts: NDArray[np.int16] | None = None
 
 
 class Engine(Protocol):

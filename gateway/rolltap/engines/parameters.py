@@ -1,4 +1,4 @@
-"""The sampling parameters that SGLang and vLLM name alike."""
+"""The sampling parameters under the names that SGLang and vLLM give them."""
 
 from typing import Any
 
@@ -9,11 +9,30 @@ from rolltap.engines.base import Generation
 _NEUTRAL = {"top_k": -1, "min_p": 0, "frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
 
 
-def sampling_parameters(generation: Generation) -> dict[str, Any]:
+def sglang_parameters(generation: Generation) -> dict[str, Any]:
+    params = _shared(generation)
+    params["max_new_tokens"] = params.pop("max_tokens")
+    if "seed" in params:
+        params["sampling_seed"] = params.pop("seed")
+    return params
+
+
+def vllm_parameters(generation: Generation) -> dict[str, Any]:
+    params = _shared(generation)
+    if "json_schema" in params:
+        params["structured_outputs"] = {"json": params.pop("json_schema")}
+    elif "structural_tag" in params:
+        params["structured_outputs"] = {"structural_tag": params.pop("structural_tag")}
+    return params
+
+
+def _shared(generation: Generation) -> dict[str, Any]:
     # Every neutral value is spelled out, so that the server's own defaults cannot change what is recorded.
     params: dict[str, Any] = _NEUTRAL | generation.sampling.given()
     params["top_k"] = params["top_k"] or -1
     params["stop_token_ids"] = sorted(generation.stop_ids)
+    if "stop" in params:
+        params["stop"] = list(params["stop"])
     if "logit_bias" in params:
         params["logit_bias"] = {str(token_id): bias for token_id, bias in params["logit_bias"].items()}
     if generation.schema_escape:

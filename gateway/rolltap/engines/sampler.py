@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from msgspec import structs
+from numpy.typing import NDArray
 
 from rolltap.engines.base import Chunk, Engine, Generation
 from rolltap.errors import ContextOverflow, EngineError, EngineUnavailable
@@ -44,6 +45,12 @@ class Sample:
     alternatives: list[Alternatives] = field(default_factory=list)
     versions: list[VersionSpan] = field(default_factory=list)
     truncated: bool = False
+    # Parts shaped (positions, layers * top-k), from the first generation's `experts_from` on.
+    experts: list[NDArray[np.int16]] = field(default_factory=list)
+
+    @property
+    def routed_positions(self) -> int:
+        return sum(map(len, self.experts))
 
     def attribute(self, start: int, spans: list[VersionSpan]) -> None:
         """Give the tokens from `start` on these versions, which count from there. Gaps are unknown."""
@@ -128,6 +135,15 @@ class Sampler:
             self.clock.leave(id(sample))
         if not sample.ids:
             raise EngineError(f"{self.engine.name} finished a generation without sampling a token.")
+        start = generation.experts_from
+        if (
+            start is not None
+            and start + sample.routed_positions != len(generation.prompt) + len(sample.ids) - 1
+        ):
+            raise EngineError(
+                f"{self.engine.name} did not say which experts it routed the tokens to. SGLang needs "
+                "--enable-return-routed-experts, and a mixture-of-experts model."
+            )
         return sample
 
     async def _sample(
@@ -160,6 +176,10 @@ class Sampler:
                 first,
                 prompt=np.concatenate([first.prompt, np.array(sample.ids, np.int32)]),
                 sampling=structs.replace(first.sampling, max_tokens=budget - len(sample.ids)),
+                # What an abort left unreported comes from the next prefill.
+                experts_from=None
+                if first.experts_from is None
+                else first.experts_from + sample.routed_positions,
             )
             await asyncio.sleep(delay)
 
@@ -167,15 +187,15 @@ class Sampler:
         self, generation: Generation, sample: Sample, consume: Consumer, deadline: asyncio.Timeout
     ) -> str | None:
         """Run one generation into `sample`, and return how it finished."""
-        start, versions, finish = len(sample.ids), [], None
+        start, versions, finish, received, complete = len(sample.ids), [], None, 0, False
         try:
             async with aclosing(self.engine.generate(generation)) as chunks:
                 async for chunk in chunks:
-                    self._check(chunk, generation, len(sample.ids) - start)
-                    versions, finish = chunk.versions, chunk.finish
+                    self._check(chunk, generation, received)
+                    versions, finish, received = chunk.versions, chunk.finish, received + len(chunk.ids)
                     # A grammar cannot resume halfway. Nothing has gone out yet, so the reply starts again.
                     restart = finish == "abort" and generation.sampling.json_schema and not generation.stream
-                    if restart or not chunk.ids:
+                    if restart or complete or not chunk.ids:
                         continue
                     if finish != "abort":
                         self.clock.resume()
@@ -184,13 +204,22 @@ class Sampler:
                     sample.ids += chunk.ids[:count]
                     sample.logprobs += chunk.logprobs[:count]
                     sample.alternatives += chunk.alternatives[:count]
-                    if count is not None:
+                    complete = count is not None
+                    # The routing comes only with the last chunk.
+                    if complete and generation.experts_from is None:
                         return "stop"
         finally:
             sample.attribute(start, versions)
         if finish is None:
             raise EngineUnavailable(f"{self.engine.name} ended its stream in the middle of a reply.")
-        return finish
+        if generation.experts_from is not None and chunk.experts is not None and len(sample.ids) > start:
+            before = len(generation.prompt) - 1 - generation.experts_from
+            if len(chunk.experts) % (before + received):
+                raise EngineError(f"{self.engine.name} returned expert routing that does not fit its tokens.")
+            sample.experts.append(
+                chunk.experts.reshape(before + received, -1)[: before + len(sample.ids) - start]
+            )
+        return "stop" if complete else finish
 
     def _check(self, chunk: Chunk, generation: Generation, sampled: int) -> None:
         count = len(chunk.ids)

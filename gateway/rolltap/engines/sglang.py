@@ -1,15 +1,17 @@
 """SGLang's `/generate`."""
 
+import base64
 import secrets
 from collections.abc import AsyncGenerator
 from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
+import numpy as np
 from msgspec import Raw, Struct
 
 from rolltap.engines.base import Chunk, EngineInfo, Generation
 from rolltap.engines.http import Connection, Failure, error_message, server_events
-from rolltap.engines.parameters import sampling_parameters
+from rolltap.engines.parameters import sglang_parameters
 from rolltap.errors import EngineError
 from rolltap.sampling import Alternatives, VersionSpan
 
@@ -32,6 +34,7 @@ class _Meta(Struct):
     output_top_logprobs: Raw = _EMPTY
     weight_version: str | int | None = None
     weight_versions: list[VersionSpan] | None = None
+    routed_experts: str | None = None
 
 
 class _Output(Struct):
@@ -154,6 +157,7 @@ class SGLang:
             if finish and finish.type == "abort" and finish.status_code:
                 raise self._connection.refusal(finish.status_code, finish.message or "", generation)
             ids, logprobs, alternatives = reader.read(output, meta)
+            routed = np.frombuffer(base64.b64decode(meta.routed_experts or ""), "<i4")
         except (msgspec.DecodeError, ValueError) as error:
             raise EngineError(f"The reply of {self.name} was not recorded: {error}.") from None
         version = self._note_version(meta.weight_version)
@@ -161,7 +165,8 @@ class SGLang:
         spans = meta.weight_versions or (
             [VersionSpan(0, reader.count, version)] if version == version_before else []
         )
-        return Chunk(ids, logprobs, alternatives, finish.type if finish else None, spans)
+        experts = routed.astype(np.int16) if len(routed) else None
+        return Chunk(ids, logprobs, alternatives, finish.type if finish else None, spans, experts)
 
     def _note_version(self, version: str | int | None) -> str | None:
         self._version = None if version is None else str(version)
@@ -169,14 +174,12 @@ class SGLang:
 
 
 def _body(generation: Generation, rid: str) -> dict[str, object]:
-    params = sampling_parameters(generation)
-    params["max_new_tokens"] = params.pop("max_tokens")
-    if "seed" in params:
-        params["sampling_seed"] = params.pop("seed")
+    routing = {"return_routed_experts": True, "routed_experts_start_len": generation.experts_from}
     return {
+        **({} if generation.experts_from is None else routing),
         "rid": rid,
         "input_ids": generation.prompt,
-        "sampling_params": params,
+        "sampling_params": sglang_parameters(generation),
         "return_logprob": True,
         "top_logprobs_num": generation.alternatives,
         "stream": generation.stream,

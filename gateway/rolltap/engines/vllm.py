@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from rolltap.engines.base import Chunk, EngineInfo, Generation
 from rolltap.engines.http import Connection, Failure, error_message, server_events
-from rolltap.engines.parameters import sampling_parameters
+from rolltap.engines.parameters import vllm_parameters
 from rolltap.errors import EngineError
 from rolltap.sampling import Alternatives, VersionSpan
 
@@ -147,11 +147,7 @@ def _top(entry: _Logprob, count: int) -> Alternatives:
 
 
 def _body(generation: Generation, route: str) -> dict[str, Any]:
-    params = sampling_parameters(generation) | {"logprobs": generation.alternatives}
-    if "json_schema" in params:
-        params["structured_outputs"] = {"json": params.pop("json_schema")}
-    elif "structural_tag" in params:
-        params["structured_outputs"] = {"structural_tag": params.pop("structural_tag")}
+    params = vllm_parameters(generation) | {"logprobs": generation.alternatives}
     if route == _GENERATE:
         return {"token_ids": generation.prompt, "sampling_params": params}
     return params | {

@@ -26,6 +26,8 @@ _BACKLOG = 4096
 
 class Server(uvicorn.Server):
     def __init__(self, settings: Settings, engine: str | Engine | None) -> None:
+        if settings.routed_experts and (engine is None or settings.engine_type != "sglang"):
+            raise SetupError("Only SGLang reports expert routing. Use it, or leave out --routed-experts.")
         with ExitStack() as on_failure:
             # The port is taken first, so that a clash shows before a model is loaded.
             self._socket = on_failure.enter_context(_bind(settings))

@@ -48,7 +48,7 @@ class Service:
         provenance = Provenance(settings.model, template.vocabulary.digest, template.digest)
         self.store = StoreWriter(Path(settings.store), provenance)
         self.registry = Registry(self.store, settings, self.sampler.clock.now)
-        self._turns = Turns(template, self.sampler, self.registry, settings.history)
+        self._turns = Turns(template, self.sampler, self.registry, settings)
         self._running: dict[tuple[str | None, bytes], list[Call]] = {}
         self._closing = asyncio.Event()
 

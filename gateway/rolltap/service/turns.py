@@ -20,7 +20,7 @@ from rolltap.service.steering import steer
 from rolltap.sessions.matching import Match
 from rolltap.sessions.records import MAIN_LABEL, Recorded, Turn
 from rolltap.sessions.session import Node
-from rolltap.settings import History
+from rolltap.settings import Settings
 from rolltap.templates.template import Prompt, Template
 
 # Beyond this much new text, rendering and encoding would hold up other sessions.
@@ -44,11 +44,11 @@ def _packed(kind: str, values: list[int] | list[float]) -> bytes:
 
 
 class Turns:
-    def __init__(self, template: Template, sampler: Sampler, registry: Registry, history: History) -> None:
+    def __init__(self, template: Template, sampler: Sampler, registry: Registry, settings: Settings) -> None:
         self._template = template
         self._sampler = sampler
         self._registry = registry
-        self._history = history
+        self._settings = settings
 
     async def take(
         self, session: LiveSession, call: Call, request: ChatRequest, match: Match, label: str | None
@@ -68,6 +68,8 @@ class Turns:
         generation = Generation(
             session.id, ids, structs.replace(sampling, max_tokens=max_tokens), frozenset()
         )
+        if self._settings.routed_experts:
+            generation = structs.replace(generation, experts_from=max(len(ids) - len(prompt.ids) - 1, 0))
         answers = await self._sample_all(
             call, request, prompt, steer(self._template, generation, request, limits)
         )
@@ -94,6 +96,7 @@ class Turns:
                 seconds=time.time() - started_at,
                 request=call.request,
                 rendered=prompt.rendered,
+                experts=b"".join(part.astype("<i2").tobytes() for part in answer.sample.experts),
             )
             for choice, answer in enumerate(answers)
         ]
@@ -116,7 +119,7 @@ class Turns:
         call.emit(Reply(choices, prompt_tokens, sum(node.turn.sampled_count for node in nodes)))
 
     async def prompt(self, request: ChatRequest, match: Match) -> Prompt:
-        appending = self._history == "append"
+        appending = self._settings.history == "append"
         build = self._template.append if appending else self._template.follow
         parent = match.parent.turn if match.parent else None
         rendered = request.messages[

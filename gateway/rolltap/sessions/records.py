@@ -104,6 +104,8 @@ class Turn(Struct, frozen=True, omit_defaults=True, kw_only=True):
     # Names the request, so that its retry gets this turn again.
     request: bytes
     rendered: Rendered | None = None
+    # int16, for each position from the parent's last token up to this turn's last, which is not included.
+    experts: bytes = b""
 
     @property
     def sampled_count(self) -> int:

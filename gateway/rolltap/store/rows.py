@@ -70,7 +70,9 @@ def _sequence(branch: Branch) -> Json:
         )
         for span in turn.versions:
             versions.append({"start": start + span.start, "end": start + span.end, "version": span.version})
+    routed = [node.turn.experts for node in branch.nodes]
     return {
+        "routed_experts": np.frombuffer(b"".join(routed), "<i2") if all(routed) else None,
         "token_ids": np.frombuffer(b"".join(last.tokens()), "<i4"),
         "loss_mask": loss_mask,
         "logprobs": logprobs,

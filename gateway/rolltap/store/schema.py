@@ -47,6 +47,7 @@ ROWS = pa.schema(
         ("messages", pa.string()),
         ("tools", pa.string()),
         ("metadata", pa.string()),
+        ("routed_experts", pa.large_list(pa.int16())),
     ]
 )
 

@@ -1,0 +1,60 @@
+"""The shims in their trainers' own environments, cut off from the network. The checks are in trainers/."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.support.processes import CACHE, ROOT, clean_environment, isolated, running
+
+pytestmark = pytest.mark.real
+
+
+def scripts_of(kind):
+    subprocess.run(["bash", ROOT / "tests/real/environments.sh", kind, CACHE / kind], check=True)
+    return CACHE / kind / "venv/bin"
+
+
+@pytest.fixture
+def check(tiny_model, tmp_path):
+    def run(name, kind, *paths, **variables):
+        scripts = scripts_of(kind)
+        variables |= {
+            "PYTHONPATH": os.pathsep.join(map(str, paths)),
+            "PATH": f"{scripts}:{os.environ['PATH']}",
+        }
+        command = [
+            scripts / "pytest",
+            "--noconftest",
+            "-p",
+            "no:cacheprovider",
+            f"--basetemp={tmp_path / 'inner'}",
+        ]
+        environment = clean_environment(tmp_path, TINY_MODEL=tiny_model, **variables)
+        with running(
+            isolated(*command, f"tests/real/trainers/{name}.py"), cwd=ROOT, env=environment
+        ) as process:
+            return process.wait(1500)
+
+    return run
+
+
+def test_rolltap_installs_beside_verl():
+    assert subprocess.run([scripts_of("verl") / "pip", "check"]).returncode == 0
+
+
+def test_verl(check):
+    assert check("on_verl", "verl") == 0
+
+
+def test_skyrl(check):
+    assert check("on_skyrl", "verl", CACHE / "verl/skyrl") == 0
+
+
+def test_tinker_on_skyrls_server(check):
+    assert check("on_tinker", "tinker") == 0
+
+
+@pytest.mark.skipif("SLIME_DIR" not in os.environ, reason="set SLIME_DIR to a checkout of slime")
+def test_slime(check):
+    assert check("on_slime", "verl", os.environ["SLIME_DIR"], SLIME_DIR=os.environ["SLIME_DIR"]) == 0

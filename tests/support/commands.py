@@ -1,0 +1,19 @@
+"""Runs `rolltap` commands in the test's own process, which spares each one its imports."""
+
+import signal
+
+from typer.testing import CliRunner
+
+from rolltap.cli import app
+
+
+def invoke(*arguments):
+    """What the command printed. Its errors are raised."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        done = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    assert done.exit_code == 0, done.output
+    return done.output

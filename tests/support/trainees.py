@@ -1,0 +1,42 @@
+"""Agents for the trainers' tests. They import nothing that a trainer's environment lacks."""
+
+import asyncio
+from collections import Counter
+
+import httpx
+
+TWO_TURNS = f"{__name__}:two_turns"
+_attempts = Counter()
+
+
+async def ask(config, messages, label="main"):
+    async with httpx.AsyncClient(timeout=600, trust_env=False) as http:
+        body, headers = {"messages": messages}, {"X-Rolltap-Label": label}
+        reply = await http.post(f"{config.base_url}/chat/completions", json=body, headers=headers)
+    return reply.raise_for_status().json()["choices"][0]["message"]
+
+
+async def two_turns(task, config):
+    """Its reward, the share of a's and e's in the replies, varies even for a random model."""
+    messages = [{"role": "user", "content": task["prompt"]}]
+    messages += [await ask(config, messages), {"role": "user", "content": "More."}]
+    text = messages[1]["content"] + (await ask(config, messages))["content"]
+    return (text.count("a") + text.count("e")) / max(len(text), 1)
+
+
+async def planned(task, config):
+    """Each attempt at a task takes the next entry of its `plan`: a reward and a number of rows, or a fate."""
+    step = task["plan"][_attempts[task["name"]] % len(task["plan"])]
+    _attempts[task["name"]] += 1
+    if step == "excluded":
+        return {"reward": None}
+    if step == "crash":
+        raise RuntimeError("before any call")
+    if step == "hang":
+        await asyncio.sleep(3600)
+    reward, rows = step
+    for number in range(rows):
+        messages = [{"role": "user", "content": f"conversation {number}"}]
+        messages += [await ask(config, messages), {"role": "user", "content": "go on"}]
+        await ask(config, messages)
+    return reward

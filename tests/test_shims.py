@@ -1,0 +1,111 @@
+"""What the shims do without their trainers. tests/real runs them inside those."""
+
+from argparse import Namespace
+from contextlib import closing
+
+import pytest
+
+from rolltap.errors import SetupError
+from rolltap_trainers.bridge import RolloutConfig
+from rolltap_trainers.shim import Shim, task_of
+from rolltap_trainers.slime.config import estimator_of, read_config
+from tests.support import models, trainees
+from tests.support.rig import user
+
+ARN = "arn:aws:bedrock-agentcore:us-west-2:123456789012:runtime/math-0123456789"
+
+
+def slime_args(**values):
+    return Namespace(**{"rollout_top_p": 1, "custom_reward_post_process_path": "ours"} | values)
+
+
+def test_a_config_file_of_agentcore_rl_toolkit_is_understood():
+    session = {"backend": "agentcore_rl_toolkit.x.AgentCoreHttpSession", "agentcore_runtime_arn": ARN}
+    args = slime_args(rollout_session_backend=session, gateway_port=9090, max_rollout_time=900, tps_limit=5)
+    assert read_config(args) == RolloutConfig(agent=ARN, port=9090, timeout=900, start_rate=5)
+    session |= {"backend": "x.AgentCoreS3Session", "rollout_output_s3": "s3://results/prefix"}
+    assert read_config(args).s3_bucket == "results"
+    assert read_config(slime_args(agentcore_runtime_arn=ARN, rolltap={"port": 1})) == RolloutConfig(
+        agent=ARN, port=1
+    )
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"partial_rollout": True}, "--partial-rollout"),
+        ({"group_rm": True}, "--group-rm"),
+        ({"rollout_top_p": 0.9}, "--rollout-top-p"),
+        ({"custom_reward_post_process_path": None}, "normalize_rewards"),
+        ({"rolltap": {"agnet": "x"}}, "unknown field `agnet`"),
+        ({"rolltap": "x"}, "must hold keys"),
+        ({"rollout_session_backend": {"backend": "x.DockerA2ASession"}}, "stands in for"),
+    ],
+)
+def test_slime_settings_that_would_go_wrong_are_refused(values, message):
+    with pytest.raises(SetupError, match=message):
+        read_config(slime_args(**values))
+
+
+@pytest.mark.parametrize(
+    ("values", "estimator"),
+    [
+        ({}, "grpo"),
+        ({"grpo_std_normalization": False}, "grpo-no-std"),
+        ({"advantage_estimator": "reinforce_plus_plus_baseline"}, "grpo-no-std"),
+        ({"advantage_estimator": "ppo"}, "reinforce"),
+        ({"rolltap_estimator": "rloo"}, "rloo"),
+    ],
+)
+def test_slimes_flags_choose_the_estimator(values, estimator):
+    flags = {"advantage_estimator": "grpo", "rewards_normalization": True, "grpo_std_normalization": True}
+    assert estimator_of(Namespace(**flags | values)) == estimator
+
+
+def test_a_row_becomes_a_task():
+    assert task_of('{"a": 1}', "ignored", None).fields == task_of({"a": 1}, None, None).fields == {"a": 1}
+    assert task_of(None, "Why?", 7).fields == {"prompt": "Why?", "answer": 7}
+    assert task_of(None, [user("Why?")], None).fields == {"messages": [user("Why?")]}
+    with pytest.raises(SetupError, match="JSON object"):
+        task_of("[1]", None, None)
+
+
+def test_a_remote_agent_gets_a_gateway_on_the_nodes_address():
+    for agent, host in (
+        (ARN, "10.0.0.5"),
+        ("http://127.0.0.1:1", "127.0.0.1"),
+        ("module:function", "127.0.0.1"),
+    ):
+        with closing(Shim(RolloutConfig(agent=agent), "m", "http://127.0.0.1:9", lambda: "10.0.0.5")) as shim:
+            assert shim.config.host == host
+
+
+async def with_a_title(task, config):
+    await trainees.ask(config, [user("short")])
+    await trainees.ask(config, [user("long " * 100)])
+    await trainees.ask(config, [user("name it")], "title")
+    return {"reward": 1, "rewards": {"title": 0}}
+
+
+async def play(rig, sampling=None, **keys):
+    config = RolloutConfig(agent="tests.test_shims:with_a_title", gateway=rig.url, **keys)
+    with closing(Shim(config, keys.get("model_id", models.SMOLLM3), "unused", str)) as shim:
+        rig.say("one", "two", "three")
+        return await shim.play(
+            task_of({}, None, None), "g", 0, training=True, step=0, sampling=sampling or {}
+        )
+
+
+async def test_long_rows_are_counted_and_labels_can_be_skipped(rig):
+    played = await play(rig, {"max_new_tokens": 9, "stop": None}, max_length=50, skip_labels=("title",))
+    assert (len(played.rows), played.cut, played.one_reward("verl")) == (1, 1, 1)
+    assert rig.ledger[0].params["max_new_tokens"] == 9
+
+
+async def test_what_a_trainer_cannot_take_is_refused(rig):
+    with pytest.raises(SetupError, match="verl takes one reward"):
+        (await play(rig)).one_reward("verl")
+    with pytest.raises(SetupError, match="`ignore_eos`"):
+        await play(rig, {"ignore_eos": True})
+    with pytest.raises(SetupError, match="tokenizer"):
+        await play(rig, model_id=models.SMOLLM2)

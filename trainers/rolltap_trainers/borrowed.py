@@ -1,0 +1,84 @@
+"""An engine that a trainer owns, and lends as one async call."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rolltap.engines.base import Chunk, EngineInfo, Generation
+from rolltap.errors import EngineError, EngineUnavailable, RolltapError, UnsupportedParameter
+from rolltap.sampling import VersionSpan
+from rolltap_trainers.shim import on_loop
+
+
+@dataclass(frozen=True)
+class Sampled:
+    ids: list[int]
+    logprobs: list[float] | None
+    stop_reason: str | None
+    # Before and after the call.
+    versions: tuple[int | None, int | None]
+    # Shaped (positions, layers, top-k), from the prompt's first token.
+    experts: Any = None
+
+
+class BorrowedEngine:
+    def __init__(
+        self, name: str, info: EngineInfo, call: Callable[[Generation], Coroutine[Any, Any, Sampled]]
+    ) -> None:
+        self.name = name
+        self._info = info
+        self._call = call
+        # The trainer's client belongs to the trainer's event loop.
+        self.loop: asyncio.AbstractEventLoop
+        # Layers and top-k, once a reply has shown them.
+        self.expert_shape = (1, 1)
+
+    async def describe(self) -> EngineInfo:
+        return self._info
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
+        if generation.alternatives:
+            raise UnsupportedParameter("top_logprobs", f"{self.name} does not return them")
+        try:
+            sampled = await on_loop(self.loop, self._call(generation))
+        except RolltapError:
+            raise
+        except Exception as error:  # The request's boundary: a trainer's client may raise anything.
+            raise EngineUnavailable(f"{self.name} failed: {type(error).__name__}: {error}") from error
+        yield self._chunk(generation, sampled)
+
+    async def aclose(self) -> None:
+        """The trainer closes its own engine."""
+
+    def _chunk(self, generation: Generation, sampled: Sampled) -> Chunk:
+        ids, (first, last) = list(sampled.ids), sampled.versions
+        version = (
+            None if first is None or last is None else str(first) if first == last else f"{first}..{last}"
+        )
+        experts = None
+        if generation.experts_from is not None and sampled.experts is not None and ids:
+            end = len(generation.prompt) + len(ids) - 1
+            if len(sampled.experts) < end:
+                raise EngineError(f"{self.name} returned expert routing that does not cover its tokens.")
+            routed = np.asarray(sampled.experts[generation.experts_from : end], np.int16)
+            experts, self.expert_shape = routed.ravel(), (routed.shape[1], routed.shape[2])
+        # Some engines give a stop and a length limit the same reason, so the tokens decide.
+        aborted = sampled.stop_reason in ("abort", "aborted")
+        stopped = bool(ids) and ids[-1] in generation.stop_ids
+        full = sampled.stop_reason == "length" or len(ids) == generation.sampling.max_tokens
+        return Chunk(
+            ids,
+            list(sampled.logprobs or ()),
+            finish="abort" if aborted else "length" if full and not stopped else "stop",
+            versions=[VersionSpan(0, len(ids), version)],
+            experts=experts,
+        )
+
+
+def version_range(versions: list[str | None]) -> tuple[int, int] | None:
+    """The oldest and newest of the versions that a borrowed engine reported."""
+    numbers = [int(part) for version in versions for part in (version or "").split("..") if part.isdecimal()]
+    return (min(numbers), max(numbers)) if numbers else None

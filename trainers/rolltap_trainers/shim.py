@@ -1,0 +1,196 @@
+"""For the trainers that own the loop and ask for rollouts one by one: slime, verl and SkyRL."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import threading
+from collections.abc import Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec import structs
+from numpy.typing import NDArray
+
+from rolltap.chat import Json
+from rolltap.engines.base import Engine
+from rolltap.errors import SetupError
+from rolltap.rollouts.attempts import Attempt, Rollout
+from rolltap.rollouts.ledger import new_run_id
+from rolltap.rollouts.pacing import is_loopback
+from rolltap.rollouts.runtime_client import is_remote
+from rolltap.sampling import Sampling
+from rolltap.sessions.records import MAIN_LABEL
+from rolltap.settings import Settings
+from rolltap.tasks.task import Task, TaskSet
+from rolltap_trainers.bridge import ON_POLICY, Bridge, RolloutConfig
+from rolltap_trainers.rows import Row, rows_of
+
+logger = logging.getLogger("rolltap")
+
+T = TypeVar("T")
+
+_RENAMED = {"max_new_tokens": "max_tokens", "sampling_seed": "seed"}
+# These shape the text that an engine returns, which the gateway does not read.
+_HARMLESS = frozenset(
+    {
+        "logprobs",
+        "skip_special_tokens",
+        "no_stop_trim",
+        "spaces_between_special_tokens",
+        "include_stop_str_in_output",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Played:
+    rollout: Rollout
+    # Those with tokens to train, the main one first. None if the rollout is excluded.
+    rows: list[Row]
+    # How many rows `max_length` shortened or left with nothing to train.
+    cut: int
+
+    def one_reward(self, trainer: str) -> float:
+        rewards = {row.reward for row in self.rows} or {self.rollout.reward}
+        if len(rewards) > 1:
+            raise SetupError(
+                f"{trainer} takes one reward for a rollout, and this agent's labels have several. "
+                "Give them the same, or name the others in `skip_labels`."
+            )
+        return rewards.pop() or 0.0
+
+    def rows_or_filler(self) -> list[Row]:
+        """Trainers need a row to carry a reward, even where there is nothing to train."""
+        rollout, ids = self.rollout, np.zeros(2, np.int32)
+        fields = (rollout.session_id, MAIN_LABEL, rollout.status, rollout.reward)
+        return self.rows or [Row(*fields, ids, np.zeros(2, np.uint8), np.zeros(2, np.float32), [], [], 0)]
+
+
+class Shim:
+    """A bridge on an event loop of its own, so that trainers may call it from any of theirs."""
+
+    def __init__(
+        self,
+        config: RolloutConfig,
+        model: str,
+        engine: str | Engine,
+        node_address: Callable[[], str],
+        **settings: Any,
+    ) -> None:
+        agent = config.agent or ""
+        if (
+            is_remote(agent)
+            and not is_loopback(agent)
+            and config.host == Settings.host
+            and not config.advertise_url
+        ):
+            config = structs.replace(config, host=node_address())
+        self.config = config
+        self._start = partial(Bridge.start, config, model, engine, **settings)
+        self._bridge: asyncio.Task[Bridge] | None = None
+        # A trainer that resumes counts its groups from an earlier number again.
+        self._start_id = new_run_id("train")
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="rolltap-driver", daemon=True)
+        self._thread.start()
+
+    async def play(
+        self,
+        task: Task,
+        group: object,
+        index: int,
+        *,
+        training: bool,
+        step: int | None,
+        sampling: Mapping[str, Any],
+    ) -> Played:
+        """Run one rollout. Cancelling it stops the agent."""
+        run_id, split = self.config.run_id or self._start_id, "train" if training else "validation"
+        group_id = f"{self._start_id}/{split}/{group}"
+        return await on_loop(
+            self._loop, self._play(Attempt(task, run_id, group_id, index, split, step, _overrides(sampling)))
+        )
+
+    def close(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _play(self, attempt: Attempt) -> Played:
+        if self._bridge is None:
+            self._bridge = asyncio.create_task(
+                self._start(tasks=TaskSet("tasks", attempt.split, [attempt.task], None))
+            )
+        rollout, table = await (await asyncio.shield(self._bridge)).rollout(attempt)
+        if not rollout.counts:
+            logger.warning(
+                "Rollout %s is excluded: %s. %s", rollout.session_id, rollout.cause, rollout.error or ""
+            )
+            return Played(rollout, [], 0)
+        wanted = [
+            row for row in rows_of(table) if row.trained_tokens and row.label not in self.config.skip_labels
+        ]
+        limit = self.config.max_length
+        if limit is None or not (cut := sum(len(row.token_ids) > limit for row in wanted)):
+            return Played(rollout, wanted, 0)
+        logger.warning("Rollout %s has %d rows cut to max_length.", rollout.session_id, cut)
+        return Played(rollout, [head for row in wanted if (head := row.head(limit)).trained_tokens], cut)
+
+    async def _close(self) -> None:
+        if self._bridge is not None:
+            [bridge] = await asyncio.gather(self._bridge, return_exceptions=True)
+            if isinstance(bridge, Bridge):
+                await bridge.aclose()
+
+
+async def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+
+
+def task_of(payload: object, prompt: object, answer: object, name: object = None) -> Task:
+    """A data set's row as a task: its `payload` if it has one, or else its prompt and its answer."""
+    if payload is None:
+        payload = {"prompt" if isinstance(prompt, str) else "messages": prompt}
+        payload |= {} if answer is None else {"answer": answer}
+    try:
+        text = (
+            payload if isinstance(payload, str) else json.dumps(payload, default=lambda value: value.tolist())
+        )
+        fields = msgspec.json.decode(text, type=Json)
+    except (msgspec.DecodeError, AttributeError) as error:
+        raise SetupError(
+            f"A row's `payload` must be a JSON object, unlike {payload!r:.80} ({error})."
+        ) from None
+    task_id = hashlib.sha256(text.encode()).hexdigest()[:12] if name is None else str(name)
+    return Task(task_id, fields, f"The task {text:.80}")
+
+
+def expert_array(row: Row, layers: int, top_k: int) -> NDArray[np.int16]:
+    """Shaped (positions, layers, top-k). A filler's one position, which is masked, gets the first experts."""
+    if not row.trained_tokens:
+        return np.tile(np.arange(top_k, dtype=np.int16), (1, layers, 1))
+    if row.experts is None:
+        raise SetupError("These rows have no expert routing. Start the gateway with --routed-experts.")
+    if row.experts.shape[1] != layers * top_k:
+        raise SetupError(
+            f"The engine reports {row.experts.shape[1]} experts a token, and the trainer has {layers} layers "
+            f"of {top_k}. Check that both run the same model."
+        )
+    return row.experts.reshape(-1, layers, top_k)
+
+
+def _overrides(sampling: Mapping[str, Any]) -> Json:
+    given = {_RENAMED.get(name, name): value for name, value in sampling.items() if value not in (None, [])}
+    # Every reply has at least its stop token.
+    if given.get("min_tokens") in (0, 1):
+        del given["min_tokens"]
+    if unknown := given.keys() - _HARMLESS - set(Sampling.__struct_fields__):
+        raise SetupError(
+            f"The gateway cannot honour the sampling parameter `{min(unknown)}`. Leave it unset."
+        )
+    return ON_POLICY | {name: value for name, value in given.items() if name not in _HARMLESS}

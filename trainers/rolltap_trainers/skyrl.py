@@ -1,0 +1,108 @@
+"""A generator for SkyRL, in front of its own inference engines."""
+
+import asyncio
+from statistics import fmean
+from typing import Any
+
+import ray
+from skyrl.backends.skyrl_train.inference_servers.utils import resolve_policy_model_name
+from skyrl.train.generators.base import GeneratorInterface
+
+from rolltap.chat import Json
+from rolltap.engines.base import EngineInfo, Generation
+from rolltap.engines.parameters import vllm_parameters
+from rolltap.errors import SetupError
+from rolltap_trainers.borrowed import BorrowedEngine, Sampled
+from rolltap_trainers.bridge import RolloutConfig
+from rolltap_trainers.shim import Played, Shim, expert_array, task_of
+
+
+class RolltapGenerator(GeneratorInterface):  # type: ignore[misc]
+    """Return it from `BasePPOExp.get_generator`. The keywords are the shims' keys, such as `agent`."""
+
+    def __init__(self, cfg: Any, inference_engine_client: Any, **keys: Any) -> None:
+        if not cfg.generator.step_wise_trajectories:
+            raise SetupError("Set generator.step_wise_trajectories=true: a rollout can have several rows.")
+        self._cfg, self._client = cfg, inference_engine_client
+        self._routing = cfg.generator.inference_engine.enable_return_routed_experts
+        window = cfg.generator.max_input_length + cfg.generator.sampling_params.max_generate_length
+        processed = (
+            cfg.generator.inference_engine.engine_init_kwargs.get("logprobs_mode") == "processed_logprobs"
+        )
+        info = EngineInfo(window, "processed" if processed else "raw")
+        self._engine = BorrowedEngine("SkyRL's engine", info, self._sample)
+        config, model = RolloutConfig.parse(keys, "RolltapGenerator"), cfg.trainer.policy.model.path
+        self._shim = Shim(
+            config, model, self._engine, ray.util.get_node_ip_address, routed_experts=self._routing
+        )
+
+    async def generate(self, input_batch: Json) -> Json:
+        self._engine.loop, names = asyncio.get_running_loop(), input_batch["trajectory_ids"]
+        everyone = await asyncio.gather(*(self._play(input_batch, at) for at in range(len(names))))
+        votes: dict[str, list[float]] = {name.instance_id: [] for name in names}
+        for name, played in zip(names, everyone, strict=True):
+            votes[name.instance_id] += [played.one_reward("SkyRL")] if played.rollout.counts else []
+
+        records = []
+        for name, played in zip(names, everyone, strict=True):
+            # SkyRL counts every input in its group's baseline. The others' mean leaves that where it was.
+            reward = (
+                played.one_reward("SkyRL") if played.rollout.counts else fmean(votes[name.instance_id] or [0])
+            )
+            rows = played.rows_or_filler()
+            for row in rows:
+                start = row.prompt_length
+                record = {
+                    "prompt_token_ids": row.token_ids[:start].tolist(),
+                    "response_ids": row.token_ids[start:].tolist(),
+                    "loss_masks": row.loss_mask[start:].tolist(),
+                    "rollout_logprobs": row.logprobs[start:].tolist(),
+                    "rewards": reward if row is rows[-1] else 0.0,
+                    "stop_reasons": {"completed": "stop", "truncated": "length"}.get(row.status, "error"),
+                    "trajectory_ids": name,
+                    "is_last_step": row is rows[-1],
+                }
+                if self._routing:
+                    record["rollout_expert_indices"] = expert_array(row, *self._engine.expert_shape).tolist()
+                records.append(record)
+        metrics = {
+            "rolltap/excluded": sum(not played.rollout.counts for played in everyone),
+            "rolltap/failed": sum(played.rollout.status == "failed" for played in everyone),
+            "rolltap/rows_cut": sum(played.cut for played in everyone),
+        }
+        return {key: [record[key] for record in records] for key in records[0]} | {"rollout_metrics": metrics}
+
+    def close(self) -> None:
+        """Publish the last shards, and stop the gateway."""
+        self._shim.close()
+
+    async def _play(self, batch: Json, at: int) -> Played:
+        name, about = batch["trajectory_ids"][at], batch["batch_metadata"]
+        extras = batch["env_extras"][at] if batch["env_extras"] else {}
+        answer = (extras.get("reward_spec") or {}).get("ground_truth")
+        played = await self._shim.play(
+            task_of(extras.get("payload"), batch["prompts"][at], answer),
+            f"{about.global_step}/{name.instance_id}",
+            name.repetition_id,
+            training=about.training_phase == "train",
+            step=about.global_step,
+            sampling=batch["sampling_params"] or {},
+        )
+        await self._client.finish_session(played.rollout.session_id)
+        return played
+
+    async def _sample(self, generation: Generation) -> Sampled:
+        before = self._client.weight_version
+        request = {
+            "prompt_token_ids": [generation.prompt.tolist()],
+            "sampling_params": vllm_parameters(generation) | {"logprobs": 0},
+            "session_ids": [generation.session_id],
+            # Keeps new weights from reading what old ones cached.
+            "cache_salt": str(before),
+        }
+        output = await self._client.generate(request, model=resolve_policy_model_name(self._cfg))
+        ids, logprobs, reason, experts = (
+            (output.get(key) or [None])[0]
+            for key in ("response_ids", "response_logprobs", "stop_reasons", "rollout_expert_indices")
+        )
+        return Sampled(ids or [], logprobs, reason, (before, self._client.weight_version), experts)

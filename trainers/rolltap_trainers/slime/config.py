@@ -1,0 +1,72 @@
+"""The shim's configuration, from the YAML keys that slime has put on its `args`."""
+
+from argparse import Namespace
+
+from rolltap.chat import Json
+from rolltap.errors import SetupError
+from rolltap_trainers.bridge import RolloutConfig
+
+# agentcore-rl-toolkit's keys, and ours for them.
+_TOOLKIT_KEYS = {
+    "agentcore_runtime_arn": "agent",
+    "gateway_host": "host",
+    "gateway_port": "port",
+    "max_rollout_time": "timeout",
+    "tps_limit": "start_rate",
+    "model_id": "model_id",
+}
+_TOOLKIT_SESSIONS = ("AgentCoreHttpSession", "AgentCoreS3Session")
+_REFUSED = {
+    "partial_rollout": "an agent cannot be put aside halfway",
+    "group_rm": "rewards come from the agent or the evaluator",
+}
+
+
+def read_config(args: Namespace) -> RolloutConfig:
+    for name, reason in _REFUSED.items():
+        if getattr(args, name, False):
+            raise SetupError(f"Leave out slime's --{name.replace('_', '-')}: {reason}.")
+    if args.rollout_top_p != 1:
+        raise SetupError(
+            "Leave --rollout-top-p at 1: slime would need each token's nucleus, which is not recorded."
+        )
+    if not args.custom_reward_post_process_path:
+        raise SetupError(
+            "slime's own normalisation counts rows, not rollouts. "
+            "Pass --custom-reward-post-process-path rolltap_trainers.slime.normalize_rewards."
+        )
+    keys = {
+        ours: value
+        for theirs, ours in _TOOLKIT_KEYS.items()
+        if (value := getattr(args, theirs, None)) is not None
+    }
+    keys |= _session_keys(getattr(args, "rollout_session_backend", None) or {})
+    if not isinstance(own := getattr(args, "rolltap", None) or {}, dict):
+        raise SetupError("In slime's config.yaml, `rolltap` must hold keys, such as `agent: ...`.")
+    return RolloutConfig.parse(keys | own, "`rolltap` in slime's config.yaml")
+
+
+def estimator_of(args: Namespace) -> str:
+    """`rolltap_estimator`, or else what slime's own flags ask for."""
+    if chosen := getattr(args, "rolltap_estimator", None):
+        return str(chosen)
+    grouped = args.advantage_estimator in ("grpo", "gspo", "cispo")
+    if not (
+        args.rewards_normalization and (grouped or args.advantage_estimator == "reinforce_plus_plus_baseline")
+    ):
+        return "reinforce"
+    return "grpo" if grouped and args.grpo_std_normalization else "grpo-no-std"
+
+
+def _session_keys(session: Json) -> Json:
+    if not session:
+        return {}
+    if not str(session.get("backend", _TOOLKIT_SESSIONS[0])).endswith(_TOOLKIT_SESSIONS):
+        raise SetupError(
+            f"`rollout_session_backend` names {session['backend']}. Rolltap stands in for "
+            f"{' and '.join(_TOOLKIT_SESSIONS)} only; give any other agent as `agent` under `rolltap`."
+        )
+    if not session.get("agentcore_runtime_arn"):
+        raise SetupError("`rollout_session_backend` has no `agentcore_runtime_arn`. Add the agent's ARN.")
+    bucket = str(session.get("rollout_output_s3") or "").removeprefix("s3://").partition("/")[0]
+    return {"agent": session["agentcore_runtime_arn"]} | ({"s3_bucket": bucket} if bucket else {})

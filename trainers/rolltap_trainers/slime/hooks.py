@@ -1,0 +1,120 @@
+"""Rollouts as slime's samples, and their rewards as advantages."""
+
+import asyncio
+import copy
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from rolltap.errors import SetupError
+from rolltap.tasks.task import Task
+from rolltap_trainers.estimators import advantages, groups_of
+from rolltap_trainers.rows import Row
+from rolltap_trainers.shim import Played, Shim, expert_array, task_of
+from rolltap_trainers.slime.config import estimator_of, read_config
+
+_ABORT_POLL_SECONDS = 0.05
+
+_shims: dict[str, Shim] = {}
+
+
+async def generate(
+    args: Namespace, sample: Any, sampling_params: dict[str, Any], evaluation: bool = False
+) -> list[Any]:
+    """For `--custom-generate-function-path`: one rollout, as a sample for each of its rows."""
+    from slime.rollout import sample_hooks
+    from slime.rollout.sglang_rollout import GenerateState
+
+    state, task = GenerateState(args), _task(args, sample)
+    step = getattr(sample_hooks, "_current_rollout_id", None)
+    group = f"{step}/{task.id}" if evaluation else sample.group_index
+    index = 0 if evaluation else sample.index % args.n_samples_per_prompt
+    playing = asyncio.ensure_future(
+        _shim(args).play(task, group, index, training=not evaluation, step=step, sampling=sampling_params)
+    )
+    try:
+        # Once its batch is full, slime waits for every hook, and the gateway would resume what it aborts.
+        while not (playing.done() or state.aborted):
+            await asyncio.wait([playing], timeout=_ABORT_POLL_SECONDS)
+    finally:
+        unwanted = playing.cancel()
+    if unwanted:
+        sample.status = sample.Status.ABORTED
+        return [sample]
+    played = playing.result()
+    # slime's evaluation takes the mean over samples.
+    rows = played.rows_or_filler()[: 1 if evaluation else None]
+    return [_sample(args, sample, played, row, state.tokenizer) for row in rows]
+
+
+def normalize_rewards(args: Namespace, samples: list[Any]) -> tuple[list[float], list[float]]:
+    """For `--custom-reward-post-process-path`: each sample's reward, and its advantage."""
+    table = _ballots(args, samples)
+    return table["reward"].to_pylist(), advantages(table, estimator_of(args)).tolist()
+
+
+def keep_group(args: Namespace, samples: list[list[Any]], **_: Any) -> bool:
+    """For `--dynamic-sampling-filter-path`: whether a group's rewards differ."""
+    table = _ballots(args, [sample for rollout in samples for sample in rollout])
+    return any(len(set(group.votes)) > 1 for group in groups_of(table))
+
+
+def _shim(args: Namespace) -> Shim:
+    from slime.utils.http_utils import get_host_info
+
+    router = f"http://{args.sglang_router_ip}:{args.sglang_router_port}"
+    if router not in _shims:
+        config = read_config(args)
+        # The router may not report a window.
+        window = (
+            config.max_context or args.rollout_max_context_len or getattr(args, "sglang_context_length", None)
+        )
+        settings = {"max_context": window, "routed_experts": args.use_rollout_routing_replay}
+        _shims[router] = Shim(config, args.hf_checkpoint, router, lambda: get_host_info()[1], **settings)
+    return _shims[router]
+
+
+def _task(args: Namespace, sample: Any) -> Task:
+    metadata = sample.metadata or {}
+    if "payload" not in metadata and args.apply_chat_template:
+        raise SetupError("Leave out slime's --apply-chat-template: the gateway applies it.")
+    return task_of(metadata.get("payload"), sample.prompt, sample.label, metadata.get("task_id"))
+
+
+def _sample(args: Namespace, asked: Any, played: Played, row: Row, tokenizer: Any) -> Any:
+    rollout, start, sample = played.rollout, row.prompt_length, copy.copy(asked)
+    sample.rollout_id, sample.session_id = asked.index, rollout.session_id
+    sample.tokens = row.token_ids.tolist()
+    sample.response_length = len(sample.tokens) - start
+    sample.response = tokenizer.decode(sample.tokens[start:]) if played.rows else ""
+    sample.loss_mask, sample.rollout_log_probs = row.loss_mask[start:].tolist(), row.logprobs[start:].tolist()
+    sample.weight_versions = [version for version in row.trained_versions() if version is not None]
+    sample.reward = row.reward if rollout.counts else 0.0
+    sample.remove_sample = not played.rows
+    sample.status = asked.Status(rollout.status if rollout.counts else "aborted")
+    details = {"label": row.label, "cause": rollout.cause, "rows_cut": played.cut}
+    sample.metadata = (asked.metadata or {}) | {"rolltap": details}
+    if args.use_rollout_routing_replay:
+        sample.rollout_routed_experts = expert_array(row, args.num_layers, args.moe_router_topk).astype(
+            np.int32
+        )
+    return sample
+
+
+def _ballots(args: Namespace, samples: list[Any]) -> pa.Table:
+    return pa.Table.from_pylist(
+        [
+            {
+                "session_id": str(sample.index),
+                "group_id": str(sample.group_index),
+                "run_id": None,
+                "split": None,
+                "label": sample.metadata.get("rolltap", {}).get("label"),
+                "reward": float(sample.reward),
+                "status": "excluded" if sample.status.value == "aborted" else sample.status.value,
+            }
+            for sample in samples
+        ]
+    )

@@ -1,0 +1,1 @@
+"""The Tinker API, hosted or from SkyRL. It needs the `tinker` extra."""

@@ -1,0 +1,28 @@
+"""Rows as Tinker's datums."""
+
+from typing import Any
+
+import numpy as np
+import tinker
+
+from rolltap_trainers.rows import Row
+
+
+def datum(row: Row, *, row_mean: bool = False) -> Any:
+    """Position i predicts token i + 1, so every array loses its first entry, and the input its last.
+
+    Hosted Tinker sums the tokens' losses. SkyRL's server can divide a row's by the sum of its `weights`:
+    with `row_mean` they sum to 1, so that the division changes nothing.
+    """
+    mask = row.loss_mask[1:].astype(np.float32)
+    inputs = {
+        "target_tokens": row.token_ids[1:].astype(np.int64),
+        "logprobs": row.logprobs[1:],
+        "advantages": mask * np.float32(row.advantage * row.weight * (row.trained_tokens if row_mean else 1)),
+    }
+    if row_mean:
+        inputs["weights"] = mask / np.float32(row.trained_tokens)
+    return tinker.Datum(
+        model_input=tinker.ModelInput.from_ints(row.token_ids[:-1].tolist()),
+        loss_fn_inputs={name: tinker.TensorData.from_numpy(values) for name, values in inputs.items()},
+    )

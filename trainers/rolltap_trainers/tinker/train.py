@@ -1,0 +1,116 @@
+"""The Tinker backend: a LoRA that lives on a Tinker server, which also samples from it."""
+
+import os
+import uuid
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import httpx
+import numpy as np
+import tinker
+
+from rolltap.errors import SetupError
+from rolltap.interrupts import run_to_the_end
+from rolltap.plugins import call
+from rolltap_trainers.loop import train
+from rolltap_trainers.metrics import Metrics, gap_metrics
+from rolltap_trainers.plan import DEFAULT_LORA_RANK, Plan
+from rolltap_trainers.rows import Row
+from rolltap_trainers.tinker.datums import datum
+from rolltap_trainers.tinker.engine import SDK_ERRORS, TinkerEngine
+
+# Its trainer scores tokens at temperature 1, and has no reference model.
+REFUSED = frozenset({"dry_run", "gpus", "temperature", "kl", "micro_batch_tokens", "gradient_checkpointing"})
+
+_STATE = "tinker-path"
+
+
+def run(plan: Plan) -> None:
+    if plan.lora_rank == 0:
+        raise SetupError("--backend tinker trains only LoRA. Give a --lora-rank above 0.")
+    run_to_the_end(train(plan, TinkerLearner(plan), "tinker"))
+
+
+class TinkerLearner:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._url = plan.tinker_url or os.environ.get("TINKER_BASE_URL")
+        self._client: Any = None
+        self.engine = TinkerEngine()
+
+    async def begin(self, checkpoint: Path | None, step: int) -> None:
+        plan, service = self._plan, await _ask(self._connect)
+        served = {
+            model.model_name: model
+            for model in (await _ask(service.get_server_capabilities)).supported_models
+        }
+        if plan.model not in served:
+            raise SetupError(f"Tinker does not serve {plan.model}. Choose --model from {', '.join(served)}.")
+        self.engine.window = served[plan.model].max_context_length or _window_of(plan.model)
+        rank = plan.lora_rank or DEFAULT_LORA_RANK
+        self._client = await _ask(partial(service.create_lora_training_client, plan.model, rank, plan.seed))
+        if checkpoint is not None:
+            await _ask(lambda: self._client.load_state_with_optimizer((checkpoint / _STATE).read_text()))
+        await self._publish(step)
+
+    async def update(self, rows: list[Row], step: int) -> Metrics:
+        if not rows:
+            self.engine.policy = (self.engine.policy[0], str(step + 1))
+            return {}
+        plan, data = self._plan, [datum(row, row_mean=self._url is not None) for row in rows]
+        clip = {"clip_low_threshold": 1 - plan.clip, "clip_high_threshold": 1 + plan.clip}
+        scored = await _ask(partial(self._client.forward_backward, data, "ppo", clip))
+        await _ask(partial(self._client.optim_step, tinker.AdamParams(learning_rate=plan.rate(lora=True))))
+        await self._publish(step + 1)
+        gaps = [
+            (output["logprobs"].to_numpy() - row.logprobs[1:])[row.loss_mask[1:] == 1]
+            for row, output in zip(rows, scored.loss_fn_outputs, strict=True)
+        ]
+        return gap_metrics(np.concatenate(gaps).tolist())
+
+    async def save(self, checkpoint: Path) -> None:
+        saved = await _ask(partial(self._client.save_state, uuid.uuid4().hex))
+        (checkpoint / _STATE).write_text(saved.path)
+
+    async def export(self, output: Path) -> str:
+        saved = await _ask(partial(self._client.save_weights_for_sampler, uuid.uuid4().hex))
+        (output / _STATE).write_text(saved.path)
+        return f"{saved.path}, noted in {output / _STATE}"
+
+    def _connect(self) -> Any:
+        key = os.environ.get("TINKER_API_KEY")
+        if self._url is None:
+            if not key:
+                raise SetupError("Set TINKER_API_KEY, or give your own server's --tinker-url.")
+            return tinker.ServiceClient()
+        # The SDK would go on trying for minutes.
+        try:
+            httpx.get(f"{self._url.rstrip('/')}/api/v1/healthz", timeout=30)
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            raise SetupError(f"Cannot reach Tinker at {self._url}: {error}. Check --tinker-url.") from None
+        return tinker.ServiceClient(base_url=self._url, api_key=key or "tml-dummy")
+
+    async def _publish(self, step: int) -> None:
+        self.engine.policy = (await _ask(self._client.save_weights_and_get_sampling_client), str(step))
+
+
+async def _ask(request: Callable[[], Any]) -> Any:
+    """The SDK's blocking calls are the ones that all its versions have. Some return futures."""
+
+    def wait() -> Any:
+        answer = request()
+        return answer.result() if hasattr(answer, "result") else answer
+
+    try:
+        return await call(wait)
+    except SDK_ERRORS as error:
+        raise SetupError(f"Tinker refused: {error}") from error
+
+
+def _window_of(model: str) -> int | None:
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
+    return getattr(config, "max_position_embeddings", None)

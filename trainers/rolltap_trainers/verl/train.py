@@ -1,0 +1,127 @@
+"""`rolltap train --backend verl`: writes verl's data, agent loop file and command, and launches it."""
+
+import json
+import shlex
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import yaml
+
+from rolltap.errors import SetupError, missing_extra
+from rolltap.tasks.task import Task
+from rolltap_trainers import recipes
+from rolltap_trainers.plan import Plan
+
+REFUSED = recipes.OWN_LOOP_FLAGS
+
+
+def run(plan: Plan) -> None:
+    if plan.estimator not in ("grpo", "grpo-no-std"):
+        raise SetupError("--backend verl takes the estimators grpo and grpo-no-std: its others count rows.")
+    if not plan.dry_run and find_spec("verl") is None:
+        raise missing_extra("verl", "Training with --backend verl")
+    folder = recipes.recipe_folder(plan, "verl")
+    loop = {
+        "name": "rolltap",
+        "_target_": "rolltap_trainers.verl.agent_loop.RolltapAgentLoop",
+        "rolltap": recipes.shim_keys(plan, folder),
+    }
+    files = {
+        "agent_loop.yaml": yaml.safe_dump([loop], sort_keys=False).replace("${", "\\${"),
+        "train.jsonl": _data(plan.tasks.tasks, "train"),
+        # verl wants the file even when it is told not to validate.
+        "validation.jsonl": _data(plan.val_tasks.tasks or plan.tasks.tasks[:1], "validation"),
+    }
+    overrides = [shlex.quote(f"{name}={_hydra(value)}") for name, value in _overrides(plan, folder).items()]
+    lines = [f"{shlex.quote(sys.executable)} -m verl.trainer.main_ppo", *overrides]
+    recipes.Recipe(folder, files, recipes.script("", lines)).launch(plan.dry_run)
+
+
+def _data(tasks: list[Task], split: str) -> str:
+    # The payload is text, because verl's loader would force the tasks' fields into one schema.
+    return recipes.json_lines(
+        [
+            {
+                "data_source": "rolltap",
+                "prompt": [{"role": "user", "content": task.id}],
+                "payload": json.dumps(task.fields),
+                "reward_model": {"ground_truth": ""},
+                "extra_info": {"index": index, "task_id": task.id, "split": split},
+            }
+            for index, task in enumerate(tasks)
+        ]
+    )
+
+
+def _hydra(value: object) -> str:
+    if isinstance(value, str | Path):
+        return "'" + str(value).replace("'", "\\'").replace("${", "\\${") + "'"
+    return json.dumps(value)
+
+
+def _overrides(plan: Plan, folder: Path) -> dict[str, object]:
+    context, rank = plan.rollouts.max_context or recipes.DEFAULT_CONTEXT, plan.lora_rank or 0
+    validating = bool(plan.val_tasks.tasks)
+    loggers = ["console", *["tensorboard"] * plan.tensorboard, *["wandb"] * bool(plan.wandb_project)]
+    sections: dict[str, dict[str, object]] = {
+        "algorithm": {
+            "adv_estimator": "grpo",
+            "norm_adv_by_std_in_grpo": plan.estimator == "grpo",
+            "rollout_correction.rollout_is": "token",
+        },
+        "data": {
+            "train_files": folder / "train.jsonl",
+            "val_files": folder / "validation.jsonl",
+            "train_batch_size": plan.groups,
+            "max_prompt_length": context,
+            "max_response_length": plan.max_tokens,
+            "seed": plan.seed,
+        },
+        "actor_rollout_ref.model": {
+            "path": recipes.model_path(plan),
+            "lora_rank": rank,
+            "lora_alpha": 2 * rank or 16,
+            "enable_gradient_checkpointing": plan.gradient_checkpointing,
+        },
+        "actor_rollout_ref.actor": {
+            "optim.lr": plan.rate(lora=rank > 0),
+            "ppo_mini_batch_size": plan.groups,
+            "use_dynamic_bsz": True,
+            # verl cannot take a row that is longer than this.
+            "ppo_max_token_len_per_gpu": max(plan.micro_batch_tokens, plan.rollouts.max_length or context),
+            "clip_ratio_low": plan.clip,
+            "clip_ratio_high": plan.clip,
+            "use_kl_loss": plan.kl > 0,
+            "kl_loss_coef": plan.kl,
+            "loss_agg_mode": "token-mean",
+            "checkpoint.save_contents": ["model", "optimizer", "extra", "hf_model"],
+        },
+        "actor_rollout_ref.rollout": {
+            "name": "sglang",
+            "load_format": "safetensors",
+            "n": plan.group_size,
+            "temperature": plan.temperature,
+            "max_model_len": context,
+            "tensor_model_parallel_size": 1,
+            "val_kwargs.temperature": plan.val_temperature,
+            "val_kwargs.do_sample": plan.val_temperature > 0,
+            "agent.num_workers": 1,
+            "agent.default_agent_loop": "rolltap",
+            "agent.agent_loop_config_path": folder / "agent_loop.yaml",
+        },
+        "trainer": {
+            "use_v1": True,
+            "n_gpus_per_node": plan.gpus,
+            "total_training_steps": plan.steps,
+            "total_epochs": plan.steps,
+            "val_before_train": validating,
+            "test_freq": plan.val_every if validating else -1,
+            "save_freq": plan.save_every,
+            "default_local_dir": (plan.output or folder / "checkpoints").absolute(),
+            "logger": loggers,
+            "project_name": plan.wandb_project or "rolltap",
+            "experiment_name": folder.name,
+        },
+    }
+    return {f"{section}.{name}": value for section, keys in sections.items() for name, value in keys.items()}
