@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-real test-slow lint bench bench-learn bench-rollouts constraints
+.PHONY: demo test test-real lint bench bench-learn bench-rollouts constraints
 
 demo: .venv/.demo
 	$(BIN)/rolltap demo
@@ -13,10 +13,7 @@ test: .venv/.dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-real: .venv/.dev
-	$(BIN)/pytest -m 'real and not slow' --durations 5
-
-test-slow: .venv/.dev
-	$(BIN)/pytest -m slow --durations 5
+	$(BIN)/pytest -m real --durations 5
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

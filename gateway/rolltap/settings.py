@@ -22,7 +22,6 @@ class Settings:
     admin_key: str | None = field(default=None, repr=False)
     open: bool = False
     chat_template: str | Path | None = None
-    tool_format: str | None = None
     max_context: int | None = None
     logprob_mode: LogprobMode | None = None
     routed_experts: bool = False
@@ -30,7 +29,6 @@ class Settings:
     conversation_timeout: float = 60
     engine_timeout: float = 1800
     disconnect_grace: float = 2
-    keep_alive: float = 15
 
     def __post_init__(self) -> None:
         choices = {
@@ -41,7 +39,7 @@ class Settings:
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
                 raise SetupError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}.")
-        for name in ("max_context", "idle_timeout", "conversation_timeout", "engine_timeout", "keep_alive"):
+        for name in ("max_context", "idle_timeout", "conversation_timeout", "engine_timeout"):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise SetupError(f"{name} must be above zero, not {value}.")
         if self.admin_key == "":

@@ -27,10 +27,6 @@ HistoryPolicy = Annotated[
 ChatTemplate = Annotated[
     Path | None, option("chat-template", "A Jinja file to use instead of the tokenizer's.")
 ]
-ToolFormat = Annotated[
-    str | None,
-    option("tool-format", "A tool-call format's name, or module:name, instead of the probe's choice."),
-]
 MaxContext = Annotated[
     int | None, option("max-context", "The context window, if lower than the engine's or not reported.")
 ]

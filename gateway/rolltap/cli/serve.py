@@ -25,7 +25,6 @@ def serve(
     ] = None,
     open: Annotated[bool, option("open", "Listen beyond loopback without an admin key.")] = False,
     chat_template: options.ChatTemplate = None,
-    tool_format: options.ToolFormat = None,
     max_context: options.MaxContext = None,
     logprob_mode: Annotated[
         LogprobMode | None,
@@ -49,9 +48,6 @@ def serve(
     disconnect_grace: Annotated[
         float, option("disconnect-grace", "Seconds for a retry to join a call whose client has gone.", min=0)
     ] = Settings.disconnect_grace,
-    keep_alive: Annotated[
-        float, option("keep-alive", "Silent seconds after which a waiting client gets a keep-alive.")
-    ] = Settings.keep_alive,
 ) -> None:
     """Serve the gateway: agents' chat calls in, exact training rows out."""
     from rolltap.server.runner import Server
@@ -66,7 +62,6 @@ def serve(
         admin_key=admin_key,
         open=open,
         chat_template=chat_template,
-        tool_format=tool_format,
         max_context=max_context,
         logprob_mode=logprob_mode,
         routed_experts=routed_experts,
@@ -74,7 +69,6 @@ def serve(
         conversation_timeout=conversation_timeout,
         engine_timeout=engine_timeout,
         disconnect_grace=disconnect_grace,
-        keep_alive=keep_alive,
     )
     options.raise_file_limit()
     server = Server(settings, options.one_engine(engine))

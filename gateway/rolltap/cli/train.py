@@ -85,7 +85,6 @@ def train(
     wandb_project: Annotated[str | None, _progress("wandb-project", "Also log to this W&B project.")] = None,
     history: options.HistoryPolicy = Settings.history,
     chat_template: options.ChatTemplate = None,
-    tool_format: options.ToolFormat = None,
     max_context: options.MaxContext = None,
     host: shared.Host = Settings.host,
     port: shared.Port = 0,

@@ -17,9 +17,7 @@ class _Tokenizer(NamedTuple):
     eos_ids: frozenset[int]
 
 
-def load_template(
-    model: str, chat_template: str | Path | None = None, tool_format: str | None = None
-) -> Template:
+def load_template(model: str, chat_template: str | Path | None = None) -> Template:
     loaded = load_tokenizer(model)
     jinja = Jinja(_source(model, loaded.chat_template, chat_template), loaded.special_tokens)
     return Template(jinja, loaded.vocabulary, loaded.eos_ids)
