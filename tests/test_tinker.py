@@ -64,14 +64,15 @@ def test_the_loop_runs_on_the_current_sdk(monkeypatch, tmp_path):
     )
     served = tinker.types.SupportedModel(model_name=models.SMOLLM2, max_context_length=500)
     service.get_server_capabilities.return_value = SimpleNamespace(supported_models=[served])
-    service.create_lora_training_client.return_value = ready(trainer)
+    resume = service.create_training_client_from_state_with_optimizer
+    service.create_lora_training_client.return_value = resume.return_value = ready(trainer)
     trainer.save_weights_and_get_sampling_client.return_value = ready(sampler)
     for saving in (trainer.save_state, trainer.save_weights_for_sampler):
         saving.return_value = ready(SimpleNamespace(path="tinker://saved"))
     lengths = count(1)
 
     def sample(prompt, number, params):
-        assert (number, params.stop, params.max_tokens) == (1, [2], 1024)
+        assert (number, params.stop, params.max_tokens) == (1, [2], 500 - prompt.length)
         ids = [*models.tokenizer(models.SMOLLM2).encode("a" + " x" * next(lengths)), 2]
         sequence = tinker.types.SampledSequence(
             stop_reason="stop", tokens_np=np.array(ids), logprobs_np=-np.array(ids, np.float32)
@@ -89,21 +90,12 @@ def test_the_loop_runs_on_the_current_sdk(monkeypatch, tmp_path):
     monkeypatch.delenv("TINKER_BASE_URL", raising=False)
     (tmp_path / "tasks.jsonl").write_text('{"prompt": "go"}')
     flags = f"--backend tinker --agent {TWO_TURNS} --groups 1 --group-size 2 --run-id r".split()
+    flags += ["--model", models.SMOLLM2, "--store", tmp_path]
     for steps in (1, 2):
-        printed = invoke(
-            "train",
-            tmp_path / "tasks.jsonl",
-            "--model",
-            models.SMOLLM2,
-            "--store",
-            tmp_path,
-            *flags,
-            "--steps",
-            steps,
-        )
+        printed = invoke("train", tmp_path / "tasks.jsonl", *flags, "--steps", steps)
 
     assert "tinker://saved" in printed
-    trainer.load_state_with_optimizer.assert_called_once_with("tinker://saved")
+    resume.assert_called_once_with("tinker://saved")
     lines = map(json.loads, (tmp_path / "runs/r/metrics.jsonl").read_text().splitlines())
     assert [(line["logprob_gap"], line["logprob_gap_max"]) for line in lines] == [(0.25, 0.25)] * 2
     assert sorted(one["versions"][0]["version"] for one in rolltap.read(tmp_path).to_pylist()) == list("0011")

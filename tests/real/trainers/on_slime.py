@@ -11,22 +11,15 @@ import pytest
 import yaml
 
 # slime imports the engine, whose place the scripted one takes.
-for name in (
-    "",
-    ".srt",
-    ".srt.constants",
-    ".srt.server_args",
-    ".srt.utils",
-    "_router",
-    "_router.launch_router",
-):
+SRT = [".srt", ".srt.constants", ".srt.server_args", ".srt.utils"]
+for name in ("", *SRT, "_router", "_router.launch_router"):
     sys.modules[f"sglang{name}"] = MagicMock()
 
 from slime.ray.rollout import RolloutManager
 from slime.rollout import sglang_rollout
 from slime.rollout.data_source import RolloutDataSourceWithBuffer
 from slime.utils import arguments, http_utils
-from slime.utils.misc import SingletonMeta, load_function
+from slime.utils.misc import load_function
 
 import rolltap
 from rolltap_trainers.slime import hooks
@@ -58,6 +51,7 @@ def args_of(script, folder, scripted, *flags, **variables):
     vars(args).update(sglang_router_ip="127.0.0.1", sglang_router_port=scripted.port, sglang_dp_size=1)
     vars(args).update(sglang_server_concurrency=64, rollout_num_gpus=1, num_layers=2, moe_router_topk=2)
     args.over_sampling_batch_size = args.over_sampling_batch_size or args.rollout_batch_size
+    vars(args).update(vars(arguments._pre_parse_mode()))
     args.eval_datasets = arguments._resolve_eval_datasets(args)
     return args
 
@@ -66,10 +60,8 @@ def train_data(args):
     http_utils.init_http_client(args)
     manager = RolloutManager.__ray_actor_class__.__new__(RolloutManager.__ray_actor_class__)
     manager.args, manager.data_source = args, RolloutDataSourceWithBuffer(args)
-    manager.generate_rollout, manager.custom_convert_samples_to_train_data_func = (
-        sglang_rollout.generate_rollout,
-        None,
-    )
+    manager.generate_rollout = sglang_rollout.generate_rollout
+    manager.custom_convert_samples_to_train_data_func = None
     manager.custom_reward_post_process_func = load_function(args.custom_reward_post_process_path)
     samples, _ = manager._get_rollout_data(0)
     return samples, manager._convert_samples_to_train_data(samples)
@@ -84,27 +76,13 @@ def close_shims():
 def _fresh_state():
     yield
     close_shims()
-    SingletonMeta.clear_instances()
+    sglang_rollout.GenerateState.clear_instances()
 
 
 def test_the_recipe_gives_exact_rows_and_each_rollout_one_vote(engine, tmp_path):  # noqa: F811
     plans = {"split": [[1, 3], [0, 1], "excluded"], "crash": [[1, 1], "crash", "crash"]}
-    folder = write_recipe(
-        "slime",
-        plans,
-        tmp_path,
-        "--groups",
-        2,
-        "--group-size",
-        3,
-        "--estimator",
-        "grpo-no-std",
-        "--kl",
-        0.1,
-        "--tensorboard",
-        "--wandb-project",
-        "p",
-    )
+    flags = "--groups 2 --group-size 3 --estimator grpo-no-std --kl 0.1 --tensorboard --wandb-project p"
+    folder = write_recipe("slime", plans, tmp_path, *flags.split())
     args = args_of(folder / "train.sh", tmp_path, engine, "--use-rollout-routing-replay")
     engine.script.appendleft(Say("one two three four", abort_after=2, next_version="8"))
     samples, data = train_data(args)

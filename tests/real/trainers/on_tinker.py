@@ -36,19 +36,9 @@ def test_it_trains_and_resumes_and_the_logprobs_agree(server, tmp_path):
     (tmp_path / "tasks.jsonl").write_text('{"prompt": "Say something."}')
     flags = f"--agent {TWO_TURNS} --groups 1 --group-size 4 --max-tokens 4 --lora-rank 8".split()
     flags += ["--model", MODEL, "--store", tmp_path, "--run-id", "r", "--learning-rate", 0.01]
+    flags += ["--backend", "tinker", "--tinker-url", server]
     for steps in (1, 2):
-        done = run_cli(
-            "train",
-            tmp_path / "tasks.jsonl",
-            "--backend",
-            "tinker",
-            "--tinker-url",
-            server,
-            *flags,
-            "--steps",
-            steps,
-            timeout=900,
-        )
+        done = run_cli("train", tmp_path / "tasks.jsonl", *flags, "--steps", steps, timeout=900)
         assert done.returncode == 0, done.stderr
     assert "Resuming r at step 1" in done.stdout and "tinker://" in done.stdout
 

@@ -49,10 +49,13 @@ class TinkerLearner:
         if plan.model not in served:
             raise SetupError(f"Tinker does not serve {plan.model}. Choose --model from {', '.join(served)}.")
         self.engine.window = served[plan.model].max_context_length or _window_of(plan.model)
-        rank = plan.lora_rank or DEFAULT_LORA_RANK
-        self._client = await _ask(partial(service.create_lora_training_client, plan.model, rank, plan.seed))
-        if checkpoint is not None:
-            await _ask(lambda: self._client.load_state_with_optimizer((checkpoint / _STATE).read_text()))
+        if checkpoint is None:
+            rank = plan.lora_rank or DEFAULT_LORA_RANK
+            create = partial(service.create_lora_training_client, plan.model, rank, plan.seed)
+        else:
+            saved = (checkpoint / _STATE).read_text()
+            create = partial(service.create_training_client_from_state_with_optimizer, saved)
+        self._client = await _ask(create)
         await self._publish(step)
 
     async def update(self, rows: list[Row], step: int) -> Metrics:
