@@ -75,7 +75,10 @@ def test_the_loop_runs_on_the_current_sdk(monkeypatch, tmp_path):
         assert (number, params.stop, params.max_tokens) == (1, [2], 500 - prompt.length)
         ids = [*models.tokenizer(models.SMOLLM2).encode("a" + " x" * next(lengths)), 2]
         sequence = tinker.types.SampledSequence(
-            stop_reason="stop", tokens_np=np.array(ids), logprobs_np=-np.array(ids, np.float32)
+            sequence_id="s",
+            stop_reason="stop",
+            tokens_np=np.array(ids),
+            logprobs_np=-np.array(ids, np.float32),
         )
         return ready(SimpleNamespace(sequences=[sequence]))
 
