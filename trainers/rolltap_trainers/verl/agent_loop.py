@@ -62,10 +62,8 @@ class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
 
     def _output(self, played: Played, row: Row, step: int) -> AgentLoopOutput:
         start, rollout, experts = row.prompt_length, played.rollout, None
-        oldest, newest = version_range([v for one in played.rows for v in one.trained_versions()]) or (
-            step,
-            step,
-        )
+        versions = [version for one in played.rows for version in one.trained_versions()]
+        oldest, newest = version_range(versions) or (step, step)
         if self.rollout_config.enable_rollout_routing_replay:
             experts = expert_array(row, *self._shim_and_engine()[1].expert_shape)
         return AgentLoopOutput(
