@@ -179,8 +179,9 @@ async def test_an_update_in_mid_reply_is_resumed_on_the_new_weights(tiny_model, 
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
     engine, steps = EmbeddedEngine(model, models.tokenizer(tiny_model)), []
     model.register_forward_hook(lambda *_: steps.append(1))
+    no_stop = {2: -100}
     async with rolltap.Gateway(tiny_model, engine=engine, store=tmp_path) as gateway:
-        session = await gateway.open_session(sampling_overrides={"max_tokens": 200, "logit_bias": {2: -100}})
+        session = await gateway.open_session(sampling_overrides={"max_tokens": 200, "logit_bias": no_stop})
         reply = asyncio.create_task(trainees.ask(session, [user("go")]))
         await asyncio.to_thread(wait_until, lambda: len(steps) > 3, every=0.001)
         await engine.update(lambda: model.model.layers[0].self_attn.v_proj.weight.data.mul_(2), "1")
@@ -190,4 +191,4 @@ async def test_an_update_in_mid_reply_is_resumed_on_the_new_weights(tiny_model, 
     assert (old["version"], new["version"], new["end"] - old["start"]) == ("0", "1", 200)
     for span, weights in ((old, models.causal_lm(tiny_model)), (new, model)):
         mask = np.isin(np.arange(new["end"]), range(span["start"], span["end"])).tolist()
-        assert models.forward_gap(weights, one | {"loss_mask": mask}) < 1e-3
+        assert models.forward_gap(weights, one | {"loss_mask": mask}, logit_bias=no_stop) < 1e-3

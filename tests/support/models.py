@@ -33,13 +33,15 @@ def with_added_tokens(folder, special, plain=()):
     return str(folder)
 
 
-def forward_gap(model, row, temperature=1.0):
+def forward_gap(model, row, temperature=1.0, logit_bias=None):
     """The largest gap between a row's trained logprobs and those of one forward pass over its tokens."""
     import torch
 
     ids = torch.tensor(row["token_ids"])
     with torch.inference_mode():
         logits = model(ids[None]).logits[0, :-1].float()
+        for token, bias in (logit_bias or {}).items():
+            logits[:, token] += bias
     expected = torch.log_softmax(logits / temperature, -1).gather(1, ids[1:, None])[:, 0]
     trained = torch.tensor(row["loss_mask"][1:]).bool()
     assert trained.any()
