@@ -173,6 +173,8 @@ class EmbeddedEngine:
     def _admit(self, sequence: _Sequence) -> None:
         if sequence.done:
             return
+        # The session's last turn may have only just ended, and its cache is remembered as it leaves.
+        self._retire()
         self._running.append(sequence)
         try:
             sequence.chooser = Chooser(sequence.generation, self._grammars.matcher(sequence.generation))
@@ -180,11 +182,14 @@ class EmbeddedEngine:
             return self._running.pop().fail(error)
         sequence.advance(self._batch.add(sequence.generation.prompt), self._version)
 
-    def _step(self) -> None:
+    def _retire(self) -> None:
         rows = [row for row, sequence in enumerate(self._running) if not sequence.done]
         if len(rows) < len(self._running):
             self._batch.keep(rows)
             self._running = [self._running[row] for row in rows]
+
+    def _step(self) -> None:
+        self._retire()
         if self._running:
             logits = self._batch.step([sequence.ids[-1] for sequence in self._running]).cpu()
             for sequence, row in zip(self._running, logits, strict=True):
