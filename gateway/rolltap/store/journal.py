@@ -5,8 +5,8 @@ import logging
 import os
 import secrets
 import shutil
-import time
 from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
 
@@ -58,7 +58,8 @@ def _lock(folder: Path) -> int | None:
 
 class Journal:
     def __init__(self, store: Path, provenance: Provenance) -> None:
-        self.writer = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{secrets.token_hex(4)}"
+        # Shards are read in the order of their names, which a restart within a second must not upset.
+        self.writer = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{secrets.token_hex(4)}"
         self.folder = store / "journal" / self.writer
         self._provenance = provenance
         # It is locked under a hidden name, so that no other writer can take it for an orphan.
