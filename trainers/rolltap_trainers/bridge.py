@@ -16,6 +16,7 @@ from rolltap.client import GatewayClient
 from rolltap.engines.base import Engine
 from rolltap.errors import SetupError
 from rolltap.gateway import Gateway
+from rolltap.rollouts import defaults
 from rolltap.rollouts.access import GatewayAccess
 from rolltap.rollouts.agents import check_tasks, open_agent
 from rolltap.rollouts.assembly import check_reachable, listener, scoring_for
@@ -66,8 +67,8 @@ class RolloutConfig(Struct, frozen=True, kw_only=True, omit_defaults=True, forbi
     run_id: str | None = None
     # What agents are told that the model is called.
     model_id: str | None = None
-    concurrency: Annotated[int, Meta(ge=1)] = 256
-    timeout: Annotated[float, Meta(gt=0)] = 1800
+    concurrency: Annotated[int, Meta(ge=1)] = defaults.TRAINING_CONCURRENCY
+    timeout: Annotated[float, Meta(gt=0)] = defaults.TIMEOUT
     start_rate: float = Rates.start
     poll_rate: float = Rates.poll
     stop_rate: float = Rates.stop

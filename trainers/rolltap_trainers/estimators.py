@@ -12,6 +12,7 @@ from rolltap.chat import Json
 from rolltap.errors import SetupError
 from rolltap.plugins import load_object
 from rolltap.sessions.records import MAIN_LABEL
+from rolltap.store.schema import group_key
 
 Floats = NDArray[np.float64]
 # From the rewards of each group in a batch to their advantages.
@@ -75,9 +76,7 @@ def groups_of(table: pa.Table, *, by_label: bool = False) -> list[Group]:
     rollouts: dict[tuple[Any, ...], dict[str, list[Json]]] = defaultdict(lambda: defaultdict(list))
     for index, row in enumerate(table.select(columns).to_pylist()):
         if row["status"] in VOTING and row["reward"] is not None:
-            alone = row["session_id"] if row["group_id"] is None else None
-            key = (row["run_id"], row["split"] or "train", row["group_id"], alone)
-            rollouts[key][row["session_id"]].append(row | {"index": index})
+            rollouts[group_key(row)][row["session_id"]].append(row | {"index": index})
 
     groups: dict[tuple[Any, ...], Group] = {}
     for key, sessions in rollouts.items():

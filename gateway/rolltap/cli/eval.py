@@ -14,6 +14,7 @@ from rolltap.cli import rollout_options as shared
 from rolltap.cli.options import option
 from rolltap.cli.rollout_options import MODEL, typed
 from rolltap.errors import SetupError
+from rolltap.rollouts import defaults
 from rolltap.settings import Settings
 
 if TYPE_CHECKING:
@@ -71,10 +72,10 @@ def evaluate(
     run_id: Annotated[str | None, option("run-id", "Names the run. An existing one is resumed.")] = None,
     as_json: Annotated[bool, option("json", "Print the report as JSON.")] = False,
     concurrency: shared.Concurrency = 64,
-    timeout: shared.Timeout = 1800,
-    start_rate: shared.StartRate = 25,
-    poll_rate: shared.PollRate = 500,
-    stop_rate: shared.StopRate = 100,
+    timeout: shared.Timeout = defaults.TIMEOUT,
+    start_rate: shared.StartRate = defaults.START_RATE,
+    poll_rate: shared.PollRate = defaults.POLL_RATE,
+    stop_rate: shared.StopRate = defaults.STOP_RATE,
 ) -> None:
     """Run an agent on tasks, and report its rewards. An interrupted run resumes."""
     from rolltap.cli.display import print_report

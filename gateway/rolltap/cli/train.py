@@ -11,6 +11,7 @@ from rolltap.cli import options
 from rolltap.cli import rollout_options as shared
 from rolltap.cli.options import option
 from rolltap.errors import SetupError, missing_extra
+from rolltap.rollouts import defaults
 from rolltap.settings import Settings
 
 
@@ -91,11 +92,11 @@ def train(
     admin_key: shared.AdminKey = None,
     max_tokens: shared.MaxTokens = 1024,
     turn_budget: shared.TurnBudget = None,
-    concurrency: shared.Concurrency = 256,
-    timeout: shared.Timeout = 1800,
-    start_rate: shared.StartRate = 25,
-    poll_rate: shared.PollRate = 500,
-    stop_rate: shared.StopRate = 100,
+    concurrency: shared.Concurrency = defaults.TRAINING_CONCURRENCY,
+    timeout: shared.Timeout = defaults.TIMEOUT,
+    start_rate: shared.StartRate = defaults.START_RATE,
+    poll_rate: shared.PollRate = defaults.POLL_RATE,
+    stop_rate: shared.StopRate = defaults.STOP_RATE,
 ) -> None:
     """Train a model on an agent's rollouts. An interrupted run resumes."""
     values = dict(locals())

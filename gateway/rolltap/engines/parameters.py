@@ -6,7 +6,8 @@ import msgspec
 
 from rolltap.engines.base import Generation
 
-_NEUTRAL = {"top_k": -1, "min_p": 0, "frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
+# The values at which these leave the logits alone.
+UNADJUSTED = {"min_p": 0, "frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
 
 
 def sglang_parameters(generation: Generation) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def vllm_parameters(generation: Generation) -> dict[str, Any]:
 
 def _shared(generation: Generation) -> dict[str, Any]:
     # Every neutral value is spelled out, so that the server's own defaults cannot change what is recorded.
-    params: dict[str, Any] = _NEUTRAL | generation.sampling.given()
+    params: dict[str, Any] = {"top_k": -1} | UNADJUSTED | generation.sampling.given()
     params["top_k"] = params["top_k"] or -1
     params["stop_token_ids"] = sorted(generation.stop_ids)
     if "stop" in params:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from rolltap.errors import RolltapError, SetupError
+from rolltap.rollouts import defaults
 from rolltap.rollouts.access import ModelAccess
 from rolltap.rollouts.attempts import Attempt, Rollout
 from rolltap.rollouts.job import Agent, AgentFailure, InfrastructureFailure, Job, RolloutFailure
@@ -32,7 +33,7 @@ class Driver:
         scoring: Scoring,
         *,
         concurrency: int = 64,
-        timeout: float = 1800,
+        timeout: float = defaults.TIMEOUT,
         ledger: Ledger | None = None,
     ) -> None:
         self._agent = agent

@@ -10,17 +10,18 @@ from urllib.parse import urlsplit
 import httpx
 
 from rolltap.errors import SetupError
+from rolltap.rollouts import defaults
 
 _IDLE_CONNECTIONS = 256
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Calls a second. The defaults stay within AgentCore's default quotas."""
+    """Calls a second."""
 
-    start: float = 25
-    poll: float = 500
-    stop: float = 100
+    start: float = defaults.START_RATE
+    poll: float = defaults.POLL_RATE
+    stop: float = defaults.STOP_RATE
     # The longest wait between two polls of one job, in seconds.
     poll_interval: float = 5
 

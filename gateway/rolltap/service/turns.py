@@ -54,7 +54,7 @@ class Turns:
         self, session: LiveSession, call: Call, request: ChatRequest, match: Match, label: str | None
     ) -> None:
         started_at, parent = time.time(), match.parent
-        prompt = await self.prompt(request, match)
+        prompt = await self._prompt(request, match)
         new_ids = _packed("i", prompt.ids)
         earlier = parent.tokens() if parent and not prompt.standalone else []
         ids = np.frombuffer(b"".join([*earlier, new_ids]), "<i4")
@@ -118,7 +118,7 @@ class Turns:
         prompt_tokens = nodes[0].length - nodes[0].turn.sampled_count
         call.emit(Reply(choices, prompt_tokens, sum(node.turn.sampled_count for node in nodes)))
 
-    async def prompt(self, request: ChatRequest, match: Match) -> Prompt:
+    async def _prompt(self, request: ChatRequest, match: Match) -> Prompt:
         appending = self._settings.history == "append"
         build = self._template.append if appending else self._template.follow
         parent = match.parent.turn if match.parent else None

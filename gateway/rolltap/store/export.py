@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from rolltap.chat import Json
 from rolltap.errors import SetupError
+from rolltap.store.schema import group_key
 
 _BATCH_ROWS = 1024
 
@@ -95,8 +96,7 @@ def write_chats(picker: Picker, path: Path) -> None:
 
 
 def _contest(row: Json) -> tuple[object, ...]:
-    alone = row["session_id"] if row["group_id"] is None else None
-    return row["run_id"], row["split"] or "train", row["group_id"], alone, row["label"]
+    return *group_key(row), row["label"]
 
 
 def _digest(chat: Json) -> bytes:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from rolltap.chat import Json
 from rolltap.errors import SetupError
 
 FORMAT_VERSION = 1
@@ -80,3 +81,9 @@ class Provenance(NamedTuple):
         if not version.isdecimal() or not metadata.keys() >= set(cls._fields):
             raise SetupError(f"{path} was not written by Rolltap. Move it out of the store.")
         return cls(*(metadata[name] for name in cls._fields))
+
+
+def group_key(row: Json) -> tuple[object, ...]:
+    """Rows are compared only under one key. It starts with the run and the split, which groups never mix."""
+    alone = row["session_id"] if row["group_id"] is None else None
+    return row["run_id"], row["split"] or "train", row["group_id"], alone

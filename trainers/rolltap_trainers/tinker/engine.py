@@ -8,6 +8,7 @@ from typing import Any
 import tinker
 
 from rolltap.engines.base import Chunk, EngineInfo, Generation
+from rolltap.engines.parameters import UNADJUSTED
 from rolltap.errors import EngineError, UnsupportedParameter
 from rolltap.sampling import VersionSpan
 
@@ -15,7 +16,6 @@ from rolltap.sampling import VersionSpan
 SDK_ERRORS = (tinker.TinkerError, ValueError)
 
 # What Tinker has no parameter for, with the value that needs none.
-_NEUTRAL = {"min_p": 0, "frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
 
 
 class TinkerEngine:
@@ -49,7 +49,7 @@ class TinkerEngine:
 
 def _parameters(generation: Generation) -> Any:
     given = generation.sampling.given()
-    asked = {name: given.get(name, neutral) != neutral for name, neutral in _NEUTRAL.items()}
+    asked = {name: given.get(name, neutral) != neutral for name, neutral in UNADJUSTED.items()}
     asked |= {
         "logit_bias": bool(given.get("logit_bias")),
         "response_format": "json_schema" in given,
