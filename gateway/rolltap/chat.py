@@ -112,6 +112,7 @@ class Choice(Struct, frozen=True):
     message: Message
     finish_reason: FinishReason
     logprobs: list[TokenLogprob] | None
+    stop_string: str | None
 
 
 class Reply(Struct, frozen=True):

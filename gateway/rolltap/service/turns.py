@@ -103,6 +103,11 @@ class Turns:
         self._registry.record(session, Recorded(session.id, turns))
         self.deliver(call, request, session.nodes[-len(turns) :], streamed=True)
 
+    async def count(self, request: ChatRequest, match: Match) -> int:
+        """How many tokens the model would read for this request."""
+        prompt = await self._prompt(request, match)
+        return len(prompt.ids) + (match.parent.length if match.parent and not prompt.standalone else 0)
+
     def deliver(self, call: Call, request: ChatRequest, nodes: list[Node], *, streamed: bool) -> None:
         """Emit recorded turns as a call's reply, after their text if that has not been `streamed`."""
         choices = []
@@ -113,7 +118,7 @@ class Turns:
                 logprobs = self._logprobs(ids.tolist(), values.tolist(), turn.alternatives)
             if request.stream and not streamed:
                 call.emit(Delta(index, turn.reply.content, turn.reply.reasoning, logprobs))
-            choices.append(Choice(turn.reply, turn.finish_reason, logprobs))
+            choices.append(Choice(turn.reply, turn.finish_reason, logprobs, turn.stop_string))
         call.turns = [node.turn.index for node in nodes]
         prompt_tokens = nodes[0].length - nodes[0].turn.sampled_count
         call.emit(Reply(choices, prompt_tokens, sum(node.turn.sampled_count for node in nodes)))
