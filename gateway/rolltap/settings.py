@@ -16,12 +16,16 @@ class Settings:
     model: str
     engine_type: EngineType = "sglang"
     store: str | Path = "rolltap-store"
+    journal: str | Path | None = None
+    fsync: bool = False
     host: str = "127.0.0.1"
     port: int = 8100
     history: History = "append"
     admin_key: str | None = field(default=None, repr=False)
     open: bool = False
     chat_template: str | Path | None = None
+    tool_format: str | None = None
+    fetch_images: bool = False
     max_context: int | None = None
     logprob_mode: LogprobMode | None = None
     routed_experts: bool = False

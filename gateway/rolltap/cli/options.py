@@ -27,6 +27,10 @@ HistoryPolicy = Annotated[
 ChatTemplate = Annotated[
     Path | None, option("chat-template", "A Jinja file to use instead of the tokenizer's.")
 ]
+ToolFormat = Annotated[
+    str | None,
+    option("tool-format", "A call format's name, or module:object for your own, instead of the probed one."),
+]
 MaxContext = Annotated[
     int | None, option("max-context", "The context window, if lower than the engine's or not reported.")
 ]

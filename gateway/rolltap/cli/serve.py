@@ -14,7 +14,15 @@ def serve(
     model: options.Model,
     engine: options.Engines = None,
     engine_type: options.EngineKind = Settings.engine_type,
-    store: options.Store = Path(Settings.store),
+    store: Annotated[
+        str, option("store", "The folder for the journal and the shards, or s3://bucket/prefix.")
+    ] = str(Settings.store),
+    journal: Annotated[
+        Path | None, option("journal", "With a store on S3, the local folder for the journal.")
+    ] = None,
+    fsync: Annotated[
+        bool, option("fsync", "Put each turn on the disk before answering, so that it survives power loss.")
+    ] = False,
     host: Annotated[str, option("host", "The address to listen on.")] = Settings.host,
     port: Annotated[
         int, option("port", "The port to listen on; 0 takes a free one.", min=0, max=65535)
@@ -25,6 +33,10 @@ def serve(
     ] = None,
     open: Annotated[bool, option("open", "Listen beyond loopback without an admin key.")] = False,
     chat_template: options.ChatTemplate = None,
+    tool_format: options.ToolFormat = None,
+    fetch_images: Annotated[
+        bool, option("fetch-images", "Download the image URLs that agents send. Data URLs always work.")
+    ] = False,
     max_context: options.MaxContext = None,
     logprob_mode: Annotated[
         LogprobMode | None,
@@ -56,12 +68,16 @@ def serve(
         model=model,
         engine_type=engine_type,
         store=store,
+        journal=journal,
+        fsync=fsync,
         host=host,
         port=port,
         history=history,
         admin_key=admin_key,
         open=open,
         chat_template=chat_template,
+        tool_format=tool_format,
+        fetch_images=fetch_images,
         max_context=max_context,
         logprob_mode=logprob_mode,
         routed_experts=routed_experts,
@@ -75,7 +91,5 @@ def serve(
     # What start-up loaded stays for good, and the collector need not walk it again.
     gc.freeze()
     engine_name = server.service.sampler.engine.name
-    banner = (
-        f"Serving {model} from {engine_name}\n  base_url  {server.url}/v1\n  shards    {store / 'shards'}"
-    )
+    banner = f"Serving {model} from {engine_name}\n  base_url  {server.url}/v1\n  shards    {store.rstrip('/')}/shards"
     server.run_until_stopped(lambda: print(banner, flush=True))
