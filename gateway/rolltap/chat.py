@@ -1,6 +1,7 @@
 """The neutral chat types that every wire format translates to and from."""
 
 from bisect import bisect, insort
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Literal
 
@@ -33,6 +34,15 @@ class ToolCall(Struct, frozen=True):
         return {"id": self.id, "type": "function", "function": function}
 
 
+class Image(Struct, frozen=True, omit_defaults=True):
+    """A request gives an image's `url`. Before any matching, that gives way to the `digest` of its bytes."""
+
+    url: str = ""
+    digest: str = ""  # SHA-256, in hex
+    # How many characters of the message's content come before it.
+    at: int = 0
+
+
 class Message(Struct, frozen=True, omit_defaults=True, weakref=True):
     role: Role
     content: str = ""
@@ -42,9 +52,20 @@ class Message(Struct, frozen=True, omit_defaults=True, weakref=True):
     name: str = ""
     # The content holds the text of a tool call that was cut short or could not be parsed.
     malformed_call: bool = False
+    images: tuple[Image, ...] = ()
+
+    def parts(self) -> list[str | Image]:
+        """The content, cut where its images are."""
+        parts: list[str | Image] = []
+        start = 0
+        for image in self.images:
+            parts += [self.content[start : image.at], image]
+            start = image.at
+        return [part for part in (*parts, self.content[start:]) if part]
 
     def as_json(self) -> Json:
-        """The message in Chat Completions' shape."""
+        """The message in Chat Completions' shape, with each image named by its digest."""
+        content = list(map(_part_json, self.parts())) if self.images else self.content
         optional = {
             "reasoning_content": self.reasoning,
             "tool_calls": [call.as_json() for call in self.tool_calls],
@@ -52,7 +73,27 @@ class Message(Struct, frozen=True, omit_defaults=True, weakref=True):
             "name": self.name,
             "malformed_call": self.malformed_call,
         }
-        return {"role": self.role, "content": self.content} | {k: v for k, v in optional.items() if v}
+        return {"role": self.role, "content": content} | {k: v for k, v in optional.items() if v}
+
+
+def _part_json(part: str | Image) -> Json:
+    return (
+        {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "digest": part.digest}
+    )
+
+
+def join_parts(parts: Iterable[str | Image]) -> tuple[str, tuple[Image, ...]]:
+    """A message's content and images. A newline goes between two texts, and nothing around an image."""
+    content, separator = "", ""
+    images = []
+    for part in parts:
+        if isinstance(part, Image):
+            images.append(Image(part.url, part.digest, len(content)))
+            separator = ""
+        elif part:
+            content += separator + part
+            separator = "\n"
+    return content, tuple(images)
 
 
 class Setup(Struct, frozen=True, omit_defaults=True, weakref=True, dict=True):
@@ -146,7 +187,9 @@ def replays(echo: Message, recorded: Message) -> bool:
     if echo.role != recorded.role:
         return False
     if echo.role != "assistant":
-        return echo.content == recorded.content and echo.name == recorded.name
+        return (
+            echo.content == recorded.content and echo.name == recorded.name and echo.images == recorded.images
+        )
     return (
         echo.content.strip() == recorded.content.strip()
         and echo.reasoning.strip() in ("", recorded.reasoning.strip())

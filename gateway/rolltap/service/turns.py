@@ -12,6 +12,7 @@ from msgspec import structs
 from rolltap.chat import ChatRequest, Choice, Delta, FinishReason, Message, Reply, TokenLogprob
 from rolltap.engines.base import Chunk, Generation
 from rolltap.engines.sampler import Sample, Sampler
+from rolltap.errors import InvalidRequest
 from rolltap.sampling import NEUTRAL, Alternatives, Sampling
 from rolltap.service.calls import Call
 from rolltap.service.live import LiveSession
@@ -49,6 +50,17 @@ class Turns:
         self._sampler = sampler
         self._registry = registry
         self._settings = settings
+
+    async def resolve(self, request: ChatRequest) -> ChatRequest:
+        """Store a request's images and name them by digest, so that its messages can be matched."""
+        if any(message.images for message in request.messages):
+            raise InvalidRequest("This model takes text only, not images.", param="messages")
+        return request
+
+    async def count(self, request: ChatRequest, match: Match) -> int:
+        """The length of the prompt that `take` would sample from."""
+        prompt = await self._prompt(request, match)
+        return len(prompt.ids) + (match.parent.length if match.parent and not prompt.standalone else 0)
 
     async def take(
         self, session: LiveSession, call: Call, request: ChatRequest, match: Match, label: str | None
