@@ -57,11 +57,6 @@ class Turns:
             raise InvalidRequest("This model takes text only, not images.", param="messages")
         return request
 
-    async def count(self, request: ChatRequest, match: Match) -> int:
-        """The length of the prompt that `take` would sample from."""
-        prompt = await self._prompt(request, match)
-        return len(prompt.ids) + (match.parent.length if match.parent and not prompt.standalone else 0)
-
     async def take(
         self, session: LiveSession, call: Call, request: ChatRequest, match: Match, label: str | None
     ) -> None:
