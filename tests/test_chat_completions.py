@@ -308,7 +308,6 @@ def test_harmless_fields_are_ignored_and_models_are_listed(rig):
 
 
 GO = {"messages": [user("go")]}
-IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
 BAD_REQUESTS = [
     (b'{"messages": [', None, "not valid JSON"),
     (b"", None, "not valid JSON"),
@@ -321,7 +320,8 @@ BAD_REQUESTS = [
     ({"messages": ["hi"]}, "messages[0]", "Expected `object`"),
     ({"messages": [user("a"), {"role": "robot", "content": "b"}]}, "messages[1].role", "'robot'"),
     ({"messages": [user(5)]}, "messages[0].content", "got `int`"),
-    ({"messages": [user([IMAGE])]}, "messages[0].content[0]", "text only"),
+    ({"messages": [user([{"type": "input_audio"}])]}, "messages[0].content[0]", "text or images"),
+    ({"messages": [user([{"type": "image_url"}])]}, "messages[0].content[0]", "`image_url.url`"),
     ({"messages": [user([{"type": "text"}])]}, "messages[0].content[0]", "needs its text"),
     (GO | {"temperature": "hot"}, "temperature", "got `str`"),
     (GO | {"temperature": -1}, "temperature", ">= 0"),

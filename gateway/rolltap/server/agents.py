@@ -45,7 +45,7 @@ class AgentRoutes:
         session_id = self._keys.session_named(request)
         body = await request.body()
         chat, answer = wire.decode(body, self._service.settings.model)
-        listener = self._service.call(_caller(request, session_id, body), chat)
+        listener = await self._service.call(_caller(request, session_id, body), chat)
         return _CallResponse(listener, wire, answer, stream=chat.stream)
 
     async def _models(self, request: Request) -> Response:

@@ -1,6 +1,7 @@
 """A call in progress. It outlives any one connection, so that a retry can join it."""
 
 import asyncio
+import secrets
 from collections.abc import Callable
 
 from rolltap.chat import Delta, Reply
@@ -13,8 +14,11 @@ CallEvent = Delta | Reply | RolltapError
 class Call:
     def __init__(self, session_id: str, request: bytes, on_desertion: Callable[["Call"], None]) -> None:
         """`on_desertion` is called when the last listener leaves and none has had the reply."""
+        self.id = secrets.token_hex(12)
         self.session_id = session_id
         self.request = request
+        # Set once the prompt is known to fit the window.
+        self.prompt_tokens: int | None = None
         self.listeners: set[Listener] = set()
         self.task: asyncio.Task[None] | None = None
         # The turns that it recorded, once it has.

@@ -52,8 +52,8 @@ class Service:
         self._running: dict[tuple[str | None, bytes], list[Call]] = {}
         self._closing = asyncio.Event()
 
-    def call(self, caller: Caller, request: ChatRequest) -> Listener:
-        request = self.template.admit(request)
+    async def call(self, caller: Caller, request: ChatRequest) -> Listener:
+        request = await self._turns.resolve(self.template.admit(request))
         key = (caller.session_id, caller.request)
         if caller.may_be_retry and (running := self._running.get(key)):
             # Of several alike, the one whose client has gone is the one being retried.

@@ -5,15 +5,20 @@ from typing import Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from rolltap.chat import Json, Message, Setup, ToolCall, in_call_order
+from rolltap.chat import Image, Json, Message, Setup, ToolCall, in_call_order, join_parts
 from rolltap.errors import InvalidRequest
 from rolltap.protocols.base import Memo, decode_json
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
+class _ImageUrl(Struct):
+    url: str
+
+
 class _Part(Struct):
     type: str
+    image_url: _ImageUrl | str | None = None
     text: str | None = None
     refusal: str | None = None
     thinking: str | None = None
@@ -69,36 +74,39 @@ def _message(raw: Raw) -> Message:
         raise InvalidRequest(
             f"`{field}` is not supported on a {wire.role} message.", param=f"messages[].{field}"
         )
-    content, thinking = _text(wire)
+    parts, thinking = _parts(wire)
+    content, images = join_parts(parts)
     if wire.role == "assistant":
         reasoning = wire.reasoning_content or wire.reasoning or thinking
-        return Message(
-            "assistant", content or wire.refusal or "", reasoning, tuple(map(_call, wire.tool_calls or ()))
-        )
+        calls = tuple(map(_call, wire.tool_calls or ()))
+        return Message("assistant", content or wire.refusal or "", reasoning, calls, images=images)
     if wire.role == "tool":
-        return Message("tool", content, tool_call_id=wire.tool_call_id or "")
-    return Message("user" if wire.role == "user" else "system", content, name=wire.name or "")
+        return Message("tool", content, tool_call_id=wire.tool_call_id or "", images=images)
+    return Message("user" if wire.role == "user" else "system", content, name=wire.name or "", images=images)
 
 
-def _text(wire: _Message) -> tuple[str, str]:
+def _parts(wire: _Message) -> tuple[list[str | Image], str]:
     """A message's content, and any reasoning that came among its parts."""
     if not isinstance(wire.content, list):
-        return wire.content or "", ""
-    texts, thoughts = [], []
+        return [wire.content or ""], ""
+    parts: list[str | Image] = []
+    thoughts = []
     for index, part in enumerate(wire.content):
         param = f"messages[].content[{index}]"
         text = part.refusal if part.type == "refusal" else part.text
         if part.type == "thinking" and wire.role == "assistant":
             thoughts.append(part.thinking or "")
+        elif part.type == "image_url":
+            if not (url := part.image_url.url if isinstance(part.image_url, _ImageUrl) else part.image_url):
+                raise InvalidRequest("A part of type 'image_url' needs its `image_url.url`.", param=param)
+            parts.append(Image(url))
         elif part.type not in ("text", "input_text", "output_text", "refusal"):
-            raise InvalidRequest(
-                f"This model takes text only, not a part of type {part.type!r}.", param=param
-            )
+            raise InvalidRequest(f"Send text or images, not a part of type {part.type!r}.", param=param)
         elif text is None:
             raise InvalidRequest(f"A part of type {part.type!r} needs its text.", param=param)
-        elif text:
-            texts.append(text)
-    return "\n".join(texts), "\n".join(thoughts)
+        else:
+            parts.append(text)
+    return parts, "\n".join(thoughts)
 
 
 def _call(call: _Call) -> ToolCall:
