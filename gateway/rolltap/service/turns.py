@@ -71,6 +71,7 @@ class Turns:
             session.spec.sampling_defaults, request.sampling, session.spec.sampling_overrides
         )
         room = limits.room(len(ids))
+        call.prompt_tokens = len(ids)
         max_tokens = await session.reserve(call, request.n, min(room, sampling.max_tokens or room))
         generation = Generation(
             session.id, ids, structs.replace(sampling, max_tokens=max_tokens), frozenset()
@@ -102,6 +103,7 @@ class Turns:
                 started_at=started_at,
                 seconds=time.time() - started_at,
                 request=call.request,
+                reply_id=call.id,
                 rendered=prompt.rendered,
                 experts=b"".join(part.astype("<i2").tobytes() for part in answer.sample.experts),
             )

@@ -103,6 +103,8 @@ class Turn(Struct, frozen=True, omit_defaults=True, kw_only=True):
     seconds: float
     # Names the request, so that its retry gets this turn again.
     request: bytes
+    # Names the reply, so that a later request can go on from it without sending the history.
+    reply_id: str = ""
     rendered: Rendered | None = None
     # int16, for each position from the parent's last token up to this turn's last, which is not included.
     experts: bytes = b""
