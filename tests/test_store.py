@@ -10,7 +10,6 @@ import pytest
 
 import rolltap
 from rolltap.store import journal, segments
-from rolltap.store.shards import open_shard
 from tests.support.processes import ROOT, free_port
 from tests.support.rig import WEIGH, call_text, result, think, user, wait_until
 from tests.support.scripted import judge
@@ -59,7 +58,7 @@ def test_a_shard_appears_without_a_flush_and_its_journal_goes(rig):
     rig.http.post("/sessions/s1/finish")
     wait_until(lambda: not segment_files(rig))
     [name] = rig.http.post("/flush").json()["shards"]
-    assert open_shard(rig.store / "shards" / name).read_all()["session_id"].to_pylist() == ["s1"]
+    assert pa.ipc.open_file(rig.store / "shards" / name).read_all()["session_id"].to_pylist() == ["s1"]
 
 
 def test_an_open_session_carries_on_through_restarts(rig):
@@ -77,7 +76,7 @@ def test_an_open_session_carries_on_through_restarts(rig):
     assert len(rig.finish()) == 1
     assert rig.ledger[-1].params["temperature"] == 0.5
     [folder] = (rig.store / "journal").iterdir()
-    assert [path for path in folder.iterdir() if path.is_dir()] == []
+    assert [path.name for path in folder.iterdir() if path.is_dir()] == ["outbox"]
 
 
 def test_a_crash_after_publishing_does_not_publish_twice(rig, tmp_path, monkeypatch):

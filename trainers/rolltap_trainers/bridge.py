@@ -1,11 +1,13 @@
 """What every trainer needs of Rolltap: a gateway, a driver, and the rows that rollouts leave."""
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import msgspec
 import pyarrow as pa
@@ -14,7 +16,7 @@ from msgspec import Meta, Struct
 from rolltap.chat import Json
 from rolltap.client import GatewayClient
 from rolltap.engines.base import Engine
-from rolltap.errors import SetupError
+from rolltap.errors import RolltapError, SetupError, StoreUnavailable
 from rolltap.gateway import Gateway
 from rolltap.rollouts import defaults
 from rolltap.rollouts.access import GatewayAccess
@@ -23,12 +25,17 @@ from rolltap.rollouts.assembly import check_reachable, listener, scoring_for
 from rolltap.rollouts.attempts import Attempt, Rollout
 from rolltap.rollouts.driver import Driver
 from rolltap.rollouts.ledger import Ledger
-from rolltap.rollouts.pacing import Rates
+from rolltap.rollouts.pacing import Rates, backoff
 from rolltap.settings import History, Settings
-from rolltap.store.reader import read_shards
+from rolltap.store.objects import local_folder
+from rolltap.store.reader import read
 from rolltap.tasks.graders import fitting_grader
 from rolltap.tasks.task import TaskSet
 from rolltap_trainers.rows import check_tokenizer
+
+logger = logging.getLogger("rolltap")
+
+T = TypeVar("T")
 
 # Agents may ask for anything, and a trainer's logprobs assume none of it.
 ON_POLICY: Json = {
@@ -55,6 +62,7 @@ class RolloutConfig(Struct, frozen=True, kw_only=True, omit_defaults=True, forbi
     # A running gateway to use, instead of starting one.
     gateway: str | None = None
     store: str = str(Settings.store)
+    journal: str | None = None
     host: str = Settings.host
     port: int = 0
     admin_key: str | None = None
@@ -72,6 +80,11 @@ class RolloutConfig(Struct, frozen=True, kw_only=True, omit_defaults=True, forbi
     start_rate: float = Rates.start
     poll_rate: float = Rates.poll
     stop_rate: float = Rates.stop
+
+    @property
+    def folder(self) -> Path:
+        """Where runs keep their records and checkpoints."""
+        return local_folder(self.store, self.journal)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], source: str) -> Self:
@@ -91,7 +104,6 @@ class Bridge:
         self.config = config
         self._model = model
         self._stack = AsyncExitStack()
-        self._seen: set[str] = set()
 
     @classmethod
     async def start(
@@ -139,19 +151,19 @@ class Bridge:
     ) -> tuple[list[Rollout], pa.Table]:
         """Run many attempts, and read their rows from the shards."""
         rollouts = await self.driver.run(attempts, on_rollout)
-        if self.config.gateway:
+        steps = {attempt.step for attempt in attempts if attempt.step is not None}
+        if self.config.gateway or any(attempt.step is None for attempt in attempts):
             return rollouts, pa.concat_tables(await asyncio.gather(*map(self._fetch, rollouts)))
-        names = [name for name in await self.gateway.flush() if name not in self._seen]
-        self._seen.update(names)
-        return rollouts, read_shards(
-            Path(self.config.store), names, [rollout.session_id for rollout in rollouts]
-        )
+        await _through_outages(self.gateway.flush)
+        # By step, and not by the shards' names, which a merge may replace at any moment.
+        rows = partial(read, self.config.store, step=steps, session_id=[one.session_id for one in rollouts])
+        return rollouts, await _through_outages(lambda: asyncio.to_thread(rows))
 
     async def aclose(self) -> None:
         await self._stack.aclose()
 
     async def _fetch(self, rollout: Rollout) -> pa.Table:
-        table = await self.gateway.rows(rollout.session_id)
+        table = await _through_outages(lambda: self.gateway.rows(rollout.session_id))
         # A gateway of our own has the model's tokenizer by construction.
         if self.config.gateway:
             check_tokenizer(table, self._model)
@@ -161,9 +173,22 @@ class Bridge:
         config = self.config
         if config.gateway:
             return GatewayClient(config.gateway, admin_key=config.admin_key)
-        passed = ("store", "history", "chat_template", "max_context")
+        passed = ("store", "journal", "history", "chat_template", "max_context")
         own = {name: getattr(config, name) for name in passed}
         own |= listener(config.host, config.port, config.admin_key, config.advertise_url)
         return Gateway(
             self._model, engine=engine, idle_timeout=Settings.idle_timeout + config.timeout, **own | settings
         )
+
+
+async def _through_outages(request: Callable[[], Awaitable[T]]) -> T:
+    """The rows are safe while the store is down, so a run waits for them."""
+    delays = backoff(0.25, 30)
+    while True:
+        try:
+            return await request()
+        except RolltapError as error:
+            if error.code != StoreUnavailable.code:
+                raise
+            logger.warning("Waiting for the store: %s", error)
+        await asyncio.sleep(next(delays))

@@ -12,6 +12,7 @@ import msgspec
 from rolltap.chat import Json
 from rolltap.errors import SetupError
 from rolltap.rollouts.ledger import run_folder
+from rolltap.store.objects import on_s3
 from rolltap_trainers.plan import Plan
 from rolltap_trainers.runs import run_fingerprint
 
@@ -24,7 +25,7 @@ OWN_LOOP_FLAGS = frozenset({"by_label", "keep_uniform", "tinker_url", "admin_key
 def recipe_folder(plan: Plan, backend: str) -> Path:
     """The same command gets the same folder, where the trainer finds its checkpoints."""
     name = plan.run_id or f"{backend}-{run_fingerprint(plan, backend)[:12]}"
-    return run_folder(Path(plan.rollouts.store).absolute(), name)
+    return run_folder(plan.rollouts.folder.absolute(), name)
 
 
 def shim_keys(plan: Plan, folder: Path) -> Json:
@@ -37,7 +38,11 @@ def shim_keys(plan: Plan, folder: Path) -> Json:
     if "chat_template" in keys:
         keys["chat_template"] = str(Path(keys["chat_template"]).absolute())
     grader = {"grader": plan.tasks.grader} if plan.tasks.grader else {}
-    return keys | grader | {"store": str(folder.parent.parent), "run_id": folder.name}
+    if not on_s3(plan.rollouts.store):
+        keys["store"] = str(Path(plan.rollouts.store).absolute())
+    if "journal" in keys:
+        keys["journal"] = str(Path(keys["journal"]).absolute())
+    return keys | grader | {"run_id": folder.name}
 
 
 def model_path(plan: Plan) -> str:

@@ -22,7 +22,7 @@ def run_fingerprint(plan: Plan, backend: str) -> str:
 
 class Run:
     def __init__(self, plan: Plan, backend: str) -> None:
-        store, digest = Path(plan.rollouts.store), run_fingerprint(plan, backend)
+        store, digest = plan.rollouts.folder, run_fingerprint(plan, backend)
         self.name = plan.run_id or interrupted_run(store, digest) or new_run_id("train")
         self.ledger = Ledger(store, self.name, digest)
         self.folder = self.ledger.path.parent

@@ -7,11 +7,14 @@ import typer
 
 from rolltap.errors import SetupError
 
+Store = Annotated[str, typer.Argument(help="The store: a folder, or s3://bucket/prefix.")]
+
 
 def export(
-    store: Annotated[Path, typer.Argument(help="The store's folder.")],
+    store: Store,
     output: Annotated[Path, typer.Argument(help="NAME.parquet for whole rows, or NAME.jsonl for chats.")],
     run_id: Annotated[list[str] | None, typer.Option(help="Only this run. Repeat it for more.")] = None,
+    step: Annotated[list[int] | None, typer.Option(help="Only this step. Repeat it for more.", min=0)] = None,
     split: Annotated[list[str] | None, typer.Option(help="Only this split. Chats default to train.")] = None,
     label: Annotated[list[str] | None, typer.Option(help="Only this label. Chats default to main.")] = None,
     min_reward: Annotated[float | None, typer.Option(help="Only rows with at least this reward.")] = None,
@@ -33,7 +36,7 @@ def export(
         raise SetupError(f"{output} exists. Choose another name, or pass --overwrite.")
     chats = output.suffix.lower() == ".jsonl"
 
-    picker = Picker(read(store, run_id=run_id))
+    picker = Picker(read(store, run_id=run_id, step=step))
     if split or chats:
         picker.in_splits(split or ["train"])
     if label or chats:
@@ -49,7 +52,8 @@ def export(
 
     left_out = ", ".join(f"{count} {reason}" for reason, count in picker.left_out.items())
     if not picker.table.num_rows:
-        raise SetupError(f"{store} has no finished rollouts{' in that run' if run_id else ''}.")
+        where = (" in that run" if run_id else "") + (" at that step" if step else "")
+        raise SetupError(f"{store} has no finished rollouts{where}.")
     if not picker.indices:
         splits = ", ".join(sorted({name or "train" for name in picker.table["split"].unique().to_pylist()}))
         raise SetupError(f"No row is left: {left_out}. Widen the filters; for --split, there is {splits}.")

@@ -1,69 +1,112 @@
-"""Which sessions have ended, and in which shard: on disk, so that they stay refused without using memory.
+"""Which sessions have ended, how, and in which shard: on disk, so that refusing them takes no memory.
 
-Each writer keeps its own. All but the discarded sessions can be rebuilt from the shards.
+Each writer keeps its own. All but the discarded and the pruned sessions can be rebuilt from the shards.
 """
 
 import sqlite3
-from collections.abc import Iterable
-from contextlib import closing
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
-from rolltap.store.shards import Receipt
+import msgspec
+
+from rolltap.store.catalog import Cursor
+from rolltap.store.shards import Receipt, Shard
 
 INDEX_NAME = "ended.sqlite"
 
 _TABLES = """
 PRAGMA journal_mode = WAL;
-PRAGMA synchronous = NORMAL;
 CREATE TABLE IF NOT EXISTS ended (
-    session_id TEXT, opened_at REAL, shard TEXT, PRIMARY KEY (session_id, opened_at)
-) WITHOUT ROWID;
-CREATE TABLE IF NOT EXISTS shards (name TEXT PRIMARY KEY) WITHOUT ROWID;
+    session_id TEXT, opened_at REAL, shard TEXT, receipt BLOB, UNIQUE (session_id, opened_at)
+);
+CREATE TABLE IF NOT EXISTS seen (writer TEXT PRIMARY KEY, last INTEGER) WITHOUT ROWID;
 """
+_KEEP_LATEST = "ON CONFLICT (writer) DO UPDATE SET last = max(last, excluded.last)"
+# The event loop waits for a transaction when it discards a session.
+_ROWS_A_TRANSACTION = 1000
 
 
 class EndedIndex:
+    """Lookups have a connection of their own, so the event loop does not wait for the threads that write."""
+
     def __init__(self, path: Path) -> None:
-        self._db = sqlite3.connect(path, check_same_thread=False)
-        self._db.executescript(_TABLES)
+        self._writes = sqlite3.connect(path, check_same_thread=False)
+        self._writes.executescript(_TABLES)
+        self._reads = sqlite3.connect(path, check_same_thread=False)
+        self._lock = threading.Lock()
 
-    def absorb(self, other: Path) -> None:
-        """Copy in an adopted journal's index, and delete it."""
-        EndedIndex(other).close()
-        self._db.execute("ATTACH ? AS other", (str(other),))
-        with self._db:
-            self._db.execute("INSERT OR IGNORE INTO main.ended SELECT * FROM other.ended")
-            self._db.execute("INSERT OR IGNORE INTO main.shards SELECT * FROM other.shards")
-        self._db.execute("DETACH other")
-        other.unlink()
+    @classmethod
+    def inherit(cls, folder: Path) -> "EndedIndex":
+        """A journal's index, made of those of the journals that it has adopted."""
+        others = sorted(folder.glob(f"*/**/{INDEX_NAME}"), key=lambda path: path.stat().st_size)
+        for path in others:
+            # This folds the write-ahead log into the file.
+            cls(path).close()
+        # The largest is moved and not copied, so that a restart does not slow down as the store grows.
+        if others and not any(others[-1].parent.glob(f"{INDEX_NAME}-*")):
+            others.pop().rename(folder / INDEX_NAME)
+        self = cls(folder / INDEX_NAME)
+        for path in others:
+            self._writes.execute("ATTACH ? AS other", (str(path),))
+            with self._transaction(durable=True) as db:
+                db.execute("INSERT OR IGNORE INTO main.ended SELECT * FROM other.ended")
+                db.execute(f"INSERT INTO main.seen SELECT * FROM other.seen WHERE true {_KEEP_LATEST}")
+            self._writes.execute("DETACH other")
+            path.unlink()
+        return self
 
-    def add_shard(self, name: str, receipts: Iterable[Receipt]) -> None:
-        entries = [(receipt.summary.session_id, receipt.opened_at, name) for receipt in receipts]
-        with self._db:
-            self._db.executemany("INSERT OR REPLACE INTO ended VALUES (?, ?, ?)", entries)
-            self._db.execute("INSERT OR IGNORE INTO shards VALUES (?)", (name,))
+    def add_shard(self, shard: Shard, receipts: list[Receipt], *, durable: bool) -> None:
+        stem = shard.stem
+        for start in range(0, len(receipts), _ROWS_A_TRANSACTION):
+            entries = [
+                (receipt.summary.session_id, receipt.opened_at, stem, msgspec.json.encode(receipt))
+                for receipt in receipts[start : start + _ROWS_A_TRANSACTION]
+            ]
+            with self._transaction(durable) as db:
+                db.executemany("INSERT OR IGNORE INTO ended VALUES (?, ?, ?, ?)", entries)
 
-    def add_discarded(self, session_id: str, opened_at: float) -> None:
-        with self._db:
-            self._db.execute("INSERT OR IGNORE INTO ended VALUES (?, ?, NULL)", (session_id, opened_at))
+    def add_discarded(self, session_id: str, opened_at: float, *, durable: bool) -> None:
+        with self._transaction(durable) as db:
+            db.execute("INSERT OR IGNORE INTO ended VALUES (?, ?, NULL, NULL)", (session_id, opened_at))
 
-    def shards(self) -> set[str]:
-        return {name for (name,) in self._db.execute("SELECT name FROM shards")}
+    def cursor(self) -> Cursor:
+        with self._lock:
+            return dict(self._writes.execute("SELECT writer, last FROM seen"))
 
-    def lookup(self, session_id: str) -> dict[float, str | None]:
-        """The shard, or None if it was discarded, of each ended session of this name, by its opening time."""
-        return dict(
-            self._db.execute("SELECT opened_at, shard FROM ended WHERE session_id = ?", (session_id,))
-        )
+    def advance(self, writer: str, last: int) -> None:
+        """Note that all this writer's shards up to `last` are in here."""
+        with self._transaction(durable=False) as db:
+            db.execute(f"INSERT INTO seen VALUES (?, ?) {_KEEP_LATEST}", (writer, last))
+
+    def openings(self, session_id: str) -> list[float]:
+        """When each ended session of this name was opened."""
+        query = "SELECT opened_at FROM ended WHERE session_id = ?"
+        return [at for (at,) in self._reads.execute(query, (session_id,))]
+
+    def finished(self, session_id: str) -> tuple[Shard, Receipt] | None:
+        query = "SELECT shard, receipt FROM ended WHERE session_id = ? AND shard IS NOT NULL"
+        found = self._reads.execute(query, (session_id,)).fetchall()
+        return (Shard.named(found[0][0]), msgspec.json.decode(found[0][1], type=Receipt)) if found else None
 
     def close(self) -> None:
-        self._db.close()
+        self._reads.close()
+        self._writes.close()
+
+    @contextmanager
+    def _transaction(self, durable: bool) -> Iterator[sqlite3.Connection]:
+        with self._lock:
+            self._writes.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+            with self._writes:
+                yield self._writes
 
 
-def discarded_sessions(folder: Path) -> set[str]:
-    """Read another process's journal folder for the sessions that it has discarded."""
+def ended_among(folder: Path, session_ids: set[str]) -> set[str]:
+    """Ask another process's journal folder which of these sessions it has discarded, or knows a shard of."""
     found: set[str] = set()
     for path in folder.rglob(INDEX_NAME):
         with closing(sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)) as db:
-            found.update(name for (name,) in db.execute("SELECT session_id FROM ended WHERE shard IS NULL"))
+            query = "SELECT 1 FROM ended WHERE session_id = ?"
+            found.update(name for name in session_ids if db.execute(query, (name,)).fetchall())
     return found

@@ -5,13 +5,17 @@ import logging
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
 
 from rolltap.sessions.records import Event, Opened
 from rolltap.sessions.session import Session
+from rolltap.store.index import ended_among
+from rolltap.store.objects import make_folder, sync
+from rolltap.store.outbox import OUTBOX
 from rolltap.store.schema import Provenance
 from rolltap.store.segments import SegmentWriter, read_segment, segment_provenance
 
@@ -42,6 +46,21 @@ def replay(events: Iterable[Event], kind: type[S], ended: Callable[[Opened], boo
     return sessions
 
 
+def journaled_sessions(store: Path) -> Iterator[tuple[Provenance, list[Session]]]:
+    """From outside, the sessions that each writer has not put in a shard yet."""
+    for folder in writer_folders(store):
+        provenance, events = None, []
+        for path in segment_paths(folder):
+            # A segment goes once all its sessions are in shards.
+            with suppress(FileNotFoundError):
+                provenance = segment_provenance(path)
+                events += list(read_segment(path, live=True))
+        if provenance:
+            ended = ended_among(folder, {event.session_id for event in events})
+            sessions = replay(events, Session, lambda opened: opened.session_id in ended)  # noqa: B023
+            yield provenance, list(sessions.values())
+
+
 def _lock(folder: Path) -> int | None:
     """Lock a journal for as long as the returned descriptor is open. None if someone else has it."""
     try:
@@ -57,16 +76,18 @@ def _lock(folder: Path) -> int | None:
 
 
 class Journal:
-    def __init__(self, store: Path, provenance: Provenance) -> None:
+    def __init__(self, store: Path, provenance: Provenance, *, fsync: bool) -> None:
         # Shards are read in the order of their names, which a restart within a second must not upset.
         self.writer = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{secrets.token_hex(4)}"
         self.folder = store / "journal" / self.writer
         self._provenance = provenance
+        self._fsync = fsync
         # It is locked under a hidden name, so that no other writer can take it for an orphan.
         draft = self.folder.with_name(f".{self.writer}")
-        draft.mkdir(parents=True)
+        make_folder(draft)
         self._lock = _lock(draft)
         draft.rename(self.folder)
+        sync(self.folder.parent)
         self._segment: SegmentWriter | None = None
         self._count = 0
         # For each segment, the sessions in it that are not in a shard yet.
@@ -104,7 +125,9 @@ class Journal:
             self._close_segment()
         if self._segment is None:
             self._count += 1
-            self._segment = SegmentWriter(self.folder / f"{self._count:08d}.arrows", self._provenance)
+            self._segment = SegmentWriter(
+                self.folder / f"{self._count:08d}.arrows", self._provenance, self._fsync
+            )
             self._needed[self._segment.path] = set()
         self._segment.append(event)
         self._needed[self._segment.path].add(event.session_id)
@@ -119,7 +142,7 @@ class Journal:
                 self._close_segment()
             path.unlink()
             del self._needed[path]
-        for adopted in [path for path in self.folder.iterdir() if path.is_dir()]:
+        for adopted in [path for path in self.folder.iterdir() if path.is_dir() and path.name != OUTBOX]:
             if not any(path.is_relative_to(adopted) for path in self._needed):
                 shutil.rmtree(adopted)
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from rolltap.errors import SetupError
 from rolltap.sessions.records import Event
+from rolltap.store.objects import sync
 from rolltap.store.schema import Provenance
 
 logger = logging.getLogger("rolltap")
@@ -27,18 +28,23 @@ def _checksum(record: bytes) -> bytes:
 
 
 class SegmentWriter:
-    def __init__(self, path: Path, provenance: Provenance) -> None:
+    def __init__(self, path: Path, provenance: Provenance, fsync: bool) -> None:
         self.path = path
+        self._fsync = fsync
         header = provenance.stamp(_EVENTS).serialize().to_pybytes()
         # A segment never exists without its whole header.
         draft = path.with_suffix(".tmp")
         draft.write_bytes(header)
+        if fsync:
+            sync(draft)
         draft.rename(path)
+        if fsync:
+            sync(path.parent)
         self.size = len(header)
         self._fd = os.open(path, os.O_WRONLY)
 
     def append(self, event: Event) -> None:
-        """Hand an event to the operating system, whole or not at all."""
+        """Hand an event to the operating system, or with `fsync` to the disk, whole or not at all."""
         record = _encode(event)
         column = pa.array([_checksum(record) + record], pa.binary())
         data = memoryview(pa.RecordBatch.from_arrays([column], schema=_EVENTS).serialize())
@@ -46,6 +52,8 @@ class SegmentWriter:
         try:
             while written < len(data):
                 written += os.pwrite(self._fd, data[written:], self.size + written)
+            if self._fsync:
+                os.fsync(self._fd)
         except OSError:
             os.ftruncate(self._fd, self.size)
             raise

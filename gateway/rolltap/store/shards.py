@@ -1,8 +1,10 @@
 """Shards: immutable Arrow IPC files, each holding every row of its sessions."""
 
-import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -11,14 +13,56 @@ from rolltap.errors import SetupError
 from rolltap.sessions.branches import summarize
 from rolltap.sessions.records import Outcome, SessionSummary
 from rolltap.sessions.session import Session
-from rolltap.store.rows import to_batch
-from rolltap.store.schema import ROWS, Provenance
+from rolltap.store.schema import Provenance
 
+SUFFIX = ".arrow"
+
+# On the first record batch, which has all the rows: how many came with each of the writer's numbers.
+_PARTS = b"rolltap.parts"
+# On a last, empty batch, so that neither rows nor receipts need be read to get at the other.
 _RECEIPTS = b"rolltap.receipts"
+_NUMBER = r"(?!0{8})(\d{8})"
+_NAME = re.compile(rf"(\d{{8}}T\d{{12}}-[0-9a-f]{{8}})-{_NUMBER}(?:-{_NUMBER})?", re.ASCII)
+
+
+class Shard(NamedTuple):
+    """A writer numbers its shards from 1. A merged one is named for the run of numbers that it replaces."""
+
+    writer: str
+    first: int
+    last: int
+
+    @classmethod
+    def named(cls, name: str) -> "Shard":
+        stem = name.removesuffix(SUFFIX)
+        if match := _NAME.fullmatch(stem):
+            return cls(match[1], int(match[2]), int(match[3] or match[2]))
+        # A file that someone has renamed stands alone.
+        return cls(stem, 0, 0)
+
+    @property
+    def stem(self) -> str:
+        return "-".join([self.writer, *(f"{n:08d}" for n in dict.fromkeys((self.first, self.last)) if n)])
+
+    @property
+    def name(self) -> str:
+        return self.stem + SUFFIX
+
+    def covers(self, other: "Shard") -> bool:
+        return self.writer == other.writer and self.first <= other.first and other.last <= self.last
+
+
+def outermost(shards: Iterable[Shard]) -> list[Shard]:
+    """In order, those that no other covers."""
+    kept: list[Shard] = []
+    for shard in sorted(shards, key=lambda shard: (shard.writer, shard.first, -shard.last)):
+        if not (kept and kept[-1].covers(shard)):
+            kept.append(shard)
+    return kept
 
 
 class Receipt(msgspec.Struct, frozen=True):
-    """What is needed to answer for a finished session. Receipts ride in each record batch's metadata."""
+    """What is needed to answer for a finished session."""
 
     summary: SessionSummary
     outcome: Outcome
@@ -29,51 +73,63 @@ class Receipt(msgspec.Struct, frozen=True):
         return cls(summarize(session), session.outcome, session.opened.at)
 
 
-def shard_names(store: Path) -> list[str]:
-    try:
-        return sorted(name for name in os.listdir(store / "shards") if name.endswith(".arrow"))  # noqa: PTH208
-    except FileNotFoundError:
-        return []
+def write_shard(sink: pa.NativeFile, rows: pa.Table, parts: list[int], receipts: list[Receipt]) -> None:
+    [batch] = rows.combine_chunks().to_batches()
+    with pa.ipc.new_file(sink, rows.schema) as writer:
+        writer.write_batch(batch, custom_metadata={_PARTS: msgspec.json.encode(parts)})
+        empty = pa.RecordBatch.from_pylist([], rows.schema)
+        writer.write_batch(empty, custom_metadata={_RECEIPTS: msgspec.json.encode(receipts)})
 
 
-def write_shard(path: Path, draft: Path, sessions: list[Session], provenance: Provenance) -> list[Receipt]:
-    """Write to `draft`, then rename: a reader sees the whole shard or none of it."""
-    receipts = [Receipt.of(session) for session in sessions]
-    try:
-        with pa.OSFile(str(draft), "wb") as file:
-            with pa.ipc.new_file(file, provenance.stamp(ROWS)) as writer:
-                writer.write_batch(
-                    to_batch(sessions), custom_metadata={_RECEIPTS: msgspec.json.encode(receipts)}
-                )
-            # The journal is deleted next, so the shard must be on the disk first.
-            os.fsync(file.fileno())
-        draft.rename(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    return receipts
+class ShardFile:
+    def __init__(self, source: pa.Buffer | pa.NativeFile, where: str) -> None:
+        self._source = source
+        self._where = where
+        self.size: int = source.size if isinstance(source, pa.Buffer) else source.size()
+        with self._errors():
+            self._reader = pa.ipc.open_file(source)
+        self.schema = self._reader.schema
+        Provenance.of(self.schema, Path(where))
 
+    def rows(self, skip: int = 0) -> pa.Table:
+        """Its rows, but for those of its first `skip` numbers."""
+        with self._errors():
+            if self._reader.num_record_batches == 2:
+                batch, metadata = self._reader.get_batch_with_custom_metadata(0)
+                if metadata and _PARTS in metadata:
+                    table = pa.Table.from_batches([batch])
+                    return table.slice(sum(self.parts()[:skip])) if skip else table
+            return self._reader.read_all()
 
-def sync_folder(folder: Path) -> None:
-    fd = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
+    def columns(self, names: Iterable[str]) -> pa.Table:
+        """Those of these columns that it has. From S3, only they are fetched."""
+        fields = [self.schema.get_field_index(name) for name in names if name in self.schema.names]
+        options = pa.ipc.IpcReadOptions(included_fields=fields or [0], use_threads=False)
+        with self._errors():
+            return pa.ipc.open_file(self._source, options=options).read_all()
 
+    def parts(self) -> list[int]:
+        return msgspec.json.decode(self._note(0, _PARTS), type=list[int])
 
-def open_shard(path: Path) -> pa.RecordBatchFileReader:
-    try:
-        with pa.memory_map(str(path)) as file:
-            # The buffer keeps the mapping alive without holding a file descriptor.
-            reader = pa.ipc.open_file(file.read_buffer())
-    except (pa.ArrowException, OSError) as error:
-        raise SetupError(f"Cannot read the shard {path}: {error}. Restore it, or move it away.") from None
-    Provenance.of(reader.schema, path)
-    return reader
+    def receipts(self) -> list[Receipt]:
+        last = self._reader.num_record_batches - 1
+        return msgspec.json.decode(self._note(last, _RECEIPTS), type=list[Receipt])
 
+    def _note(self, index: int, key: bytes) -> bytes:
+        if not self._reader.num_record_batches:
+            return b"[]"
+        with self._errors():
+            metadata = self._reader.get_batch_with_custom_metadata(index).custom_metadata or {}
+        note: bytes = metadata.get(key, b"[]")
+        return note
 
-def read_receipts(path: Path) -> Iterator[Receipt]:
-    reader = open_shard(path)
-    for index in range(reader.num_record_batches):
-        metadata = reader.get_batch_with_custom_metadata(index).custom_metadata or {}
-        yield from msgspec.json.decode(metadata.get(_RECEIPTS, b"[]"), type=list[Receipt])
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise
+        except (pa.ArrowException, OSError) as error:
+            raise SetupError(
+                f"Cannot read the shard {self._where}: {error}. Restore it, or move it away."
+            ) from None

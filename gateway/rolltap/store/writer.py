@@ -1,7 +1,16 @@
-"""One process's hand on a store: it journals events, publishes finished sessions, and recovers."""
+"""One process's hand on a store: it journals events, publishes finished sessions, and recovers.
+
+A finished session goes from memory to a shard in the outbox, and from there to the store. Whatever can wait
+on a network has threads of its own.
+"""
 
 import asyncio
+import logging
+import secrets
 import sqlite3
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from itertools import accumulate, takewhile
 from pathlib import Path
 
@@ -12,133 +21,230 @@ from rolltap.errors import SetupError, StoreUnavailable
 from rolltap.sessions.branches import row_ends
 from rolltap.sessions.records import Event
 from rolltap.sessions.session import Session
-from rolltap.store.index import INDEX_NAME, EndedIndex
+from rolltap.store.catalog import Catalog
+from rolltap.store.chores import Chore
+from rolltap.store.index import EndedIndex
 from rolltap.store.journal import Journal, S, replay
+from rolltap.store.objects import local_folder, make_folder, whole_file
+from rolltap.store.outbox import Outbox
 from rolltap.store.rows import to_batch
 from rolltap.store.schema import ROWS, Provenance
-from rolltap.store.shards import Receipt, open_shard, read_receipts, shard_names, sync_folder, write_shard
+from rolltap.store.shards import Receipt, Shard
+
+logger = logging.getLogger("rolltap")
 
 # Bounds the memory that one shard takes to build, and keeps Arrow's 32-bit offsets far from overflowing.
 SHARD_TOKENS = 8_000_000
+_NAMES_A_FLUSH = 1000
+_READERS = 4
+# In a folder given as --journal: its store, so that its sessions cannot end up in another.
+_OWNER = "store.txt"
 
 
 class StoreWriter:
-    def __init__(self, path: Path, provenance: Provenance) -> None:
-        self.path = path
+    def __init__(
+        self,
+        store: str | Path,
+        provenance: Provenance,
+        *,
+        journal: str | Path | None = None,
+        fsync: bool = False,
+    ) -> None:
+        self.path = local_folder(store, journal)
         self._provenance = provenance
+        self._fsync = fsync
+        self._catalog = Catalog(store)
+        self._sealed: dict[str, Session] = {}
+        # The number of this writer's last shard whose sessions have left memory.
+        self._count = 0
+        self._staging = asyncio.Lock()
+        self._delivery = Chore(self._deliver, "Shards are waiting to be published")
+        self._learning = Chore(self._learn, "Other writers' shards are not known yet")
+        self._readers = ThreadPoolExecutor(_READERS, "rolltap-store")
+        self._prepared = False
         try:
-            (path / "shards").mkdir(parents=True, exist_ok=True)
-            self._journal = Journal(path, provenance)
-            self._index = EndedIndex(self._journal.folder / INDEX_NAME)
+            _check_owner(self.path, self._catalog)
+            with suppress(StoreUnavailable):
+                self._prepare()
+            if journal is not None:
+                _claim(self.path, self._catalog)
+            self._journal = Journal(self.path, provenance, fsync=fsync)
+            self._journal.adopt_orphans()
+            self._index = EndedIndex.inherit(self._journal.folder)
+            self._outbox = Outbox(self._journal.folder, self._catalog)
         except (OSError, sqlite3.Error) as error:
             raise SetupError(
-                f"Cannot write to the store {path}: {error}. Choose another with --store."
+                f"Cannot write to the store {self.path}: {error}. Choose another with --store."
             ) from None
-        self._indexed: set[str] = set()
-        self._sealed: dict[str, Session] = {}
-        self._published: list[str] = []
-        self._publishing = asyncio.Lock()
 
     def recover(self, kind: type[S]) -> list[S]:
-        """Adopt the journals that nobody holds, and return their open sessions."""
+        """Return the open sessions of the journals that nobody held."""
         journal = self._journal
-        journal.adopt_orphans()
-        for path in list(journal.folder.glob(f"*/**/{INDEX_NAME}")):
-            self._index.absorb(path)
-        self._indexed = self._index.shards()
-        self.catch_up()
+        for shard in self._outbox.waiting():
+            self._index.add_shard(shard, self._outbox.load(shard).receipts(), durable=True)
+        if self._prepared:
+            with suppress(StoreUnavailable):
+                self._learn()
         events = journal.adopted_events()
-        sessions = replay(events, kind, lambda opened: opened.at in self._index.lookup(opened.session_id))
+        sessions = replay(events, kind, lambda opened: opened.at in self._index.openings(opened.session_id))
         journal.release({event.session_id for event in events} - sessions.keys())
         self._sealed = {session.id: session for session in sessions.values() if session.seal}
         return [session for session in sessions.values() if not session.seal]
 
-    def catch_up(self) -> None:
-        """Learn which sessions other writers have published."""
-        for name in shard_names(self.path):
-            if name not in self._indexed:
-                self._index.add_shard(name, read_receipts(self.path / "shards" / name))
-                self._indexed.add(name)
-
     def append(self, event: Event) -> None:
-        try:
+        with self._writing():
             self._journal.append(event)
-        except OSError as error:
-            raise self._unavailable(error) from None
 
     def retire(self, session: Session) -> None:
         """Take a sealed session, to go into the next shard."""
         self._sealed[session.id] = session
 
     def discard(self, session: Session) -> None:
-        try:
-            self._index.add_discarded(session.id, session.opened.at)
+        with self._writing():
+            self._index.add_discarded(session.id, session.opened.at, durable=self._fsync)
             self._journal.release({session.id})
-        except (OSError, sqlite3.Error) as error:
-            raise self._unavailable(error) from None
 
     def has_ended(self, session_id: str) -> bool:
-        return session_id in self._sealed or bool(self._index.lookup(session_id))
+        return session_id in self._sealed or bool(self._index.openings(session_id))
 
     def receipt(self, session_id: str) -> Receipt | None:
         if session := self._sealed.get(session_id):
             return Receipt.of(session)
-        shard = self._shard_of(session_id)
-        return next(r for r in read_receipts(shard) if r.summary.session_id == session_id) if shard else None
+        found = self._index.finished(session_id)
+        return found[1] if found else None
 
     def rows(self, session_id: str) -> pa.Table | None:
         if session := self._sealed.get(session_id):
             return self.table(session)
-        shard = self._shard_of(session_id)
-        return open_shard(shard).read_all().filter(pc.field("session_id") == session_id) if shard else None
+        found = self._index.finished(session_id)
+        return self._read(found[0], session_id) if found else None
+
+    async def shard_rows(self, session_id: str) -> pa.Table | None:
+        """A session's rows if they have left memory. If not, it returns without yielding to other tasks."""
+        found = self._index.finished(session_id)
+        if found is None:
+            return None
+        return await asyncio.wrap_future(self._readers.submit(self._read, found[0], session_id))
 
     def table(self, session: Session) -> pa.Table:
-        return pa.Table.from_batches([to_batch([session])], self._provenance.stamp(ROWS))
-
-    async def flush(self) -> list[str]:
-        """Publish, and return the names of all this writer's shards."""
-        await self.publish()
-        return list(self._published)
+        return self._table([session])
 
     async def publish(self) -> None:
-        """Put every session sealed so far into shards."""
-        async with self._publishing:
-            waiting = list(self._sealed.values())
-            while waiting := [session for session in waiting if session.id in self._sealed]:
-                try:
-                    await self._publish(waiting[: _fitting(waiting)])
-                except (OSError, sqlite3.Error) as error:
-                    raise self._unavailable(error) from None
+        """Put every session sealed so far into shards, and start them on their way."""
+        try:
+            await self._stage()
+        finally:
+            self._delivery.nudge()
+
+    async def flush(self) -> list[str]:
+        """Wait until every session sealed so far is published, and name this writer's latest shards."""
+        await self._stage()
+        numbers = range(1, self._count + 1)[-_NAMES_A_FLUSH:]
+        with self._writing():
+            await self._delivery.run()
+        return [Shard(self._journal.writer, number, number).name for number in numbers]
+
+    def catch_up(self) -> None:
+        """Start learning which sessions other writers have published."""
+        self._learning.nudge()
 
     def close(self) -> None:
+        self._readers.shutdown()
+        self._learning.close()
+        self._delivery.finish()
+        if waiting := sum(1 for _ in self._outbox.waiting()):
+            logger.error(
+                "%d shards are not published yet. Start a gateway with %s again to publish them.",
+                waiting,
+                self.path,
+            )
         self._index.close()
         self._journal.close()
 
-    async def _publish(self, sessions: list[Session]) -> None:
-        name = f"{self._journal.writer}-{len(self._published):08d}.arrow"
-        path, draft = self.path / "shards" / name, self._journal.folder / "shard.tmp"
-        # If a later step failed last time, the shard is there already and must not be written again.
-        if path.exists():
-            receipts = list(read_receipts(path))
-        else:
-            receipts = await asyncio.to_thread(write_shard, path, draft, sessions, self._provenance)
-        await asyncio.to_thread(sync_folder, path.parent)
-        self._index.add_shard(name, receipts)
-        self._indexed.add(name)
-        self._published.append(name)
-        done = {receipt.summary.session_id for receipt in receipts}
-        for session_id in done:
-            del self._sealed[session_id]
-        self._journal.release(done)
+    async def _stage(self) -> None:
+        async with self._staging:
+            waiting = list(self._sealed.values())
+            while waiting := [session for session in waiting if session.id in self._sealed]:
+                with self._writing():
+                    shard = Shard(self._journal.writer, self._count + 1, self._count + 1)
+                    done = await asyncio.to_thread(self._write, shard, waiting[: _fitting(waiting)])
+                    self._count += 1
+                    self._outbox.admit(shard)
+                    for session_id in done:
+                        del self._sealed[session_id]
+                    self._journal.release(done)
 
-    def _shard_of(self, session_id: str) -> Path | None:
-        name = next(filter(None, self._index.lookup(session_id).values()), None)
-        return self.path / "shards" / name if name else None
+    def _write(self, shard: Shard, sessions: list[Session]) -> set[str]:
+        try:
+            # If a later step failed last time, the shard is there already and must not be written again.
+            receipts = self._outbox.load(shard).receipts()
+        except FileNotFoundError:
+            receipts = [Receipt.of(session) for session in sessions]
+            self._outbox.write(shard, self._table(sessions), receipts)
+        # The journal's segments are deleted next, so the shard and its entries must be on the disk first.
+        self._outbox.sync()
+        self._index.add_shard(shard, receipts, durable=True)
+        self._index.advance(shard.writer, shard.last)
+        return {receipt.summary.session_id for receipt in receipts}
 
-    def _unavailable(self, error: Exception) -> StoreUnavailable:
-        return StoreUnavailable(
-            f"Cannot write to the store {self.path}: {error}. Free some room, then retry."
-        )
+    def _deliver(self) -> None:
+        for shard in self._outbox.waiting():
+            self._prepare()
+            self._outbox.deliver(shard)
+
+    def _learn(self) -> None:
+        self._prepare()
+        catalog, seen = self._catalog, self._index.cursor()
+        heads = catalog.heads()
+        shards = catalog.between(seen, heads)
+        for shard, _, receipts in catalog.walk(shards, lambda shard: catalog.peek(shard).receipts(), seen):
+            self._index.add_shard(shard, receipts, durable=False)
+            self._index.advance(shard.writer, shard.last)
+            if self._learning.closed:
+                return
+        for writer, last in heads.items():
+            if last > seen.get(writer, -1):
+                self._index.advance(writer, last)
+
+    def _prepare(self) -> None:
+        """Make the store, if it is new. S3 may be down at the start, so this can come later."""
+        if not self._prepared:
+            if not self._catalog.objects.remote:
+                make_folder(Path(self._catalog.objects.url, "shards"))
+            if not self._catalog.merged():
+                self._catalog.index_strays()
+            self._prepared = True
+
+    def _read(self, shard: Shard, session_id: str) -> pa.Table | None:
+        try:
+            files = [self._outbox.load(shard)]
+        except FileNotFoundError:
+            files = [file for _, _, file in self._catalog.walk([shard], self._catalog.load)]
+        return files[0].rows().filter(pc.field("session_id") == session_id) if files else None
+
+    def _table(self, sessions: list[Session]) -> pa.Table:
+        return pa.Table.from_batches([to_batch(sessions)], self._provenance.stamp(ROWS))
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            raise StoreUnavailable(
+                f"Cannot write to the store {self.path}: {error}. Free some room, then retry."
+            ) from None
+
+
+def _claim(folder: Path, catalog: Catalog) -> None:
+    make_folder(folder)
+    with whole_file(folder / _OWNER, folder / f".{secrets.token_hex(4)}.tmp") as draft:
+        draft.write_text(catalog.objects.url, "utf-8")
+
+
+def _check_owner(folder: Path, catalog: Catalog) -> None:
+    with suppress(FileNotFoundError):
+        if (owner := (folder / _OWNER).read_text("utf-8").strip()) != catalog.objects.url:
+            raise SetupError(f"{folder} holds the journal of {owner}. Give this store another folder.")
 
 
 def _fitting(sessions: list[Session]) -> int:

@@ -1,0 +1,212 @@
+"""Finds a store's shards without listing them all, while writers add them and merges replace them.
+
+    shards/WRITER-N.arrow, shards/WRITER-FIRST-LAST.arrow
+    index/steps/STEP/WRITER-N   empty: that shard, or the one that has replaced it, has rows of this step
+    index/heads/WRITER-N        empty: the writer has published every number up to this one
+    index/catalog.json          the merged shards
+
+Nobody takes a lock. A shard is deleted only once the catalog names a wider one with its rows, so whoever
+misses a shard finds its replacement by reading the catalog afterwards.
+"""
+
+from bisect import bisect_right
+from collections.abc import Callable, Collection, Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+
+from rolltap.errors import SetupError, missing_extra
+from rolltap.store.objects import Folder, Objects, T, on_s3
+from rolltap.store.schema import FORMAT_VERSION
+from rolltap.store.shards import SUFFIX, Shard, ShardFile, outermost
+
+# For each writer, the last number that has been read.
+Cursor = dict[str, int]
+
+_CATALOG = "index/catalog.json"
+_HEADS = "index/heads"
+_STEPS = "index/steps"
+# With more than this to catch up on, much of it may be pruned, and a listing costs less than trying each.
+_FAR_BEHIND = 1000
+
+
+class _Version(msgspec.Struct):
+    format_version: int
+
+
+class Merged(_Version):
+    """The first and last numbers of each writer's merged shards, in order."""
+
+    writers: dict[str, list[tuple[int, int]]] = {}
+
+    def shards(self) -> list[Shard]:
+        return [Shard(writer, *run) for writer, runs in self.writers.items() for run in runs]
+
+    def holding(self, shard: Shard) -> Shard:
+        """The shard that has replaced this one, or else itself."""
+        runs = self.writers.get(shard.writer, [])
+        at = bisect_right(runs, shard.first, key=lambda run: run[0])
+        return Shard(shard.writer, *runs[at - 1]) if at and runs[at - 1][1] >= shard.last else shard
+
+
+class Catalog:
+    def __init__(self, store: str | Path) -> None:
+        self.objects = _bucket(str(store)) if on_s3(store) else Folder(Path(store))
+
+    @classmethod
+    def existing(cls, store: str | Path) -> "Catalog":
+        self = cls(store)
+        if not (self.objects.has("shards") or self.objects.has("index")):
+            raise SetupError(f"{store} is not a Rolltap store: it has no shards. Give what --store was.")
+        return self
+
+    def merged(self) -> Merged | None:
+        """None if the store has no index yet, as when only its shards were copied."""
+        try:
+            return self._decode(self.objects.get(_CATALOG))
+        except FileNotFoundError:
+            return None
+
+    def files(self) -> list[Shard]:
+        """A plain listing, which may hold replaced shards."""
+        return [Shard.named(name) for name in self.objects.names("shards") if name.endswith(SUFFIX)]
+
+    def shards(self, steps: Collection[int] | None = None) -> list[Shard]:
+        """What to give `walk` for every row, or for at least the rows of these steps."""
+        if steps is not None and self.merged():
+            return [shard for marked in self.objects.map(self.marked, steps) for shard in marked]
+        listed, merged = self.files(), self.merged()
+        return outermost([*listed, *(merged.shards() if merged else ())])
+
+    def steps(self) -> list[int]:
+        return sorted(int(name) for name in self.objects.names(_STEPS) if name.isdecimal())
+
+    def marked(self, step: int) -> list[Shard]:
+        return [Shard.named(name) for name in self.objects.names(f"{_STEPS}/{step}")]
+
+    def heads(self) -> Cursor:
+        return latest(map(Shard.named, self.objects.names(_HEADS)))
+
+    def between(self, seen: Cursor, heads: Cursor) -> list[Shard]:
+        """What to give `walk` for the rows that writers have added since `seen`."""
+        ahead = {writer: last for writer, last in heads.items() if last > seen.get(writer, -1)}
+        if sum(last - seen.get(writer, 0) for writer, last in ahead.items()) > _FAR_BEHIND:
+            return [shard for shard in self.shards() if shard.first <= ahead.get(shard.writer, -1)]
+        return [
+            Shard(writer, number, number)
+            for writer, last in ahead.items()
+            for number in range(seen.get(writer, 0) + 1 if last else 0, last + 1)
+        ]
+
+    def walk(
+        self, shards: Iterable[Shard], read: Callable[[Shard], T], seen: Cursor | None = None
+    ) -> Iterator[tuple[Shard, int, T]]:
+        """Read these shards, or those that have replaced them, from where `seen` stands.
+
+        Each comes with how many of its numbers to skip, as read before. Pruned ones are left out.
+        """
+
+        def attempt(shard: Shard) -> tuple[Shard, T] | None:
+            while True:
+                try:
+                    return shard, read(shard)
+                except FileNotFoundError:
+                    merged = self.merged()
+                    if not merged or (wider := merged.holding(shard)) == shard:
+                        return None
+                    shard = wider
+
+        done = dict(seen or {})
+        if not (shards := list(shards)):
+            return
+        if merged := self.merged():
+            shards = [merged.holding(shard) for shard in shards]
+        unread = (shard for shard in outermost(shards) if shard.last > done.get(shard.writer, -1))
+        for shard, value in filter(None, self.objects.map(attempt, unread)):
+            if shard.last > (last := done.get(shard.writer, -1)):
+                done[shard.writer] = shard.last
+                yield shard, max(0, last + 1 - shard.first), value
+
+    def load(self, shard: Shard) -> ShardFile:
+        return ShardFile(self.objects.load(key_of(shard)), self.where(shard))
+
+    def peek(self, shard: Shard) -> ShardFile:
+        """For its receipts, or a few columns."""
+        return ShardFile(self.objects.open(key_of(shard)), self.where(shard))
+
+    def where(self, shard: Shard) -> str:
+        return f"{self.objects.url}/{key_of(shard)}"
+
+    def publish(self, shard: Shard, path: Path, steps: Iterable[int]) -> None:
+        """Add a writer's next shard. After a failure it can be done again."""
+        self._mark(shard, steps)
+        self.objects.put(key_of(shard), path)
+        self.objects.put(f"{_HEADS}/{shard.stem}", b"")
+        if shard.first > 1:
+            self.objects.delete([f"{_HEADS}/{Shard(shard.writer, shard.first - 1, shard.first - 1).stem}"])
+
+    def index_strays(self) -> None:
+        """Index the shards that were copied in: those of a writer with no head."""
+        shards, heads = self.shards(), self.heads()
+        strays = [shard for shard in shards if shard.writer not in heads]
+        for shard, _, steps in self.walk(strays, lambda shard: steps_of(self.peek(shard).columns(["step"]))):
+            self._mark(shard, steps)
+        for writer, last in latest(strays).items():
+            self.objects.put(f"{_HEADS}/{Shard(writer, last, last).stem}", b"")
+        self.record(add=[shard for shard in strays if shard.first < shard.last])
+
+    def record(self, *, add: Collection[Shard] = (), drop: Collection[Shard] = ()) -> None:
+        """Change the list of merged shards."""
+
+        def change(old: bytes | None) -> bytes:
+            known = self._decode(old).shards() if old else []
+            merged = Merged(FORMAT_VERSION)
+            for shard in outermost({*known, *add}.difference(drop)):
+                merged.writers.setdefault(shard.writer, []).append((shard.first, shard.last))
+            return msgspec.json.encode(merged)
+
+        self.objects.update(_CATALOG, change)
+
+    def unmark(self, step: int, shards: Iterable[Shard]) -> None:
+        self.objects.delete(f"{_STEPS}/{step}/{shard.stem}" for shard in shards)
+
+    def forget(self, writers: Cursor) -> None:
+        """Drop these heads. A writer that is still running makes a new one with its next shard."""
+        self.objects.delete(f"{_HEADS}/{Shard(writer, last, last).stem}" for writer, last in writers.items())
+
+    def _mark(self, shard: Shard, steps: Iterable[int]) -> None:
+        for step in steps:
+            self.objects.put(f"{_STEPS}/{step}/{shard.stem}", b"")
+
+    def _decode(self, data: bytes) -> Merged:
+        where = f"{self.objects.url}/{_CATALOG}"
+        try:
+            if (version := msgspec.json.decode(data, type=_Version).format_version) > FORMAT_VERSION:
+                raise SetupError(f"{where} has format version {version}, which is too new. Upgrade Rolltap.")
+            return msgspec.json.decode(data, type=Merged)
+        except msgspec.DecodeError as error:
+            raise SetupError(
+                f"{where} is damaged ({error}). Delete the index folder, and `rolltap merge` will rebuild it."
+            ) from None
+
+
+def key_of(shard: Shard) -> str:
+    return f"shards/{shard.name}"
+
+
+def latest(shards: Iterable[Shard]) -> Cursor:
+    return {shard.writer: shard.last for shard in sorted(shards, key=lambda shard: shard.last)}
+
+
+def steps_of(rows: pa.Table) -> list[int]:
+    steps: list[int] = rows["step"].unique().drop_null().to_pylist()
+    return steps
+
+
+def _bucket(url: str) -> Objects:
+    try:
+        from rolltap.store.s3 import Bucket
+    except ModuleNotFoundError:
+        raise missing_extra("aws", "A store on S3") from None
+    return Bucket(url)

@@ -1,0 +1,54 @@
+"""Work that may wait on a network, kept off the event loop and out of the threads that turns use."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+logger = logging.getLogger("rolltap")
+
+_COMPLAINT_SECONDS = 60
+
+
+class Chore:
+    """Runs one function on one thread. However often it is asked, at most one more run is queued."""
+
+    def __init__(self, work: Callable[[], None], complaint: str) -> None:
+        self._work = work
+        self._complaint = complaint
+        self._thread = ThreadPoolExecutor(1, "rolltap-store")
+        self._latest: Future[None] | None = None
+        self._complained_at: float | None = None
+        self.closed = False
+
+    def nudge(self) -> None:
+        """Start a run, unless one is under way. A failure is logged."""
+        if self._latest is None or self._latest.done():
+            self._queue()
+
+    async def run(self) -> None:
+        """Wait for a run that starts after this call. A failure is raised."""
+        await asyncio.shield(asyncio.wrap_future(self._queue()))
+
+    def finish(self) -> None:
+        """Run once more, and close."""
+        self._queue()
+        self.close()
+
+    def close(self) -> None:
+        self.closed = True
+        self._thread.shutdown()
+
+    def _queue(self) -> Future[None]:
+        if self._latest is None or self._latest.running() or self._latest.done():
+            self._latest = self._thread.submit(self._work)
+            self._latest.add_done_callback(self._report)
+        return self._latest
+
+    def _report(self, run: Future[None]) -> None:
+        if (error := run.exception()) is None:
+            self._complained_at = None
+        elif self._complained_at is None or time.monotonic() - self._complained_at > _COMPLAINT_SECONDS:
+            self._complained_at = time.monotonic()
+            logger.error("%s: %s", self._complaint, error)

@@ -1,0 +1,184 @@
+"""Where a store's published files live: a folder, or a prefix on S3. Both get the same few operations."""
+
+import errno
+import fcntl
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+import pyarrow as pa
+
+from rolltap.errors import SetupError
+
+A = TypeVar("A")
+T = TypeVar("T")
+
+DRAFTS = "index/drafts"
+
+
+class Objects(Protocol):
+    """Keys are paths below the store. Writes are atomic and durable. A missing key is FileNotFoundError."""
+
+    remote: bool
+    url: str
+
+    def has(self, folder: str) -> bool: ...
+
+    def names(self, folder: str) -> list[str]:
+        """What comes or goes during the listing may be left out."""
+
+    def modified(self, key: str) -> float: ...
+
+    def open(self, key: str) -> pa.NativeFile:
+        """For reading a small part."""
+
+    def load(self, key: str) -> pa.Buffer:
+        """The whole of it, memory-mapped."""
+
+    def get(self, key: str) -> bytes: ...
+
+    def put(self, key: str, content: Path | bytes) -> None: ...
+
+    def update(self, key: str, change: Callable[[bytes | None], bytes]) -> None:
+        """Replace what is there, without losing anyone else's change."""
+
+    def delete(self, keys: Iterable[str]) -> None: ...
+
+    def map(self, function: Callable[[A], T], items: Iterable[A]) -> Iterator[T]:
+        """Like the builtin, but several at a time where that hides a network's delay."""
+
+
+def on_s3(store: str | Path) -> bool:
+    text = str(store)
+    if text.startswith("s3://"):
+        return True
+    # The single slash is what pathlib leaves of a URL.
+    if text.startswith("s3:/"):
+        raise SetupError(f"{text} is not a store. One on S3 is a string like s3://bucket/prefix, not a path.")
+    if "://" in text:
+        raise SetupError(f"Cannot use {text} as a store. Give a folder, or s3://bucket/prefix.")
+    return False
+
+
+def local_folder(store: str | Path, journal: str | Path | None) -> Path:
+    """Where the files go that must be on a disk: journals, and the records of runs."""
+    if on_s3(store) and journal is None:
+        raise SetupError(f"{store} needs a local folder for its journal. Give one with --journal.")
+    if "://" in str(journal) or str(journal).startswith("s3:/"):
+        raise SetupError(f"The journal must be in a local folder, which {journal} is not.")
+    return Path(store if journal is None else journal)
+
+
+class Folder:
+    remote = False
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.resolve()
+        self.url = str(self._path)
+
+    def has(self, folder: str) -> bool:
+        return (self._path / folder).is_dir()
+
+    def names(self, folder: str) -> list[str]:
+        try:
+            return os.listdir(self._path / folder)  # noqa: PTH208
+        except FileNotFoundError:
+            return []
+
+    def modified(self, key: str) -> float:
+        return (self._path / key).stat().st_mtime
+
+    def open(self, key: str) -> pa.NativeFile:
+        return pa.BufferReader(self.load(key))
+
+    def load(self, key: str) -> pa.Buffer:
+        return mapped(f"{self._path}/{key}")
+
+    def get(self, key: str) -> bytes:
+        return (self._path / key).read_bytes()
+
+    def put(self, key: str, content: Path | bytes) -> None:
+        path = self._path / key
+        while True:
+            make_folder(path.parent)
+            try:
+                self._place(path, content)
+                break
+            except FileNotFoundError:
+                # Pruning removes the folders that it finds empty.
+                if path.parent.exists():
+                    raise
+        sync(path.parent)
+
+    def update(self, key: str, change: Callable[[bytes | None], bytes]) -> None:
+        path = self._path / key
+        make_folder(path.parent)
+        with path.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            self.put(key, change(path.read_bytes() if path.exists() else None))
+
+    def delete(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            path = self._path / key
+            path.unlink(missing_ok=True)
+            # On S3, a folder goes with its last key. Only the deepest come and go in numbers.
+            if key.count("/") > 2:
+                with suppress(OSError):
+                    path.parent.rmdir()
+
+    def map(self, function: Callable[[A], T], items: Iterable[A]) -> Iterator[T]:
+        return map(function, items)
+
+    def _place(self, path: Path, content: Path | bytes) -> None:
+        if isinstance(content, Path):
+            try:
+                return path.hardlink_to(content)
+            except FileExistsError:
+                return path.touch()
+            except OSError as error:
+                if error.errno not in (errno.EXDEV, errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
+                    raise
+        elif not content:
+            return path.touch()
+        make_folder(self._path / DRAFTS)
+        with whole_file(path, self._path / DRAFTS / secrets.token_hex(8)) as draft:
+            if isinstance(content, Path):
+                shutil.copyfile(content, draft)
+            else:
+                draft.write_bytes(content)
+
+
+def mapped(path: str | Path) -> pa.Buffer:
+    with pa.memory_map(str(path)) as file:
+        # The buffer keeps the mapping alive without holding a file descriptor.
+        return file.read_buffer()
+
+
+@contextmanager
+def whole_file(path: Path, draft: Path) -> Iterator[Path]:
+    """A file to fill, which gets its name only once all of it is on the disk."""
+    try:
+        yield draft
+        sync(draft)
+        draft.rename(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        sync(folder.parent)
+
+
+def sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

@@ -1,0 +1,77 @@
+"""Shards that are written but not published yet. They wait in the journal's folder, and outlast a crash."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from rolltap.store.catalog import Catalog, latest, steps_of
+from rolltap.store.objects import make_folder, mapped, sync, whole_file
+from rolltap.store.shards import SUFFIX, Receipt, Shard, ShardFile, write_shard
+
+OUTBOX = "outbox"
+
+
+class Outbox:
+    """One thread adds shards and another delivers them. Memory holds only two numbers for each writer."""
+
+    def __init__(self, journal: Path, catalog: Catalog) -> None:
+        self._folder = journal / OUTBOX
+        self._catalog = catalog
+        make_folder(self._folder)
+        for path in list(journal.glob(f"*/**/{OUTBOX}/*{SUFFIX}")):
+            path.rename(self._folder / path.name)
+        sync(self._folder)
+        found = [Shard.named(path.name) for path in self._folder.glob(f"*{SUFFIX}")]
+        self._next = {shard.writer: shard.first for shard in sorted(found, reverse=True)}
+        self._last = latest(found)
+        # The writers whose next shard may be published already, by an attempt that was cut short.
+        self._doubtful = set(self._last)
+
+    def waiting(self) -> Iterator[Shard]:
+        """In the order in which they must be delivered."""
+        for writer, last in sorted(self._last.copy().items()):
+            for number in range(self._next.get(writer, 1), last + 1):
+                if self._path(shard := Shard(writer, number, number)).exists():
+                    yield shard
+
+    def load(self, shard: Shard) -> ShardFile:
+        return _load(self._path(shard))
+
+    def write(self, shard: Shard, rows: pa.Table, receipts: list[Receipt]) -> None:
+        with (
+            whole_file(self._path(shard), self._folder / "draft") as draft,
+            pa.OSFile(str(draft), "wb") as file,
+        ):
+            write_shard(file, rows, [rows.num_rows], receipts)
+
+    def sync(self) -> None:
+        sync(self._folder)
+
+    def admit(self, shard: Shard) -> None:
+        """Let a written shard go."""
+        self._last[shard.writer] = shard.last
+
+    def deliver(self, shard: Shard) -> None:
+        writer = shard.writer
+        if not (writer in self._doubtful and self._catalog.heads().get(writer, 0) >= shard.last):
+            self._doubtful.add(writer)
+            self._catalog.publish(shard, self._path(shard), steps_of(self.load(shard).rows()))
+            self._doubtful.remove(writer)
+        self._path(shard).unlink()
+        self._next[writer] = shard.last + 1
+
+    def _path(self, shard: Shard) -> Path:
+        return self._folder / shard.name
+
+
+def unpublished(folder: Path) -> Iterator[tuple[Shard, ShardFile]]:
+    """What is waiting in the journals below another process's local folder."""
+    for path in sorted(folder.glob(f"journal/**/{OUTBOX}/*{SUFFIX}")):
+        with suppress(FileNotFoundError):
+            yield Shard.named(path.name), _load(path)
+
+
+def _load(path: Path) -> ShardFile:
+    return ShardFile(mapped(path), str(path))

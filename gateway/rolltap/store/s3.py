@@ -1,0 +1,178 @@
+"""A store's published files under a prefix on S3."""
+
+import io
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from itertools import islice
+from pathlib import Path
+
+import boto3
+import pyarrow as pa
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
+
+from rolltap.errors import SetupError, StoreUnavailable
+from rolltap.store.objects import A, T, mapped
+
+_THREADS = 8
+# Few attempts, because callers retry for as long as suits them.
+_CONFIG = Config(
+    connect_timeout=5,
+    read_timeout=20,
+    retries={"mode": "standard", "total_max_attempts": 2},
+    max_pool_connections=4 * _THREADS,
+)
+_TAIL_BYTES = 1 << 18
+_KEYS_A_REQUEST = 1000
+
+
+class _Conflict(StoreUnavailable):
+    """Someone else changed the object first."""
+
+
+class Bucket:
+    remote = True
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/")
+        self._bucket, _, prefix = url.removeprefix("s3://").rstrip("/").partition("/")
+        if not re.fullmatch(r"[\w.-]+", self._bucket):
+            raise SetupError(f"{url} names no bucket. Give a store like s3://bucket/prefix.")
+        self._prefix = f"{prefix}/" if prefix else ""
+        try:
+            # A session of its own, since boto3's shared one is not safe among threads.
+            self._client = boto3.Session().client("s3", config=_CONFIG)
+        except (BotoCoreError, ValueError) as error:
+            raise SetupError(f"Cannot use {self.url}: {error}. Check your AWS configuration.") from None
+
+    def has(self, folder: str) -> bool:
+        with self._errors():
+            prefix = f"{self._prefix}{folder}/"
+            return "Contents" in self._client.list_objects_v2(Bucket=self._bucket, Prefix=prefix, MaxKeys=1)
+
+    def names(self, folder: str) -> list[str]:
+        prefix, names = f"{self._prefix}{folder}/", []
+        pages = self._client.get_paginator("list_objects_v2")
+        with self._errors():
+            for page in pages.paginate(Bucket=self._bucket, Prefix=prefix, Delimiter="/"):
+                names += [entry["Key"] for entry in page.get("Contents", ())]
+                names += [entry["Prefix"] for entry in page.get("CommonPrefixes", ())]
+        return [name[len(prefix) :].rstrip("/") for name in names if name != prefix]
+
+    def modified(self, key: str) -> float:
+        with self._errors():
+            return float(self._client.head_object(**self._at(key))["LastModified"].timestamp())
+
+    def open(self, key: str) -> pa.NativeFile:
+        def fetch(span: str) -> tuple[bytes, int]:
+            with self._errors():
+                reply = self._client.get_object(**self._at(key), Range=f"bytes={span}")
+                return reply["Body"].read(), int(reply["ContentRange"].rpartition("/")[2])
+
+        return pa.PythonFile(_Ranges(fetch), "r")
+
+    def load(self, key: str) -> pa.Buffer:
+        # The mapping outlives the file's name, and the disk gets the room back when the rows are dropped.
+        with tempfile.NamedTemporaryFile(prefix="rolltap-") as file, self._errors():
+            shutil.copyfileobj(self._client.get_object(**self._at(key))["Body"], file, 1 << 20)
+            file.flush()
+            return mapped(file.name)
+
+    def get(self, key: str) -> bytes:
+        return self._get(key)[0]
+
+    def put(self, key: str, content: Path | bytes) -> None:
+        with (
+            content.open("rb") if isinstance(content, Path) else nullcontext(content) as body,
+            self._errors(),
+        ):
+            self._client.put_object(**self._at(key), Body=body)
+
+    def update(self, key: str, change: Callable[[bytes | None], bytes]) -> None:
+        while True:
+            try:
+                old, tag = self._get(key)
+                new, condition = change(old), {"IfMatch": tag}
+            except FileNotFoundError:
+                new, condition = change(None), {"IfNoneMatch": "*"}
+            try:
+                with self._errors():
+                    self._client.put_object(**self._at(key), Body=new, **condition)
+                return
+            except _Conflict:
+                continue
+
+    def delete(self, keys: Iterable[str]) -> None:
+        rest = iter(keys)
+        while some := [{"Key": self._prefix + key} for key in islice(rest, _KEYS_A_REQUEST)]:
+            with self._errors():
+                reply = self._client.delete_objects(Bucket=self._bucket, Delete={"Objects": some})
+            if refusals := reply.get("Errors"):
+                key, reason = refusals[0]["Key"], refusals[0]["Code"]
+                raise SetupError(f"S3 did not delete {key}: {reason}. Allow s3:DeleteObject on {self.url}.")
+
+    def map(self, function: Callable[[A], T], items: Iterable[A]) -> Iterator[T]:
+        rest = iter(items)
+        with ThreadPoolExecutor(_THREADS, "rolltap-s3") as pool:
+            while some := list(islice(rest, 4 * _THREADS)):
+                yield from pool.map(function, some)
+
+    def _at(self, key: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": self._prefix + key}
+
+    def _get(self, key: str) -> tuple[bytes, str]:
+        with self._errors():
+            reply = self._client.get_object(**self._at(key))
+            return reply["Body"].read(), reply["ETag"]
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        """Tell a missing key, a wrong setup and an outage apart."""
+        try:
+            yield
+        except (NoCredentialsError, ParamValidationError) as error:
+            raise self._refused(error) from None
+        except BotoCoreError as error:
+            raise self._outage(error) from None
+        except ClientError as error:
+            code, status = (
+                error.response["Error"]["Code"],
+                error.response["ResponseMetadata"]["HTTPStatusCode"],
+            )
+            if code in ("NoSuchKey", "404"):
+                raise FileNotFoundError(str(error)) from None
+            if status in (409, 412):
+                raise _Conflict(f"Someone else was writing to {self.url}: {error}. Retry.") from None
+            passing = status >= 500 or status in (408, 429) or code == "RequestTimeout"
+            raise (self._outage if passing else self._refused)(error) from None
+
+    def _refused(self, error: Exception) -> SetupError:
+        return SetupError(f"Cannot use {self.url}: {error}. Check the bucket, and your AWS credentials.")
+
+    def _outage(self, error: Exception) -> StoreUnavailable:
+        return StoreUnavailable(f"Cannot reach {self.url}: {error}. Retry once S3 is back.")
+
+
+class _Ranges(io.RawIOBase):
+    """An object as a file. Its tail comes first: an Arrow file's footer is there, and a shard's receipts."""
+
+    def __init__(self, fetch: Callable[[str], tuple[bytes, int]]) -> None:
+        self._fetch = fetch
+        self._tail, self._size = fetch(f"-{_TAIL_BYTES}")
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        start = self._position
+        self._position = end = self._size if size < 0 else min(start + size, self._size)
+        tail_start = self._size - len(self._tail)
+        if start >= tail_start or start >= end:
+            return self._tail[max(0, start - tail_start) : max(0, end - tail_start)]
+        return self._fetch(f"{start}-{end - 1}")[0]
