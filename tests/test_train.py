@@ -101,8 +101,10 @@ def test_a_killed_run_resumes_from_its_checkpoint(command, tmp_path):
 
 def test_a_step_with_no_usable_group_is_skipped_with_the_reason(command, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
-    printed = invoke(*command, "--steps", 1, "--val-size", 0, "--max-length", 5, "--wandb-project", "test")
-    assert "skipped, no usable group: too_long (6)" in printed
+    # The rewards are random, and a group whose rewards happen to be equal would be dropped for that instead.
+    flags = "--steps 1 --val-size 0 --max-length 5 --keep-uniform --wandb-project test"
+    printed = invoke(*command, *flags.split())
+    assert "skipped, no usable group: too_long (6)" in printed, printed
     assert metrics_in(tmp_path)[0]["dropped/too_long"] == 6
 
 
