@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
 from rolltap.errors import SetupError
+from rolltap.templates import samples
 from rolltap.templates.arguments import typed_arguments
 from rolltap.templates.escaping import Escaper
 from rolltap.templates.fast_encoding import fast_encoder
@@ -77,7 +78,7 @@ def test_any_chunking_parses_to_the_same_reply(model, fragments, thinking, trunc
     cuts = sorted(data.draw(st.lists(st.integers(0, len(ids)))))
 
     def parse(chunks):
-        parser, deltas = Parser(template.grammar, {"f": {}}, thinking=thinking, stops=["STOP"] * stop), []
+        parser, deltas = Parser(template.grammar, samples.TOOLS, "<think>" * thinking, ["STOP"] * stop), []
         for chunk in chunks:
             if not parser.stop_string:
                 parser.feed(chunk)

@@ -91,5 +91,6 @@ def serve(
     # What start-up loaded stays for good, and the collector need not walk it again.
     gc.freeze()
     engine_name = server.service.sampler.engine.name
-    banner = f"Serving {model} from {engine_name}\n  base_url  {server.url}/v1\n  shards    {store.rstrip('/')}/shards"
+    shards = f"{store.rstrip('/')}/shards"
+    banner = f"Serving {model} from {engine_name}\n  base_url  {server.url}/v1\n  shards    {shards}"
     server.run_until_stopped(lambda: print(banner, flush=True))

@@ -32,7 +32,7 @@ class Server(uvicorn.Server):
             # The port is taken first, so that a clash shows before a model is loaded.
             self._socket = on_failure.enter_context(_bind(settings))
             remote = remote_engine(settings.engine_type, engine) if isinstance(engine, str) else engine
-            template = load_template(settings.model, settings.chat_template)
+            template = load_template(settings.model, settings.chat_template, settings.tool_format)
             if remote is not None:
                 # Beside a model in this process, encoding is too small a part of a turn to matter.
                 template.vocabulary.accelerate()

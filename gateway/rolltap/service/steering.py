@@ -19,11 +19,11 @@ def steer(template: Template, generation: Generation, request: ChatRequest, limi
         elif choice.mode == "required":
             sampling = structs.replace(sampling, json_schema=None)
         elif choice.mode == "auto" and sampling.json_schema:
-            escape = calls.opener
+            escape = calls.opener or calls.begin(None)
         single = choice.mode != "none" and (choice.name or not choice.parallel)
         if single and calls.closer in added:
             stop_ids |= {added[calls.closer]}
-        elif single:
+        elif single and calls.closer:
             sampling = structs.replace(sampling, stop=(*(sampling.stop or ()), calls.closer))
     return structs.replace(
         generation,

@@ -3,8 +3,8 @@
 import msgspec
 
 from rolltap.chat import Json
+from rolltap.templates.literals import literal, scalar
 
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _TYPE_NAMES = {
     type(None): {"null"},
     bool: {"boolean"},
@@ -34,8 +34,8 @@ def typed_arguments(texts: list[tuple[str, str]], schema: Json) -> Json:
 def _convert(text: str, types: set[str]) -> object:
     word = text.strip()
     try:
-        value = msgspec.json.decode(_PYTHON_WORDS.get(word, word))
-    except (msgspec.DecodeError, RecursionError):
+        value = literal(word) if types & {"array", "object"} and word.startswith(("[", "{")) else scalar(word)
+    except (ValueError, msgspec.DecodeError, RecursionError):
         return int(word) if "string" not in types and "integer" in types and _is_integer(word) else text
     if isinstance(value, float) and value.is_integer() and types & {"integer", "number"} == {"integer"}:
         value = int(value)

@@ -16,7 +16,7 @@ class Marks:
     """
 
     def __init__(self, vocabulary: Vocabulary, markers: Iterable[str]) -> None:
-        tokens = sorted(set(markers) & vocabulary.added.keys())
+        tokens = sorted(set(vocabulary.added_in(*markers)), key=lambda token: (-len(token), token))
         self._stand_ins = {marker: chr(0xD800 + index) for index, marker in enumerate(tokens)}
         self._spellings = {ord(mark): marker for marker, mark in self._stand_ins.items()}
         self.by_id = {vocabulary.added[marker]: mark for marker, mark in self._stand_ins.items()}
@@ -25,6 +25,13 @@ class Marks:
         for marker, mark in self._stand_ins.items():
             text = text.replace(marker, mark)
         return text
+
+    def shield(self, text: str) -> tuple[str, dict[str, str]]:
+        """Spell the marks, but disguise text that only looks like one. Returns the disguises too."""
+        hidden = {f"@@rolltap.text{i};": marker for i, marker in enumerate(self._stand_ins) if marker in text}
+        for disguise, marker in hidden.items():
+            text = text.replace(marker, disguise)
+        return self.spell(text), hidden
 
     def spell(self, text: str) -> str:
         return text if text.isascii() else text.translate(self._spellings)

@@ -4,8 +4,11 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rolltap.chat import Json
 from rolltap.errors import SetupError
+from rolltap.templates import formats
 from rolltap.templates.jinja import Jinja
+from rolltap.templates.shipped import shipped_reader
 from rolltap.templates.template import Template
 from rolltap.templates.vocabulary import Vocabulary
 
@@ -15,12 +18,18 @@ class _Tokenizer(NamedTuple):
     chat_template: str | dict[str, str] | None
     special_tokens: dict[str, str]
     eos_ids: frozenset[int]
+    response_template: Json | None
 
 
-def load_template(model: str, chat_template: str | Path | None = None) -> Template:
+def load_template(
+    model: str, chat_template: str | Path | None = None, tool_format: str | None = None
+) -> Template:
+    forced = formats.tool_format(tool_format) if tool_format else None
     loaded = load_tokenizer(model)
     jinja = Jinja(_source(model, loaded.chat_template, chat_template), loaded.special_tokens)
-    return Template(jinja, loaded.vocabulary, loaded.eos_ids)
+    return Template(
+        jinja, loaded.vocabulary, loaded.eos_ids, forced, shipped_reader(loaded.response_template)
+    )
 
 
 def load_tokenizer(model: str) -> _Tokenizer:
@@ -42,7 +51,10 @@ def load_tokenizer(model: str) -> _Tokenizer:
         name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)
     }
     vocabulary = Vocabulary(tokenizer.backend_tokenizer)
-    return _Tokenizer(vocabulary, tokenizer.chat_template, special_tokens, _eos_ids(model, tokenizer))
+    response_template = getattr(tokenizer, "response_template", None)
+    return _Tokenizer(
+        vocabulary, tokenizer.chat_template, special_tokens, _eos_ids(model, tokenizer), response_template
+    )
 
 
 def _source(model: str, shipped: str | dict[str, str] | None, override: str | Path | None) -> str:

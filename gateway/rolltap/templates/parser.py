@@ -1,48 +1,17 @@
 """The one parser of sampled tokens. A whole reply is a stream of one chunk."""
 
-import secrets
 from collections.abc import Sequence
-from enum import Enum, auto
+from functools import lru_cache
+from typing import Literal
 
-from rolltap.chat import Json, Message, ToolCall
-from rolltap.templates.detokenizer import Detokenizer, Marks, StopScanner, find_first
-from rolltap.templates.formats import CallFormat, ReasoningFormat
-from rolltap.templates.vocabulary import Vocabulary
+from rolltap.chat import Message, Setup, ToolCall
+from rolltap.templates.detokenizer import Detokenizer, StopScanner, find_first
+from rolltap.templates.formats import Part
+from rolltap.templates.grammar import Grammar
+from rolltap.templates.shipped import read_shipped
 
-
-class _State(Enum):
-    START = auto()
-    REASONING = auto()
-    CONTENT = auto()
-    CALL = auto()
-
-
-class Grammar:
-    """One model's output formats, tied to its vocabulary."""
-
-    def __init__(
-        self,
-        vocabulary: Vocabulary,
-        reasoning: ReasoningFormat | None,
-        calls: CallFormat | None,
-        stop_ids: frozenset[int],
-    ) -> None:
-        self.vocabulary = vocabulary
-        self.reasoning = reasoning
-        self.calls = calls
-        self.stop_ids = stop_ids
-        self.markers = {text for form in (reasoning, calls) if form for text in (form.opener, form.closer)}
-        self.marks = Marks(vocabulary, self.markers)
-        self.silent = vocabulary.special | stop_ids
-
-    def opens_reasoning(self, prompt: str) -> bool:
-        """Whether a prompt leaves the model inside its reasoning."""
-        return self.reasoning is not None and prompt[-64:].rstrip().endswith(self.reasoning.opener)
-
-    def parse(self, ids: Sequence[int], schemas: dict[str, Json], *, thinking: bool) -> Message:
-        parser = Parser(self, schemas, thinking=thinking)
-        parser.feed(ids)
-        return parser.finish(truncated=False)
+# `unread` holds the whole of a reply that the tokenizer's own parser will read.
+_State = Part | Literal["start", "header", "unread"]
 
 
 class _Channel:
@@ -71,28 +40,43 @@ class _Channel:
         return "".join(fresh)
 
 
+@lru_cache(maxsize=8)
+def _exits(grammar: Grammar, *, with_tools: bool) -> dict[_State, dict[str, _State | None]]:
+    """The markers that end each state, and the state that follows. None leaves that to the header."""
+    exits: dict[_State, dict[str, _State | None]] = {}
+    if sections := grammar.sections:
+        exits = {part: {sections.closer: "header"} for part in ("reasoning", "content", "call")}
+        exits["header"] = dict.fromkeys(sections.openers)
+    if thinking := grammar.thinking:
+        exits["start"] = {thinking.opener: "reasoning", thinking.closer: "content"}
+        exits["reasoning"] = {thinking.closer: "content"}
+    if (calls := grammar.calls) and calls.opener and with_tools:
+        exits.setdefault("content", {})[calls.opener] = "call"
+        exits["call"] = {calls.closer: "content"} if calls.closer else {}
+    hide = grammar.marks.hide
+    return {state: {hide(marker): to for marker, to in ways.items()} for state, ways in exits.items()}
+
+
 class Parser:
-    def __init__(
-        self, grammar: Grammar, schemas: dict[str, Json], *, thinking: bool, stops: Sequence[str] = ()
-    ) -> None:
-        """With no `schemas` there are no tools to call, and the text of a call is content."""
+    def __init__(self, grammar: Grammar, setup: Setup, prompt_end: str, stops: Sequence[str] = ()) -> None:
+        """With no tools in the `setup`, the text of a call is content."""
         self._grammar = grammar
-        self._schemas = schemas
+        self._setup = setup
+        self._prompt_end = prompt_end
         self._detokenizer = Detokenizer(grammar.vocabulary, grammar.marks, grammar.silent)
         self._scanner = StopScanner(stops, grammar.marks) if stops else None
-        self._exits: dict[_State, dict[str, _State]] = {state: {} for state in _State}
-        hide = grammar.marks.hide
-        if grammar.reasoning:
-            self._exits[_State.START][hide(grammar.reasoning.opener)] = _State.REASONING
-            self._exits[_State.START][hide(grammar.reasoning.closer)] = _State.CONTENT
-            self._exits[_State.REASONING][hide(grammar.reasoning.closer)] = _State.CONTENT
-        if grammar.calls and schemas:
-            self._exits[_State.CONTENT][hide(grammar.calls.opener)] = _State.CALL
-            self._exits[_State.CALL][hide(grammar.calls.closer)] = _State.CONTENT
-        self._state = _State.REASONING if thinking else _State.START
+        self._exits = _exits(grammar, with_tools=bool(setup.tools))
+        self._bare_calls = bool(
+            setup.tools and grammar.calls and not (grammar.calls.opener or grammar.sections)
+        )
+        thinking = grammar.opens_reasoning(prompt_end)
+        self._state: _State = "reasoning" if thinking else "header" if grammar.sections else "start"
+        if grammar.shipped:
+            self._state = "unread"
         self._held = ""
         self._content = _Channel(trim_start=thinking)
         self._reasoning = _Channel(trim_start=True)
+        # The call or the header that is being read, with its marks.
         self._body: list[str] = []
         self._calls: list[ToolCall] = []
         self._malformed = False
@@ -124,8 +108,12 @@ class Parser:
         if not self.stop_string:
             self._advance((self._scanner.flush() if self._scanner else "") + self._detokenizer.flush())
         self._write(self._held)
-        if self._state is _State.CALL:
-            self._end_call(closed=False, truncated=truncated)
+        if self._state == "header":
+            self._end_header(opened=False, truncated=truncated)
+        if self._state == "call":
+            self._end_call("", truncated=truncated)
+        if self._state == "unread":
+            self._end_unread(truncated=truncated)
         if not self._calls:
             self._content.keep_space()
         return Message(
@@ -139,39 +127,79 @@ class Parser:
     def _advance(self, text: str) -> None:
         text = self._held + text
         while True:
-            exits = self._exits[self._state]
+            if self._bare_calls and self._nothing_said() and text.lstrip().startswith("{"):
+                self._state = "call"
+            exits = self._exits.get(self._state, {})
             position, marker = find_first(text, exits)
-            if self._state is _State.START and text[:position].strip():
+            if self._state == "start" and text[:position].strip():
                 # Reasoning only ever opens a reply.
-                self._state = _State.CONTENT
+                self._state = "content"
                 continue
             self._write(text[:position])
             if marker is None:
                 self._held = text[position:]
                 return
-            if self._state is _State.CALL:
-                self._end_call(closed=True, truncated=False)
-            elif exits[marker] is not _State.CALL:
-                self._content.trim_start = True
-            self._state, text = exits[marker], text[position + len(marker) :]
+            self._cross(marker, exits[marker])
+            text = text[position + len(marker) :]
+
+    def _nothing_said(self) -> bool:
+        return self._state in ("start", "content") and not self._content.parts
 
     def _write(self, text: str) -> None:
-        text = self._grammar.marks.spell(text)
-        if self._state is _State.CALL:
+        if self._state == "reasoning":
+            self._reasoning.add(self._grammar.marks.spell(text))
+        elif self._state in ("start", "content"):
+            self._content.add(self._grammar.marks.spell(text))
+        else:
             self._body.append(text)
-        elif self._state is _State.REASONING:
-            self._reasoning.add(text)
-        else:
-            self._content.add(text)
 
-    def _end_call(self, *, closed: bool, truncated: bool) -> None:
-        form = self._grammar.calls
-        assert form is not None
-        body, self._body = "".join(self._body), []
-        calls = None if truncated else form.read(body, self._schemas)
-        if calls is None:
-            self._malformed = True
-            self._content.add(form.opener + body + (form.closer if closed else ""))
-        else:
+    def _cross(self, marker: str, state: _State | None) -> None:
+        if state is None:
+            self._body.append(marker)
+            self._end_header(opened=True, truncated=False)
+            return
+        if self._state == "call":
+            self._end_call("" if state == "header" else marker, truncated=False)
+        elif state != "call":
             self._content.trim_start = True
-            self._calls += [ToolCall(f"call_{secrets.token_hex(12)}", *call) for call in calls]
+        self._state = state
+
+    def _end_header(self, *, opened: bool, truncated: bool) -> None:
+        assert self._grammar.sections is not None
+        header = self._grammar.marks.spell("".join(self._body))
+        part = self._grammar.sections.route(header)
+        if part is None:
+            # The model has skipped the header, and what it wrote is the answer.
+            self._content.add(header)
+        if part == "call" and self._setup.tools and (opened or not truncated):
+            self._state = "call"
+            return
+        self._state, self._body = "reasoning" if part == "reasoning" else "content", []
+        channel = self._reasoning if part == "reasoning" else self._content
+        if opened and channel.parts:
+            channel.add("\n\n")
+
+    def _end_call(self, closer: str, *, truncated: bool) -> None:
+        assert self._grammar.calls is not None
+        body, self._body = "".join(self._body), []
+        if calls := not truncated and self._grammar.read_calls(body, self._setup.schemas):
+            self._content.trim_start = True
+            self._calls += calls
+            return
+        # Without an opener, only its keys tell a broken call from an answer in JSON.
+        self._malformed |= not self._bare_calls or '"parameters"' in body
+        self._content.add(self._grammar.calls.opener + self._grammar.marks.spell(body + closer))
+
+    def _end_unread(self, *, truncated: bool) -> None:
+        assert self._grammar.shipped is not None
+        text = self._grammar.marks.spell("".join(self._body))
+        read = read_shipped(self._grammar.shipped, text, self._prompt_end, self._setup, truncated=truncated)
+        self._content.add(read.content)
+        self._reasoning.add(read.reasoning)
+        self._calls, self._malformed = list(read.tool_calls), read.malformed_call
+
+
+def parse(grammar: Grammar, setup: Setup, prompt_end: str, ids: Sequence[int]) -> Message:
+    parser = Parser(grammar, setup, prompt_end)
+    parser.feed(ids)
+    return parser.finish(truncated=False)

@@ -1,43 +1,38 @@
 """Finds out what a chat template does by rendering small conversations and reading them back."""
 
 from dataclasses import dataclass, replace
+from itertools import takewhile
+from typing import Any
 
-import msgspec
-
-from rolltap.chat import Message, Setup, ToolCall, same_message
+from rolltap.chat import Message, Setup, same_message
 from rolltap.errors import SetupError
 from rolltap.templates.escaping import Escaper
-from rolltap.templates.formats import CALL_FORMATS, REASONING_FORMATS, CallFormat, ReasoningFormat
+from rolltap.templates.formats import REASONING_FORMATS, TOOL_FORMATS, Sections, ToolFormat
+from rolltap.templates.grammar import Grammar, ShippedReader
 from rolltap.templates.jinja import Jinja, TemplateRefusal
-from rolltap.templates.parser import Grammar
-from rolltap.templates.renderer import Renderer, Traits
+from rolltap.templates.parser import parse
+from rolltap.templates.renderer import Renderer
+from rolltap.templates.samples import (
+    ANSWER,
+    ASK,
+    ASK_AGAIN,
+    AWKWARD_CALL,
+    BARE_TOOL,
+    CALL,
+    ITEM,
+    LATE_RULES,
+    PLAIN,
+    RESULT,
+    RULES,
+    THOUGHT,
+    TOOL_NAME,
+    TOOLS,
+    exchange,
+)
+from rolltap.templates.traits import Traits
 from rolltap.templates.vocabulary import Vocabulary
 
-_PARAMETERS = {
-    "type": "object",
-    "properties": {
-        "count": {"type": "integer", "description": "How many."},
-        "item": {"type": "string", "description": "Which item."},
-    },
-    "required": ["item"],
-}
-_TOOL = {"name": "probe_tool", "description": "Weighs items.", "parameters": _PARAMETERS}
-_TOOLS = Setup(msgspec.json.encode([{"type": "function", "function": _TOOL}]).decode())
-_PLAIN = Setup()
-
-_RULES, _LATE_RULES = Message("system", "ProbeRules"), Message("system", "ProbeLateRules")
-_ASK, _ASK_AGAIN = Message("user", "ProbeAsk"), Message("user", "ProbeAgain")
-_ANSWER = Message("assistant", "ProbeAnswer")
-_THOUGHT = Message("assistant", "ProbeAnswer", reasoning="ProbeThought")
-
-
-def _exchange(*call_ids: str) -> list[Message]:
-    calls = tuple(ToolCall(id, "probe_tool", '{"count": 2, "item": "ProbeItem"}') for id in call_ids)
-    results = [Message("tool", "ProbeResult", tool_call_id=id) for id in call_ids]
-    return [Message("assistant", tool_calls=calls), *results]
-
-
-_CALL, _RESULT = _exchange("probe0001")
+_ROUND = [ASK, CALL, RESULT]
 
 
 @dataclass(frozen=True)
@@ -48,16 +43,47 @@ class Findings:
     no_tools: str | None
 
 
-def probe(jinja: Jinja, vocabulary: Vocabulary, eos_ids: frozenset[int]) -> Findings:
+def probe(
+    jinja: Jinja,
+    vocabulary: Vocabulary,
+    eos_ids: frozenset[int],
+    forced: ToolFormat | None,
+    shipped: ShippedReader | None,
+) -> Findings:
     prober = _Prober(jinja, vocabulary, eos_ids)
     prober.find_roles()
-    prober.find_closer()
-    prober.find_reasoning()
-    no_tools = prober.find_calls()
+    prober.find_reasoning(shipped)
+    no_tools = prober.find_calls(forced, shipped)
     prober.find_window()
-    grammar = prober.grammar()
-    escaper = Escaper(vocabulary, prober.delimiters(), grammar.markers & vocabulary.added.keys())
-    return Findings(Renderer(jinja, prober.traits, escaper), grammar, no_tools)
+    grammar = prober.grammar
+    # A section's markers frame the turn, and no text may stand for one.
+    forms = [] if grammar.sections else filter(None, (grammar.reasoning, grammar.calls))
+    markers = {token for form in forms for token in vocabulary.added_in(*form.markers)}
+    escaper = Escaper(vocabulary, prober.delimiters(), markers)
+    return Findings(Renderer(jinja, vocabulary, prober.traits, escaper), grammar, no_tools)
+
+
+def as_sampled(
+    renderer: Renderer, grammar: Grammar, before: list[Message], reply: Message, setup: Setup
+) -> tuple[str, list[int]]:
+    """The end of the prompt, and the IDs that a model would sample to write a reply as its template does."""
+    prompt, whole = (
+        renderer.escaper.encode(text.rpartition(before[-1].content)[2])
+        for text in (renderer.render(before, setup), renderer.render([*before, reply], setup, prompt=False))
+    )
+    shared = next((i for i, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(prompt))
+    end = next((i + 1 for i in range(shared, len(whole)) if whole[i] in grammar.stop_ids), len(whole))
+    return grammar.vocabulary.decode(whole[:shared]), whole[shared:end]
+
+
+def parses_back(
+    renderer: Renderer, grammar: Grammar, before: list[Message], reply: Message, setup: Setup
+) -> bool:
+    try:
+        prompt_end, ids = as_sampled(renderer, grammar, before, reply, setup)
+    except TemplateRefusal:
+        return False
+    return same_message(reply, parse(grammar, setup, prompt_end, ids))
 
 
 def _unusable(reason: str) -> SetupError:
@@ -71,90 +97,167 @@ class _Prober:
         self.eos_ids = eos_ids
         self.escaper = Escaper(vocabulary, set(), set())
         self.traits = Traits()
-        self.reasoning: ReasoningFormat | None = None
-        self.calls: CallFormat | None = None
+        self.grammar = Grammar(vocabulary)
 
-    def grammar(self) -> Grammar:
-        closers = {self.vocabulary.added[closer] for closer in self.traits.closers}
-        return Grammar(self.vocabulary, self.reasoning, self.calls, self.eos_ids | closers)
+    @property
+    def renderer(self) -> Renderer:
+        return Renderer(self.jinja, self.vocabulary, self.traits, self.escaper)
+
+    def note(self, **traits: Any) -> None:
+        self.traits = replace(self.traits, **traits)
 
     def find_roles(self) -> None:
-        try:
-            Renderer(self.jinja, self.traits, self.escaper).render([_ASK], _PLAIN)
-        except TemplateRefusal as error:
-            raise _unusable(f"it fails on a single user message ({error})") from None
-        if not self._shows([_ASK, _ANSWER, _ASK_AGAIN]):
+        chat = [ASK, ANSWER, ASK_AGAIN]
+        self.note(parts=not self._shows(chat))
+        if not self._shows(chat):
+            self.note(parts=False)
+            try:
+                self.renderer.render([ASK], PLAIN)
+            except TemplateRefusal as error:
+                raise _unusable(f"it fails on a single user message ({error})") from None
             raise _unusable("it leaves out the text of user or assistant messages")
-        self.traits = replace(
-            self.traits,
-            leading_system=self._shows([_RULES, _ASK]),
-            later_system=self._shows([_RULES, _ASK, _ANSWER, _LATE_RULES, _ASK_AGAIN])
-            and self._shows([_RULES, _LATE_RULES, _ASK]),
-            repeated_user=self._shows([_ASK, _ASK_AGAIN]),
+        late = [RULES, ASK, ANSWER, LATE_RULES, ASK_AGAIN]
+        self.note(
+            leading_system=self._shows([RULES, *chat]),
+            # Where the next message's opener ends a reply, the model will have sampled the user's.
+            later_system=self._shows(late)
+            and self._shows([RULES, LATE_RULES, ASK])
+            and self._tokens_after_answer(late)[:1] == self._tokens_after_answer(chat)[:1],
+            repeated_user=self._shows([ASK, ASK_AGAIN]),
         )
 
-    def find_closer(self) -> None:
-        between = self._between([_ASK, _ANSWER, _ASK_AGAIN], _PLAIN, _ANSWER.content, _ASK_AGAIN.content)
-        if not self._add_closer(between):
-            raise _unusable("no special token of this tokenizer ends an assistant turn in it")
-
-    def find_reasoning(self) -> None:
-        rendered = False
-        for key in ("reasoning_content", "reasoning", "thinking"):
-            self.traits = replace(self.traits, reasoning_key=key)
-            if rendered := _THOUGHT.reasoning in self._render([_ASK, _THOUGHT], prompt=False):
-                break
+    def find_reasoning(self, shipped: ShippedReader | None) -> None:
+        thinking_call, _ = exchange(ITEM, reasoning=THOUGHT.reasoning)
+        sample = ANSWER
+        for key in ("thinking", "reasoning", "reasoning_content"):
+            before = self.traits
+            self.note(reasoning_key=key)
+            if THOUGHT.reasoning in self._render([ASK, THOUGHT], prompt=False):
+                sample = THOUGHT
+            elif THOUGHT.reasoning not in self._render([ASK, thinking_call, RESULT], TOOLS):
+                self.traits = before
         # Some templates never render reasoning, but name its markers in a prefill or an instruction.
-        named = [
-            form
+        grammars = [
+            Grammar(self.vocabulary, form)
             for form in REASONING_FORMATS
-            if form.opener in self.jinja.source or form.closer in self.jinja.source
+            if (all if isinstance(form, Sections) else any)(
+                text in self.jinja.source for text in form.markers
+            )
         ]
-        for self.reasoning in (*named, None):
-            if self._parses_back(_THOUGHT if rendered else _ANSWER, _PLAIN):
+        grammars += [
+            Grammar(self.vocabulary),
+            *([Grammar(self.vocabulary, shipped=shipped)] if shipped else []),
+        ]
+        for self.grammar in grammars:
+            self._find_ending()
+            if self._parses_back([ASK], sample, PLAIN):
                 return
         raise _unusable("it writes replies or reasoning in a format that Rolltap cannot parse")
 
-    def find_calls(self) -> str | None:
-        offer = self._render([_ASK], _TOOLS)
-        if "probe_tool" not in offer:
+    def find_calls(self, forced: ToolFormat | None, shipped: ShippedReader | None) -> str | None:
+        """Returns why the template cannot take tools, if it cannot."""
+        plain = self.traits, self.grammar
+        self.note(whole_tools=not self._render([ASK], BARE_TOOL))
+        shown = TOOL_NAME in self._render([ASK], TOOLS)
+        self.note(text_arguments=ITEM not in self._render(_ROUND, TOOLS))
+        rendered = ITEM in self._render(_ROUND, TOOLS)
+        sections = self.grammar.sections
+        formats = [forced] if forced else [sections.calls] if sections else TOOL_FORMATS
+
+        fitting = [
+            form for form in formats if self._takes(form, shown, inline=not rendered, forced=bool(forced))
+        ]
+        exact = (
+            form
+            for form in fitting
+            if self._takes(form, shown, inline=not rendered) and self._parses_back([ASK], AWKWARD_CALL, TOOLS)
+        )
+        if form := next(exact, None) or next(iter(fitting), None):
+            self._takes(form, shown, inline=not rendered, forced=True)
+            # Some templates get the markers wrong in every round of calls but the first.
+            sound = self._parses_back(_ROUND, CALL, TOOLS)
+            if not (sound or self._takes(form, shown, inline=True, forced=True) or forced):
+                self.traits, self.grammar = plain
+                return "this model's chat template opens a reply to a tool result unlike its own prompt"
+        elif not (shown and rendered and shipped and self._takes_shipped(shipped)):
+            self.traits, self.grammar = plain
+            if rendered and shown:
+                return "this model's chat template writes tool calls in a format that Rolltap cannot parse"
+            if shown:
+                return "this model's chat template does not show how tools are called and answered"
             return "this model's chat template does not show tools to the model"
-        history = [_ASK, _CALL, _RESULT]
-        rendered = "ProbeItem" in self._render(history, _TOOLS)
-        before = self.traits
-        for self.calls in CALL_FORMATS:
-            if not rendered and not (self.calls.write and self.calls.opener in offer):
-                continue
-            self.traits = replace(before, inline_calls=None if rendered else self.calls)
-            between = self._between(history, _TOOLS, "ProbeItem", _RESULT.content)
-            if self._add_closer(between.partition(self.calls.closer)[2]) and self._parses_back(_CALL, _TOOLS):
-                return None
-        self.traits, self.calls = before, None
-        return "this model's chat template writes tool calls in a format that Rolltap cannot parse"
+
+        self.note(parallel_calls=self._render([ASK, *exchange(ITEM, ITEM)], TOOLS).count(ITEM) == 2)
+        both = exchange(ITEM, content=ANSWER.content, reasoning=THOUGHT.reasoning)
+        self.note(content_beside_reasoning=bool(self._render([ASK, *both], TOOLS)))
+        return None
 
     def find_window(self) -> None:
-        chat = [_RULES, _ASK, _THOUGHT, _ASK_AGAIN, _ANSWER, _LATE_RULES, _ASK, _THOUGHT, _ASK_AGAIN]
-        samples = [(chat, _PLAIN), (chat[1:], _PLAIN)]
-        if self.calls:
-            loop = [_RULES, _ASK, _CALL, _RESULT, *_exchange("probe0002"), _THOUGHT, _ASK_AGAIN]
-            samples += [(loop, _TOOLS), ([*loop, *_exchange("probe0003", "probe0004"), _ASK], _TOOLS)]
-        whole = self._tails(samples, self.traits)
+        chat = [RULES, ASK, THOUGHT, ASK_AGAIN, ANSWER, LATE_RULES, ASK, THOUGHT, ASK_AGAIN]
+        samples = [(chat, PLAIN), (chat[1:], PLAIN)]
+        if self.grammar.calls or self.grammar.shipped:
+            loop = [RULES, *_ROUND, CALL, RESULT, THOUGHT, ASK_AGAIN, *exchange(ITEM, ITEM), ASK]
+            samples.append((loop, TOOLS))
+        whole = self._tails(samples)
         for needs_tools in (False, True):
-            traits = replace(self.traits, window=True, window_needs_tools=needs_tools)
-            if self._tails(samples, traits) == whole:
-                self.traits = traits
+            self.note(window=True, window_needs_tools=needs_tools)
+            if self._tails(samples) == whole:
                 return
+        self.note(window=False)
 
     def delimiters(self) -> set[str]:
         """The added tokens that the template writes around messages."""
-        text = self._render([_RULES, _ASK, _ANSWER, _ASK_AGAIN]) + self._render(
-            [_ASK, _CALL, _RESULT], _TOOLS
-        )
-        return set(self._added_tokens(text))
+        texts = self._render([RULES, ASK, ANSWER, ASK_AGAIN]), self._render(_ROUND, TOOLS)
+        return set(self.vocabulary.added_in(*texts))
 
-    def _render(self, messages: list[Message], setup: Setup = _PLAIN, *, prompt: bool = True) -> str:
+    def _find_ending(self) -> None:
+        added, sections = self.vocabulary.added, self.grammar.sections
+        between = self._tokens_after_answer([ASK, ANSWER, ASK_AGAIN])
+        if not between:
+            raise _unusable("no special token of this tokenizer ends an assistant turn in it")
+        # A last reply may end with another token than earlier ones do, or with none.
+        final = self._tokens_after_answer([ASK, ANSWER], prompt=False)
+        common = [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(between, final, strict=False))]
+        length = next((i for i, token in enumerate(common, 1) if added[token] in self.eos_ids), None)
+        ending = common[: length or (len(common) if sections else 1)] or between[:1]
+        stops = {ending[-1], *(() if common else final[:1])} - {sections.closer if sections else ""}
+        stop_ids = self.eos_ids | {added[token] for token in stops}
+        self.note(ending=tuple(ending) if final else (), enders=stop_ids if final else frozenset())
+        self.grammar = replace(self.grammar, stop_ids=stop_ids)
+
+    def _takes(self, form: ToolFormat, shown: bool, *, inline: bool, forced: bool = False) -> bool:
+        """Assume a format, and say whether a round of calls works with it."""
+        if (inline or not shown) and not form.write:
+            return False
+        known = [cue in self.jinja.source or cue in self.vocabulary.added for cue in form.cues]
+        if inline and not forced and not (known and all(known)):
+            return False
+        self.note(calls=form, inline_calls=inline, describe_tools=not shown)
+        self.grammar = replace(self.grammar, calls=form, shipped=None)
+        return self._find_call_ending() and (forced or self._parses_back([ASK], CALL, TOOLS))
+
+    def _takes_shipped(self, shipped: ShippedReader) -> bool:
+        self.note(calls=None, inline_calls=False, describe_tools=False)
+        self.grammar = replace(self.grammar, calls=None, shipped=shipped)
+        return self._find_call_ending() and self._parses_back([ASK], CALL, TOOLS)
+
+    def _find_call_ending(self) -> bool:
+        self._find_ending()
+        text = self._render(_ROUND, TOOLS)
+        start, result = text.find(ITEM), text.find(RESULT.content)
+        tokens = self.vocabulary.added_in(text[start:result]) if 0 <= start < result else []
+        own = self.vocabulary.added_in(*self.grammar.calls.markers) if self.grammar.calls else []
+        if (closer := next((token for token in tokens if token not in own), None)) is None:
+            return False
+        if closer not in self.traits.ending:
+            closers = {self.vocabulary.added[closer]}
+            self.grammar = replace(self.grammar, stop_ids=self.grammar.stop_ids | closers)
+            self.note(enders=self.traits.enders - closers)
+        return True
+
+    def _render(self, messages: list[Message], setup: Setup = PLAIN, *, prompt: bool = True) -> str:
         try:
-            return Renderer(self.jinja, self.traits, self.escaper).render(messages, setup, prompt=prompt)
+            return self.renderer.render(messages, setup, prompt=prompt)
         except TemplateRefusal:
             return ""
 
@@ -164,44 +267,20 @@ class _Prober:
         positions = [text.find(message.content) for message in messages]
         return -1 not in positions and positions == sorted(positions)
 
-    def _between(self, messages: list[Message], setup: Setup, first: str, second: str) -> str:
-        between, found, _ = self._render(messages, setup).partition(first)[2].partition(second)
-        return between if found else ""
+    def _tokens_after_answer(self, messages: list[Message], *, prompt: bool = True) -> list[str]:
+        after = self._render(messages, prompt=prompt).partition(ANSWER.content)[2]
+        return self.vocabulary.added_in(after.partition("Probe")[0])
 
-    def _added_tokens(self, text: str) -> list[str]:
-        tokens = [
-            self.vocabulary.decode([part]) for part in self.vocabulary.split(text) if isinstance(part, int)
-        ]
-        return [token for token in tokens if token.strip()]
+    def _parses_back(self, before: list[Message], reply: Message, setup: Setup) -> bool:
+        return parses_back(self.renderer, self.grammar, before, reply, setup)
 
-    def _add_closer(self, between: str) -> bool:
-        """Take the first added token between a reply and the next message as a closer."""
-        tokens = self._added_tokens(between)
-        if tokens and tokens[0] not in self.traits.closers:
-            self.traits = replace(self.traits, closers=(*self.traits.closers, tokens[0]))
-        return bool(tokens)
-
-    def _parses_back(self, reply: Message, setup: Setup) -> bool:
-        """Whether what the template writes for a reply reads back as that reply."""
-        question = _ASK.content
-        prompt = self.vocabulary.encode(self._render([_ASK], setup).partition(question)[2])
-        whole = self.vocabulary.encode(
-            self._render([_ASK, reply], setup, prompt=False).partition(question)[2]
-        )
-        shared = next((i for i, (a, b) in enumerate(zip(prompt, whole, strict=False)) if a != b), len(prompt))
-        grammar = self.grammar()
-        end = next((i for i in range(shared, len(whole)) if whole[i] in grammar.stop_ids), len(whole))
-        thinking = grammar.opens_reasoning(self.vocabulary.decode(whole[:shared]))
-        parsed = grammar.parse(whole[shared:end], setup.schemas, thinking=thinking)
-        return same_message(reply, parsed)
-
-    def _tails(self, samples: list[tuple[list[Message], Setup]], traits: Traits) -> list[str | None]:
-        renderer = Renderer(self.jinja, traits, self.escaper)
+    def _tails(self, samples: list[tuple[list[Message], Setup]]) -> list[str | None]:
+        renderer = self.renderer
         tails: list[str | None] = []
         for messages, setup in samples:
             replies = [index for index, message in enumerate(messages) if message.role == "assistant"]
             for reply in replies:
-                for end in (index for index in (*replies, len(messages)) if index > reply):
+                for end in [index for index in (*replies, len(messages)) if index > reply][:2]:
                     try:
                         tails.append(renderer.tail(messages[:end], reply + 1, setup))
                     except TemplateRefusal:

@@ -10,10 +10,14 @@ from msgspec import structs
 from rolltap.chat import ChatRequest, Setup, same_message
 from rolltap.errors import InvalidRequest, UnsupportedParameter
 from rolltap.sessions.records import Rendered, Turn
-from rolltap.templates.jinja import Jinja
-from rolltap.templates.parser import Parser
+from rolltap.templates.formats import ToolFormat
+from rolltap.templates.grammar import ShippedReader
+from rolltap.templates.jinja import Jinja, TemplateRefusal
+from rolltap.templates.parser import Parser, parse
 from rolltap.templates.probe import probe
 from rolltap.templates.vocabulary import Vocabulary
+
+_END_CHARACTERS = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,21 +25,29 @@ class Prompt:
     # What follows the parent's stored IDs. With `standalone`, the whole prompt.
     ids: list[int]
     standalone: bool
-    # Whether the template leaves the model inside its reasoning.
-    thinking: bool
+    # How the template's text ends, which may leave the model inside its reasoning.
+    end: str
     # The last of `ids`: the start of the reply, written by the gateway to honour the request.
     prefill: list[int]
     rendered: Rendered | None = None
 
 
 class Template:
-    def __init__(self, jinja: Jinja, vocabulary: Vocabulary, eos_ids: frozenset[int]) -> None:
-        findings = probe(jinja, vocabulary, eos_ids)
+    def __init__(
+        self,
+        jinja: Jinja,
+        vocabulary: Vocabulary,
+        eos_ids: frozenset[int],
+        tool_format: ToolFormat | None = None,
+        shipped: ShippedReader | None = None,
+    ) -> None:
+        findings = probe(jinja, vocabulary, eos_ids, tool_format, shipped)
         self.vocabulary = vocabulary
         self.renderer = findings.renderer
         self.grammar = findings.grammar
         self.no_tools = findings.no_tools
         self.digest = hashlib.sha256(jinja.source.encode()).hexdigest()
+        self._ending = [vocabulary.added[token] for token in self.renderer.traits.ending]
 
     def admit(self, request: ChatRequest) -> ChatRequest:
         """Refuse what this model cannot do, and turn `reasoning_effort` into a template argument."""
@@ -66,46 +78,74 @@ class Template:
     def follow(self, request: ChatRequest, parent: Turn | None, start: int) -> Prompt:
         """The prompt under `--history template`: the parent's IDs only where a full render agrees."""
         text = self.renderer.render(request.messages, request.setup)
-        end = self._end_of_unchanged(text, parent, request) if parent else None
+        end = self._end_of_unchanged(text, parent, request, start) if parent else None
         if end is None:
             return self._prompt(request, text, None, Rendered.of(text))
         return self._prompt(request, text[end:], parent, Rendered.of(text))
 
     def parser(self, request: ChatRequest, prompt: Prompt, stops: Sequence[str]) -> Parser:
-        schemas = {} if request.tool_choice.mode == "none" else request.setup.schemas
-        parser = Parser(self.grammar, schemas, thinking=prompt.thinking, stops=stops)
+        setup = Setup() if request.tool_choice.mode == "none" else request.setup
+        parser = Parser(self.grammar, setup, prompt.end, stops)
         parser.prime(prompt.prefill)
         return parser
 
-    def _end_of_unchanged(self, text: str, parent: Turn, request: ChatRequest) -> int | None:
+    def _end_of_unchanged(self, text: str, parent: Turn, request: ChatRequest, start: int) -> int | None:
         """Where the parent's reply ends in a full render, if all up to there reads as it was sampled."""
         seen = parent.rendered
         if seen is None or parent.stop_string or Rendered.of(earlier := text[: seen.length]) != seen:
             return None
-        end = self.renderer.find_closer(text, seen.length)
-        if end is None:
+        try:
+            tail = self.renderer.tail(request.messages, start, request.setup)
+        except TemplateRefusal:
             return None
+        if not text.endswith(tail, seen.length):
+            return None
+        end = len(text) - len(tail)
         ids = self.renderer.escaper.encode(text[seen.length : end])
-        shown = self.grammar.parse(ids, request.setup.schemas, thinking=self.grammar.opens_reasoning(earlier))
+        shown = parse(self.grammar, request.setup, earlier[-_END_CHARACTERS:], ids)
         return end if same_message(shown, parent.reply) else None
 
     def _prompt(
         self, request: ChatRequest, text: str, parent: Turn | None, rendered: Rendered | None = None
     ) -> Prompt:
         ids = self.renderer.escaper.encode(text)
-        # A tail starts with the token that closes the parent's reply, which the model may have sampled.
-        if parent is not None and parent.ends_with(ids[0]):
-            del ids[0]
-        thinking = self.grammar.opens_reasoning(text)
-        prefill = self._prefill(request, thinking)
-        return Prompt(ids + prefill, parent is None, thinking, prefill, rendered)
+        if parent is not None:
+            del ids[: self._already_sampled(parent, ids)]
+        end = text[-_END_CHARACTERS:]
+        prefill = self._prefill(request, end)
+        return Prompt(ids + prefill, parent is None, end, prefill, rendered)
 
-    def _prefill(self, request: ChatRequest, thinking: bool) -> list[int]:
-        calls, reasoning = self.grammar.calls, self.grammar.reasoning
-        text = ""
-        if calls and request.tool_choice.mode == "required":
-            text = calls.opener + calls.begin(self.renderer.escaper.escape(request.tool_choice.name, "tool"))
+    def _already_sampled(self, parent: Turn, tail: list[int]) -> int:
+        """A tail starts with the tokens that close the parent's reply, which the model may have sampled."""
+        if tail[: len(self._ending)] == self._ending and any(
+            map(parent.ends_with, self.renderer.traits.enders)
+        ):
+            return len(self._ending)
+        return int(parent.ends_with(tail[0]))
+
+    def _prefill(self, request: ChatRequest, prompt_end: str) -> list[int]:
+        grammar, text = self.grammar, ""
+        if request.tool_choice.mode == "required":
+            text = self._forced_call(request)
+        elif grammar.sections and request.sampling.json_schema:
+            if request.setup.tools and request.tool_choice.mode == "auto":
+                raise UnsupportedParameter("response_format", "this model cannot have both it and tools")
+            text = grammar.sections.answer
         # A forced call or a grammar leaves no room for the reasoning that the template has opened.
-        if thinking and reasoning and (text or request.sampling.json_schema):
-            text = f"\n{reasoning.closer}\n\n{text}"
+        if (
+            grammar.thinking
+            and (text or request.sampling.json_schema)
+            and grammar.opens_reasoning(prompt_end)
+        ):
+            text = f"\n{grammar.thinking.closer}\n\n{text}"
         return self.renderer.escaper.encode(text) if text else []
+
+    def _forced_call(self, request: ChatRequest) -> str:
+        calls, names = self.grammar.calls, list(request.setup.schemas)
+        if calls:
+            start = calls.begin(self.renderer.escaper.escape(request.tool_choice.name, "tool"))
+            if start is None and len(names) == 1:
+                start = calls.begin(self.renderer.escaper.escape(names[0], "tool")) or calls.begin(None)
+            if start is not None:
+                return calls.opener + start
+        raise UnsupportedParameter("tool_choice", "this model's format cannot be made to begin such a call")

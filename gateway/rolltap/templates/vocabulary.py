@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Iterator
 from functools import cached_property
 
 import msgspec
@@ -110,6 +111,13 @@ class Vocabulary:
             if token.rstrip:
                 parts[index + 1] = parts[index + 1].lstrip()
         return [self.added[part] if index % 2 else part for index, part in enumerate(parts) if part]
+
+    def find_added(self, text: str, start: int = 0) -> Iterator[re.Match[str]]:
+        """The added tokens in a text. Those that are only space are left out."""
+        return (found for found in self._added_pattern.finditer(text, start) if found[0].strip())
+
+    def added_in(self, *texts: str) -> list[str]:
+        return [found[0] for text in texts for found in self.find_added(text)]
 
     @cached_property
     def _added_pattern(self) -> re.Pattern[str]:

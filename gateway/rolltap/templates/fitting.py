@@ -1,0 +1,134 @@
+"""Messages and tools in the shape that one template takes, with their control text escaped."""
+
+import json
+
+from msgspec import structs
+
+from rolltap.chat import Json, Message, Setup
+from rolltap.templates.escaping import SENTINEL, Escaper
+from rolltap.templates.grammar import tag_of
+from rolltap.templates.traits import Traits
+
+_BLANK_TOOL = {"description": "", "parameters": {"type": "object", "properties": {}}}
+
+
+class Fitter:
+    def __init__(self, traits: Traits, escaper: Escaper) -> None:
+        self._traits = traits
+        self._escape = escaper.escape
+
+    def tools(self, setup: Setup) -> list[Json]:
+        tools: list[Json] = self._escape(setup.tools, "system")
+        for tool in tools if self._traits.whole_tools else ():
+            tool["function"] |= {
+                key: blank for key, blank in _BLANK_TOOL.items() if not tool["function"].get(key)
+            }
+        return tools
+
+    def messages(self, messages: list[Message], tools: list[Json], marked: Message | None) -> list[Json]:
+        """In the `marked` reply, the sentinel takes the place of whatever the template writes last."""
+        traits = self._traits
+        if tools and traits.describe_tools:
+            count = leading_instructions(messages)
+            messages = [*messages[:count], self._describe(tools), *messages[count:]]
+        if not traits.parallel_calls:
+            messages = _one_call_each(messages, marked)
+        fitted: list[Json] = []
+        callers: dict[str, Json] = {}
+        leading = True
+        for message in messages:
+            entry: Json = {"role": message.role, "content": self._escape(message.content, message.role)}
+            leading = leading and message.role == "system"
+            if message.role == "assistant":
+                callers = self._callers(message)
+                self._fit_reply(message, entry, callers, marked=message is marked)
+            elif message.role == "tool":
+                entry |= callers.get(message.tool_call_id) or {"tool_call_id": "", "name": ""}
+            elif message.name:
+                entry["name"] = self._escape(message.name, "tool")
+
+            if leading and not traits.leading_system:
+                entry["role"] = "user"
+            elif message.role == "system" and not leading and not traits.later_system:
+                # It stays in place: moving it to the front would rewrite every earlier token.
+                entry = {"role": "user", "content": f"<system>\n{entry['content']}\n</system>"}
+
+            repeats = {"system": traits.later_system, "user": traits.repeated_user}.get(entry["role"], True)
+            if not repeats and fitted and fitted[-1]["role"] == entry["role"]:
+                fitted[-1]["content"] += "\n\n" + entry["content"]
+            else:
+                fitted.append(entry)
+        for entry in fitted if traits.parts else ():
+            entry["content"] = [{"type": "text", "text": entry["content"]}]
+        return fitted
+
+    def _describe(self, tools: list[Json]) -> Message:
+        assert self._traits.calls is not None
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        example = self._traits.calls.spell([("tool_name", {"argument": "value"})])
+        return Message("system", f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}")
+
+    def _callers(self, message: Message) -> dict[str, Json]:
+        """By each call's ID, what the template needs to know of the call in order to write its result."""
+        rename = self._traits.calls and self._traits.calls.call_id
+        callers = {}
+        for position, call in enumerate(message.tool_calls):
+            call_id = rename(call.name, tag_of(call.id, position)) if rename else call.id
+            callers[call.id] = self._escape({"tool_call_id": call_id, "name": call.name}, "tool")
+        return callers
+
+    def _fit_reply(self, message: Message, entry: Json, callers: dict[str, Json], *, marked: bool) -> None:
+        traits, reasoning = self._traits, self._escape(message.reasoning, "assistant")
+        if reasoning and entry["content"] and message.tool_calls and not traits.content_beside_reasoning:
+            reasoning, entry["content"] = f"{reasoning}\n\n{entry['content']}", ""
+        if reasoning:
+            entry[traits.reasoning_key] = reasoning
+        calls: list[tuple[str, Json]] = []
+        for call in message.tool_calls:
+            arguments = {} if marked else call.parsed()
+            arguments = {"unparsed": call.arguments} if arguments is None else arguments
+            calls.append((self._escape(call.name, "tool"), self._escape(arguments, "tool")))
+        if marked and calls:
+            calls[-1][1]["value"] = SENTINEL
+        elif marked:
+            entry["content"] = SENTINEL
+
+        if calls and traits.inline_calls and traits.calls:
+            entry["content"] = "\n".join(filter(None, [entry["content"], traits.calls.spell(calls)]))
+        elif calls:
+            entry["tool_calls"] = [
+                {
+                    "id": callers[call.id]["tool_call_id"],
+                    "type": "function",
+                    "function": {
+                        "name": name,
+                        "arguments": json.dumps(value, ensure_ascii=False)
+                        if traits.text_arguments
+                        else value,
+                    },
+                }
+                for call, (name, value) in zip(message.tool_calls, calls, strict=True)
+            ]
+
+
+def leading_instructions(messages: list[Message]) -> int:
+    return next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+
+
+def _one_call_each(messages: list[Message], marked: Message | None) -> list[Message]:
+    """Turn parallel calls into one reply for each, followed by its result."""
+    split: list[Message] = []
+    waiting: list[Message] = []
+    for message in messages:
+        if message.role != "tool":
+            split += waiting
+            waiting = []
+        elif message.tool_call_id in (ids := [reply.tool_calls[0].id for reply in waiting]):
+            count = ids.index(message.tool_call_id) + 1
+            split += waiting[:count]
+            del waiting[:count]
+        if len(message.tool_calls) > 1 and message is not marked:
+            waiting = [Message("assistant", tool_calls=(call,)) for call in message.tool_calls[1:]]
+            message = structs.replace(message, tool_calls=message.tool_calls[:1])
+        split.append(message)
+    return split + waiting
