@@ -30,6 +30,17 @@ class UnsupportedParameter(InvalidRequest):
         super().__init__(f"`{param}` cannot be honoured: {reason}.", param=param)
 
 
+class ResponseNotFound(InvalidRequest):
+    code = "previous_response_not_found"
+
+    def __init__(self, response_id: str) -> None:
+        super().__init__(
+            f"Previous response with id {response_id!r} not found. Use the API key of the call that made it, "
+            "while its session is open, or send the whole conversation in `input`.",
+            param="previous_response_id",
+        )
+
+
 class LimitReached(InvalidRequest):
     """The rollout has run out of room. Unless it recovers, it finishes as `truncated`."""
 
@@ -44,6 +55,7 @@ class ContextOverflow(LimitReached):
             f"{tokens} tokens. Please reduce the length of the messages.",
             param="messages",
         )
+        self.tokens, self.limit = tokens, limit
 
 
 class BudgetSpent(LimitReached):

@@ -1,30 +1,57 @@
-"""What the server needs from a wire format, and what the formats share."""
+"""What the server needs from a wire format, and the JSON handling that the formats share."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Generic, Protocol, TypeVar
 from weakref import WeakValueDictionary
 
 import msgspec
 from xxhash import xxh3_128_digest
 
-from rolltap.chat import ChatRequest, Delta, Reply
+from rolltap.chat import ChatRequest, Delta, Json, Message, Reply
 from rolltap.errors import InvalidRequest, RolltapError
 
 T = TypeVar("T")
 
 
-class Answer(Protocol):
-    """Writes the response to one request."""
+@dataclass(slots=True)
+class Context:
+    """What a format may know of one request besides its body."""
 
-    def whole(self, reply: Reply) -> bytes: ...
+    model: str
+    headers: Mapping[str, str]
+    # Whether the model's template can follow this reasoning effort.
+    takes_effort: Callable[[str], bool]
+    # The messages up to and including the reply with this ID, if the request's key may see it.
+    recall: Callable[[str], list[Message] | None]
+    # The fields that were accepted and have no effect. The response names them.
+    ignored: list[str] = field(default_factory=list)
+
+    def effort(self, level: str | None, param: str) -> str | None:
+        """Clients send an effort whatever the model, so one that cannot be followed is no error."""
+        if level is None or self.takes_effort(level):
+            return level
+        self.ignored.append(param)
+        return None
+
+
+class Answer(Protocol):
+    """Writes the response to one request: whole, or as server-sent events."""
+
+    def whole(self, reply_id: str, reply: Reply) -> bytes: ...
+
+    def begin(self, reply_id: str, prompt_tokens: int) -> bytes:
+        """The events that open a stream."""
 
     def streamed(self, event: Delta | Reply | RolltapError) -> bytes:
-        """The server-sent events for a delta, or those that end the stream."""
+        """The events for a delta, which may be none, or those that end the stream."""
+
+    def keep_alive(self) -> bytes: ...
 
 
 class WireFormat(Protocol):
-    def decode(self, body: bytes, model: str) -> tuple[ChatRequest, Answer]: ...
+    def decode(self, body: bytes, context: Context) -> tuple[ChatRequest, Answer]: ...
 
     def error(self, error: RolltapError) -> bytes: ...
 
@@ -61,5 +88,26 @@ def decode_json(data: bytes | msgspec.Raw, decoder: msgspec.json.Decoder[T], whe
         raise InvalidRequest(f"The request body is not valid JSON: {error}.") from None
 
 
+def placed(error: InvalidRequest, name: str, index: int) -> InvalidRequest:
+    """Fill in the `name[]` of an error. An element is decoded without its place, so that it can be shared."""
+    blank, place = f"{name}[]", f"{name}[{index}]"
+    param = (error.param or "").replace(blank, place) or place
+    text = str(error).replace(blank, place)
+    return InvalidRequest(text if place in text else f"Invalid `{param}`: {text}", param=param)
+
+
+def json_text(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
 def server_event(payload: object) -> bytes:
     return b"data: " + msgspec.json.encode(payload) + b"\n\n"
+
+
+def named_event(kind: str, fields: Json) -> bytes:
+    return f"event: {kind}\n".encode() + server_event({"type": kind} | fields)
+
+
+def openai_error(error: RolltapError) -> Json:
+    kind = "server_error" if error.status >= 500 else "invalid_request_error"
+    return {"message": str(error), "type": kind, "param": error.param, "code": error.code}

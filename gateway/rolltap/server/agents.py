@@ -1,26 +1,37 @@
 """The routes that agents call."""
 
-import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
 from xxhash import xxh3_128
 
-from rolltap.chat import Delta, Reply
-from rolltap.errors import RolltapError
-from rolltap.protocols.base import Answer, WireFormat
+from rolltap.chat import ChatRequest, Json, Message
+from rolltap.protocols.base import Context, WireFormat
 from rolltap.protocols.chat_completions import ChatCompletions
+from rolltap.protocols.messages import Messages
+from rolltap.protocols.quirks import label_of
+from rolltap.protocols.responses import Responses
 from rolltap.server.keys import Keys
-from rolltap.service.calls import Listener
+from rolltap.server.relay import Relay
 from rolltap.service.service import Caller, Service
 
+logger = logging.getLogger("rolltap")
+
 SESSION_HEADER = "X-Rolltap-Session"
-OPENAI = ChatCompletions()
+IGNORED_HEADER = "X-Rolltap-Ignored"
+_CHAT, _MESSAGES, _RESPONSES = ChatCompletions(), Messages(), Responses()
+
+
+def format_of(request: Request) -> WireFormat:
+    """The format in which a request expects its errors, even if it matches no route."""
+    anthropic = "anthropic-version" in request.headers or "/v1/messages" in request.scope["path"]
+    return _MESSAGES if anthropic else _CHAT
 
 
 class AgentRoutes:
@@ -28,39 +39,72 @@ class AgentRoutes:
         self._service = service
         self._keys = keys
         self._started = int(time.time())
+        self._warned: set[str] = set()
 
     def routes(self) -> list[Route]:
         endpoints: list[tuple[str, str, Callable[[Request], Awaitable[Response]]]] = [
-            ("POST", "/chat/completions", partial(self._complete, OPENAI)),
+            ("POST", "/chat/completions", partial(self._complete, _CHAT)),
+            ("POST", "/responses", partial(self._complete, _RESPONSES)),
+            ("POST", "/messages", partial(self._complete, _MESSAGES)),
+            ("POST", "/messages/count_tokens", self._count),
             ("GET", "/models", self._models),
             ("GET", "/models/{model:path}", self._models),
         ]
         return [
-            Route(prefix + path, endpoint, methods=[method])
+            Route(prefix + version + path, endpoint, methods=[method])
+            # Anthropic's clients add a /v1 of their own to a session's base URL.
+            for version in ("/v1", "/v1/v1")
             for method, path, endpoint in endpoints
-            for prefix in ("/v1", "/sessions/{key}/v1")
+            for prefix in ("", "/sessions/{key}")
         ]
 
     async def _complete(self, wire: WireFormat, request: Request) -> Response:
         session_id = self._keys.session_named(request)
+
+        def recall(reply_id: str) -> list[Message] | None:
+            nonlocal session_id
+            if found := self._service.registry.recall(session_id, reply_id):
+                # With no key, the reply names the session.
+                session_id, node = found
+                return node.conversation()
+            return None
+
         body = await request.body()
-        chat, answer = wire.decode(body, self._service.settings.model)
-        listener = await self._service.call(_caller(request, session_id, body), chat)
-        return _CallResponse(listener, wire, answer, stream=chat.stream)
+        context = self._context(request, recall)
+        chat, answer = wire.decode(body, context)
+        listener = await self._service.call(_caller(request, session_id, body, chat), chat)
+        headers = {SESSION_HEADER: listener.call.session_id} | self._report(context.ignored)
+        return Relay(listener, wire, answer, headers, stream=chat.stream)
+
+    async def _count(self, request: Request) -> Response:
+        session_id = self._keys.session_named(request)
+        chat = _MESSAGES.decode_count(await request.body(), self._context(request, lambda _: None))
+        return JSONResponse({"input_tokens": await self._service.count(session_id, chat)})
 
     async def _models(self, request: Request) -> Response:
         if not self._keys.is_admin(request):
             self._keys.session_named(request)
-        model = {
-            "id": self._service.settings.model,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "rolltap",
-        }
-        return JSONResponse(model if "model" in request.path_params else {"object": "list", "data": [model]})
+        name = self._service.settings.model
+        model: Json = {"id": name, "object": "model", "created": self._started, "owned_by": "rolltap"}
+        listing: Json = {"object": "list"}
+        if format_of(request) is _MESSAGES:
+            created = datetime.fromtimestamp(self._started, UTC).isoformat()
+            model = {"id": name, "type": "model", "display_name": name, "created_at": created}
+            listing = {"has_more": False, "first_id": name, "last_id": name}
+        return JSONResponse(model if "model" in request.path_params else listing | {"data": [model]})
+
+    def _context(self, request: Request, recall: Callable[[str], list[Message] | None]) -> Context:
+        return Context(self._service.settings.model, request.headers, self._service.takes_effort, recall)
+
+    def _report(self, ignored: list[str]) -> dict[str, str]:
+        """Name what had no effect: in a header each time, and in the log once."""
+        for name in set(ignored) - self._warned:
+            logger.warning("Agents are sending `%s`, which has no effect here. See docs/http.md.", name)
+            self._warned.add(name)
+        return {IGNORED_HEADER: ", ".join(dict.fromkeys(ignored))} if ignored else {}
 
 
-def _caller(request: Request, session_id: str | None, body: bytes) -> Caller:
+def _caller(request: Request, session_id: str | None, body: bytes, chat: ChatRequest) -> Caller:
     headers = request.headers
     idempotency_key, label = headers.get("idempotency-key", ""), headers.get("x-rolltap-label", "")
     identity = xxh3_128(body)
@@ -68,53 +112,6 @@ def _caller(request: Request, session_id: str | None, body: bytes) -> Caller:
     retried = headers.get("x-stainless-retry-count", "").strip("0 ").isdecimal()
     # Starlette reads headers as Latin-1, and clients send UTF-8.
     label = label.encode("latin-1").decode(errors="backslashreplace")
-    return Caller(session_id, identity.digest(), retried or bool(idempotency_key), label or None)
-
-
-class _CallResponse(Response):
-    """Relays a call. The status waits for its first event, so that an early failure gets a real one."""
-
-    def __init__(self, listener: Listener, wire: WireFormat, answer: Answer, *, stream: bool) -> None:
-        self._listener = listener
-        self._wire = wire
-        self._answer = answer
-        self._stream = stream
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        listener, headers = self._listener, {SESSION_HEADER: self._listener.session_id}
-        watcher = asyncio.create_task(self._watch(receive))
-        event = None
-        try:
-            event = await listener.next()
-            if isinstance(event, RolltapError):
-                await Response(self._wire.error(event), event.status, headers, "application/json")(
-                    scope, receive, send
-                )
-            elif isinstance(event, Reply) and not self._stream:
-                await Response(self._answer.whole(event), 200, headers, "application/json")(
-                    scope, receive, send
-                )
-            elif event is not None:
-                self.media_type = "text/event-stream"
-                self.status_code = 200
-                self.init_headers(headers | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
-                await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-                while isinstance(event, Delta):
-                    await send(
-                        {
-                            "type": "http.response.body",
-                            "body": self._answer.streamed(event),
-                            "more_body": True,
-                        }
-                    )
-                    event = await listener.next()
-                if event is not None:
-                    await send({"type": "http.response.body", "body": self._answer.streamed(event)})
-        finally:
-            watcher.cancel()
-            listener.leave(answered=isinstance(event, Reply))
-
-    async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._listener.leave()
+    return Caller(
+        session_id, identity.digest(), retried or bool(idempotency_key), label or label_of(headers, chat)
+    )

@@ -1,4 +1,4 @@
-"""The ASGI application. Every error leaves it in OpenAI's shape."""
+"""The ASGI application. Every error leaves it in the shape that its client expects."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from rolltap.errors import InvalidRequest, RolltapError
-from rolltap.server.agents import OPENAI, AgentRoutes
+from rolltap.server.agents import AgentRoutes, format_of
 from rolltap.server.control import ControlRoutes
 from rolltap.server.keys import Keys
 from rolltap.service.service import Service
@@ -49,4 +49,4 @@ async def _on_error(request: Request, exception: Exception) -> Response:
         error = RolltapError(
             f"The gateway failed on this request ({type(exception).__name__}). Its log has more."
         )
-    return Response(OPENAI.error(error), error.status, media_type="application/json")
+    return Response(format_of(request).error(error), error.status, media_type="application/json")

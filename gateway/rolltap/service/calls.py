@@ -66,8 +66,7 @@ class Listener:
     """One connection's view of a call."""
 
     def __init__(self, call: Call) -> None:
-        self.session_id = call.session_id
-        self._call = call
+        self.call = call
         self._queue: asyncio.Queue[CallEvent | None] = asyncio.Queue()
         self._left = False
 
@@ -82,4 +81,4 @@ class Listener:
     def leave(self, *, answered: bool = False) -> None:
         self._left = True
         self._queue.put_nowait(None)
-        self._call.drop(self, answered=answered)
+        self.call.drop(self, answered=answered)

@@ -25,6 +25,7 @@ from rolltap.sessions.records import (
     SessionSummary,
     Status,
 )
+from rolltap.sessions.session import Node, Session
 from rolltap.settings import Settings
 from rolltap.store.writer import StoreWriter
 
@@ -69,13 +70,7 @@ class Registry:
 
     def named(self, session_id: str) -> LiveSession:
         """The session that an agent's key names. Without an admin key, it opens on first use."""
-        if session := self._open.get(session_id):
-            return session
-        if self.store.has_ended(session_id):
-            raise SessionClosed(session_id)
-        if self._settings.admin_key is not None:
-            raise SessionNotFound(session_id)
-        return self._start(session_id, SessionSpec(), anonymous=False)
+        return self._usable(session_id) or self._start(session_id, SessionSpec(), anonymous=False)
 
     def unnamed(self, request: ChatRequest, retry_of: bytes | None) -> LiveSession:
         """The session of the conversation that a request belongs to, or a new one."""
@@ -84,6 +79,19 @@ class Registry:
         return (
             self._open[found.id] if found else self._start(str(uuid.uuid4()), SessionSpec(), anonymous=True)
         )
+
+    def existing(self, session_id: str | None, request: ChatRequest) -> Session | None:
+        """The session that a request would go to, unless that would be a new one."""
+        if session_id is None:
+            return self.conversations.continued(request.messages, request.setup)
+        return self._usable(session_id)
+
+    def recall(self, session_id: str | None, reply_id: str) -> tuple[str, Node] | None:
+        """A reply's session and turn. A key sees its own session's, and no key those of sessions with none."""
+        session = self.conversations.answered_as(reply_id) if session_id is None else self._usable(session_id)
+        if session is None:
+            return None
+        return next(((session.id, n) for n in reversed(session.nodes) if n.turn.reply_id == reply_id), None)
 
     def record(self, session: LiveSession, event: Event) -> None:
         self._journal_opening(session)
@@ -145,6 +153,16 @@ class Registry:
                 self._seal(session, Outcome(), *session.verdict(Outcome()))
             elif not session.opened.anonymous and idle >= settings.idle_timeout:
                 self._seal(session, Outcome(), "expired", "idle")
+
+    def _usable(self, session_id: str) -> LiveSession | None:
+        """The open session that a key names, or None if the key may open it."""
+        if session := self._open.get(session_id):
+            return session
+        if self.store.has_ended(session_id):
+            raise SessionClosed(session_id)
+        if self._settings.admin_key is not None:
+            raise SessionNotFound(session_id)
+        return None
 
     def _start(self, session_id: str, spec: SessionSpec, *, anonymous: bool) -> LiveSession:
         if not _is_session_id(session_id):

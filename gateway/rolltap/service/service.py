@@ -12,12 +12,12 @@ from pathlib import Path
 from rolltap.chat import ChatRequest
 from rolltap.engines.base import Engine
 from rolltap.engines.sampler import Sampler
-from rolltap.errors import LimitReached, RolltapError, StoreUnavailable
+from rolltap.errors import LimitReached, RolltapError, StoreUnavailable, UnsupportedParameter
 from rolltap.service.calls import Call, Listener
 from rolltap.service.live import LiveSession
 from rolltap.service.registry import Registry
 from rolltap.service.turns import Turns
-from rolltap.sessions.matching import find_parent
+from rolltap.sessions.matching import Match, find_parent
 from rolltap.sessions.records import Delivery, Setback
 from rolltap.sessions.session import Node
 from rolltap.settings import Settings
@@ -65,6 +65,8 @@ class Service:
             session = self.registry.named(caller.session_id)
         call = Call(session.id, caller.request, partial(self._deserted, session))
         if caller.may_be_retry and (nodes := session.replayable(caller.request, request.n)):
+            first = nodes[0].turn
+            call.id, call.prompt_tokens = first.reply_id or call.id, nodes[0].length - first.sampled_count
             self._turns.deliver(call, request, nodes, streamed=False)
             self._note_delivery(session, call, delivered=True)
             self.registry.touch(session)
@@ -78,6 +80,20 @@ class Service:
         session.calls.append(call)
         self._running.setdefault(key, []).append(call)
         return call.listen()
+
+    async def count(self, session_id: str | None, request: ChatRequest) -> int:
+        """The length of the prompt that a call with this request would have. It opens no session."""
+        request = await self._turns.resolve(self.template.admit(request))
+        session = self.registry.existing(session_id, request)
+        match = find_parent(session, request.messages, request.setup) if session else Match(None, 0)
+        return await self._turns.count(request, match)
+
+    def takes_effort(self, effort: str) -> bool:
+        try:
+            self.template.admit(ChatRequest([], reasoning_effort=effort))
+        except UnsupportedParameter:
+            return False
+        return True
 
     async def maintain(self) -> None:
         """Expire and publish sessions until `close` is called, then once more."""

@@ -2,6 +2,7 @@
 
 from rolltap.chat import Message, Setup
 from rolltap.sessions.matching import find_parent, has_issued_ids
+from rolltap.sessions.retelling import readings, without_note
 from rolltap.sessions.session import Node, Session
 
 
@@ -9,15 +10,15 @@ def _fingerprint(question: Message, reply: Message) -> int:
     return hash((question.content, reply.content.strip(), *(call.name for call in reply.tool_calls)))
 
 
-def _keys(node: Node) -> tuple[int, bytes]:
+def _keys(node: Node) -> set[int | bytes | str]:
     turn = node.turn
     question = turn.messages[-1] if turn.messages or node.parent is None else node.parent.turn.reply
-    return _fingerprint(question, turn.reply), turn.request
+    return {turn.request, turn.reply_id, *(_fingerprint(question, reply) for reply in readings(turn))}
 
 
 class Conversations:
     def __init__(self) -> None:
-        self._turns: dict[int | bytes, dict[Node, Session]] = {}
+        self._turns: dict[int | bytes | str, dict[Node, Session]] = {}
 
     def add(self, session: Session, nodes: list[Node]) -> None:
         for node in nodes:
@@ -36,12 +37,15 @@ class Conversations:
         turns = reversed(self._turns.get(request, {}).items())
         return next((session for node, session in turns if not node.continuations), None)
 
+    def answered_as(self, reply_id: str) -> Session | None:
+        return next(iter(self._turns.get(reply_id, {}).values()), None)
+
     def continued(self, messages: list[Message], setup: Setup) -> Session | None:
         """The session that gave the latest of these replies. Its earlier history may have been edited."""
         for index in range(len(messages) - 1, 0, -1):
-            echo = messages[index]
-            if echo.role != "assistant":
+            if messages[index].role != "assistant":
                 continue
+            echo = without_note(messages[index])
             turns = self._turns.get(_fingerprint(messages[index - 1], echo), {})
             issuers = [session for node, session in turns.items() if has_issued_ids(echo, node)]
             if sessions := issuers or list(turns.values()):

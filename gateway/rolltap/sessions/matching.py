@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from rolltap.chat import Message, Setup, replays, same_setup
+from rolltap.sessions.retelling import retells
 from rolltap.sessions.session import Node, Session
 
 
@@ -49,8 +50,12 @@ def _replayed(siblings: list[Node], messages: list[Message], start: int) -> list
         end = start + len(node.turn.messages)
         if end >= len(messages) or not replay_all(messages[start:end], node.turn.messages):
             continue
-        if messages[end] is node.echo or replays(messages[end], node.turn.reply):
-            node.echo = messages[end]
+        echo = messages[end]
+        if echo is node.turn.reply:
+            # The request named this very turn, and its history was read from the record.
+            return [(node, end + 1)]
+        if echo is node.echo or replays(echo, node.turn.reply) or retells(echo, node.turn):
+            node.echo = echo
             found.append((node, end + 1))
     if len(found) > 1:
         return [(node, end) for node, end in found if has_issued_ids(messages[end - 1], node)] or found

@@ -4,14 +4,15 @@ import msgspec
 
 from rolltap.chat import ChatRequest
 from rolltap.errors import RolltapError
-from rolltap.protocols.chat_completions.answer import Completion, error_json
+from rolltap.protocols.base import Context, openai_error
+from rolltap.protocols.chat_completions.answer import Completion
 from rolltap.protocols.chat_completions.request import decode_request
 
 
 class ChatCompletions:
-    def decode(self, body: bytes, model: str) -> tuple[ChatRequest, Completion]:
+    def decode(self, body: bytes, context: Context) -> tuple[ChatRequest, Completion]:
         request, include_usage = decode_request(body)
-        return request, Completion(model, request.n, include_usage=include_usage)
+        return request, Completion(context.model, request.n, include_usage=include_usage)
 
     def error(self, error: RolltapError) -> bytes:
-        return msgspec.json.encode(error_json(error))
+        return msgspec.json.encode({"error": openai_error(error)})

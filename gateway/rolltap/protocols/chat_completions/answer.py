@@ -1,29 +1,24 @@
 """Chat Completions' replies, chunks and errors."""
 
-import secrets
 import time
 
 import msgspec
 
 from rolltap.chat import Choice, Delta, Json, Reply, TokenLogprob
 from rolltap.errors import RolltapError
-from rolltap.protocols.base import server_event
+from rolltap.protocols.base import openai_error, server_event
 
 _DONE = b"data: [DONE]\n\n"
 
 
-def error_json(error: RolltapError) -> Json:
-    kind = "server_error" if error.status >= 500 else "invalid_request_error"
-    return {"error": {"message": str(error), "type": kind, "param": error.param, "code": error.code}}
-
-
 class Completion:
     def __init__(self, model: str, choices: int, *, include_usage: bool) -> None:
-        self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        self._head = {"created": int(time.time()), "model": model}
         self._unopened = set(range(choices))
         self._include_usage = include_usage
 
-    def whole(self, reply: Reply) -> bytes:
+    def whole(self, reply_id: str, reply: Reply) -> bytes:
+        self.begin(reply_id, reply.prompt_tokens)
         choices = []
         for index, choice in enumerate(reply.choices):
             said = choice.message
@@ -41,9 +36,16 @@ class Completion:
             self._head | {"object": "chat.completion", "choices": choices, "usage": _usage(reply)}
         )
 
+    def begin(self, reply_id: str, prompt_tokens: int) -> bytes:
+        self._head["id"] = f"chatcmpl-{reply_id}"
+        return b""
+
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
     def streamed(self, event: Delta | Reply | RolltapError) -> bytes:
         if isinstance(event, RolltapError):
-            return server_event(error_json(event)) + _DONE
+            return server_event({"error": openai_error(event)}) + _DONE
         if isinstance(event, Delta):
             delta = _reasoning(event.reasoning) | ({"content": event.content} if event.content else {})
             return self._delta(event.choice, delta, {"logprobs": _logprobs(event.logprobs)})

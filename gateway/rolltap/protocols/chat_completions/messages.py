@@ -7,7 +7,7 @@ from msgspec import Raw, Struct
 
 from rolltap.chat import Image, Json, Message, Setup, ToolCall, in_call_order, join_parts
 from rolltap.errors import InvalidRequest
-from rolltap.protocols.base import Memo, decode_json
+from rolltap.protocols.base import Memo, decode_json, json_text, placed
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -111,7 +111,7 @@ def _parts(wire: _Message) -> tuple[list[str | Image], str]:
 
 def _call(call: _Call) -> ToolCall:
     arguments = call.function.arguments or "{}"
-    text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+    text = arguments if isinstance(arguments, str) else json_text(arguments)
     return ToolCall(call.id or "", call.function.name, text)
 
 
@@ -120,7 +120,7 @@ def _setup(raw: Raw) -> Setup:
     # Templates print a tool as it is given, so its fields keep their order. Client extras are left out.
     tools = decode_json(raw, msgspec.json.Decoder(), "tools") or []
     shown = [{key: value for key, value in tool.items() if key in ("type", "function")} for tool in tools]
-    return Setup(msgspec.json.encode(shown).decode())
+    return Setup(json_text(shown))
 
 
 _messages = Memo(_message)
@@ -135,9 +135,5 @@ def decode_messages(raws: list[Raw]) -> list[Message]:
         for raw in raws:
             messages.append(_messages.get(raw))
     except InvalidRequest as error:
-        # A message is decoded without knowing its place, so that it can be shared.
-        place = f"messages[{len(messages)}]"
-        param = (error.param or "").replace("messages[]", place) or place
-        text = str(error).replace("messages[]", place)
-        raise InvalidRequest(text if place in text else f"Invalid `{param}`: {text}", param=param) from None
+        raise placed(error, "messages", len(messages)) from None
     return in_call_order(messages)

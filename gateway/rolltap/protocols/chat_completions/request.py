@@ -7,7 +7,8 @@ from msgspec import Meta, Raw, Struct
 
 from rolltap.chat import ChatRequest, Json, Setup, ToolChoice
 from rolltap.errors import InvalidRequest, UnsupportedParameter
-from rolltap.protocols.base import decode_json
+from rolltap.protocols.base import decode_json, json_text
+from rolltap.protocols.parameters import ANY_OBJECT, checked_sampling, checked_tool_choice, with_arguments
 from rolltap.protocols.chat_completions.messages import decode_messages, decode_tools
 from rolltap.sampling import Sampling
 
@@ -104,7 +105,6 @@ class _Request(_Refused, kw_only=True):
 
 
 _REQUEST = msgspec.json.Decoder(_Request)
-_SAMPLING = msgspec.json.Decoder(Sampling)
 _DEFAULTS = msgspec.structs.asdict(_Refused())
 _SAMPLING_FIELDS = [name for name in Sampling.__struct_fields__ if name in _Request.__struct_fields__]
 
@@ -118,9 +118,7 @@ def decode_request(body: bytes) -> tuple[ChatRequest, bool]:
             raise UnsupportedParameter(name, f"Rolltap does not support it; {hint}")
     if wire.top_logprobs and not wire.logprobs:
         raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
-    setup = decode_tools(wire.tools)
-    if wire.chat_template_kwargs:
-        setup = Setup(setup.tools_json, msgspec.json.encode(wire.chat_template_kwargs).decode())
+    setup = with_arguments(decode_tools(wire.tools), wire.chat_template_kwargs)
     request = ChatRequest(
         messages=decode_messages(wire.messages),
         setup=setup,
@@ -137,25 +135,18 @@ def decode_request(body: bytes) -> tuple[ChatRequest, bool]:
 def _sampling(wire: _Request) -> Sampling:
     fields = {name: getattr(wire, name) for name in _SAMPLING_FIELDS}
     fields["max_tokens"] = wire.max_completion_tokens or wire.max_tokens
-    fields["stop"] = ([wire.stop] if isinstance(wire.stop, str) else wire.stop) if wire.stop else None
     form = wire.response_format
     if form and form.type == "json_object":
-        fields["json_schema"] = '{"type":"object"}'
+        fields["json_schema"] = ANY_OBJECT
     elif form and form.type == "json_schema":
         if form.json_schema is None:
             raise InvalidRequest("`response_format` needs its `json_schema`.", param="response_format")
-        fields["json_schema"] = msgspec.json.encode(form.json_schema.schema).decode()
-    return decode_json(msgspec.json.encode(fields), _SAMPLING)
+        fields["json_schema"] = json_text(form.json_schema.schema)
+    return checked_sampling(fields)
 
 
 def _tool_choice(wire: _Request, setup: Setup) -> ToolChoice:
     choice, parallel = wire.tool_choice or "auto", wire.parallel_tool_calls is not False
     if isinstance(choice, _NamedTool):
-        if choice.function.name not in setup.schemas:
-            raise InvalidRequest(
-                f"`tool_choice` names {choice.function.name!r}, which is not in `tools`.", param="tool_choice"
-            )
-        return ToolChoice("required", choice.function.name, parallel)
-    if choice == "required" and not setup.tools:
-        raise InvalidRequest("`tool_choice` requires a call, but there are no `tools`.", param="tool_choice")
-    return ToolChoice(choice, None, parallel)
+        return checked_tool_choice("required", choice.function.name, setup, parallel=parallel)
+    return checked_tool_choice(choice, None, setup, parallel=parallel)

@@ -1,0 +1,55 @@
+"""The parameters that every format has, under whatever name."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import msgspec
+
+from rolltap.chat import Json, Message, Setup, ToolChoice, in_call_order
+from rolltap.errors import InvalidRequest, UnsupportedParameter
+from rolltap.protocols.base import decode_json, json_text
+from rolltap.sampling import Sampling
+
+ANY_OBJECT = '{"type":"object"}'
+
+_SAMPLING = msgspec.json.Decoder(Sampling)
+
+
+def checked_sampling(fields: Json) -> Sampling:
+    stop = fields["stop"] or None
+    return decode_json(msgspec.json.encode(fields | {"stop": [stop] if isinstance(stop, str) else stop}), _SAMPLING)
+
+
+def checked_tool_choice(
+    mode: Literal["auto", "none", "required"], name: str | None, setup: Setup, *, parallel: bool
+) -> ToolChoice:
+    if name is not None and name not in setup.schemas:
+        raise InvalidRequest(f"`tool_choice` names {name!r}, which is not in `tools`.", param="tool_choice")
+    if mode == "required" and not setup.tools:
+        raise InvalidRequest("`tool_choice` requires a call, but there are no `tools`.", param="tool_choice")
+    return ToolChoice(mode, name, parallel)
+
+
+def refuse(wire: object, reasons: Mapping[str, str]) -> None:
+    for name, reason in reasons.items():
+        if getattr(wire, name):
+            raise UnsupportedParameter(name, reason)
+
+
+def function_tool(name: str, description: str | None, parameters: Json | None) -> Json:
+    """A tool as chat templates take it."""
+    schema = parameters or {"type": "object", "properties": {}}
+    function = {"name": name, "description": description or "", "parameters": schema}
+    return {"type": "function", "function": function}
+
+
+def with_arguments(setup: Setup, arguments: Json | None) -> Setup:
+    return Setup(setup.tools_json, json_text(arguments)) if arguments else setup
+
+
+def results_in_order(messages: list[Message], param: str) -> list[Message]:
+    """`in_call_order` for a format whose own list does not number the messages alike."""
+    try:
+        return in_call_order(messages)
+    except InvalidRequest as error:
+        raise InvalidRequest(str(error), param=param) from None

@@ -1,0 +1,70 @@
+"""What particular clients need, and how they mark the calls that are not their main conversation."""
+
+import re
+from collections.abc import Mapping
+
+import msgspec
+from msgspec import Struct
+
+from rolltap.chat import ChatRequest
+
+SIDE, COMPACTION, SUBAGENT = "side", "compaction", "subagent"
+
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
+_CLAUDE_CLASSES = {
+    "main": None,
+    "auxiliary": SIDE,
+    "compaction": COMPACTION,
+    "subagent": SUBAGENT,
+    "workflow": SUBAGENT,
+}
+
+
+class _CodexTurn(Struct):
+    request_kind: str | None = None
+    thread_source: str | None = None
+
+
+def without_billing_line(system: str) -> str:
+    """Claude Code opens its system prompt with a line for Anthropic's servers, which changes between calls."""
+    return _BILLING_LINE.sub("", system, count=1)
+
+
+def is_codex(headers: Mapping[str, str]) -> bool:
+    return "x-codex-turn-metadata" in headers or headers.get("originator", "").startswith("codex")
+
+
+def label_of(headers: Mapping[str, str], request: ChatRequest) -> str | None:
+    if headers.get("user-agent", "").startswith("claude-cli/"):
+        return _claude_label(headers, request)
+    if metadata := headers.get("x-codex-turn-metadata"):
+        return _codex_label(metadata)
+    return None
+
+
+def _claude_label(headers: Mapping[str, str], request: ChatRequest) -> str | None:
+    # It sends its own word for the call only under CLAUDE_CODE_GATEWAY_HINT_HEADERS.
+    if kind := headers.get("x-claude-code-request-class"):
+        return _CLAUDE_CLASSES.get(kind, SIDE)
+    asked = next((message.content for message in reversed(request.messages) if message.role == "user"), "")
+    if "CRITICAL: Respond with TEXT ONLY" in asked and "create a detailed summary" in asked:
+        return COMPACTION
+    titled = '"title"' in (request.sampling.json_schema or "") and not request.setup.tools
+    if titled or request.sampling.max_tokens == 1 or asked.startswith("[SUGGESTION MODE:"):
+        return SIDE
+    return SUBAGENT if "x-claude-code-agent-id" in headers else None
+
+
+def _codex_label(metadata: str) -> str | None:
+    try:
+        turn = msgspec.json.decode(metadata, type=_CodexTurn)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    if turn.request_kind == "compaction":
+        return COMPACTION
+    if turn.request_kind not in (None, "turn") or turn.thread_source in (
+        "thread_title",
+        "memory_consolidation",
+    ):
+        return SIDE
+    return SUBAGENT if turn.thread_source == "subagent" else None

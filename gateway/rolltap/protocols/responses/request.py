@@ -1,0 +1,152 @@
+"""Responses' parameters."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from rolltap.chat import ChatRequest, Json, Message, Setup, ToolChoice
+from rolltap.errors import InvalidRequest, UnsupportedParameter
+from rolltap.protocols.base import Context, decode_json, json_text
+from rolltap.protocols.parameters import (
+    ANY_OBJECT,
+    checked_sampling,
+    checked_tool_choice,
+    refuse,
+    results_in_order,
+    with_arguments,
+)
+from rolltap.protocols.responses import chain
+from rolltap.protocols.responses.items import decode_input
+from rolltap.protocols.responses.tools import Toolbox, shown_name
+from rolltap.sampling import Sampling
+
+_REFUSED = {
+    "background": "a response cannot be fetched later; stream it instead",
+    "conversation": "use `previous_response_id`, or send the whole conversation in `input`",
+    "prompt": "Rolltap stores no prompts; send the text as `instructions`",
+    "context_management": "Rolltap does not rewrite history; compact it in the agent",
+    "moderation": "Rolltap has no moderation model; leave it out",
+    "top_logprobs": "ask for logprobs through Chat Completions",
+}
+# A response repeats these of its request.
+_REPEATED = "instructions max_output_tokens metadata previous_response_id temperature top_p".split()
+
+
+class _NamedTool(Struct):
+    type: Literal["function", "custom"]
+    name: str
+    namespace: str | None = None
+
+
+class _Format(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    schema: Json | None = None
+
+
+class _Text(Struct):
+    format: _Format | None = None
+    verbosity: str | None = None
+
+
+class _Reasoning(Struct):
+    effort: str | None = None
+
+
+class _Request(Struct):
+    input: Raw = Raw(b"null")
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    tools: list[Raw] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _NamedTool | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning: _Reasoning | None = None
+    text: _Text | None = None
+    chat_template_kwargs: Json | None = None
+    include: list[str] | None = None
+    truncation: str | None = None
+    metadata: Json | None = None
+    stream: bool | None = None
+    max_output_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    # Sampling checks the ranges of these. From `top_k` on they are not OpenAI's, but vLLM's.
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    # These are refused.
+    background: Any = None
+    conversation: Any = None
+    prompt: Any = None
+    context_management: Any = None
+    moderation: Any = None
+    top_logprobs: Any = None
+
+
+_REQUEST = msgspec.json.Decoder(_Request)
+_SAMPLING_FIELDS = [name for name in Sampling.__struct_fields__ if name in _Request.__struct_fields__]
+
+
+def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, Toolbox, Json]:
+    """The request, its tools, and the fields that its response repeats."""
+    wire = decode_json(body, _REQUEST)
+    refuse(wire, _REFUSED)
+    if wire.truncation == "auto":
+        raise UnsupportedParameter("truncation", _REFUSED["context_management"])
+    if "message.output_text.logprobs" in (wire.include or ()):
+        raise UnsupportedParameter("include", _REFUSED["top_logprobs"])
+    if wire.text and wire.text.verbosity not in (None, "medium"):
+        context.ignored.append("text.verbosity")
+    messages, more_tools = decode_input(wire.input)
+    tools = Toolbox((wire.tools or []) + more_tools, context)
+    request = ChatRequest(
+        messages=_conversation(wire, messages, context),
+        setup=with_arguments(tools.setup, wire.chat_template_kwargs),
+        sampling=_sampling(wire),
+        tool_choice=_tool_choice(wire, tools.setup),
+        reasoning_effort=context.effort(wire.reasoning.effort if wire.reasoning else None, "reasoning.effort"),
+        stream=bool(wire.stream),
+    )
+    repeated = {name: getattr(wire, name) for name in _REPEATED} | {
+        "model": context.model,
+        "tools": wire.tools or [],
+        "tool_choice": wire.tool_choice or "auto",
+        "parallel_tool_calls": request.tool_choice.parallel,
+    }
+    return request, tools, repeated
+
+
+def _conversation(wire: _Request, messages: list[Message], context: Context) -> list[Message]:
+    if wire.previous_response_id:
+        messages = chain.after(wire.previous_response_id, messages, context)
+    else:
+        messages = results_in_order(messages, "input")
+    if wire.instructions:
+        messages.insert(0, Message("system", wire.instructions))
+    if not messages:
+        raise InvalidRequest("`input` is empty. Send a text, or at least one item.", param="input")
+    return messages
+
+
+def _sampling(wire: _Request) -> Sampling:
+    fields = {name: getattr(wire, name) for name in _SAMPLING_FIELDS} | {"max_tokens": wire.max_output_tokens}
+    form = wire.text.format if wire.text else None
+    if form and form.type == "json_object":
+        fields["json_schema"] = ANY_OBJECT
+    elif form and form.type == "json_schema":
+        if form.schema is None:
+            raise InvalidRequest("`text.format` needs its `schema`.", param="text.format")
+        fields["json_schema"] = json_text(form.schema)
+    return checked_sampling(fields)
+
+
+def _tool_choice(wire: _Request, setup: Setup) -> ToolChoice:
+    choice, parallel = wire.tool_choice or "auto", wire.parallel_tool_calls is not False
+    if isinstance(choice, _NamedTool):
+        name = shown_name(choice.namespace, choice.name)
+        return checked_tool_choice("required", name, setup, parallel=parallel)
+    return checked_tool_choice(choice, None, setup, parallel=parallel)

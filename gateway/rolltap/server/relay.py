@@ -1,0 +1,89 @@
+"""Relays a call to one connection, as a whole response or as a stream."""
+
+import asyncio
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from rolltap.chat import Delta, Reply
+from rolltap.errors import RolltapError
+from rolltap.protocols.base import Answer, WireFormat
+from rolltap.service.calls import CallEvent, Listener
+
+# Below the idle limits of common proxies and clients.
+KEEP_ALIVE_SECONDS = 10.0
+_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class Relay(Response):
+    """The status waits for the first event or keep-alive, so that an early failure gets a real one."""
+
+    def __init__(
+        self, listener: Listener, wire: WireFormat, answer: Answer, headers: dict[str, str], *, stream: bool
+    ) -> None:
+        self._listener = listener
+        self._wire = wire
+        self._answer = answer
+        self._own_headers = headers
+        self._stream = stream
+        self._begun = False
+        self._due = 0.0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(self._watch(receive))
+        event = None
+        try:
+            event = await (self._deltas(send) if self._stream else self._listener.next())
+            if isinstance(event, RolltapError) and not self._begun:
+                await self._json(self._wire.error(event), event.status)(scope, receive, send)
+            elif isinstance(event, Reply) and not self._stream:
+                await self._json(self._answer.whole(self._listener.call.id, event), 200)(scope, receive, send)
+            elif event is not None:
+                await self._begin(send)
+                await send({"type": "http.response.body", "body": self._answer.streamed(event)})
+        finally:
+            watcher.cancel()
+            self._listener.leave(answered=isinstance(event, Reply))
+
+    def _json(self, body: bytes, status: int) -> Response:
+        return Response(body, status, self._own_headers, "application/json")
+
+    async def _deltas(self, send: Send) -> CallEvent | None:
+        """Send deltas and keep-alives. Returns the event that ends the call, or None if the client left."""
+        self._postpone()
+        while True:
+            try:
+                async with asyncio.timeout_at(self._due):
+                    event = await self._listener.next()
+            except TimeoutError:
+                self._postpone()
+                # Until the prompt is known to fit, the status may still have to be a 400.
+                if self._listener.call.prompt_tokens is not None:
+                    await self._begin(send)
+                    await self._write(send, self._answer.keep_alive())
+                continue
+            if not isinstance(event, Delta):
+                return event
+            await self._begin(send)
+            await self._write(send, self._answer.streamed(event))
+
+    async def _begin(self, send: Send) -> None:
+        if not self._begun:
+            self._begun, self.status_code, self.media_type = True, 200, "text/event-stream"
+            self.init_headers(self._own_headers | _STREAM_HEADERS)
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            call = self._listener.call
+            await self._write(send, self._answer.begin(call.id, call.prompt_tokens or 0))
+
+    async def _write(self, send: Send, events: bytes) -> None:
+        if events:
+            await send({"type": "http.response.body", "body": events, "more_body": True})
+            self._postpone()
+
+    def _postpone(self) -> None:
+        self._due = asyncio.get_running_loop().time() + KEEP_ALIVE_SECONDS
+
+    async def _watch(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._listener.leave()

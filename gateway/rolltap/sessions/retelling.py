@@ -1,0 +1,41 @@
+"""Recognises a reply that a client has not replayed as it got it, but retold to the same effect."""
+
+import ast
+import json
+
+from msgspec import structs
+
+from rolltap.chat import Message, ToolCall, replays
+from rolltap.sessions.records import Turn
+
+# smolagents turns a reply's calls, or the code in it, into this note at the end of its text.
+_NOTE = "Calling tools:\n["
+_CODE_TOOL = "python_interpreter"
+
+
+def retells(echo: Message, turn: Turn) -> bool:
+    plain = without_note(echo)
+    return any(replays(plain, reply) for reply in readings(turn))
+
+
+def readings(turn: Turn) -> list[Message]:
+    """The reply as it was delivered, and with the stop string that was sampled after it."""
+    reply = turn.reply
+    return [reply, structs.replace(reply, content=reply.content + turn.stop_string)] if turn.stop_string else [reply]
+
+
+def without_note(echo: Message) -> Message:
+    text, found, note = echo.content.partition(_NOTE)
+    if not found or echo.tool_calls:
+        return echo
+    try:
+        calls = [_call(entry["id"], **entry["function"]) for entry in ast.literal_eval("[" + note)]
+    except (SyntaxError, ValueError, TypeError, KeyError, RecursionError, MemoryError):
+        return echo
+    return structs.replace(echo, content=text, tool_calls=tuple(filter(None, calls)))
+
+
+def _call(call_id: object, name: object, arguments: object) -> ToolCall | None:
+    if name == _CODE_TOOL and isinstance(arguments, str):
+        return None
+    return ToolCall(str(call_id), str(name), json.dumps(arguments))
