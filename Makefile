@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-real lint bench bench-learn bench-rollouts constraints
+.PHONY: demo test test-real test-clients lint bench bench-learn bench-rollouts bench-store constraints
 
 demo: .venv/.demo
 	$(BIN)/rolltap demo
@@ -14,6 +14,11 @@ test: .venv/.dev
 
 test-real: .venv/.dev
 	$(BIN)/pytest -m real --durations 5
+
+# Everything is fetched first, because the tests run with no network but loopback.
+test-clients: .venv/.dev
+	$(BIN)/python -m tests.clients.install
+	HF_HUB_OFFLINE=1 unshare --map-root-user --net $(BIN)/python tests/support/loopback.py $(BIN)/pytest -m clients
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -26,6 +31,9 @@ bench: .venv/.dev
 
 bench-rollouts: .venv/.dev
 	$(BIN)/python -m bench.rollouts
+
+bench-store: .venv/.dev
+	$(BIN)/python -m bench.store
 
 bench-learn: .venv/.dev
 	$(BIN)/python -m bench.learn

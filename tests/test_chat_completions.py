@@ -300,6 +300,15 @@ def test_template_arguments_reach_the_template(rig):
     assert rig.prompt(0) == rig.prompt(1) == rig.plain_render([user("go")], enable_thinking=False)
 
 
+def test_an_effort_that_the_template_cannot_follow_is_reported(rig, caplog):
+    rig.say("ok", "ok")
+    for _ in range(2):
+        response = rig.post({"messages": [user("go")], "reasoning_effort": "high"})
+        assert response.headers["X-Rolltap-Ignored"] == "reasoning_effort"
+    assert rig.prompt() == rig.plain_render([user("go")])
+    assert caplog.text.count("`reasoning_effort`, which has no effect") == 1
+
+
 def test_harmless_fields_are_ignored_and_models_are_listed(rig):
     rig.say("ok")
     extras = {"user": "u", "store": True, "metadata": {"a": "b"}, "novel": [1], "best_of": 1, "tools": None}
@@ -335,7 +344,6 @@ BAD_REQUESTS = [
     (GO | {"tools": [WEIGH], "tool_choice": tool("other")}, "tool_choice", "'other'"),
     (GO | {"response_format": {"type": "json_schema"}}, "response_format", "json_schema"),
     (GO | {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs.messages", "cannot be honoured"),
-    (GO | {"reasoning_effort": "high"}, "reasoning_effort", "cannot be honoured"),
     (GO | {"min_tokens": 5}, "min_tokens", "cannot be honoured"),
     (GO | {"guided_regex": "a+"}, "guided_regex", "cannot be honoured"),
     (GO | {"functions": [{"name": "f"}]}, "functions", "use `tools`"),

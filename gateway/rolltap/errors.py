@@ -49,10 +49,10 @@ class ContextOverflow(LimitReached):
     code = "context_length_exceeded"
 
     def __init__(self, tokens: int, limit: int) -> None:
-        # Agent frameworks match this wording to start their compaction.
+        # Agent frameworks match this wording to start their compaction. LangChain looks for the code in it.
         super().__init__(
             f"This model's maximum context length is {limit} tokens. However, your messages resulted in "
-            f"{tokens} tokens. Please reduce the length of the messages.",
+            f"{tokens} tokens. Please reduce the length of the messages. ({self.code})",
             param="messages",
         )
         self.tokens, self.limit = tokens, limit

@@ -119,10 +119,17 @@ class Rig:
     def chat(self, messages, key="s1", **options):
         return self.choice(messages, key, **options)["message"]
 
-    def post(self, body, key="s1", **options):
+    def anthropic(self, key="s1", **options):
+        # The import takes seconds, and few tests need it.
+        import anthropic
+
+        client = anthropic.Anthropic(base_url=self.url, api_key=key, **{"max_retries": 0} | options)
+        return self._running.enter_context(client)
+
+    def post(self, body, key="s1", path="/v1/chat/completions", **options):
         headers = {"Authorization": f"Bearer {key}"} | options.pop("headers", {})
         content = body if isinstance(body, bytes) else json.dumps(body)
-        return self.http.post("/v1/chat/completions", content=content, headers=headers, **options)
+        return self.http.post(path, content=content, headers=headers, **options)
 
     def open(self, session_id="s1", **spec):
         return self.http.post("/sessions", json={"session_id": session_id} | spec).raise_for_status().json()

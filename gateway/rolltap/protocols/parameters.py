@@ -1,6 +1,7 @@
 """The parameters that every format has, under whatever name."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Literal
 
 import msgspec
@@ -17,7 +18,9 @@ _SAMPLING = msgspec.json.Decoder(Sampling)
 
 def checked_sampling(fields: Json) -> Sampling:
     stop = fields["stop"] or None
-    return decode_json(msgspec.json.encode(fields | {"stop": [stop] if isinstance(stop, str) else stop}), _SAMPLING)
+    return decode_json(
+        msgspec.json.encode(fields | {"stop": [stop] if isinstance(stop, str) else stop}), _SAMPLING
+    )
 
 
 def checked_tool_choice(
@@ -44,7 +47,13 @@ def function_tool(name: str, description: str | None, parameters: Json | None) -
 
 
 def with_arguments(setup: Setup, arguments: Json | None) -> Setup:
-    return Setup(setup.tools_json, json_text(arguments)) if arguments else setup
+    return _with_arguments(setup, json_text(arguments or {}))
+
+
+# A session that holds a setup with arguments does not hold the plain one, so the tools' memo would lose it.
+@lru_cache(maxsize=64)
+def _with_arguments(setup: Setup, arguments: str) -> Setup:
+    return setup if arguments == setup.arguments_json else Setup(setup.tools_json, arguments)
 
 
 def results_in_order(messages: list[Message], param: str) -> list[Message]:

@@ -18,6 +18,7 @@ _CLAUDE_CLASSES = {
     "subagent": SUBAGENT,
     "workflow": SUBAGENT,
 }
+_CODEX_SIDE_THREADS = ("thread_title", "memory_consolidation")
 
 
 class _CodexTurn(Struct):
@@ -26,7 +27,7 @@ class _CodexTurn(Struct):
 
 
 def without_billing_line(system: str) -> str:
-    """Claude Code opens its system prompt with a line for Anthropic's servers, which changes between calls."""
+    """Claude Code opens its system prompt with a line for Anthropic's servers, which keeps changing."""
     return _BILLING_LINE.sub("", system, count=1)
 
 
@@ -62,9 +63,6 @@ def _codex_label(metadata: str) -> str | None:
         return None
     if turn.request_kind == "compaction":
         return COMPACTION
-    if turn.request_kind not in (None, "turn") or turn.thread_source in (
-        "thread_title",
-        "memory_consolidation",
-    ):
+    if turn.request_kind not in (None, "turn") or turn.thread_source in _CODEX_SIDE_THREADS:
         return SIDE
     return SUBAGENT if turn.thread_source == "subagent" else None

@@ -87,7 +87,7 @@ class Registry:
         return self._usable(session_id)
 
     def recall(self, session_id: str | None, reply_id: str) -> tuple[str, Node] | None:
-        """A reply's session and turn. A key sees its own session's, and no key those of sessions with none."""
+        """A reply's session and turn. A key sees only its own session, and no key only keyless ones."""
         session = self.conversations.answered_as(reply_id) if session_id is None else self._usable(session_id)
         if session is None:
             return None

@@ -7,7 +7,6 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from rolltap.chat import ChatRequest
 from rolltap.engines.base import Engine
@@ -46,7 +45,7 @@ class Service:
         self.template = template
         self.sampler = Sampler(engine, settings)
         provenance = Provenance(settings.model, template.vocabulary.digest, template.digest)
-        self.store = StoreWriter(Path(settings.store), provenance)
+        self.store = StoreWriter(settings.store, provenance, journal=settings.journal, fsync=settings.fsync)
         self.registry = Registry(self.store, settings, self.sampler.clock.now)
         self._turns = Turns(template, self.sampler, self.registry, settings)
         self._running: dict[tuple[str | None, bytes], list[Call]] = {}

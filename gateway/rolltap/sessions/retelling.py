@@ -21,7 +21,11 @@ def retells(echo: Message, turn: Turn) -> bool:
 def readings(turn: Turn) -> list[Message]:
     """The reply as it was delivered, and with the stop string that was sampled after it."""
     reply = turn.reply
-    return [reply, structs.replace(reply, content=reply.content + turn.stop_string)] if turn.stop_string else [reply]
+    return (
+        [reply, structs.replace(reply, content=reply.content + turn.stop_string)]
+        if turn.stop_string
+        else [reply]
+    )
 
 
 def without_note(echo: Message) -> Message:

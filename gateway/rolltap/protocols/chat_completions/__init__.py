@@ -11,7 +11,7 @@ from rolltap.protocols.chat_completions.request import decode_request
 
 class ChatCompletions:
     def decode(self, body: bytes, context: Context) -> tuple[ChatRequest, Completion]:
-        request, include_usage = decode_request(body)
+        request, include_usage = decode_request(body, context)
         return request, Completion(context.model, request.n, include_usage=include_usage)
 
     def error(self, error: RolltapError) -> bytes:

@@ -7,9 +7,9 @@ from msgspec import Meta, Raw, Struct
 
 from rolltap.chat import ChatRequest, Json, Setup, ToolChoice
 from rolltap.errors import InvalidRequest, UnsupportedParameter
-from rolltap.protocols.base import decode_json, json_text
-from rolltap.protocols.parameters import ANY_OBJECT, checked_sampling, checked_tool_choice, with_arguments
+from rolltap.protocols.base import Context, decode_json, json_text
 from rolltap.protocols.chat_completions.messages import decode_messages, decode_tools
+from rolltap.protocols.parameters import ANY_OBJECT, checked_sampling, checked_tool_choice, with_arguments
 from rolltap.sampling import Sampling
 
 
@@ -109,7 +109,7 @@ _DEFAULTS = msgspec.structs.asdict(_Refused())
 _SAMPLING_FIELDS = [name for name in Sampling.__struct_fields__ if name in _Request.__struct_fields__]
 
 
-def decode_request(body: bytes) -> tuple[ChatRequest, bool]:
+def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, bool]:
     """The request, and whether its stream should end with the usage."""
     wire = decode_json(body, _REQUEST)
     for name, default in _DEFAULTS.items():
@@ -124,7 +124,7 @@ def decode_request(body: bytes) -> tuple[ChatRequest, bool]:
         setup=setup,
         sampling=_sampling(wire),
         tool_choice=_tool_choice(wire, setup),
-        reasoning_effort=wire.reasoning_effort,
+        reasoning_effort=context.effort(wire.reasoning_effort, "reasoning_effort"),
         n=wire.n or 1,
         logprobs=wire.top_logprobs or 0 if wire.logprobs else None,
         stream=bool(wire.stream),

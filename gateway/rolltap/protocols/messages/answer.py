@@ -18,7 +18,11 @@ def error_json(error: RolltapError) -> Json:
     if isinstance(error, ContextOverflow):
         # Clients match this wording, to the letter, to start their compaction.
         message = f"prompt is too long: {error.tokens} tokens > {error.limit} maximum"
-    return {"type": kind, "message": message, "param": error.param, "code": error.code}
+    body: Json = {"type": kind, "message": message, "param": error.param, "code": error.code}
+    if error.param == "thread":
+        # At this, Anthropic's SDKs send the whole history instead.
+        body["details"] = {"error_code": "thread_unsupported_request"}
+    return body
 
 
 class MessageAnswer:

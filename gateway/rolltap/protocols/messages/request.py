@@ -139,8 +139,8 @@ def _tool_choice(choice: _ToolChoice, setup: Setup) -> ToolChoice:
 
 
 def _setup(raw: Raw) -> Setup:
-    shown = []
-    for index, tool in enumerate(decode_json(raw, _TOOLS, "tools") or ()):
+    tools, shown = decode_json(raw, _TOOLS, "tools"), []
+    for index, tool in enumerate(tools or ()):
         if tool.type not in (None, "custom"):
             raise UnsupportedParameter(
                 f"tools[{index}].type",

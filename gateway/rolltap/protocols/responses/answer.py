@@ -55,7 +55,9 @@ class ResponseAnswer:
         parts = [] if said.content or said.tool_calls else [self._write(_TEXT, "")]
         parts += [self._close(status), *map(self._call, said.tool_calls)]
         # Codex takes `response.incomplete` for a broken stream, and asks again.
-        parts.append(self._event("completed" if self._for_codex else status, {"response": self._finished(event)}))
+        parts.append(
+            self._event("completed" if self._for_codex else status, {"response": self._finished(event)})
+        )
         return b"".join(parts)
 
     def keep_alive(self) -> bytes:

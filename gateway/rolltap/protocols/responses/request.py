@@ -108,7 +108,9 @@ def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, Toolbox,
         setup=with_arguments(tools.setup, wire.chat_template_kwargs),
         sampling=_sampling(wire),
         tool_choice=_tool_choice(wire, tools.setup),
-        reasoning_effort=context.effort(wire.reasoning.effort if wire.reasoning else None, "reasoning.effort"),
+        reasoning_effort=context.effort(
+            wire.reasoning.effort if wire.reasoning else None, "reasoning.effort"
+        ),
         stream=bool(wire.stream),
     )
     repeated = {name: getattr(wire, name) for name in _REPEATED} | {
