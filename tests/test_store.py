@@ -136,7 +136,7 @@ def test_a_journal_from_another_template_is_left_alone(make_rig, caplog):
     assert set(rolltap.read(rig.store).schema.metadata) == {b"format_version", b"model", b"tokenizer_digest"}
 
 
-def test_a_torn_tail_is_dropped_and_other_damage_is_an_error(rig, caplog):
+def test_a_torn_tail_is_dropped(rig, caplog):
     history = one_turn(rig, "s1")
     [path] = segment_files(rig)
     sound = path.read_bytes()
@@ -149,9 +149,6 @@ def test_a_torn_tail_is_dropped_and_other_damage_is_an_error(rig, caplog):
         assert len(list(segments.read_segment(path))) == 2
     assert "torn record" in caplog.text
 
-    path.write_bytes(whole.replace(b"hello s1", b"hello s2"))
-    with pytest.raises(rolltap.RolltapError, match="damaged at byte"):
-        list(segments.read_segment(path))
     path.write_bytes(whole[:-9])
     rig.start()
     assert len(rig.finish(untrained={1})) == 1

@@ -68,6 +68,8 @@ class RolloutConfig(Struct, frozen=True, kw_only=True, omit_defaults=True, forbi
     admin_key: str | None = None
     history: History = Settings.history
     chat_template: str | None = None
+    tool_format: str | None = None
+    fetch_images: bool = False
     max_context: int | None = None
     turn_budget: int | None = None
     skip_labels: tuple[str, ...] = ()
@@ -173,7 +175,15 @@ class Bridge:
         config = self.config
         if config.gateway:
             return GatewayClient(config.gateway, admin_key=config.admin_key)
-        passed = ("store", "journal", "history", "chat_template", "max_context")
+        passed = (
+            "store",
+            "journal",
+            "history",
+            "chat_template",
+            "tool_format",
+            "fetch_images",
+            "max_context",
+        )
         own = {name: getattr(config, name) for name in passed}
         own |= listener(config.host, config.port, config.admin_key, config.advertise_url)
         return Gateway(

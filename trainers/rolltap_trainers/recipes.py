@@ -31,7 +31,7 @@ def recipe_folder(plan: Plan, backend: str) -> Path:
 def shim_keys(plan: Plan, folder: Path) -> Json:
     """The shim's configuration. Ray's workers start in other folders, so its paths are absolute."""
     keys: Json = json.loads(msgspec.json.encode(plan.rollouts))
-    for name in ("agent", "evaluator"):
+    for name in ("agent", "evaluator", "tool_format"):
         source, _, function = keys.get(name, "").rpartition(":")
         if source.endswith(".py"):
             keys[name] = f"{Path(source).absolute()}:{function}"

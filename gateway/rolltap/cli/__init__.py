@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rolltap.cli import benchmarks, demo, eval, export, init, runtime, serve, train
+from rolltap.cli import benchmarks, demo, eval, export, init, merge, prune, runtime, serve, train
 from rolltap.cli.project import project_defaults
 from rolltap.errors import RolltapError
 
@@ -16,6 +16,8 @@ app.command()(serve.serve)
 app.command("eval")(eval.evaluate)
 app.command()(train.train)
 app.command()(export.export)
+app.command()(merge.merge)
+app.command()(prune.prune)
 app.command()(benchmarks.benchmarks)
 app.command()(init.init)
 app.command()(runtime.runtime)

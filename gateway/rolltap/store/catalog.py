@@ -15,6 +15,7 @@ from pathlib import Path
 
 import msgspec
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rolltap.errors import SetupError, missing_extra
 from rolltap.store.objects import Folder, Objects, T, on_s3
@@ -39,6 +40,13 @@ class Merged(_Version):
     """The first and last numbers of each writer's merged shards, in order."""
 
     writers: dict[str, list[tuple[int, int]]] = {}
+
+    @classmethod
+    def of(cls, shards: Iterable[Shard]) -> "Merged":
+        self = cls(FORMAT_VERSION)
+        for shard in outermost(shards):
+            self.writers.setdefault(shard.writer, []).append((shard.first, shard.last))
+        return self
 
     def shards(self) -> list[Shard]:
         return [Shard(writer, *run) for writer, runs in self.writers.items() for run in runs]
@@ -78,9 +86,6 @@ class Catalog:
             return [shard for marked in self.objects.map(self.marked, steps) for shard in marked]
         listed, merged = self.files(), self.merged()
         return outermost([*listed, *(merged.shards() if merged else ())])
-
-    def steps(self) -> list[int]:
-        return sorted(int(name) for name in self.objects.names(_STEPS) if name.isdecimal())
 
     def marked(self, step: int) -> list[Shard]:
         return [Shard.named(name) for name in self.objects.names(f"{_STEPS}/{step}")]
@@ -161,10 +166,7 @@ class Catalog:
 
         def change(old: bytes | None) -> bytes:
             known = self._decode(old).shards() if old else []
-            merged = Merged(FORMAT_VERSION)
-            for shard in outermost({*known, *add}.difference(drop)):
-                merged.writers.setdefault(shard.writer, []).append((shard.first, shard.last))
-            return msgspec.json.encode(merged)
+            return msgspec.json.encode(Merged.of({*known, *add}.difference(drop)))
 
         self.objects.update(_CATALOG, change)
 
@@ -202,6 +204,12 @@ def latest(shards: Iterable[Shard]) -> Cursor:
 def steps_of(rows: pa.Table) -> list[int]:
     steps: list[int] = rows["step"].unique().drop_null().to_pylist()
     return steps
+
+
+def images_of(rows: pa.Table) -> set[str]:
+    if "images" not in rows.schema.names:
+        return set()
+    return set(pc.struct_field(pc.list_flatten(rows["images"]), "digest").to_pylist())
 
 
 def _bucket(url: str) -> Objects:

@@ -5,60 +5,20 @@ import logging
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeVar
 
 from rolltap.sessions.records import Event, Opened
-from rolltap.sessions.session import Session
-from rolltap.store.index import ended_among
 from rolltap.store.objects import make_folder, sync
 from rolltap.store.outbox import OUTBOX
+from rolltap.store.replay import Replay, S, segment_paths, writer_folders
 from rolltap.store.schema import Provenance
-from rolltap.store.segments import SegmentWriter, read_segment, segment_provenance
+from rolltap.store.segments import SegmentWriter, segment_provenance
 
 logger = logging.getLogger("rolltap")
 
 SEGMENT_BYTES = 32 << 20
-S = TypeVar("S", bound=Session)
-
-
-def writer_folders(store: Path) -> list[Path]:
-    return sorted(path for path in (store / "journal").glob("[!.]*") if path.is_dir())
-
-
-def segment_paths(folder: Path) -> list[Path]:
-    """A journal's segments, oldest first. Adopted journals lie deeper, and are older than their adopter."""
-    return sorted(folder.rglob("*.arrows"), key=lambda path: (-len(path.parts), path))
-
-
-def replay(events: Iterable[Event], kind: type[S], ended: Callable[[Opened], bool]) -> dict[str, S]:
-    """Rebuild the sessions that have not ended. Of the others, any part may have been deleted."""
-    sessions: dict[str, S] = {}
-    for event in events:
-        if isinstance(event, Opened):
-            if not ended(event):
-                sessions[event.session_id] = kind(event)
-        elif event.session_id in sessions:
-            sessions[event.session_id].apply(event)
-    return sessions
-
-
-def journaled_sessions(store: Path) -> Iterator[tuple[Provenance, list[Session]]]:
-    """From outside, the sessions that each writer has not put in a shard yet."""
-    for folder in writer_folders(store):
-        provenance, events = None, []
-        for path in segment_paths(folder):
-            # A segment goes once all its sessions are in shards.
-            with suppress(FileNotFoundError):
-                provenance = segment_provenance(path)
-                events += list(read_segment(path, live=True))
-        if provenance:
-            ended = ended_among(folder, {event.session_id for event in events})
-            sessions = replay(events, Session, lambda opened: opened.session_id in ended)  # noqa: B023
-            yield provenance, list(sessions.values())
 
 
 def _lock(folder: Path) -> int | None:
@@ -99,7 +59,7 @@ class Journal:
             if folder == self.folder or (fd := _lock(folder)) is None:
                 continue
             try:
-                origins = {segment_provenance(path) for path in segment_paths(folder)}
+                origins = filter(None, map(segment_provenance, segment_paths(folder)))
                 if other := next((o for o in origins if not o.same_tokens(self._provenance)), None):
                     logger.warning(
                         "Left %s alone: it was written with another tokenizer or chat template (model %s). "
@@ -112,13 +72,16 @@ class Journal:
             finally:
                 os.close(fd)
 
-    def adopted_events(self) -> list[Event]:
-        events = []
+    def recover(self, kind: type[S], ended: Callable[[Opened], bool]) -> list[S]:
+        """The adopted journals' sessions that are not in a shard yet."""
+        replay = Replay(kind, ended)
         for path in segment_paths(self.folder):
-            found = list(read_segment(path))
-            self._needed[path] = {event.session_id for event in found}
-            events += found
-        return events
+            replay.read(path)
+        if replay.faults:
+            self._keep_aside(replay)
+        self._needed = replay.needed
+        self.release(set())
+        return list(replay.sessions.values())
 
     def append(self, event: Event) -> None:
         if self._segment is not None and self._segment.size >= SEGMENT_BYTES:
@@ -151,6 +114,21 @@ class Journal:
         if self._lock is not None:
             os.close(self._lock)
             self._lock = None
+
+    def _keep_aside(self, replay: Replay[S]) -> None:
+        """Copy every segment, since the excluded sessions' later records may be in any of them."""
+        aside = self.folder.parent.parent / "damaged"
+        for path in replay.needed:
+            make_folder(aside / path.parent.name)
+            sync(Path(shutil.copy(path, aside / path.parent.name)))
+        for path, fault in replay.faults:
+            logger.error("The journal file %s %s.", aside / path.parent.name / path.name, fault)
+        logger.error(
+            "The journal is kept in %s. Sessions that began in the lost part are only there. "
+            "These may have lost a record, and finish as excluded: %s",
+            aside,
+            ", ".join(replay.excluded) or "none",
+        )
 
     def _close_segment(self) -> None:
         if self._segment is not None:

@@ -2,9 +2,11 @@
 
 import errno
 import fcntl
+import math
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -136,8 +138,8 @@ class Folder:
     def _place(self, path: Path, content: Path | bytes) -> None:
         if isinstance(content, Path):
             try:
-                return path.hardlink_to(content)
-            except FileExistsError:
+                with suppress(FileExistsError):
+                    path.hardlink_to(content)
                 return path.touch()
             except OSError as error:
                 if error.errno not in (errno.EXDEV, errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS):
@@ -150,6 +152,18 @@ class Folder:
                 shutil.copyfile(content, draft)
             else:
                 draft.write_bytes(content)
+
+
+def stale(objects: Objects, keys: Iterable[str], seconds: float) -> Iterator[str]:
+    """Those that nobody has written for this long."""
+
+    def age(key: str) -> tuple[str, float]:
+        try:
+            return key, time.time() - objects.modified(key)
+        except FileNotFoundError:
+            return key, -math.inf
+
+    return (key for key, idle in objects.map(age, keys) if idle > seconds)
 
 
 def mapped(path: str | Path) -> pa.Buffer:

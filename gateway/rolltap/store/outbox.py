@@ -1,14 +1,18 @@
 """Shards that are written but not published yet. They wait in the journal's folder, and outlast a crash."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 
-from rolltap.store.catalog import Catalog, latest, steps_of
+from rolltap.store.catalog import Catalog, images_of, latest, steps_of
 from rolltap.store.objects import make_folder, mapped, sync, whole_file
 from rolltap.store.shards import SUFFIX, Receipt, Shard, ShardFile, write_shard
+
+logger = logging.getLogger("rolltap")
 
 OUTBOX = "outbox"
 
@@ -16,7 +20,9 @@ OUTBOX = "outbox"
 class Outbox:
     """One thread adds shards and another delivers them. Memory holds only two numbers for each writer."""
 
-    def __init__(self, journal: Path, catalog: Catalog) -> None:
+    def __init__(self, journal: Path, catalog: Catalog, images: Path | None) -> None:
+        """`images` is the folder from which a shard's images are sent along, if the store is elsewhere."""
+        self._images = images
         self._folder = journal / OUTBOX
         self._catalog = catalog
         make_folder(self._folder)
@@ -57,10 +63,20 @@ class Outbox:
         writer = shard.writer
         if not (writer in self._doubtful and self._catalog.heads().get(writer, 0) >= shard.last):
             self._doubtful.add(writer)
-            self._catalog.publish(shard, self._path(shard), steps_of(self.load(shard).rows()))
+            rows = self.load(shard).rows()
+            if self._images is not None:
+                list(self._catalog.objects.map(partial(self._send_image, self._images), images_of(rows)))
+            self._catalog.publish(shard, self._path(shard), steps_of(rows))
             self._doubtful.remove(writer)
         self._path(shard).unlink()
         self._next[writer] = shard.last + 1
+
+    def _send_image(self, folder: Path, digest: str) -> None:
+        # Also if it is there already: its time tells pruning that a shard is about to need it.
+        if (path := folder / digest).exists():
+            self._catalog.objects.put(f"images/{digest}", path)
+        else:
+            logger.error("The image %s is gone, and the rows that show it are published without it.", path)
 
     def _path(self, shard: Shard) -> Path:
         return self._folder / shard.name

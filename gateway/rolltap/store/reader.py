@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 
 from rolltap.errors import SetupError, StoreUnavailable
 from rolltap.store.catalog import Catalog, Cursor, key_of, latest
-from rolltap.store.journal import journaled_sessions
 from rolltap.store.outbox import unpublished
+from rolltap.store.replay import journaled_sessions
 from rolltap.store.rows import to_batch
 from rolltap.store.schema import ROWS
 from rolltap.store.shards import Shard, ShardFile

@@ -165,6 +165,9 @@ class _Ranges(io.RawIOBase):
         self._tail, self._size = fetch(f"-{_TAIL_BYTES}")
         self._position = 0
 
+    def readable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position

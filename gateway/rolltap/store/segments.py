@@ -5,6 +5,7 @@ import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -12,15 +13,22 @@ import pyarrow as pa
 from rolltap.errors import SetupError
 from rolltap.sessions.records import Event
 from rolltap.store.objects import sync
-from rolltap.store.schema import Provenance
+from rolltap.store.schema import FORMAT_VERSION, Provenance
 
 logger = logging.getLogger("rolltap")
 
 # `event` is the CRC-32 of a MessagePack record, then that record.
 _EVENTS = pa.schema([("event", pa.binary())])
 _MESSAGE_START = b"\xff\xff\xff\xff"
+_HEADER_BYTES = 1 << 16
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Event).decode
+
+
+class Damage(NamedTuple):
+    """Stands for records that cannot be read."""
+
+    position: int
 
 
 def _checksum(record: bytes) -> bytes:
@@ -63,16 +71,28 @@ class SegmentWriter:
         os.close(self._fd)
 
 
-def segment_provenance(path: Path) -> Provenance:
+def segment_provenance(path: Path) -> Provenance | None:
+    """None if its header is damaged."""
     with path.open("rb") as file:
         try:
-            return Provenance.of(pa.ipc.open_stream(file).schema, path)
-        except (pa.ArrowException, OSError):
-            raise _damaged(path, 0) from None
+            schema = pa.ipc.open_stream(file.read(_HEADER_BYTES)).schema
+            return Provenance.of(schema, path)
+        except (pa.ArrowException, OSError, UnicodeDecodeError):
+            return None
+        except SetupError:
+            # A newer format is refused, and not taken for damage.
+            version = (schema.metadata or {}).get(b"format_version", b"")
+            if version.isdigit() and int(version) > FORMAT_VERSION:
+                raise
+            return None
 
 
-def read_segment(path: Path, *, live: bool = False) -> Iterator[Event]:
+def read_segment(path: Path, *, live: bool = False) -> Iterator[Event | Damage]:
     """The events in a file. With `live`, its writer may be in the middle of the last one."""
+    if segment_provenance(path) is None:
+        # Nothing says what its token IDs mean.
+        yield Damage(0)
+        return
     data = path.read_bytes()
     source = pa.BufferReader(data)
     pa.ipc.read_message(source)
@@ -80,8 +100,9 @@ def read_segment(path: Path, *, live: bool = False) -> Iterator[Event]:
         event, whole = _read_event(source)
         if event is not None:
             yield event
-        elif whole or _holds_event(data, position + 1):
-            raise _damaged(path, position)
+        elif (following := _next_event(data, position + 1)) or whole:
+            yield Damage(position)
+            source.seek(following or len(data))
         else:
             if not live:
                 logger.warning(
@@ -105,16 +126,9 @@ def _read_event(source: pa.BufferReader) -> tuple[Event | None, bool]:
     return _decode(value[4:]) if value[:4] == _checksum(value[4:]) and value[4:] else None, True
 
 
-def _holds_event(data: bytes, start: int) -> bool:
+def _next_event(data: bytes, start: int) -> int | None:
     while (start := data.find(_MESSAGE_START, start)) >= 0:
         if _read_event(pa.BufferReader(memoryview(data)[start:]))[0] is not None:
-            return True
+            return start
         start += 1
-    return False
-
-
-def _damaged(path: Path, position: int) -> SetupError:
-    return SetupError(
-        f"The journal file {path} is damaged at byte {position}. Restore it, or move its writer's folder "
-        "out of the store to go on without the sessions that are open in it."
-    )
+    return None

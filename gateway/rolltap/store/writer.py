@@ -24,9 +24,10 @@ from rolltap.sessions.session import Session
 from rolltap.store.catalog import Catalog
 from rolltap.store.chores import Chore
 from rolltap.store.index import EndedIndex
-from rolltap.store.journal import Journal, S, replay
+from rolltap.store.journal import Journal
 from rolltap.store.objects import local_folder, make_folder, whole_file
 from rolltap.store.outbox import Outbox
+from rolltap.store.replay import S
 from rolltap.store.rows import to_batch
 from rolltap.store.schema import ROWS, Provenance
 from rolltap.store.shards import Receipt, Shard
@@ -63,7 +64,7 @@ class StoreWriter:
         self._readers = ThreadPoolExecutor(_READERS, "rolltap-store")
         self._prepared = False
         try:
-            _check_owner(self.path, self._catalog)
+            check_owner(self.path, self._catalog)
             with suppress(StoreUnavailable):
                 self._prepare()
             if journal is not None:
@@ -71,7 +72,10 @@ class StoreWriter:
             self._journal = Journal(self.path, provenance, fsync=fsync)
             self._journal.adopt_orphans()
             self._index = EndedIndex.inherit(self._journal.folder)
-            self._outbox = Outbox(self._journal.folder, self._catalog)
+            apart = str(self.path.resolve()) != self._catalog.objects.url
+            self._outbox = Outbox(
+                self._journal.folder, self._catalog, self.path / "images" if apart else None
+            )
         except (OSError, sqlite3.Error) as error:
             raise SetupError(
                 f"Cannot write to the store {self.path}: {error}. Choose another with --store."
@@ -79,17 +83,16 @@ class StoreWriter:
 
     def recover(self, kind: type[S]) -> list[S]:
         """Return the open sessions of the journals that nobody held."""
-        journal = self._journal
-        for shard in self._outbox.waiting():
-            self._index.add_shard(shard, self._outbox.load(shard).receipts(), durable=True)
-        if self._prepared:
-            with suppress(StoreUnavailable):
-                self._learn()
-        events = journal.adopted_events()
-        sessions = replay(events, kind, lambda opened: opened.at in self._index.openings(opened.session_id))
-        journal.release({event.session_id for event in events} - sessions.keys())
-        self._sealed = {session.id: session for session in sessions.values() if session.seal}
-        return [session for session in sessions.values() if not session.seal]
+        with self._writing():
+            for shard in self._outbox.waiting():
+                self._index.add_shard(shard, self._outbox.load(shard).receipts(), durable=True)
+            if self._prepared:
+                with suppress(StoreUnavailable):
+                    self._learn()
+            openings = self._index.openings
+            sessions = self._journal.recover(kind, lambda opened: opened.at in openings(opened.session_id))
+        self._sealed = {session.id: session for session in sessions if session.seal}
+        return [session for session in sessions if not session.seal]
 
     def append(self, event: Event) -> None:
         with self._writing():
@@ -241,7 +244,7 @@ def _claim(folder: Path, catalog: Catalog) -> None:
         draft.write_text(catalog.objects.url, "utf-8")
 
 
-def _check_owner(folder: Path, catalog: Catalog) -> None:
+def check_owner(folder: Path, catalog: Catalog) -> None:
     with suppress(FileNotFoundError):
         if (owner := (folder / _OWNER).read_text("utf-8").strip()) != catalog.objects.url:
             raise SetupError(f"{folder} holds the journal of {owner}. Give this store another folder.")

@@ -1,0 +1,105 @@
+"""`rolltap merge`: each writer's runs of small shards become large ones, while others read and write."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import starmap
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from rolltap.errors import SetupError
+from rolltap.store.catalog import Catalog, key_of, steps_of
+from rolltap.store.objects import DRAFTS, stale
+from rolltap.store.shards import Receipt, Shard, write_shard
+
+# Reading one step, or one session, from S3 downloads whole shards.
+MERGED_BYTES = 64 << 20
+_DRAFT_SECONDS = 3600
+
+
+class Piece(NamedTuple):
+    """What a shard adds to those before it: all of it, unless two merges ran at once and cut differently."""
+
+    shard: Shard
+    skip: int
+    size: int
+
+
+class Tally(NamedTuple):
+    replaced: int
+    written: int
+
+
+def merge(catalog: Catalog) -> Tally:
+    tidy(catalog)
+    replaced = written = 0
+    for run in _runs(_pieces(catalog)):
+        # A shard that is gone was pruned, or taken by another merge.
+        with suppress(FileNotFoundError):
+            if len(run) > 1:
+                _replace(catalog, run)
+                replaced, written = replaced + len(run), written + 1
+    return Tally(replaced, written)
+
+
+def tidy(catalog: Catalog) -> None:
+    """Index the shards that were copied in, and complete what a killed merge began."""
+    catalog.index_strays()
+    drafts = [f"{DRAFTS}/{name}" for name in catalog.objects.names(DRAFTS)]
+    catalog.objects.delete(stale(catalog.objects, drafts, _DRAFT_SECONDS))
+    files, merged = catalog.files(), catalog.merged()
+    known = set(merged.shards() if merged else ())
+    catalog.record(add=[shard for shard in files if shard.first < shard.last and shard not in known])
+    if merged := catalog.merged():
+        present = set(files)
+        # If someone has deleted the replacement by hand, these are all that is left of it.
+        covered = (shard for shard in files if shard != (wider := merged.holding(shard)) and wider in present)
+        catalog.objects.delete(map(key_of, covered))
+
+
+def _pieces(catalog: Catalog) -> Iterator[Piece]:
+    heads = catalog.heads()
+    # Beyond its head, a writer may still be publishing.
+    shards = [shard for shard in catalog.shards() if 0 < shard.last <= heads.get(shard.writer, 0)]
+    return starmap(Piece, catalog.walk(shards, lambda shard: catalog.peek(shard).size))
+
+
+def _runs(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    run: list[Piece] = []
+    size = 0
+    for piece in pieces:
+        if run:
+            last, shard = run[-1].shard, piece.shard
+            follows = shard.writer == last.writer and shard.first + piece.skip == last.last + 1
+            # Those that overlap are joined at any size, so that no row stays in two files.
+            if not follows or (size + piece.size > MERGED_BYTES and not piece.skip):
+                yield run
+                run, size = [], 0
+        run.append(piece)
+        size += piece.size
+    yield run
+
+
+def _replace(catalog: Catalog, run: list[Piece]) -> None:
+    shards = [piece.shard for piece in run]
+    tables: list[pa.Table] = []
+    parts: list[int] = []
+    receipts: dict[tuple[str, float], Receipt] = {}
+    for piece, file in zip(run, catalog.objects.map(catalog.load, shards), strict=True):
+        shard, skip = piece.shard, piece.skip if tables else 0
+        if len(counts := file.parts()) != shard.last - shard.first + 1:
+            raise SetupError(f"{catalog.where(shard)} was rewritten. Rename it, and it will be left alone.")
+        tables.append(file.rows(skip))
+        parts += counts[skip:]
+        receipts |= {(one.summary.session_id, one.opened_at): one for one in file.receipts()}
+    whole, rows = Shard(shards[0].writer, shards[0].first, shards[-1].last), pa.concat_tables(tables)
+    sink = pa.BufferOutputStream()
+    write_shard(sink, rows, parts, list(receipts.values()))
+
+    # In this order, the rows can be found at every moment.
+    catalog.objects.put(key_of(whole), sink.getvalue().to_pybytes())
+    catalog.record(add=[whole])
+    catalog.objects.delete(map(key_of, shards))
+    for step in steps_of(rows):
+        # One marker would lead to the new shard. The first and the last also lead to any that overlaps it.
+        catalog.unmark(step, sorted(filter(whole.covers, catalog.marked(step)))[1:-1])

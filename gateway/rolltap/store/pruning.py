@@ -1,0 +1,131 @@
+"""`rolltap prune`: deletes old shards, and the images that nothing needs any more."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rolltap.errors import SetupError
+from rolltap.store.catalog import Catalog, Merged, images_of, key_of, steps_of
+from rolltap.store.merging import tidy
+from rolltap.store.objects import Folder, Objects, stale
+from rolltap.store.outbox import unpublished
+from rolltap.store.replay import journaled_sessions, writer_folders
+from rolltap.store.shards import Shard
+from rolltap.store.writer import check_owner
+
+# An image is written when its request arrives, and nothing names it until the engine has answered.
+IMAGE_GRACE_SECONDS = 24 * 3600
+_is_image = re.compile(r"[0-9a-f]{64}|\..*\.tmp").fullmatch
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A shard goes if every row in it meets every limit that is given."""
+
+    finished_before: datetime | None = None
+    before_step: int | None = None
+    run_ids: list[str] | None = None
+
+    def condemns(self, rows: pa.Table) -> bool:
+        tests = []
+        if self.finished_before is not None:
+            tests.append(pc.less(rows["finished_at"], pa.scalar(self.finished_before)))
+        if self.before_step is not None:
+            tests.append(pc.less(rows["step"], self.before_step))
+        if self.run_ids is not None:
+            tests.append(pc.is_in(rows["run_id"], pa.array(self.run_ids, pa.string())))
+        return bool(tests) and all(pc.all(test.fill_null(False)).as_py() for test in tests)
+
+
+@dataclass
+class Pruned:
+    shards: int = 0
+    rows: int = 0
+    size: int = 0
+    images: int = 0
+    shards_kept: int = 0
+
+
+def prune(catalog: Catalog, rule: Rule, journal: Path | None, *, dry_run: bool) -> Pruned:
+    """`journal` is a gateway's local folder, whose copies of images are pruned too."""
+    if journal is not None:
+        if not (journal / "journal").is_dir():
+            raise SetupError(f"{journal} holds no journal. Give the gateway's --journal folder.")
+        check_owner(journal, catalog)
+    if not dry_run:
+        # Or deleting a merged shard would uncover its old parts.
+        tidy(catalog)
+    pruned, objects = Pruned(), catalog.objects
+    # Before the shards are read, so that a session that moves into one meanwhile is not missed.
+    needed = set() if objects.remote else _unpublished_images(Path(objects.url))
+    needed |= _prune_shards(catalog, rule, pruned, dry_run)
+    pruned.images = _prune_images(objects, needed, dry_run)
+    if journal is not None and (local := Folder(journal)).url != objects.url:
+        pruned.images += _prune_images(local, _unpublished_images(journal), dry_run)
+    return pruned
+
+
+def _prune_shards(catalog: Catalog, rule: Rule, pruned: Pruned, dry_run: bool) -> set[str]:
+    """Returns the images of the shards that stay."""
+
+    def look(shard: Shard) -> tuple[pa.Table, int]:
+        file = catalog.peek(shard)
+        return file.columns(["run_id", "step", "finished_at", "images"]), file.size
+
+    emptied = catalog.heads()
+    doomed: list[Shard] = []
+    steps: set[int] = set()
+    images: set[str] = set()
+    for shard, _, (rows, size) in catalog.walk(catalog.shards(), look):
+        if rule.condemns(rows):
+            doomed.append(shard)
+            steps.update(steps_of(rows))
+            pruned.rows += rows.num_rows
+            pruned.size += size
+        else:
+            emptied.pop(shard.writer, None)
+            images |= images_of(rows)
+            pruned.shards_kept += 1
+    pruned.shards = len(doomed)
+    if not dry_run:
+        catalog.objects.delete(map(key_of, doomed))
+        # A merge may have taken some of them meanwhile, and then needs their markers.
+        merged = catalog.merged()
+        gone, runs = set(doomed), Merged.of([*doomed, *(merged.shards() if merged else ())])
+        for step in steps:
+            catalog.unmark(step, [mark for mark in catalog.marked(step) if runs.holding(mark) in gone])
+        catalog.record(drop=doomed)
+        catalog.forget(emptied)
+    return images
+
+
+def _unpublished_images(folder: Path) -> set[str]:
+    while True:
+        writers = writer_folders(folder)
+        digests = {
+            image.digest
+            for _, sessions in journaled_sessions(folder)
+            for session in sessions
+            for node in session.nodes
+            for message in node.turn.messages
+            for image in message.images
+        }
+        digests.update(*(images_of(file.rows()) for _, file in unpublished(folder)))
+        # A gateway that starts moves the journals that it adopts.
+        if writer_folders(folder) == writers:
+            return digests
+
+
+def _prune_images(objects: Objects, needed: set[str], dry_run: bool) -> int:
+    names = (name for name in objects.names("images") if _is_image(name) and name not in needed)
+    count = 0
+    # One at a time, to leave little room between a look at its age and its deletion.
+    for key in stale(objects, (f"images/{name}" for name in names), IMAGE_GRACE_SECONDS):
+        count += 1
+        if not dry_run:
+            objects.delete([key])
+    return count

@@ -1,0 +1,88 @@
+"""Rebuilds sessions from a journal's segments, and from what is left of damaged ones."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from rolltap.sessions.records import Delivery, Event, Opened, Recorded, Sealed
+from rolltap.sessions.session import Session
+from rolltap.store.index import ended_among
+from rolltap.store.schema import Provenance
+from rolltap.store.segments import Damage, read_segment, segment_provenance
+
+S = TypeVar("S", bound=Session)
+
+
+def writer_folders(store: Path) -> list[Path]:
+    return sorted(path for path in (store / "journal").glob("[!.]*") if path.is_dir())
+
+
+def segment_paths(folder: Path) -> list[Path]:
+    """A journal's segments, oldest first. Adopted journals lie deeper, and are older than their adopter."""
+    return sorted(folder.rglob("*.arrows"), key=lambda path: (-len(path.parts), path))
+
+
+class Replay(Generic[S]):
+    """The sessions that have not ended. Of the others, any part may have been deleted."""
+
+    def __init__(self, kind: type[S], ended: Callable[[Opened], bool]) -> None:
+        self._kind = kind
+        self._ended = ended
+        self._origins: dict[str, Path] = {}
+        self.sessions: dict[str, S] = {}
+        # For each segment, the sessions whose state depends on it.
+        self.needed: dict[Path, set[str]] = {}
+        # What is wrong, and with which segment.
+        self.faults: list[tuple[Path, str]] = []
+        self.excluded: list[str] = []
+
+    def read(self, path: Path, *, live: bool = False) -> None:
+        self.needed[path] = set()
+        for event in read_segment(path, live=live):
+            if isinstance(event, Damage):
+                self.faults.append((path, f"is damaged at byte {event.position}"))
+                # The lost record may be that of any session that this writer had open.
+                for session in self.sessions.values():
+                    if self._origins[session.id].is_relative_to(path.parent):
+                        self._exclude(session, path)
+            elif isinstance(event, Opened):
+                if not self._ended(event):
+                    self.sessions[event.session_id] = self._kind(event)
+                    self._origins[event.session_id] = path.parent
+                    self.needed[path].add(event.session_id)
+            elif (known := self.sessions.get(event.session_id)) and not known.seal:
+                self.needed[path].add(known.id)
+                if _follows(known, event):
+                    known.apply(event)
+                else:
+                    self.faults.append((path, f"continues session {known.id} from a turn that is missing"))
+                    self._exclude(known, path)
+
+    def _exclude(self, session: S, path: Path) -> None:
+        if not session.seal:
+            session.apply(Sealed(session.id, b"{}", "excluded", "journal_damaged", time.time()))
+            self.needed[path].add(session.id)
+            self.excluded.append(session.id)
+
+
+def journaled_sessions(store: Path) -> Iterator[tuple[Provenance, list[Session]]]:
+    """From outside, the sessions that each writer has not put in a shard yet."""
+    for folder in writer_folders(store):
+        provenance, replay = None, Replay(Session, lambda opened: False)
+        for path in segment_paths(folder):
+            # A segment goes once all its sessions are in shards.
+            with suppress(FileNotFoundError):
+                provenance = segment_provenance(path) or provenance
+                replay.read(path, live=True)
+        if provenance:
+            ended = ended_among(folder, set(replay.sessions))
+            yield provenance, [session for session in replay.sessions.values() if session.id not in ended]
+
+
+def _follows(session: Session, event: Event) -> bool:
+    """False if a power cut took the end of an earlier segment."""
+    if isinstance(event, Recorded):
+        return event.turns[0].index == len(session.nodes)
+    return not isinstance(event, Delivery) or max(event.turns) < len(session.nodes)

@@ -1,0 +1,144 @@
+"""A store on S3, against moto's server."""
+
+import asyncio
+import threading
+import weakref
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import rolltap
+from rolltap.store import reader
+from rolltap.store import s3 as s3_store
+from rolltap.store.catalog import Catalog
+from tests.support import stores
+from tests.support.commands import invoke
+from tests.support.rig import wait_until
+from tests.support.stores import names
+
+s3, produce = stores.s3, stores.produce
+
+
+async def test_publish_read_export_merge_and_prune(s3, produce, tmp_path, monkeypatch):
+    monkeypatch.setattr(s3_store, "_TAIL_BYTES", 1000)
+    store = s3.new_store()
+    first = produce(store, journal=tmp_path / "a")
+    assert rolltap.read(store).num_rows == 0
+    for step in range(3):
+        await first.shard(f"s{step}", step=step, tokens=5000)
+    assert list(tmp_path.rglob("*.arrow*")) == []
+    rows, follower = rolltap.read(store + "/"), rolltap.read(store, follow=True)
+    assert names(rows) == names(next(follower)) == ["s0", "s1", "s2"]
+
+    s3.requests.clear()
+    assert rolltap.read(store, step=2) == rows.slice(2)
+    assert len([request for request in s3.requests if ".arrow" in request]) == 1
+    assert rolltap.read(store, session_id="s1") == rows.slice(1, 1)
+    invoke("export", store, tmp_path / "rows.parquet", "--step", 1)
+    assert names(pq.read_table(tmp_path / "rows.parquet")) == ["s1"]
+
+    assert invoke("prune", store, "--before-step", 1).startswith("Deleted 1 shards")
+    await first.shard("s3", step=3)
+    assert invoke("merge", store) == "Merged 3 shards into 1.\n"
+    assert names(next(follower)) == names(rolltap.read(store, step=3)) == ["s3"]
+    second = produce(store, journal=tmp_path / "b")
+    assert second.store.receipt("s1").outcome.reward == 1
+    assert await second.store.shard_rows("s1") == rows.slice(1, 1)
+
+
+async def test_an_outage_delays_shards_across_a_restart(s3, produce, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(reader, "_S3_POLL_SECONDS", 0.01)
+    store = s3.new_store()
+    producer = produce(store, journal=tmp_path)
+    await producer.shard("before")
+    follower = rolltap.read(store, follow=True)
+    next(follower)
+    with s3.down():
+        following = asyncio.create_task(asyncio.to_thread(lambda: names(next(follower))))
+        session = producer.turn(producer.open("during"))
+        producer.seal(session)
+        turn, session = weakref.ref(session.nodes[0].turn.reply), None
+        with pytest.raises(rolltap.RolltapError, match="Cannot reach") as caught:
+            await producer.store.flush()
+        assert caught.value.status == 503
+        assert turn() is None
+        producer.turn(producer.open("open"))
+        producer.close()
+        assert "1 shards are not published yet" in caplog.text
+
+        producer = produce(store, journal=tmp_path)
+        assert list(producer.recovered) == ["open"]
+        assert producer.store.has_ended("before")
+        assert names(await producer.store.shard_rows("during")) == ["during"]
+        await asyncio.to_thread(wait_until, lambda: "Waiting for more rows" in caplog.text)
+    await producer.store.flush()
+    assert await following == ["during"]
+    assert names(rolltap.read(store)) == ["before", "during"]
+
+
+@pytest.mark.parametrize("refused", ["PUT index/steps", "PUT shards", "PUT index/heads", "POST delete"])
+async def test_a_delivery_cut_short_is_completed_once(s3, produce, tmp_path, refused):
+    store, (method, part) = s3.new_store(), refused.split()
+    producer = produce(store, journal=tmp_path)
+    await producer.shard("s0", step=0)
+    with s3.down(lambda request: request.startswith(method) and part in request):
+        with pytest.raises(rolltap.RolltapError):
+            await producer.shard("s1", step=0)
+        producer.close()
+    invoke("merge", store)
+    await produce(store, journal=tmp_path).store.flush()
+    found = Catalog(store)
+    assert names(pa.concat_tables(found.load(shard).rows() for shard in found.files())) == ["s0", "s1"]
+    assert names(rolltap.read(store, step=0)) == ["s0", "s1"]
+
+
+async def test_a_hung_s3_does_not_hold_up_the_writer(s3, produce, tmp_path):
+    store, back = s3.new_store(), threading.Event()
+    producer = produce(store, journal=tmp_path)
+    gave_up = []
+    with s3.down(lambda request: not back.wait(20) and gave_up.append(request)):
+        for name in ("s0", "s1", "s2"):
+            producer.finish(name)
+            await producer.store.publish()
+            producer.store.catch_up()
+        assert len(list(tmp_path.rglob("*.arrow"))) == 3
+        assert gave_up == []
+    back.set()
+    await producer.store.flush()
+    assert names(rolltap.read(store)) == ["s0", "s1", "s2"]
+
+
+def test_an_update_keeps_a_change_that_got_in_first(s3):
+    objects = Catalog(s3.new_store()).objects
+    for mark in (b"a", b"b"):
+        rivals = [mark.upper()]
+
+        def change(old, mark=mark, rivals=rivals):
+            if rivals:
+                objects.put("key", (old or b"") + rivals.pop())
+            return (old or b"") + mark
+
+        objects.update("key", change)
+    assert objects.get("key") == b"AaBb"
+
+
+def test_what_cannot_work_is_refused_by_name(s3, produce, tmp_path):
+    store = s3.new_store()
+    with pytest.raises(rolltap.RolltapError, match="not a Rolltap store"):
+        rolltap.read(store)
+    produce(store, journal=tmp_path)
+    for advice, place, journal in [
+        ("--journal", store, None),
+        ("local folder", store, "s3://bucket/journal"),
+        ("NoSuchBucket", "s3://missing/x", tmp_path / "other"),
+        ("names no bucket", "s3://", tmp_path / "other"),
+        ("Give a folder", "gs://bucket/x", None),
+        ("not a path", type(tmp_path)(store), tmp_path),
+        ("holds the journal of", f"{store}2", tmp_path),
+        ("holds the journal of", tmp_path, None),
+    ]:
+        with pytest.raises(rolltap.RolltapError, match=advice):
+            produce(place, journal=journal)
+    with pytest.raises(rolltap.RolltapError, match="include_open"):
+        rolltap.read(store, include_open=True)
