@@ -224,13 +224,8 @@ def test_a_tool_needs_no_description():
 @pytest.fixture
 def rig_for(make_rig, tmp_path):
     def make(source, response_template=None, **settings):
-        tokenizer = PreTrainedTokenizerFast(
-            tokenizer_object=conformance.tokenizer_for(source), eos_token=EOS, chat_template=source
-        )
-        if response_template:
-            tokenizer.response_template = response_template
-        tokenizer.save_pretrained(tmp_path / "model")
-        return make_rig(None, str(tmp_path / "model"), **settings)
+        model = conformance.save_model(source, tmp_path / "model", response_template=response_template)
+        return make_rig(None, model, **settings)
 
     return make
 

@@ -14,6 +14,7 @@ from itertools import pairwise
 from msgspec import structs
 from tokenizers import Tokenizer, decoders, pre_tokenizers, trainers
 from tokenizers.models import BPE
+from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from rolltap.chat import ChatRequest, Message, Setup, ToolCall, same_message
@@ -76,6 +77,14 @@ def tokenizer_for(source, extra=()):
     tokenizer.add_special_tokens(sorted({BOS, EOS, *SPECIAL.findall(source), *roles, *extra}))
     tokenizer.add_tokens(sorted(set(ADDED.findall(source))))
     return tokenizer
+
+
+def save_model(source, folder, **attributes):
+    """A folder that `--model` takes, with no weights."""
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizer_for(source), bos_token=BOS, eos_token=EOS, chat_template=source)
+    vars(tokenizer).update(attributes)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
 
 
 def template_for(source, extra=(), eos=(), **options):

@@ -21,13 +21,13 @@ _PROBLEMS = {
 
 def demo(
     model: options.Model = "ibm-granite/granite-4.0-350m",
-    store: options.Store = Path(Settings.store),
+    store: Annotated[Path, option("store", "The folder for the journal and the shards.")] = Path(Settings.store),
     attempts: Annotated[int, option("attempts", "Rollouts of each problem.", min=1)] = 2,
 ) -> None:
     """Run a calculator agent on a small local model, and show the training rows that it leaves."""
     if not all(map(find_spec, ("torch", "llguidance", "openai"))):
         raise missing_extra("demo", "The demo")
-    from rolltap.cli.display import TRAINED_STYLE, rows_table, trajectory
+    from rolltap.cli.display import print_rows, rows_table
     from rolltap.interrupts import run_to_the_end
     from rolltap.store.reader import read
     from rolltap.templates.loading import load_template
@@ -38,16 +38,9 @@ def demo(
 
     rows = read(store, run_id=run_id)
     best = max(rows.to_pylist(), key=lambda row: (row["reward"] or 0, len(row["turns"])))
-    colour = console.color_system is not None and not console.no_color
     console.print("\nOne row for each rollout:\n", rows_table(rows))
     console.print(f"\nSession {best['session_id'][:8]}, as the model saw it. ", end="")
-    console.print(
-        "Trained tokens are in this colour." if colour else "Trained tokens are in ⟦ ⟧.", style=TRAINED_STYLE
-    )
-    console.print()
-    console.print(
-        trajectory(best["token_ids"], best["loss_mask"], load_template(model).vocabulary, colour=colour)
-    )
+    print_rows(console, [best], load_template(model).vocabulary)
     console.print(f"\nShards: {store.resolve() / 'shards'}", soft_wrap=True)
 
 

@@ -8,10 +8,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rolltap.chat import Json
 from rolltap.rollouts.report import Report
 from rolltap.templates.vocabulary import Vocabulary
 
-TRAINED_STYLE = "bold green"
+_TRAINED_STYLE = "bold green"
 
 
 def rows_table(rows: pa.Table) -> Table:
@@ -27,9 +28,17 @@ def trajectory(token_ids: list[int], loss_mask: list[int], vocabulary: Vocabular
     """The sequence as text. Trained tokens are coloured, or without colour put in double brackets."""
     text = Text()
     for trained, run in groupby(zip(token_ids, loss_mask, strict=True), key=lambda pair: pair[1]):
-        piece = _printable(vocabulary.decode([token_id for token_id, _ in run]))
-        text.append(f"⟦{piece}⟧" if trained and not colour else piece, TRAINED_STYLE if trained else "dim")
+        piece = printable(vocabulary.decode([token_id for token_id, _ in run]))
+        text.append(f"⟦{piece}⟧" if trained and not colour else piece, _TRAINED_STYLE if trained else "dim")
     return text
+
+
+def print_rows(console: Console, rows: list[Json], vocabulary: Vocabulary) -> None:
+    colour = console.color_system is not None and not console.no_color
+    console.print(f"Trained tokens are in {'this colour' if colour else '⟦ ⟧'}.", style=_TRAINED_STYLE)
+    for row in rows:
+        console.print(f"\nRow {row['row'] + 1} ({row['fork'] or 'the first'}):\n" if len(rows) > 1 else "")
+        console.print(trajectory(row["token_ids"], row["loss_mask"], vocabulary, colour=colour), soft_wrap=True)
 
 
 def print_report(console: Console, report: Report, title: str, record: Path) -> None:
@@ -51,10 +60,10 @@ def print_report(console: Console, report: Report, title: str, record: Path) -> 
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
     for name, value in (lines | {"each rollout": str(record)}).items():
-        table.add_row(Text(_printable(name)), Text(_printable(value)))
-    console.print(Text(_printable(title)), table)
+        table.add_row(Text(printable(name)), Text(printable(value)))
+    console.print(Text(printable(title)), table)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A model can sample escape codes, which must not reach the terminal as such."""
     return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)

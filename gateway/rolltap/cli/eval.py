@@ -49,6 +49,8 @@ def evaluate(
     ] = None,
     history: options.HistoryPolicy = Settings.history,
     chat_template: options.ChatTemplate = None,
+    tool_format: options.ToolFormat = None,
+    fetch_images: options.FetchImages = False,
     max_context: options.MaxContext = None,
     host: shared.Host = Settings.host,
     port: shared.Port = 0,
@@ -68,7 +70,8 @@ def evaluate(
     pass_threshold: Annotated[
         float, option("pass-threshold", "The reward that counts as a pass in pass@k.")
     ] = 1.0,
-    store: options.Store = Path(Settings.store),
+    store: options.Store = str(Settings.store),
+    journal: options.Journal = None,
     run_id: Annotated[str | None, option("run-id", "Names the run. An existing one is resumed.")] = None,
     as_json: Annotated[bool, option("json", "Print the report as JSON.")] = False,
     concurrency: shared.Concurrency = 64,
@@ -89,6 +92,7 @@ def evaluate(
     from rolltap.rollouts.ledger import Ledger, fingerprint, interrupted_run, new_run_id
     from rolltap.rollouts.pacing import Rates
     from rolltap.rollouts.report import summarize_rollouts
+    from rolltap.store.objects import local_folder
     from rolltap.tasks.loading import load_tasks
 
     place = _one_place(
@@ -99,6 +103,7 @@ def evaluate(
             "Say which model to evaluate: --model, with --engine or --base-url if it is served, or --gateway."
         )
     _refuse_unused(context, place)
+    folder = local_folder(store, journal)
     task_set = load_tasks(tasks, split=split, limit=limit, seed=seed)
     runner = open_agent(agent, Rates(start_rate, poll_rate, stop_rate), s3_bucket)
     check_tasks(runner, task_set.tasks)
@@ -120,8 +125,11 @@ def evaluate(
                 engine=options.one_engine(engine),
                 engine_type=engine_type,
                 store=store,
+                journal=journal,
                 history=history,
                 chat_template=chat_template,
+                tool_format=tool_format,
+                fetch_images=fetch_images,
                 max_context=max_context,
                 # The driver's deadline ends a rollout, so its session must not expire first.
                 idle_timeout=Settings.idle_timeout + timeout,
@@ -140,8 +148,8 @@ def evaluate(
             digest = fingerprint(
                 task_set.tasks, agent, evaluator, access.model_id, attempts, sampling, turn_budget
             )
-            name = run_id or interrupted_run(store, digest) or new_run_id("eval")
-            ledger = stack.enter_context(closing(Ledger(store, name, digest)))
+            name = run_id or interrupted_run(folder, digest) or new_run_id("eval")
+            ledger = stack.enter_context(closing(Ledger(folder, name, digest)))
             driver = Driver(runner, access, scoring, concurrency=concurrency, timeout=timeout, ledger=ledger)
             await stack.enter_async_context(aclosing(driver))
             rollouts = await run_attempts(
@@ -153,7 +161,7 @@ def evaluate(
         if as_json:
             print(
                 msgspec.json.encode(
-                    {"run_id": name, "store": str(store)} | msgspec.to_builtins(report)
+                    {"run_id": name, "store": store} | msgspec.to_builtins(report)
                 ).decode()
             )
         else:
@@ -177,7 +185,7 @@ def _one_place(context: typer.Context, places: dict[str, str | None]) -> str | N
 
 
 def _refuse_unused(context: typer.Context, place: str | None) -> None:
-    own_gateway = ["engine_type", "history", "chat_template", "max_context", "host", "port"]
+    own_gateway = ["engine_type", "history", "chat_template", "tool_format", "fetch_images", "max_context", "host", "port"]
     unused = {
         "gateway": [*own_gateway, "model", "api_key_env"],
         "base_url": [*own_gateway, "admin_key", "advertise_url", "turn_budget"],

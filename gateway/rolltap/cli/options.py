@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from rolltap.errors import SetupError
+from rolltap.sampling import LogprobMode
 from rolltap.settings import EngineType, History
 
 
@@ -19,7 +20,8 @@ Engines = Annotated[
     list[str] | None, option("engine", "The engine's URL. Without it, the model runs in this process.")
 ]
 EngineKind = Annotated[EngineType, option("engine-type", "What serves at the engine's URL.")]
-Store = Annotated[Path, option("store", "The folder for the journal and the shards.")]
+Store = Annotated[str, option("store", "The folder for the journal and the shards, or s3://bucket/prefix.")]
+Journal = Annotated[Path | None, option("journal", "With a store on S3, the local folder for the journal.")]
 HistoryPolicy = Annotated[
     History,
     option("history", "append keeps sampled thinking in context; template shows what a plain server would."),
@@ -30,6 +32,10 @@ ChatTemplate = Annotated[
 ToolFormat = Annotated[
     str | None,
     option("tool-format", "A call format's name, or module:object for your own, instead of the probed one."),
+]
+FetchImages = Annotated[bool, option("fetch-images", "Download the image URLs that agents send.")]
+Logprobs = Annotated[
+    LogprobMode | None, option("logprob-mode", "What the engine's logprobs mean, if it is not set up as by default.")
 ]
 MaxContext = Annotated[
     int | None, option("max-context", "The context window, if lower than the engine's or not reported.")

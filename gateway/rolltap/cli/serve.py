@@ -14,12 +14,8 @@ def serve(
     model: options.Model,
     engine: options.Engines = None,
     engine_type: options.EngineKind = Settings.engine_type,
-    store: Annotated[
-        str, option("store", "The folder for the journal and the shards, or s3://bucket/prefix.")
-    ] = str(Settings.store),
-    journal: Annotated[
-        Path | None, option("journal", "With a store on S3, the local folder for the journal.")
-    ] = None,
+    store: options.Store = str(Settings.store),
+    journal: options.Journal = None,
     fsync: Annotated[
         bool, option("fsync", "Put each turn on the disk before answering, so that it survives power loss.")
     ] = False,
@@ -34,14 +30,9 @@ def serve(
     open: Annotated[bool, option("open", "Listen beyond loopback without an admin key.")] = False,
     chat_template: options.ChatTemplate = None,
     tool_format: options.ToolFormat = None,
-    fetch_images: Annotated[
-        bool, option("fetch-images", "Download the image URLs that agents send. Data URLs always work.")
-    ] = False,
+    fetch_images: options.FetchImages = False,
     max_context: options.MaxContext = None,
-    logprob_mode: Annotated[
-        LogprobMode | None,
-        option("logprob-mode", "What the engine's logprobs mean, if it is not set up as by default."),
-    ] = None,
+    logprob_mode: options.Logprobs = None,
     routed_experts: Annotated[
         bool, option("routed-experts", "Record a mixture-of-experts model's routing, for replay in training.")
     ] = False,

@@ -30,7 +30,8 @@ def train(
     backend: Annotated[
         Literal["local", "tinker", "verl", "slime"], option("backend", "What updates the weights.")
     ] = "local",
-    store: options.Store = Path(Settings.store),
+    store: options.Store = str(Settings.store),
+    journal: options.Journal = None,
     run_id: Annotated[str | None, option("run-id", "Names the run. An existing one is resumed.")] = None,
     output: Annotated[Path | None, option("output", "The folder for the result.")] = None,
     dry_run: Annotated[bool, option("dry-run", "Print verl's or slime's recipe, and stop.")] = False,
@@ -86,6 +87,8 @@ def train(
     wandb_project: Annotated[str | None, _progress("wandb-project", "Also log to this W&B project.")] = None,
     history: options.HistoryPolicy = Settings.history,
     chat_template: options.ChatTemplate = None,
+    tool_format: options.ToolFormat = None,
+    fetch_images: options.FetchImages = False,
     max_context: options.MaxContext = None,
     host: shared.Host = Settings.host,
     port: shared.Port = 0,

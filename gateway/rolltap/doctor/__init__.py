@@ -1,0 +1,1 @@
+"""What `rolltap doctor` finds out before a run: of the template, and of the engine."""

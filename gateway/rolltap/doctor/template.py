@@ -1,0 +1,40 @@
+"""What probing found, in words."""
+
+from rolltap.doctor.findings import Finding
+from rolltap.templates import samples
+from rolltap.templates.probe import parses_back
+from rolltap.templates.template import Template
+
+
+def template_findings(template: Template) -> list[Finding]:
+    grammar, traits, vocabulary = template.grammar, template.renderer.traits, template.vocabulary
+    stops = (f"{vocabulary.decode([token_id])} ({token_id})" for token_id in sorted(grammar.stop_ids))
+    instructions = "as system messages" if traits.leading_system else "in the first user message"
+    later = "" if traits.later_system else "; later ones as user messages in <system> tags"
+    return [
+        Finding("tokenizer", f"{vocabulary.size:,} tokens, digest {vocabulary.digest[:12]}"),
+        Finding("turn ends at", ", ".join(stops)),
+        Finding("instructions", instructions + later),
+        Finding("reasoning", grammar.reasoning.name if grammar.reasoning else "none"),
+        _tools(template),
+        Finding("each turn renders", "only what it adds")
+        if traits.window
+        else Finding("each turn renders", "the whole history, which is exact but costs more CPU", "warning"),
+    ]
+
+
+def _tools(template: Template) -> Finding:
+    grammar, traits = template.grammar, template.renderer.traits
+    if template.no_tools:
+        fix = "If it should call tools, pass --chat-template FILE or --tool-format."
+        return Finding("tool calls", f"refused, as {template.no_tools}. {fix}", "warning")
+    name = grammar.calls.name if grammar.calls else "the tokenizer's response_template"
+    if not parses_back(template.renderer, grammar, [samples.ASK], samples.CALL, samples.TOOLS):
+        text = f"the template asks for calls that the format {name} cannot read. Leave out --tool-format, or "
+        return Finding("tool calls", text + "pass a --chat-template that matches it.", "fault")
+    notes = {
+        "Rolltap lists the tools": traits.describe_tools,
+        "Rolltap writes past calls": traits.inline_calls,
+        "one call a reply": not traits.parallel_calls,
+    }
+    return Finding("tool calls", "; ".join([name, *(note for note, holds in notes.items() if holds)]))
