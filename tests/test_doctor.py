@@ -22,7 +22,9 @@ class Engine(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/tokenize":
             tokenizer = self.server.model and models.tokenizer(self.server.model)
-            return self.answer({"tokens": tokenizer.encode(body["prompt"], add_special_tokens=False)} if tokenizer else {})
+            return self.answer(
+                {"tokens": tokenizer.encode(body["prompt"], add_special_tokens=False)} if tokenizer else {}
+            )
         params, mode = body["sampling_params"], self.server.mode
         logits = -np.log1p(np.arange(1000.0)) * 3 / (1 if mode == "raw" else params["temperature"])
         if mode == "processed" and params.get("top_k", -1) > 0:
@@ -65,7 +67,7 @@ def doctor(*flags, model=models.SMOLLM2):
     ("name", "trained"),
     [
         ("qwen3", "<|im_start|>assistant ⟦<think> I should weigh it. </think> <tool_call>"),
-        ("glm5", "</tool_call><|observation|>⟧<tool_response>180 g"),
+        ("glm5", "</tool_call><|observation|>⟧<tool_response>weight=180g"),
         ("gptoss", "About 180 g.<|return|>⟧<|start|>user"),
         ("deepseek_r1_distill", "<think> ⟦Twice that. </think>About 360 g.<｜end▁of▁sentence｜>⟧"),
         ("cohere2", "⟦About 180 g.<|END_RESPONSE|>⟧<|END_OF_TURN_TOKEN|>"),

@@ -6,7 +6,6 @@ import re
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import PreTrainedTokenizerFast
 
 from rolltap.chat import ChatRequest, Message, Setup, ToolChoice
 from rolltap.errors import SetupError, UnsupportedParameter
@@ -14,7 +13,7 @@ from rolltap.templates import readers
 from rolltap.templates.formats import ToolFormat, tool_format
 from rolltap.templates.parser import Parser, parse
 from tests.support import conformance
-from tests.support.conformance import EOS, TOOLS, Walk, source_of, template_for
+from tests.support.conformance import TOOLS, Walk, source_of, template_for
 from tests.support.rig import WEIGH, result, system, user
 from tests.support.scripted import Say
 

@@ -81,7 +81,9 @@ def tokenizer_for(source, extra=()):
 
 def save_model(source, folder, **attributes):
     """A folder that `--model` takes, with no weights."""
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=tokenizer_for(source), bos_token=BOS, eos_token=EOS, chat_template=source)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer_for(source), bos_token=BOS, eos_token=EOS, chat_template=source
+    )
     vars(tokenizer).update(attributes)
     tokenizer.save_pretrained(folder)
     return str(folder)

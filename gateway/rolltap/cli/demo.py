@@ -21,7 +21,9 @@ _PROBLEMS = {
 
 def demo(
     model: options.Model = "ibm-granite/granite-4.0-350m",
-    store: Annotated[Path, option("store", "The folder for the journal and the shards.")] = Path(Settings.store),
+    store: Annotated[Path, option("store", "The folder for the journal and the shards.")] = Path(
+        Settings.store
+    ),
     attempts: Annotated[int, option("attempts", "Rollouts of each problem.", min=1)] = 2,
 ) -> None:
     """Run a calculator agent on a small local model, and show the training rows that it leaves."""

@@ -38,7 +38,9 @@ def print_rows(console: Console, rows: list[Json], vocabulary: Vocabulary) -> No
     console.print(f"Trained tokens are in {'this colour' if colour else '⟦ ⟧'}.", style=_TRAINED_STYLE)
     for row in rows:
         console.print(f"\nRow {row['row'] + 1} ({row['fork'] or 'the first'}):\n" if len(rows) > 1 else "")
-        console.print(trajectory(row["token_ids"], row["loss_mask"], vocabulary, colour=colour), soft_wrap=True)
+        console.print(
+            trajectory(row["token_ids"], row["loss_mask"], vocabulary, colour=colour), soft_wrap=True
+        )
 
 
 def print_report(console: Console, report: Report, title: str, record: Path) -> None:

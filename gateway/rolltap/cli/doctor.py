@@ -35,12 +35,21 @@ def doctor(
     console = Console(highlight=False, markup=False)
     template = load_template(model, chat_template, tool_format)
     findings = template_findings(template)
-    settings = Settings(model=model, engine_type=engine_type, max_context=max_context, logprob_mode=logprob_mode, engine_timeout=_ENGINE_SECONDS)
+    settings = Settings(
+        model=model,
+        engine_type=engine_type,
+        max_context=max_context,
+        logprob_mode=logprob_mode,
+        engine_timeout=_ENGINE_SECONDS,
+    )
 
     async def examine() -> None:
-        rows = await rehearse(template, model, history=history, chat_template=chat_template, tool_format=tool_format)
-        console.print("A sample conversation, as the model would see it. ", end="")
-        print_rows(console, rows.to_pylist(), template.vocabulary)
+        if all(finding.verdict != "fault" for finding in findings):
+            rows = await rehearse(
+                template, model, history=history, chat_template=chat_template, tool_format=tool_format
+            )
+            console.print("A sample conversation, as the model would see it. ", end="")
+            print_rows(console, rows.to_pylist(), template.vocabulary)
         for url in engine or ():
             async for finding in engine_findings(template, url, settings):
                 findings.append(finding)

@@ -2,7 +2,6 @@
 
 import os
 from contextlib import AsyncExitStack, aclosing, closing
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -160,9 +159,7 @@ def evaluate(
         report = summarize_rollouts(rollouts, pass_threshold)
         if as_json:
             print(
-                msgspec.json.encode(
-                    {"run_id": name, "store": store} | msgspec.to_builtins(report)
-                ).decode()
+                msgspec.json.encode({"run_id": name, "store": store} | msgspec.to_builtins(report)).decode()
             )
         else:
             print_report(
@@ -185,7 +182,16 @@ def _one_place(context: typer.Context, places: dict[str, str | None]) -> str | N
 
 
 def _refuse_unused(context: typer.Context, place: str | None) -> None:
-    own_gateway = ["engine_type", "history", "chat_template", "tool_format", "fetch_images", "max_context", "host", "port"]
+    own_gateway = [
+        "engine_type",
+        "history",
+        "chat_template",
+        "tool_format",
+        "fetch_images",
+        "max_context",
+        "host",
+        "port",
+    ]
     unused = {
         "gateway": [*own_gateway, "model", "api_key_env"],
         "base_url": [*own_gateway, "admin_key", "advertise_url", "turn_budget"],

@@ -35,7 +35,8 @@ ToolFormat = Annotated[
 ]
 FetchImages = Annotated[bool, option("fetch-images", "Download the image URLs that agents send.")]
 Logprobs = Annotated[
-    LogprobMode | None, option("logprob-mode", "What the engine's logprobs mean, if it is not set up as by default.")
+    LogprobMode | None,
+    option("logprob-mode", "What the engine's logprobs mean, if it is not set up as by default."),
 ]
 MaxContext = Annotated[
     int | None, option("max-context", "The context window, if lower than the engine's or not reported.")

@@ -1,12 +1,10 @@
 """`rolltap serve`."""
 
 import gc
-from pathlib import Path
 from typing import Annotated
 
 from rolltap.cli import options
 from rolltap.cli.options import option
-from rolltap.sampling import LogprobMode
 from rolltap.settings import Settings
 
 

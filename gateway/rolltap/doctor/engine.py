@@ -52,18 +52,25 @@ async def _compare_tokenizers(template: Template, url: str, settings: Settings) 
     theirs = None
     async with (
         aclosing(Connection(settings.engine_type, url)) as connection,
-        connection.request("/tokenize", {"prompt": text, "add_special_tokens": False}, brief=True) as response,
+        connection.request(
+            "/tokenize", {"prompt": text, "add_special_tokens": False}, brief=True
+        ) as response,
     ):
         with suppress(msgspec.DecodeError):
             theirs = msgspec.json.decode(await response.read(), type=_Tokens).tokens
     if theirs is None:
         fix = "Run the doctor on one of the servers themselves, started with their tokenizer."
-        return Finding("same tokenizer", f"unknown, as this address does not serve /tokenize. {fix}", "warning")
+        return Finding(
+            "same tokenizer", f"unknown, as this address does not serve /tokenize. {fix}", "warning"
+        )
     ours = vocabulary.encode(text)
     if ours == theirs:
         return Finding("same tokenizer", f"yes, on a sample of {len(ours):,} tokens")
-    at = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), min(len(ours), len(theirs)))
-    where = f"{vocabulary.decode(ours[at : at + 3])!r} is {ours[at : at + 3]} here and {theirs[at : at + 3]} there"
+    at = next(
+        (i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), min(len(ours), len(theirs))
+    )
+    sample = slice(at, at + 3)
+    where = f"{vocabulary.decode(ours[sample])!r} is {ours[sample]} here and {theirs[sample]} there"
     return Finding("same tokenizer", f"no: {where}. Give --model the model that the engine serves.", "fault")
 
 
@@ -94,4 +101,6 @@ def _logprobs(measured: LogprobMode | None, assumed: LogprobMode) -> Finding:
     meaning = f"{measured}: {_MEANINGS[measured]}"
     if measured == assumed:
         return Finding("logprobs", meaning)
-    return Finding("logprobs", f"{meaning}, but rows would say {assumed}. Pass --logprob-mode {measured}.", "fault")
+    return Finding(
+        "logprobs", f"{meaning}, but rows would say {assumed}. Pass --logprob-mode {measured}.", "fault"
+    )

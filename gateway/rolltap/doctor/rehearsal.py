@@ -21,7 +21,7 @@ _TOOL = {"name": "weigh", "description": "Weighs an item.", "parameters": _PARAM
 _CALL = ToolCall("call", "weigh", '{"item": "pear"}')
 _TOOL_ROUND = [
     Message("assistant", reasoning="I should weigh it.", tool_calls=(_CALL,)),
-    Message("tool", "180 g", tool_call_id=_CALL.id),
+    Message("tool", "weight=180g", tool_call_id=_CALL.id),
 ]
 _QUESTION = Message("user", "How heavy is a pear?")
 _REST = [
