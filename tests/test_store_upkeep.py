@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import rolltap
-from rolltap.store import catalog, merging, reader
+from rolltap.store import catalog, merging, reader, tables
 from rolltap.store.catalog import Catalog
 from rolltap.store.objects import Folder
 from tests.support import stores
@@ -89,6 +89,7 @@ async def test_filtered_rows_stay_mapped(store, produce, monkeypatch):
     assert names(rows) == ["s1", "s3", "s5", "s7", "small"]
     assert pa.total_allocated_bytes() - before < 100_000 < rows.nbytes
     monkeypatch.setattr(reader, "_MAPPED_SHARDS", 1)
+    monkeypatch.setattr(tables, "_CHUNKS_AT_ONCE", 2)
     assert rolltap.read(store, group_id="g1") == rows
 
 

@@ -17,17 +17,15 @@ from rolltap.store.replay import journaled_sessions
 from rolltap.store.rows import to_batch
 from rolltap.store.schema import ROWS
 from rolltap.store.shards import Shard, ShardFile
+from rolltap.store.tables import Filters, join, matches, narrow
 
 logger = logging.getLogger("rolltap")
 
 Names = str | Iterable[str] | None
 Steps = int | Iterable[int] | None
-Filters = dict[str, pa.Array]
 
 _POLL_SECONDS = 0.25
 _S3_POLL_SECONDS = 1
-# About the heap that one more chunk of a table takes.
-_CHUNK_BYTES = 8192
 # Linux gives a process 65,530 mappings, and its allocator needs some.
 _MAPPED_SHARDS = 30_000
 
@@ -79,8 +77,8 @@ def read(
     if follow:
         return _follow(catalog, filters)
     if include_open:
-        return _combine(_with_open(Path(store), catalog, filters))
-    return _combine(_published(catalog, catalog.shards(_steps(filters)), filters, {}))
+        return _with_open(Path(store), catalog, filters)
+    return join(_published(catalog, catalog.shards(_steps(filters)), filters, {}))
 
 
 def _values(column: str, values: Names | Steps) -> pa.Array:
@@ -96,25 +94,24 @@ def _steps(filters: Filters) -> list[int] | None:
     return filters["step"].unique().to_pylist() if "step" in filters else None
 
 
-def _published(catalog: Catalog, shards: list[Shard], filters: Filters, seen: Cursor) -> list[pa.Table]:
+def _published(catalog: Catalog, shards: list[Shard], filters: Filters, seen: Cursor) -> Iterator[pa.Table]:
     """The matching rows that come after `seen`, which is moved past them."""
-    objects = catalog.objects
-    tables: list[pa.Table] = []
+    objects, mapped = catalog.objects, 0
 
     def load(shard: Shard) -> ShardFile | None:
         # A download is spared if a look at the names rules the shard out.
         named = objects.remote and filters.keys() - {"step"}
-        if named and not _matches(catalog.peek(shard).columns(filters), filters).any():
+        if named and not matches(catalog.peek(shard).columns(filters), filters).any():
             return None
-        if len(tables) >= _MAPPED_SHARDS:
+        if mapped >= _MAPPED_SHARDS:
             return ShardFile(pa.py_buffer(objects.get(key_of(shard))), catalog.where(shard))
         return catalog.load(shard)
 
     for shard, skip, file in catalog.walk(shards, load, seen):
         seen[shard.writer] = shard.last
-        if file and (table := _narrow(file.rows(skip), filters)):
-            tables.append(table)
-    return tables
+        if file and (table := narrow(file.rows(skip), filters)):
+            mapped += 1
+            yield table
 
 
 def _follow(catalog: Catalog, filters: Filters) -> Iterator[pa.Table]:
@@ -123,65 +120,35 @@ def _follow(catalog: Catalog, filters: Filters) -> Iterator[pa.Table]:
     heads = catalog.heads() if steps is not None and catalog.merged() else latest(catalog.shards())
     shards = [shard for shard in catalog.shards(steps) if shard.first <= heads.get(shard.writer, -1)]
     seen: Cursor = {}
-    tables = _published(catalog, shards, filters, seen)
-    down = False
+    rows, down = join(_published(catalog, shards, filters, seen)), False
     while True:
         seen |= {writer: last for writer, last in heads.items() if last > seen.get(writer, -1)}
-        if tables:
-            yield _combine(tables)
+        if rows:
+            yield rows
         else:
             time.sleep(_S3_POLL_SECONDS if catalog.objects.remote else _POLL_SECONDS)
         try:
             heads, moved = catalog.heads(), dict(seen)
-            tables = _published(catalog, catalog.between(seen, heads), filters, moved)
+            rows = join(_published(catalog, catalog.between(seen, heads), filters, moved))
             seen, down = moved, False
         except StoreUnavailable as error:
             if not down:
                 logger.warning("Waiting for more rows: %s", error)
-            heads, tables, down = {}, [], True
+            heads, rows, down = {}, None, True
 
 
-def _with_open(folder: Path, catalog: Catalog, filters: Filters) -> list[pa.Table]:
+def _with_open(folder: Path, catalog: Catalog, filters: Filters) -> pa.Table:
     # In the order in which a session moves, so that one that moves meanwhile is seen twice, and not missed.
     journals = list(journaled_sessions(folder))
     waiting = list(unpublished(folder))
     seen: Cursor = {}
-    tables = _published(catalog, catalog.shards(_steps(filters)), filters, seen)
-    tables += [
-        _narrow(file.rows(), filters) for shard, file in waiting if shard.last > seen.get(shard.writer, 0)
-    ]
+    published = join(_published(catalog, catalog.shards(_steps(filters)), filters, seen))
+    late = (file.rows() for shard, file in waiting if shard.last > seen.get(shard.writer, 0))
+    tables = [join([published, *(narrow(rows, filters) for rows in late)])]
+    ids = tables[0]["session_id"]
     names = pa.array([session.id for _, sessions in journals for session in sessions], pa.string())
-    ids = pa.chunked_array([chunk for table in tables for chunk in table["session_id"].chunks], pa.string())
     finished = set(ids.filter(pc.is_in(ids, names)).to_pylist())
     for provenance, sessions in journals:
         batch = to_batch(session for session in sessions if session.id not in finished)
-        tables.append(_narrow(pa.Table.from_batches([batch], provenance.stamp(ROWS)), filters))
-    return tables
-
-
-def _matches(table: pa.Table, filters: Filters) -> np.ndarray:
-    wanted = np.ones(table.num_rows, bool)
-    for column, values in filters.items():
-        wanted &= pc.is_in(table[column], values).to_numpy()
-    return wanted
-
-
-def _narrow(table: pa.Table, filters: Filters) -> pa.Table:
-    """The matching rows: as slices of the mapped file, unless a copy would take less heap."""
-    if not filters or (wanted := _matches(table, filters)).all():
-        return table
-    runs = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).reshape(-1, 2)
-    if table.get_total_buffer_size() * wanted.mean() <= len(runs) * _CHUNK_BYTES:
-        return table.filter(wanted)
-    return pa.concat_tables([table.slice(start, end - start) for start, end in runs.tolist()])
-
-
-def _combine(tables: list[pa.Table]) -> pa.Table:
-    tables = [table for table in tables if table.num_rows]
-    if not tables:
-        return ROWS.empty_table()
-    # Only what holds for every row is kept, so a mix of tokenizers cannot pass for one.
-    shared = set(tables[0].schema.metadata.items())
-    for table in tables:
-        shared.intersection_update(table.schema.metadata.items())
-    return pa.concat_tables(tables, promote_options="default").replace_schema_metadata(dict(sorted(shared)))
+        tables.append(narrow(pa.Table.from_batches([batch], provenance.stamp(ROWS)), filters))
+    return join(tables)

@@ -1,0 +1,136 @@
+"""What a large store costs: reading its newest step, starting a gateway on it, and a reader's heap."""
+
+import multiprocessing
+import statistics
+import tempfile
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.compute as pc
+import typer
+
+import rolltap
+from rolltap.sessions.records import Outcome, SessionSummary
+from rolltap.sessions.session import Session
+from rolltap.store.catalog import Catalog
+from rolltap.store.merging import merge
+from rolltap.store.schema import ROWS, Provenance
+from rolltap.store.shards import Receipt, Shard, write_shard
+from rolltap.store.writer import StoreWriter
+
+_PROVENANCE = Provenance("model", "tokenizer", "template")
+_WRITERS = [f"20260101T000000000000-{number:08x}" for number in range(4)]
+_STEP_SESSIONS = 512
+_GROUPS = 8
+
+
+def main(sessions: list[int] = [100_000, 1_000_000], gigabytes: float = 1) -> None:  # noqa: B006
+    print(f"The newest step: {_STEP_SESSIONS} sessions of 64 tokens, 16 a shard. CPU time.")
+    print(f"{'sessions':>9} {'shards':>7} {'step ms':>8} {'merge s':>8} {'start s':>8} {'restart ms':>11}")
+    for count in sessions:
+        with tempfile.TemporaryDirectory() as folder:
+            store, steps = Path(folder), -(-count // _STEP_SESSIONS)
+            _fill(store, steps * _STEP_SESSIONS // 16, sessions=16, tokens=64)
+            print(f"{count:>9} {_shards(store):>7} {_step_ms(store, steps - 1):>8.1f}", flush=True)
+            merging = _cpu(merge, Catalog(store))
+            step, start, restart = _step_ms(store, steps - 1), _cpu(_start, store), _cpu(_start, store)
+            figures = f"{step:>8.1f} {merging:>8.1f} {start:>8.1f} {restart * 1e3:>11.1f}"
+            print(f"{count:>9} {_shards(store):>7} {figures}", flush=True)
+
+    print(f"\nMB of heap to read {gigabytes:g} GB and sum its tokens: all of it, half the groups, one step.")
+    print(f"{'tokens':>7} {'shards':>7} {'all':>6} {'half':>6} {'step':>6}")
+    for tokens, per_shard in ((37_000, 1), (4_000, 8)):
+        with tempfile.TemporaryDirectory() as folder:
+            store = Path(folder)
+            # An ID, a mask and a logprob for each token, and its text.
+            _fill(store, round(gigabytes * 1e9 / (13 * tokens * per_shard)), per_shard, tokens)
+            _print_heap(store, tokens)
+            merge(Catalog(store))
+            _print_heap(store, tokens)
+
+
+def _fill(store: Path, shards: int, sessions: int, tokens: int) -> None:
+    """Publish made-up rows as gateways do, but for waiting on the disk."""
+    row = {
+        "token_ids": np.arange(tokens, dtype=np.int32),
+        "loss_mask": np.ones(tokens, np.uint8),
+        "logprobs": np.zeros(tokens, np.float32),
+        "messages": "word" * tokens,
+    }
+    rows = pa.Table.from_pylist([row] * sessions, _PROVENANCE.stamp(ROWS))
+    catalog, draft = Catalog(store), store / "draft"
+    catalog.index_strays()
+    with mock.patch("os.fsync", lambda fd: None):
+        for index in range(shards):
+            step, number = index * sessions // _STEP_SESSIONS, index // len(_WRITERS) + 1
+            names = [str(uuid.uuid4()) for _ in range(sessions)]
+            groups = [f"g{(index * sessions + at) % _GROUPS}" for at in range(sessions)]
+            for name, values in {"session_id": names, "group_id": groups, "step": [step] * sessions}.items():
+                rows = rows.set_column(ROWS.get_field_index(name), name, pa.array(values))
+            summaries = (
+                SessionSummary(name, "g", "completed", None, 1, 1, 1, 1, tokens, []) for name in names
+            )
+            with pa.OSFile(str(draft), "wb") as file:
+                write_shard(file, rows, [sessions], [Receipt(one, Outcome(1), 0) for one in summaries])
+            catalog.publish(Shard(_WRITERS[index % len(_WRITERS)], number, number), draft, [step])
+            draft.unlink()
+
+
+def _shards(store: Path) -> int:
+    return len(Catalog(store).files())
+
+
+def _cpu(function: Callable[[Any], object], argument: object) -> float:
+    began = time.process_time()
+    function(argument)
+    return time.process_time() - began
+
+
+def _step_ms(store: Path, newest: int) -> float:
+    def read(step: int) -> None:
+        if (count := rolltap.read(store, step=step).num_rows) != _STEP_SESSIONS:
+            raise SystemExit(f"Step {step} has {count} rows.")
+
+    return 1e3 * statistics.median(_cpu(read, newest) for _ in range(21))
+
+
+def _start(store: Path) -> None:
+    writer = StoreWriter(store, _PROVENANCE)
+    writer.recover(Session)
+    writer.close()
+
+
+def _print_heap(store: Path, tokens: int) -> None:
+    half = [f"g{number}" for number in range(0, _GROUPS, 2)]
+    cases: list[dict[str, Any]] = [{}, {"group_id": half}, {"step": 1}]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        sizes = [pool.submit(_heap, store, filters).result() for filters in cases]
+    print(f"{tokens:>7} {_shards(store):>7}", *(f"{size / 1e6:>6.0f}" for size in sizes), flush=True)
+
+
+def _heap(store: Path, filters: dict[str, Any]) -> int:
+    """How much a new process's resident memory grows, less what is mapped from files."""
+
+    def private() -> int:
+        memory = psutil.Process().memory_info()
+        return int(memory.rss - memory.shared)
+
+    # This loads the libraries.
+    rolltap.read(store, step=[])
+    before = private()
+    rows = rolltap.read(store, **filters)
+    if not sum(pc.sum(chunk.flatten()).as_py() for chunk in rows["token_ids"].chunks):
+        raise SystemExit("No tokens were read.")
+    return private() - before
+
+
+if __name__ == "__main__":
+    typer.run(main)
