@@ -22,7 +22,7 @@ from hypothesis import settings
 
 from rolltap.server import runner
 from rolltap.templates import loading
-from tests.support import models
+from tests.support import models, vision
 from tests.support.rig import Rig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -63,3 +63,8 @@ def stream(request):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return models.tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen(tmp_path_factory):
+    return vision.make_qwen(tmp_path_factory.mktemp("qwen"))

@@ -11,6 +11,7 @@ import pytest
 from rolltap.errors import SetupError
 from rolltap.tasks.loading import load_tasks
 from rolltap.tasks.task import Task, prompt_messages
+from tests.support.vision import noise, parts, url_of
 
 ROWS = [{"question": "Café: 2, plus 3?", "answer": "5"}, {"question": 'Say "hi";\nthen add', "answer": "7"}]
 CSV = 'question,answer\n"Café: 2, plus 3?",5\n"Say ""hi"";\nthen add",7\n'
@@ -103,8 +104,8 @@ def test_parquet_values_become_json(tmp_path):
     (task,) = load_tasks(str(path)).tasks
     assert (task.id, task.fields) == ("7", row | {"day": "2024-01-02", "price": "1.50"})
     assert prompt_messages(task) == chat
-    pq.write_table(pa.table({"image": [None, b"\x89"]}), path)
-    with pytest.raises(SetupError, match="row 2: `image`"):
+    pq.write_table(pa.table({"sound": [None, b"\x89"]}), path)
+    with pytest.raises(SetupError, match="row 2: `sound`"):
         load_tasks(str(path))
 
 
@@ -166,3 +167,39 @@ def test_prompt_messages():
 def test_a_bad_source_says_what_to_do(source, options, message):
     with pytest.raises(SetupError, match=message):
         load_tasks(source, **options)
+
+
+def test_images_come_from_files_urls_and_parquet_cells(tmp_path):
+    first, second = noise(1), noise(2)
+    (tmp_path / "a b.PNG").write_bytes(first)
+    cell = json.dumps(["a b.PNG", url_of(second)]).replace('"', '""')
+    (tmp_path / "t.csv").write_text(f'prompt,Images\nQ?,a b.PNG\nIs <image> like <image>?,"{cell}"\n')
+    rows = [{"prompt": "Q?", "image": {"bytes": first, "path": "gone.png"}}]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "t.parquet")
+    tasks = [task for name in ("t.csv", "t.parquet") for task in load_tasks(str(tmp_path / name)).tasks]
+    assert [prompt_messages(task)[0]["content"] for task in tasks] == [
+        parts(first, "Q?"),
+        parts("Is ", first, " like ", second, "?"),
+        parts(first, "Q?"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fields", "reason"),
+    [
+        ({"image": "gone.png"}, "cannot read the image"),
+        ({"image": "text.png"}, "not a PNG"),
+        ({"image": "python:3.11"}, "neither a URL"),
+        ({"images": [url_of(b"")] * 2, "prompt": "<image>?"}, "1 times, for 2 images"),
+    ],
+)
+def test_a_tasks_bad_image_is_refused_with_its_line(tmp_path, fields, reason):
+    (tmp_path / "text.png").write_text("words")
+    (tmp_path / "t.jsonl").write_text(json.dumps({"prompt": "Q?"} | fields))
+    with pytest.raises(SetupError, match=f"t.jsonl.*{reason}"):
+        prompt_messages(load_tasks(str(tmp_path / "t.jsonl")).tasks[0])
+
+
+def test_an_image_field_that_names_a_container_reaches_the_agent_as_it_is(tmp_path):
+    (tmp_path / "t.jsonl").write_text(json.dumps(fields := {"prompt": "Q?", "image": "python:3.11"}))
+    assert load_tasks(str(tmp_path / "t.jsonl")).tasks[0].fields == fields

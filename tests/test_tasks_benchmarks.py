@@ -18,6 +18,7 @@ from rolltap.tasks.catalog import BENCHMARKS
 from rolltap.tasks.grading import choose_grader
 from rolltap.tasks.loading import load_tasks
 from rolltap.tasks.task import prompt_messages
+from tests.support.vision import noise, opened
 from tests.test_graders import run_locally
 
 GSM = {"question": "Q?", "answer": "600 * 2 = <<600*2=1200>>1200\n#### 1,200"}, "\\boxed{1200}"
@@ -75,13 +76,13 @@ def publish(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
 
-    def publish(name, rows):
+    def publish(name, rows, schema=None):
         entry = BENCHMARKS[name]
         folder = tmp_path / entry.source
         folder.mkdir(parents=True)
         sizes = {entry.test: 1} | ({entry.train: 2} if entry.train else {})
         for split, copies in sizes.items():
-            pq.write_table(pa.Table.from_pylist(rows * copies), folder / f"{split}.parquet")
+            pq.write_table(pa.Table.from_pylist(rows * copies, schema), folder / f"{split}.parquet")
         files = [{"split": split, "path": f"{split}.parquet"} for split in sizes]
         card = {"configs": [{"config_name": entry.config or "default", "data_files": files}]}
         (folder / "README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
@@ -89,7 +90,7 @@ def publish(tmp_path, monkeypatch):
     return publish
 
 
-@pytest.mark.parametrize("name", [name for name in BENCHMARKS if name not in GENERATED])
+@pytest.mark.parametrize("name", [name for name in BENCHMARKS if name in SAMPLES])
 async def test_a_hub_benchmark_loads_and_grades(publish, name):
     row, right = SAMPLES[name]
     publish(name, [row])
@@ -100,6 +101,28 @@ async def test_a_hub_benchmark_loads_and_grades(publish, name):
     grade = choose_grader(tasks, None, run_locally)
     assert await grade(task.fields, right) == 1
     assert await grade(task.fields, "Answer: 999") == 0
+
+
+def test_every_hub_benchmark_is_tested():
+    assert BENCHMARKS.keys() == {*SAMPLES, *GENERATED, "geometry3k"}
+
+
+async def test_the_vision_benchmark_asks_with_its_diagram(publish):
+    features = datasets.Features(
+        images=[datasets.Image()], problem=datasets.Value("string"), answer=datasets.Value("string")
+    )
+    row = {
+        "images": [{"bytes": noise(1), "path": None}],
+        "problem": "<image>Find x.",
+        "answer": "2 \\sqrt { 5 }",
+    }
+    publish("geometry3k", [row], features.arrow_schema)
+    tasks = load_tasks("geometry3k")
+    image, text = prompt_messages(tasks.tasks[0])[0]["content"]
+    assert opened(image["image_url"]["url"]).tobytes() == opened(noise(1)).tobytes()
+    assert text["text"].startswith("Find x.\n")
+    grade = choose_grader(tasks, None, run_locally)
+    assert [await grade(tasks.tasks[0].fields, f"\\boxed{{\\sqrt{{{n}}}}}") for n in (20, 5)] == [1, 0]
 
 
 def test_splits_limits_and_shuffles(publish):

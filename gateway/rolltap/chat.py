@@ -43,6 +43,22 @@ class Image(Struct, frozen=True, omit_defaults=True):
     at: int = 0
 
 
+class ImageSpan(Struct, frozen=True):
+    """The half-open positions of the tokens that stand for an image."""
+
+    digest: str
+    start: int
+    end: int
+
+
+class ShownImage(ImageSpan, frozen=True):
+    """An image on its way to an engine or a trainer."""
+
+    data: bytes
+    # What an engine that expands placeholders itself is sent in place of the span.
+    stand_in: list[int] = []
+
+
 class Message(Struct, frozen=True, omit_defaults=True, weakref=True):
     role: Role
     content: str = ""

@@ -93,6 +93,10 @@ class GatewayClient:
     async def rows(self, session_id: str) -> pa.Table:
         return pa.ipc.open_stream(await self._request("GET", f"{_path(session_id)}/rows")).read_all()
 
+    async def image(self, digest: str) -> bytes:
+        """The PNG or JPEG file that a row's `images` column names."""
+        return await self._request("GET", f"/images/{quote(digest, safe='')}")
+
     async def discard_session(self, session_id: str) -> None:
         await self._request("DELETE", _path(session_id))
 

@@ -1,5 +1,5 @@
 import subprocess
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import httpx
 import pytest
@@ -13,8 +13,14 @@ from tests.support.rig import wait_until
 )
 def sglang(request, tmp_path_factory):
     """The URL of a real SGLang server with SmolLM2, in each of its streaming modes."""
-    port, log = free_port(), tmp_path_factory.mktemp("sglang") / "log"
-    command = ["bash", ROOT / "tests/real/sglang-cpu.sh", "serve", CACHE / "sglang", port, *request.param]
+    with sglang_server(tmp_path_factory.mktemp("sglang"), *request.param) as url:
+        yield url
+
+
+@contextmanager
+def sglang_server(folder, *flags):
+    port, log = free_port(), folder / "sglang.log"
+    command = ["bash", ROOT / "tests/real/sglang-cpu.sh", "serve", CACHE / "sglang", port, *flags]
     url = f"http://127.0.0.1:{port}"
     with log.open("w") as output, running(command, stdout=output, stderr=subprocess.STDOUT) as process:
 

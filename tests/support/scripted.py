@@ -54,6 +54,8 @@ class Entry:
 class ScriptedEngine:
     def __init__(self, tokenizer, *, window=100_000, incremental=False, info_routes=True, port=0):
         self.tokenizer = tokenizer
+        # As a vision server: takes the prompt's IDs and its `image_data`, and returns the IDs that it reads.
+        self.expand = None
         self.window = window
         self.incremental = incremental
         self.info_routes = info_routes
@@ -99,6 +101,7 @@ class ScriptedEngine:
         app.router.add_post("/generate", self._generate)
         app.router.add_post("/abort_request", self._abort)
         app.router.add_get("/server_info", self._info)
+        app.router.add_get("/model_info", self._model_info)
         app.router.add_get("/workers", self._workers)
         self._runner = web.AppRunner(app, shutdown_timeout=0.05, access_log=None)
         await self._runner.setup()
@@ -110,6 +113,9 @@ class ScriptedEngine:
             raise web.HTTPNotFound
         limits = {"max_req_len": self.window, "max_req_input_len": self.window - 6}
         return web.json_response({"context_length": self.window, "weight_version": self.version} | limits)
+
+    async def _model_info(self, request):
+        return web.json_response({"has_image_understanding": self.expand is not None})
 
     async def _workers(self, request):
         """A router's route."""
@@ -142,6 +148,9 @@ class ScriptedEngine:
             return
 
     async def _outputs(self, body, headers):
+        if body.get("image_data"):
+            ids = body["input_ids"] or self.tokenizer.encode(body["text"])
+            body = body | {"sent_ids": body["input_ids"], "input_ids": self.expand(ids, body["image_data"])}
         prompt, params = body["input_ids"], body["sampling_params"]
         if len(prompt) > self.window - 6 or len(prompt) + params["max_new_tokens"] > self.window:
             limit = f"This model's maximum context length is {self.window} tokens on this server."
@@ -214,7 +223,8 @@ class ScriptedEngine:
                 routed = routing([*entry.prompt, *entry.ids], self.ledger.index(entry))
                 wanted = routed[entry.request["routed_experts_start_len"] :]
                 meta["routed_experts"] = base64.b64encode(wanted.tobytes()).decode()
-        return {"output_ids": entry.ids[start:], "meta_info": meta}
+        echo = {"prompt_token_ids": entry.prompt} if entry.request.get("return_prompt_token_ids") else {}
+        return {"output_ids": entry.ids[start:], "meta_info": meta} | echo
 
 
 def routing(ids, call):

@@ -16,7 +16,7 @@ from rolltap.tasks.task import Task
 from rolltap_trainers.bridge import ON_POLICY, Bridge
 from rolltap_trainers.metrics import Metrics, Reporter
 from rolltap_trainers.plan import Plan
-from rolltap_trainers.rows import Row
+from rolltap_trainers.rows import Row, with_images
 from rolltap_trainers.runs import Run
 from rolltap_trainers.selection import select
 
@@ -95,7 +95,7 @@ async def _step(
         "sampled_tokens": report.sampled_tokens,
         **{f"dropped/{reason}": count for reason, count in selection.dropped.items()},
         **{f"{problem.status}/{problem.cause}": problem.count for problem in report.problems},
-        **await learner.update(selection.rows, step),
+        **await learner.update(await with_images(selection.rows, bridge.gateway), step),
     }
     if not selection.rows:
         metrics["skipped"] = ", ".join(

@@ -1,5 +1,6 @@
 """Arrow rows as arrays, checked, for the shims to convert."""
 
+import asyncio
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -7,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rolltap.chat import Json
+from rolltap.chat import ImageSpan, Json, ShownImage
+from rolltap.client import GatewayClient
 from rolltap.errors import SetupError
 from rolltap.sampling import VersionSpan
 
@@ -32,6 +34,7 @@ class Row:
     advantage: float = 0.0
     # What each of its trained tokens' losses is multiplied by.
     weight: float = 0.0
+    images: tuple[ImageSpan, ...] = ()
 
     @property
     def trained_tokens(self) -> int:
@@ -46,14 +49,25 @@ class Row:
         spans = (span for span in self.versions if self.loss_mask[span.start : span.end].any())
         return list(dict.fromkeys(span.version for span in spans))
 
+    def shown_images(self) -> list[ShownImage]:
+        """Its images with their bytes, without which it must not be trained."""
+        shown = [image for image in self.images if isinstance(image, ShownImage)]
+        if len(shown) < len(self.images):
+            raise SetupError(f"A row of session {self.session_id} has images. Fetch them with `with_images`.")
+        return shown
+
     def head(self, length: int) -> "Row":
         """Its first tokens. They keep their context, so they stay exact."""
+        if self.images and length < len(self.token_ids):
+            # It then ends on a trained token, since models refuse a part of an image.
+            length = int(np.flatnonzero(self.loss_mask[:length]).max(initial=0)) + 1
         return replace(
             self,
             token_ids=self.token_ids[:length],
             loss_mask=self.loss_mask[:length],
             logprobs=self.logprobs[:length],
             experts=None if self.experts is None else self.experts[: length - 1],
+            images=tuple(image for image in self.images if image.end <= length),
         )
 
 
@@ -73,8 +87,20 @@ def rows_of(table: pa.Table) -> list[Row]:
         fields["versions"] = [VersionSpan(**span) for span in fields["versions"]]
         if (routed := table["routed_experts"][index]).is_valid:
             fields["experts"] = routed.values.to_numpy().reshape(len(ids) - 1, -1)
+        if "images" in table.column_names:
+            fields["images"] = tuple(ImageSpan(**span) for span in table["images"][index].as_py() or ())
         rows.append(Row(**fields, token_ids=ids, loss_mask=mask, logprobs=logprobs, index=index))
     return rows
+
+
+async def with_images(rows: list[Row], gateway: GatewayClient) -> list[Row]:
+    """The rows with their images' bytes, each fetched once."""
+    digests = list({image.digest for row in rows for image in row.images})
+    files = dict(zip(digests, await asyncio.gather(*map(gateway.image, digests)), strict=True))
+    return [
+        replace(row, images=tuple(ShownImage(i.digest, i.start, i.end, files[i.digest]) for i in row.images))
+        for row in rows
+    ]
 
 
 def check_tokenizer(table: pa.Table, model: str) -> None:

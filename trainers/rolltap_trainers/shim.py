@@ -27,7 +27,7 @@ from rolltap.sessions.records import MAIN_LABEL
 from rolltap.settings import Settings
 from rolltap.tasks.task import Task, TaskSet
 from rolltap_trainers.bridge import ON_POLICY, Bridge, RolloutConfig
-from rolltap_trainers.rows import Row, rows_of
+from rolltap_trainers.rows import Row, rows_of, with_images
 
 logger = logging.getLogger("rolltap")
 
@@ -126,7 +126,8 @@ class Shim:
             self._bridge = asyncio.create_task(
                 self._start(tasks=TaskSet("tasks", attempt.split, [attempt.task], None))
             )
-        rollout, table = await (await asyncio.shield(self._bridge)).rollout(attempt)
+        bridge = await asyncio.shield(self._bridge)
+        rollout, table = await bridge.rollout(attempt)
         if not rollout.counts:
             logger.warning(
                 "Rollout %s is excluded: %s. %s", rollout.session_id, rollout.cause, rollout.error or ""
@@ -135,6 +136,7 @@ class Shim:
         wanted = [
             row for row in rows_of(table) if row.trained_tokens and row.label not in self.config.skip_labels
         ]
+        wanted = await with_images(wanted, bridge.gateway)
         limit = self.config.max_length
         if limit is None or not (cut := sum(len(row.token_ids) > limit for row in wanted)):
             return Played(rollout, wanted, 0)

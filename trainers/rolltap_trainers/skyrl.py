@@ -89,6 +89,10 @@ class RolltapGenerator(GeneratorInterface):  # type: ignore[misc]
             sampling=batch["sampling_params"] or {},
         )
         await self._client.finish_session(played.rollout.session_id)
+        if any(row.images for row in played.rows):
+            raise SetupError(
+                "Rolltap cannot give images to SkyRL. Train with verl, slime, Tinker or locally."
+            )
         return played
 
     async def _sample(self, generation: Generation) -> Sampled:

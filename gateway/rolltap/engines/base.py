@@ -1,12 +1,13 @@
 """The seam between the gateway and an inference engine."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Literal, Protocol
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from rolltap.chat import ShownImage
 from rolltap.sampling import Alternatives, LogprobMode, Sampling, VersionSpan
 
 
@@ -18,6 +19,7 @@ class EngineInfo(Struct, frozen=True):
     max_prompt: int | None = None
     # Whether it ends a generation at a stop string. If not, the gateway streams and ends it.
     stop_strings: bool = False
+    images: bool = False
 
 
 class Generation(Struct, frozen=True):
@@ -32,6 +34,16 @@ class Generation(Struct, frozen=True):
     schema_escape: str | None = None
     # Asks for the experts that each position was routed to, from this one on.
     experts_from: int | None = None
+    images: tuple[ShownImage, ...] = ()
+    # Set where an image is cut into tiles, which SGLang can place only in text: turns IDs into that text.
+    spell: Callable[[list[int]], str] | None = None
+
+    def unexpanded(self) -> list[int]:
+        """The prompt with each image's stand-in, for an engine that runs the processor itself."""
+        ids: list[int] = self.prompt.tolist()
+        for image in reversed(self.images):
+            ids[image.start : image.end] = image.stand_in
+        return ids
 
 
 class Chunk(Struct, frozen=True):

@@ -28,6 +28,7 @@ class Limits:
     max_prompt: int
     logprob_mode: LogprobMode
     stop_strings: bool
+    images: bool
 
     def room(self, prompt_tokens: int) -> int:
         if prompt_tokens > self.max_prompt:
@@ -119,7 +120,7 @@ class Sampler:
         window = min(windows)
         max_prompt = min(window - 1, info.max_prompt or window)
         mode = self._settings.logprob_mode or info.logprob_mode
-        self._limits = Limits(window, max_prompt, mode, info.stop_strings)
+        self._limits = Limits(window, max_prompt, mode, info.stop_strings, info.images)
         return self._limits
 
     async def sample(self, generation: Generation, consume: Consumer) -> Sample:

@@ -1,5 +1,6 @@
 """SGLang's `/generate`."""
 
+import asyncio
 import base64
 import secrets
 from collections.abc import AsyncGenerator
@@ -13,6 +14,7 @@ from rolltap.engines.base import Chunk, EngineInfo, Generation
 from rolltap.engines.http import Connection, Failure, error_message, server_events
 from rolltap.engines.parameters import sglang_parameters
 from rolltap.errors import EngineError
+from rolltap.pictures import to_data_url
 from rolltap.sampling import Alternatives, VersionSpan
 
 T = TypeVar("T")
@@ -39,6 +41,7 @@ class _Meta(Struct):
 
 class _Output(Struct):
     output_ids: Raw = _EMPTY
+    prompt_token_ids: Raw = _EMPTY
     meta_info: _Meta | None = None
     error: Failure | None = None
 
@@ -48,6 +51,10 @@ class _ServerInfo(Struct):
     max_req_len: int | None = None
     max_req_input_len: int | None = None
     weight_version: str | int | None = None
+
+
+class _ModelInfo(Struct):
+    has_image_understanding: bool = True
 
 
 _decode_output = msgspec.json.Decoder(_Output).decode
@@ -84,6 +91,8 @@ class _Reader:
         self.count = 0
 
     def read(self, output: _Output, meta: _Meta) -> tuple[list[int], list[float], list[Alternatives]]:
+        if self._generation.images and not self.count:
+            self._check_expansion(output, meta)
         if meta.prompt_tokens not in (None, len(self._generation.prompt)):
             raise ValueError(
                 f"it read {meta.prompt_tokens} of the {len(self._generation.prompt)} prompt tokens"
@@ -102,6 +111,23 @@ class _Reader:
         self.count += len(ids)
         return ids, [entry[0] for entry in entries], [[(id, value) for value, id, _ in row] for row in top]
 
+    def _check_expansion(self, output: _Output, meta: _Meta) -> None:
+        """With images, SGLang builds the prompt anew. Older releases report only how long it came out."""
+        prompt, read = self._generation.prompt, _IDS.decode(output.prompt_token_ids)
+        length = len(read) or meta.prompt_tokens
+        # A request that is aborted in the queue has read nothing.
+        if length is None and not meta.completion_tokens:
+            return
+        if length != len(prompt):
+            raise ValueError(
+                f"with its images the prompt has {len(prompt)} tokens, and it read {length}. "
+                "Give it the same model and processor settings as the gateway"
+            )
+        if read and not np.array_equal(read, prompt):
+            raise ValueError("it changed the prompt's token IDs while it placed the images")
+        if not read and self._generation.spell:
+            raise ValueError("it does not say which token IDs it made of the prompt. Upgrade it")
+
 
 class SGLang:
     def __init__(self, url: str) -> None:
@@ -118,14 +144,19 @@ class SGLang:
         self._note_version(info.weight_version)
         window = min(filter(None, (info.max_req_len, info.context_length)), default=None)
         window = window or await self._connection.listed_window()
-        return EngineInfo(window, "temperature", info.max_req_input_len, stop_strings=True)
+        model = await self._connection.get("/model_info", _ModelInfo) or _ModelInfo()
+        images = model.has_image_understanding
+        return EngineInfo(window, "temperature", info.max_req_input_len, stop_strings=True, images=images)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         # SGLang remembers an abort that arrives early, so a request ID is never used twice.
         rid, reader, version = secrets.token_hex(16), _Reader(generation), self._version
+        body = _body(generation, rid)
+        if generation.images:
+            body |= await asyncio.to_thread(_with_images, generation)
         headers, running = {"X-SMG-Routing-Key": generation.session_id}, True
         try:
-            async with self._connection.request("/generate", _body(generation, rid), headers) as response:
+            async with self._connection.request("/generate", body, headers) as response:
                 if response.status != 200:
                     running = False
                     raise self._connection.refusal(response.status, await error_message(response), generation)
@@ -171,6 +202,16 @@ class SGLang:
     def _note_version(self, version: str | int | None) -> str | None:
         self._version = None if version is None else str(version)
         return self._version
+
+
+def _with_images(generation: Generation) -> dict[str, object]:
+    # Given expanded placeholders, SGLang would decode the prompt and encode it again, losing the sampled IDs.
+    ids, spell = generation.unexpanded(), generation.spell
+    return {
+        **({"input_ids": None, "text": spell(ids)} if spell else {"input_ids": ids}),
+        "image_data": [to_data_url(image.data) for image in generation.images],
+        "return_prompt_token_ids": True,
+    }
 
 
 def _body(generation: Generation, rid: str) -> dict[str, object]:

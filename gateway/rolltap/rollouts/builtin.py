@@ -4,7 +4,7 @@ import asyncio
 
 import httpx
 
-from rolltap.errors import SetupError
+from rolltap.errors import SetupError, UnsupportedParameter
 from rolltap.rollouts.endpoints import error_text
 from rolltap.rollouts.job import AgentFailure, InfrastructureFailure, Job
 from rolltap.rollouts.pacing import Connections, backoff
@@ -38,6 +38,9 @@ class OneTurnAgent:
                 return {"answer": _content(response)}
             if response.status_code in (401, 403, 404):
                 raise SetupError(f"{problem}. Check the URL, the model's name and the API key.")
+            # The policy is not to blame, and every task with an image would fail alike.
+            if message := _images_refused(response):
+                raise SetupError(message)
             if response.status_code < 500 and response.status_code not in (408, 429):
                 raise AgentFailure("request_refused", problem)
         raise InfrastructureFailure("model_unavailable", problem)
@@ -48,6 +51,15 @@ class OneTurnAgent:
     async def aclose(self) -> None:
         if self._connections:
             await self._connections.aclose()
+
+
+def _images_refused(response: httpx.Response) -> str | None:
+    try:
+        error = response.json()["error"]
+        refused = (error["code"], error["param"]) == (UnsupportedParameter.code, "image")
+        return f"The tasks have images, and the gateway says: {error['message']}" if refused else None
+    except (ValueError, LookupError, TypeError):
+        return None
 
 
 def _content(response: httpx.Response) -> str:

@@ -1,5 +1,6 @@
 """The routes that trainers and operators call."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from urllib.parse import quote
 
@@ -9,10 +10,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from rolltap.pictures import plain_format
 from rolltap.protocols.base import decode_json
 from rolltap.server.keys import Keys
 from rolltap.service.service import Service
 from rolltap.sessions.records import Outcome, SessionHandle, SessionSpec
+from rolltap.store.images import ImageNotFound, read_image
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -33,6 +36,7 @@ class ControlRoutes:
             ("GET", "/sessions/{id}", self._summary),
             ("GET", "/sessions/{id}/rows", self._rows),
             ("DELETE", "/sessions/{id}", self._discard),
+            ("GET", "/images/{digest}", self._image),
             ("POST", "/flush", self._flush),
         ]
         return [
@@ -61,10 +65,20 @@ class ControlRoutes:
         return _json(self._registry.summary(request.path_params["id"]))
 
     async def _rows(self, request: Request) -> Response:
-        table, sink = self._registry.rows(request.path_params["id"]), pa.BufferOutputStream()
+        session_id, sink = request.path_params["id"], pa.BufferOutputStream()
+        table = await self._service.store.shard_rows(session_id) or self._registry.rows(session_id)
         with pa.ipc.new_stream(sink, table.schema) as writer:
             writer.write_table(table)
         return Response(sink.getvalue().to_pybytes(), media_type="application/vnd.apache.arrow.stream")
+
+    async def _image(self, request: Request) -> Response:
+        digest = request.path_params["digest"]
+        try:
+            data = await asyncio.to_thread(read_image, self._service.store.path, digest)
+        except ImageNotFound:
+            # With a store on S3, the local folder has only some of them.
+            data = await asyncio.to_thread(read_image, self._service.settings.store, digest)
+        return Response(data, media_type=f"image/{plain_format(data)}")
 
     async def _discard(self, request: Request) -> Response:
         self._registry.discard(request.path_params["id"])

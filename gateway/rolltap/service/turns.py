@@ -9,12 +9,12 @@ import msgspec
 import numpy as np
 from msgspec import structs
 
-from rolltap.chat import ChatRequest, Choice, Delta, FinishReason, Message, Reply, TokenLogprob
+from rolltap.chat import ChatRequest, Choice, Delta, FinishReason, ImageSpan, Message, Reply, TokenLogprob
 from rolltap.engines.base import Chunk, Generation
 from rolltap.engines.sampler import Sample, Sampler
-from rolltap.errors import InvalidRequest
 from rolltap.sampling import NEUTRAL, Alternatives, Sampling
 from rolltap.service.calls import Call
+from rolltap.service.images import Images
 from rolltap.service.live import LiveSession
 from rolltap.service.registry import Registry
 from rolltap.service.steering import steer
@@ -50,11 +50,12 @@ class Turns:
         self._sampler = sampler
         self._registry = registry
         self._settings = settings
+        self._images = Images(template, sampler, registry.store.path, settings)
 
     async def resolve(self, request: ChatRequest) -> ChatRequest:
         """Store a request's images and name them by digest, so that its messages can be matched."""
         if any(message.images for message in request.messages):
-            raise InvalidRequest("This model takes text only, not images.", param="messages")
+            return await self._images.resolve(request)
         return request
 
     async def take(
@@ -78,6 +79,13 @@ class Turns:
         )
         if self._settings.routed_experts:
             generation = structs.replace(generation, experts_from=max(len(ids) - len(prompt.ids) - 1, 0))
+        before = len(ids) - len(prompt.ids)
+        images = tuple(
+            ImageSpan(span.digest, before + span.start, before + span.end) for span in prompt.images
+        )
+        if shown := (parent.images if parent and before else ()) + images:
+            generation = await self._images.attach(generation, shown)
+        processor = (await self._images.vision()).processor.settings if images else None
         answers = await self._sample_all(
             call, request, prompt, steer(self._template, generation, request, limits)
         )
@@ -106,6 +114,8 @@ class Turns:
                 reply_id=call.id,
                 rendered=prompt.rendered,
                 experts=b"".join(part.astype("<i2").tobytes() for part in answer.sample.experts),
+                images=images,
+                processor=processor,
             )
             for choice, answer in enumerate(answers)
         ]
@@ -139,6 +149,9 @@ class Turns:
         rendered = request.messages[
             match.start if appending and self._template.renderer.traits.window else 0 :
         ]
+        if any(message.images for message in request.messages[match.start if appending else 0 :]):
+            vision = await self._images.vision()
+            return await asyncio.to_thread(vision.prompt, build, request, parent, match.start)
         if sum(len(message.content) for message in rendered) > _OFF_LOOP_CHARACTERS:
             return await asyncio.to_thread(build, request, parent, match.start)
         return build(request, parent, match.start)
@@ -181,6 +194,8 @@ class Turns:
             return count if parser.stop_string else None
 
         sample = await self._sampler.sample(generation, consume)
+        if generation.images:
+            await self._images.check_reply(sample.ids)
         message = parser.finish(truncated=sample.truncated)
         if request.stream:
             send(None)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import xxhash
 from msgspec import Meta, Struct
 
-from rolltap.chat import FinishReason, Json, Message, Setup
+from rolltap.chat import FinishReason, ImageSpan, Json, Message, Setup
 from rolltap.sampling import Alternatives, LogprobMode, Sampling, VersionSpan
 
 Status = Literal["completed", "truncated", "failed", "excluded", "expired"]
@@ -108,6 +108,9 @@ class Turn(Struct, frozen=True, omit_defaults=True, kw_only=True):
     rendered: Rendered | None = None
     # int16, for each position from the parent's last token up to this turn's last, which is not included.
     experts: bytes = b""
+    # The images in `prompt`, by their positions in the whole sequence, and the settings that placed them.
+    images: tuple[ImageSpan, ...] = ()
+    processor: str | None = None  # JSON
 
     @property
     def sampled_count(self) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from rolltap.chat import Message, Setup
+from rolltap.chat import ImageSpan, Message, Setup
 from rolltap.sessions.records import (
     MAIN_LABEL,
     Delivery,
@@ -27,6 +27,8 @@ class Node:
     setup: Setup
     # The tokens of the whole sequence, up to the end of this turn.
     length: int
+    # And its images.
+    images: tuple[ImageSpan, ...]
     delivered: bool = True
     # Recorded children, plus running calls that will become children.
     continuations: int = 0
@@ -101,12 +103,13 @@ class Session:
     def _add(self, turn: Turn) -> None:
         parent = None if turn.parent is None else self.nodes[turn.parent]
         length = (len(turn.prompt) + len(turn.sampled)) // 4
+        images = turn.images if parent is None or turn.standalone else parent.images + turn.images
         if parent is not None:
             # Whatever the connection did, an agent that replays a reply has received it.
             parent.delivered = True
             parent.continuations += 1
             length += 0 if turn.standalone else parent.length
-        node = Node(turn, parent, parent.setup if parent else turn.setup or Setup(), length)
+        node = Node(turn, parent, parent.setup if parent else turn.setup or Setup(), length, images)
         self.nodes.append(node)
         self.children.setdefault(turn.parent, []).append(node)
         self.sampled_tokens += turn.sampled_count

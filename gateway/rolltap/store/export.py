@@ -13,16 +13,22 @@ import pyarrow.parquet as pq
 
 from rolltap.chat import Json
 from rolltap.errors import SetupError
+from rolltap.pictures import to_data_url
+from rolltap.settings import Settings
+from rolltap.store.images import read_image
 from rolltap.store.schema import group_key
 
 _BATCH_ROWS = 1024
+_BATCH_ROWS_WITH_IMAGES = 32
+_IMAGE_FILES = pa.field("image_files", pa.list_(pa.large_binary()))
 
 
 class Picker:
     """Narrows a table down, and counts the rows that each rule leaves out."""
 
-    def __init__(self, table: pa.Table) -> None:
+    def __init__(self, table: pa.Table, store: str | Path = Settings.store) -> None:
         self.table = table
+        self.store = store
         self.left_out: Counter[str] = Counter()
         columns = ["session_id", "group_id", "run_id", "split", "label", "status", "reward", "turns"]
         self._rows = [row | {"index": at} for at, row in enumerate(table.select(columns).to_pylist())]
@@ -83,16 +89,38 @@ class Picker:
 
 def write_parquet(picker: Picker, path: Path) -> None:
     wanted = pc.is_in(pa.array(range(picker.table.num_rows)), pa.array(picker.indices))
-    with _whole(path) as draft, pq.ParquetWriter(draft, picker.table.schema, compression="zstd") as writer:
+    schema = picker.table.schema
+    if seeing := "images" in schema.names and picker.table["images"].null_count < picker.table.num_rows:
+        schema = schema.append(_IMAGE_FILES)
+    size = _BATCH_ROWS_WITH_IMAGES if seeing else _BATCH_ROWS
+    with _whole(path) as draft, pq.ParquetWriter(draft, schema, compression="zstd") as writer:
         # A slice at a time, since the table is memory-mapped and may be larger than memory.
-        for start in range(0, len(wanted), _BATCH_ROWS):
-            if rows := picker.table.slice(start, _BATCH_ROWS).filter(wanted.slice(start, _BATCH_ROWS)):
-                writer.write_table(rows)
+        for start in range(0, len(wanted), size):
+            if rows := picker.table.slice(start, size).filter(wanted.slice(start, size)):
+                writer.write_table(_with_image_files(rows, picker.store) if seeing else rows)
 
 
 def write_chats(picker: Picker, path: Path) -> None:
     with _whole(path) as draft, draft.open("wb") as file:
-        file.writelines(msgspec.json.encode(picker.chat(index)) + b"\n" for index in picker.indices)
+        for index in picker.indices:
+            file.write(msgspec.json.encode(_with_image_urls(picker.chat(index), picker.store)) + b"\n")
+
+
+def _with_image_files(rows: pa.Table, store: str | Path) -> pa.Table:
+    files = [
+        spans and [read_image(store, span["digest"]) for span in spans]
+        for spans in rows["images"].to_pylist()
+    ]
+    return rows.append_column(_IMAGE_FILES, pa.array(files, _IMAGE_FILES.type))
+
+
+def _with_image_urls(chat: Json, store: str | Path) -> Json:
+    for parts in (message["content"] for message in chat["messages"]):
+        for at, part in enumerate(parts if isinstance(parts, list) else ()):
+            if part["type"] == "image":
+                url = to_data_url(read_image(store, part["digest"]))
+                parts[at] = {"type": "image_url", "image_url": {"url": url}}
+    return chat
 
 
 def _contest(row: Json) -> tuple[object, ...]:

@@ -73,6 +73,8 @@ def _sequence(branch: Branch) -> Json:
     routed = [node.turn.experts for node in branch.nodes]
     return {
         "routed_experts": np.frombuffer(b"".join(routed), "<i2") if all(routed) else None,
+        "images": [msgspec.structs.asdict(span) for span in last.images] or None,
+        "processor": next((node.turn.processor for node in branch.nodes if node.turn.processor), None),
         "token_ids": np.frombuffer(b"".join(last.tokens()), "<i4"),
         "loss_mask": loss_mask,
         "logprobs": logprobs,

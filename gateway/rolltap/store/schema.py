@@ -49,6 +49,8 @@ ROWS = pa.schema(
         ("tools", pa.string()),
         ("metadata", pa.string()),
         ("routed_experts", pa.large_list(pa.int16())),
+        ("images", pa.list_(pa.struct([("digest", pa.string()), *_SPAN]))),
+        ("processor", pa.string()),
     ]
 )
 

@@ -5,7 +5,7 @@ from string import ascii_uppercase
 
 from rolltap.chat import Json
 from rolltap.tasks.generated import GENERATORS, Generated
-from rolltap.tasks.hub import Choice, Countdown, Hub, HumanEval, Maths, Mbpp, Passages, Trivia
+from rolltap.tasks.hub import Choice, Countdown, Diagrams, Hub, HumanEval, Maths, Mbpp, Passages, Trivia
 
 
 def _labelled(row: Json) -> tuple[list[str], int]:
@@ -56,6 +56,7 @@ _HUB = [
     Hub("nq-open", "qa", "google-research-datasets/nq_open", _NQ, test="validation", train="train"),
     Hub("humaneval", "code", "openai/openai_humaneval", HumanEval()),
     Hub("mbpp", "code", "google-research-datasets/mbpp", Mbpp(), "full", train="train"),
+    Hub("geometry3k", "vision", "hiyouga/geometry3k", Diagrams(), train="train"),
 ]
 _GENERATED = [Generated(name, category) for category, names in GENERATORS.items() for name in names.split()]
 

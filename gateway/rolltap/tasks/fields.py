@@ -17,6 +17,7 @@ PROMPT = ("prompt", "question", "problem", "instruction", "query", "input")
 SYSTEM = ("system", "system_prompt")
 ANSWER = ("answer", "ground_truth", "expected_answer", "expected_output", "expected", "reference", "target")
 CHOICES = ("choices", "options")
+IMAGES = ("images", "image")
 
 
 class BadField(ValueError):
@@ -29,12 +30,16 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
 
 
+def is_among(name: str, names: Names) -> bool:
+    return fold(name) in map(fold, names)
+
+
 def is_known(name: str) -> bool:
-    return fold(name) in map(fold, ID + MESSAGES + PROMPT + SYSTEM + ANSWER + CHOICES)
+    return is_among(name, ID + MESSAGES + PROMPT + SYSTEM + ANSWER + CHOICES)
 
 
 def has(fields: Json, names: Names) -> bool:
-    return any(fold(key) in map(fold, names) and _filled(value) for key, value in fields.items())
+    return any(is_among(key, names) and _filled(value) for key, value in fields.items())
 
 
 def find(fields: Json, names: Names) -> Any:

@@ -11,6 +11,8 @@ from pathlib import Path
 from rolltap.chat import Json
 from rolltap.errors import SetupError
 from rolltap.tasks.csv_rows import csv_rows
+from rolltap.tasks.fields import IMAGES, BadField, is_among
+from rolltap.tasks.images import from_cell
 from rolltap.tasks.json_rows import json_rows
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
@@ -75,7 +77,10 @@ def _parquet_rows(path: Path, data: bytes) -> Iterator[tuple[str, Json]]:
         origin = f"{path}, row {number}"
         for name, value in row.items():
             try:
-                row[name] = json.loads(json.dumps(value, default=_spelled, allow_nan=False))
+                cell = from_cell(value) if is_among(name, IMAGES) else value
+                row[name] = json.loads(json.dumps(cell, default=_spelled, allow_nan=False))
+            except BadField as error:
+                raise SetupError(f"{origin}: {error}") from None
             except (TypeError, ValueError):
                 raise SetupError(
                     f"{origin}: `{name}` holds {value!r:.60}, which JSON cannot carry to an agent. "

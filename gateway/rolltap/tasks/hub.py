@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from io import BytesIO
 from string import ascii_uppercase
 from typing import ClassVar, Protocol
 
@@ -10,6 +11,7 @@ from rolltap.chat import Json
 from rolltap.errors import SetupError, missing_extra
 from rolltap.tasks import prompts
 from rolltap.tasks.fields import as_text
+from rolltap.tasks.images import data_url
 from rolltap.tasks.task import Task, TaskSet
 
 
@@ -91,6 +93,19 @@ class Maths:
             raise ValueError("no answer")
         answer = as_text(row[self.answer]).rpartition("####")[2].strip()
         return {"prompt": f"{question}\n\n{prompts.MATH}", "question": question, "answer": answer}
+
+
+class Diagrams:
+    """Maths problems whose `images` are PIL's, as `datasets` decodes them."""
+
+    grader: ClassVar[str] = "math"
+
+    def fields(self, row: Json, rng: random.Random) -> Json:
+        urls = []
+        for image in row["images"]:
+            image.save(file := BytesIO(), "PNG")
+            urls.append(data_url(file.getvalue()))
+        return Maths().fields(row, rng) | {"images": urls}
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from rolltap.tasks.catalog import BENCHMARKS
 from rolltap.tasks.fields import BadField
 from rolltap.tasks.files import SUFFIXES, read_rows
 from rolltap.tasks.graders import fitting_grader
+from rolltap.tasks.images import inline
 from rolltap.tasks.task import Task, TaskSet
 
 _NAMES = {fields.fold(name): name for name in BENCHMARKS}
@@ -39,7 +40,8 @@ def load_tasks(source: str, *, split: str | None = None, limit: int | None = Non
     if path.exists() or path.suffix.lower() in SUFFIXES:
         tasks = _file_tasks(path)
         # The whole file picks the grader, so that a limit does not change how a task is scored.
-        return TaskSet(path.stem, split or "test", tasks[:limit], fitting_grader(tasks))
+        chosen = [_with_image_files(task, path.parent) for task in tasks[:limit]]
+        return TaskSet(path.stem, split or "test", chosen, fitting_grader(tasks))
     close = difflib.get_close_matches(source.lower(), BENCHMARKS, n=3)
     hint = f"Did you mean {' or '.join(close)}? " if close else ""
     raise SetupError(f"{source!r} is neither a file nor a benchmark. {hint}`rolltap benchmarks` lists them.")
@@ -69,6 +71,13 @@ def _file_tasks(path: Path) -> list[Task]:
         raise SetupError(f"{unnamed[0]}: this task has no ID, while others have. Give all one, or none.")
     _refuse_blank_questions(list(tasks.values()))
     return list(tasks.values())
+
+
+def _with_image_files(task: Task, folder: Path) -> Task:
+    try:
+        return Task(task.id, inline(task.fields, folder), task.origin)
+    except BadField as error:
+        raise SetupError(f"{task.origin}: {error}") from None
 
 
 def _refuse_blank_questions(tasks: list[Task]) -> None:

@@ -6,6 +6,7 @@ from rolltap.chat import Json
 from rolltap.errors import SetupError
 from rolltap.tasks import fields as names
 from rolltap.tasks.fields import BadField, find, find_list, find_text
+from rolltap.tasks.images import with_images
 from rolltap.tasks.prompts import with_choices
 
 
@@ -30,7 +31,7 @@ class TaskSet:
 def prompt_messages(task: Task) -> list[Json]:
     """What the built-in one-turn agent sends."""
     try:
-        messages = _messages(task.fields)
+        messages = with_images(_messages(task.fields), task.fields)
         system = find_text(task.fields, names.SYSTEM)
         if system and messages[0]["role"] in ("system", "developer"):
             raise BadField("it has both a `system` field and a system message. Keep one.")

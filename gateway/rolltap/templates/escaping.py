@@ -12,8 +12,9 @@ from rolltap.templates.vocabulary import Vocabulary, any_of
 
 _PREFIX = "@@rolltap"
 _PLACEHOLDER = re.compile(rf"{_PREFIX}(\d+);")
-# No escaped content can hold this, because the prefix is itself escaped.
+# No escaped content can hold these, because the prefix is itself escaped.
 SENTINEL = f"{_PREFIX}.end;"
+IMAGE_PLACE = f"{_PREFIX}.image;"
 
 
 class Escaper:

@@ -1,11 +1,12 @@
 """Messages and tools in the shape that one template takes, with their control text escaped."""
 
 import json
+from typing import Any
 
 from msgspec import structs
 
 from rolltap.chat import Json, Message, Setup
-from rolltap.templates.escaping import SENTINEL, Escaper
+from rolltap.templates.escaping import IMAGE_PLACE, SENTINEL, Escaper
 from rolltap.templates.grammar import tag_of
 from rolltap.templates.traits import Traits
 
@@ -37,7 +38,7 @@ class Fitter:
         callers: dict[str, Json] = {}
         leading = True
         for message in messages:
-            entry: Json = {"role": message.role, "content": self._escape(message.content, message.role)}
+            entry: Json = {"role": message.role, "content": self._content(message)}
             leading = leading and message.role == "system"
             if message.role == "assistant":
                 callers = self._callers(message)
@@ -58,9 +59,16 @@ class Fitter:
                 fitted[-1]["content"] += "\n\n" + entry["content"]
             else:
                 fitted.append(entry)
-        for entry in fitted if traits.parts else ():
-            entry["content"] = [{"type": "text", "text": entry["content"]}]
+        for entry in fitted:
+            if traits.parts or IMAGE_PLACE in entry["content"]:
+                entry["content"] = _parts(entry["content"])
         return fitted
+
+    def _content(self, message: Message) -> Any:
+        if not message.images:
+            return self._escape(message.content, message.role)
+        parts = message.parts()
+        return "".join(self._escape(p, message.role) if isinstance(p, str) else IMAGE_PLACE for p in parts)
 
     def _describe(self, tools: list[Json]) -> Message:
         assert self._traits.calls is not None
@@ -113,6 +121,14 @@ class Fitter:
 
 def leading_instructions(messages: list[Message]) -> int:
     return next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+
+
+def _parts(content: str) -> list[Json]:
+    first, *rest = content.split(IMAGE_PLACE)
+    parts: list[Json] = [{"type": "text", "text": first}] if first or not rest else []
+    for text in rest:
+        parts += [{"type": "image"}, {"type": "text", "text": text}] if text else [{"type": "image"}]
+    return parts
 
 
 def _one_call_each(messages: list[Message], marked: Message | None) -> list[Message]:

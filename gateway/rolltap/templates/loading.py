@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+
 from rolltap.chat import Json
 from rolltap.errors import SetupError
 from rolltap.templates import formats
@@ -53,8 +55,23 @@ def load_tokenizer(model: str) -> _Tokenizer:
     vocabulary = Vocabulary(tokenizer.backend_tokenizer)
     response_template = getattr(tokenizer, "response_template", None)
     return _Tokenizer(
-        vocabulary, tokenizer.chat_template, special_tokens, _eos_ids(model, tokenizer), response_template
+        vocabulary,
+        tokenizer.chat_template or _processors_template(model),
+        special_tokens,
+        _eos_ids(model, tokenizer),
+        response_template,
     )
+
+
+def _processors_template(model: str) -> str | None:
+    """Some vision models keep their template in a file that only the processor reads."""
+    from transformers.utils import cached_file
+
+    try:
+        path = cached_file(model, "chat_template.json")
+        return str(msgspec.json.decode(Path(path or "").read_bytes())["chat_template"])
+    except (OSError, msgspec.DecodeError, LookupError, TypeError):
+        return None
 
 
 def _source(model: str, shipped: str | dict[str, str] | None, override: str | Path | None) -> str:

@@ -24,6 +24,7 @@ from rolltap.templates.samples import (
     PLAIN,
     RESULT,
     RULES,
+    SHOW,
     THOUGHT,
     TOOL_NAME,
     TOOLS,
@@ -206,8 +207,12 @@ class _Prober:
         self.note(window=False)
 
     def delimiters(self) -> set[str]:
-        """The added tokens that the template writes around messages."""
-        texts = self._render([RULES, ASK, ANSWER, ASK_AGAIN]), self._render(_ROUND, TOOLS)
+        """The added tokens that the template writes around messages, and for images."""
+        texts = (
+            self._render([RULES, ASK, ANSWER, ASK_AGAIN]),
+            self._render(_ROUND, TOOLS),
+            self._render([SHOW]),
+        )
         return set(self.vocabulary.added_in(*texts))
 
     def _find_ending(self) -> None:

@@ -27,7 +27,8 @@ class Renderer:
     def tail(self, messages: list[Message], start: int, setup: Setup) -> str:
         """What the template writes after the reply at `start - 1`, from the token that closes it."""
         before, calls = messages[: start - 1], messages[start - 1].tool_calls
-        if self.traits.window:
+        # Some templates number the images.
+        if self.traits.window and not any(message.images for message in messages[start:]):
             # The instructions stay, because some templates read switches from them.
             before = [*before[: leading_instructions(before)], _QUESTION]
         calls = calls if self.traits.parallel_calls else calls[-1:]

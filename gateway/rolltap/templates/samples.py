@@ -2,7 +2,7 @@
 
 import json
 
-from rolltap.chat import Json, Message, Setup, ToolCall
+from rolltap.chat import Image, Json, Message, Setup, ToolCall
 
 TOOL_NAME, ITEM = "probe_tool", "ProbeItem"
 
@@ -24,6 +24,7 @@ BARE_TOOL = _setup()
 
 RULES, LATE_RULES = Message("system", "ProbeRules"), Message("system", "ProbeLateRules")
 ASK, ASK_AGAIN = Message("user", "ProbeAsk"), Message("user", "ProbeAgain")
+SHOW = Message("user", "?", images=(Image(),))
 ANSWER = Message("assistant", "ProbeAnswer")
 THOUGHT = Message("assistant", "ProbeAnswer", reasoning="ProbeThought")
 

@@ -1,13 +1,13 @@
 """A model's probed chat template: builds each turn's prompt, and the parser for its reply."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import msgspec
 from msgspec import structs
 
-from rolltap.chat import ChatRequest, Setup, same_message
+from rolltap.chat import ChatRequest, ImageSpan, Setup, same_message
 from rolltap.errors import InvalidRequest, UnsupportedParameter
 from rolltap.sessions.records import Rendered, Turn
 from rolltap.templates.formats import ToolFormat
@@ -18,6 +18,9 @@ from rolltap.templates.probe import probe
 from rolltap.templates.vocabulary import Vocabulary
 
 _END_CHARACTERS = 200
+
+# Puts each image's placeholders into the rendered text.
+Expand = Callable[[str], str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +33,8 @@ class Prompt:
     # The last of `ids`: the start of the reply, written by the gateway to honour the request.
     prefill: list[int]
     rendered: Rendered | None = None
+    # By their positions in `ids`.
+    images: tuple[ImageSpan, ...] = ()
 
 
 class Template:
@@ -69,19 +74,21 @@ class Template:
         arguments = msgspec.json.encode(switch | request.setup.arguments).decode()
         return structs.replace(request, setup=Setup(request.setup.tools_json, arguments))
 
-    def append(self, request: ChatRequest, parent: Turn | None, start: int) -> Prompt:
+    def append(self, request: ChatRequest, parent: Turn | None, start: int, expand: Expand = str) -> Prompt:
         """The prompt under `--history append`: the parent's IDs, then only `messages[start:]`."""
         if parent is None:
-            return self._prompt(request, self.renderer.render(request.messages, request.setup), None)
-        return self._prompt(request, self.renderer.tail(request.messages, start, request.setup), parent)
+            return self._prompt(request, expand(self.renderer.render(request.messages, request.setup)), None)
+        return self._prompt(
+            request, expand(self.renderer.tail(request.messages, start, request.setup)), parent
+        )
 
-    def follow(self, request: ChatRequest, parent: Turn | None, start: int) -> Prompt:
+    def follow(self, request: ChatRequest, parent: Turn | None, start: int, expand: Expand = str) -> Prompt:
         """The prompt under `--history template`: the parent's IDs only where a full render agrees."""
         text = self.renderer.render(request.messages, request.setup)
         end = self._end_of_unchanged(text, parent, request, start) if parent else None
         if end is None:
-            return self._prompt(request, text, None, Rendered.of(text))
-        return self._prompt(request, text[end:], parent, Rendered.of(text))
+            return self._prompt(request, expand(text), None, Rendered.of(text))
+        return self._prompt(request, expand(text[end:]), parent, Rendered.of(text))
 
     def parser(self, request: ChatRequest, prompt: Prompt, stops: Sequence[str]) -> Parser:
         setup = Setup() if request.tool_choice.mode == "none" else request.setup

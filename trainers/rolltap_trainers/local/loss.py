@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from rolltap.engines.embedded.seeing import image_inputs, take_shift
 from rolltap_trainers.rows import Row
 
 
@@ -19,6 +20,8 @@ class MicroBatch:
     recorded: torch.Tensor
     advantages: torch.Tensor
     weights: torch.Tensor
+    # A row with images is a batch of its own.
+    first: Row
 
     @classmethod
     def of(cls, rows: list[Row], device: torch.device) -> "MicroBatch":
@@ -33,12 +36,14 @@ class MicroBatch:
             tensor(np.concatenate([row.logprobs[row.loss_mask == 1] for row in rows]), torch.float32),
             tensor(np.repeat([row.advantage for row in rows], counts), torch.float32),
             tensor(np.repeat([row.weight for row in rows], counts), torch.float32),
+            rows[0],
         )
 
 
 def micro_batches(rows: list[Row], most_tokens: int, device: torch.device) -> Iterator[MicroBatch]:
-    """Rows of like length go together. One that is longer than `most_tokens` goes alone, and whole."""
-    waiting = sorted(rows, key=lambda row: -len(row.token_ids))
+    """Rows of like length go together. One with images, or longer than `most_tokens`, goes alone."""
+    yield from (MicroBatch.of([row], device) for row in rows if row.images)
+    waiting = sorted((row for row in rows if not row.images), key=lambda row: -len(row.token_ids))
     while waiting:
         count = max(most_tokens // len(waiting[0].token_ids), 1)
         yield MicroBatch.of(waiting[:count], device)
@@ -48,7 +53,9 @@ def micro_batches(rows: list[Row], most_tokens: int, device: torch.device) -> It
 def logprobs(model: Any, batch: MicroBatch, temperature: float) -> torch.Tensor:
     """The logprob of each trained token. Logits are the largest tensor, so only the needed ones are made."""
     targets = batch.trained.any(0).nonzero()[:, 0]
-    logits = model(input_ids=batch.ids, use_cache=False, logits_to_keep=targets - 1).logits
+    images = image_inputs(model, batch.first.token_ids, batch.first.shown_images())
+    logits = model(input_ids=batch.ids, use_cache=False, logits_to_keep=targets - 1, **images).logits
+    take_shift(model)
     chosen = logits[batch.trained[:, targets]].float() / temperature
     return -torch.nn.functional.cross_entropy(chosen, batch.ids[batch.trained], reduction="none")
 

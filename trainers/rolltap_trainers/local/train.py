@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from transformers import AutoTokenizer
 from rolltap.engines.embedded.engine import EmbeddedEngine, load_model
 from rolltap.errors import SetupError
 from rolltap.interrupts import run_to_the_end
+from rolltap.processor import load_processor
 from rolltap_trainers.local.loss import MicroBatch, clipped_loss, kl_divergence, logprobs, micro_batches
 from rolltap_trainers.loop import train
 from rolltap_trainers.metrics import Metrics, gap_metrics
@@ -64,6 +66,10 @@ class LocalLearner:
     async def export(self, output: Path) -> str:
         if template := self._plan.rollouts.chat_template:
             self._tokenizer.chat_template = await asyncio.to_thread(Path(template).read_text, "utf-8-sig")
+        # First, because it writes a tokenizer too. A model that is trained on text alone may have none.
+        if hasattr(self._model.config, "vision_config"):
+            with suppress(SetupError):
+                await asyncio.to_thread(lambda: load_processor(self._plan.model).save(str(output)))
         for part in (self._adapted or self._model, self._tokenizer):
             await asyncio.to_thread(part.save_pretrained, output)
         return str(output)

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from rolltap.errors import SetupError
+from rolltap.processor import load_processor
 from rolltap.tasks.task import Task
 from rolltap_trainers.estimators import advantages, groups_of
 from rolltap_trainers.rows import Row
@@ -46,7 +47,11 @@ async def generate(
     played = playing.result()
     # slime's evaluation takes the mean over samples.
     rows = played.rows_or_filler()[: 1 if evaluation else None]
-    return [_sample(args, sample, played, row, state.tokenizer) for row in rows]
+    samples = [_sample(args, sample, played, row, state.tokenizer) for row in rows]
+    for one, row in zip(samples, rows, strict=True):
+        if row.images and not evaluation:
+            one.multimodal_train_inputs = await asyncio.to_thread(_pixels, args, row)
+    return samples
 
 
 def normalize_rewards(args: Namespace, samples: list[Any]) -> tuple[list[float], list[float]]:
@@ -80,6 +85,8 @@ def _task(args: Namespace, sample: Any) -> Task:
     metadata = sample.metadata or {}
     if "payload" not in metadata and args.apply_chat_template:
         raise SetupError("Leave out slime's --apply-chat-template: the gateway applies it.")
+    if "payload" not in metadata and any((sample.multimodal_inputs or {}).values()):
+        raise SetupError("Leave out slime's --multimodal-keys: give a task's images in `metadata.payload`.")
     return task_of(metadata.get("payload"), sample.prompt, sample.label, metadata.get("task_id"))
 
 
@@ -101,6 +108,11 @@ def _sample(args: Namespace, asked: Any, played: Played, row: Row, tokenizer: An
             np.int32
         )
     return sample
+
+
+def _pixels(args: Namespace, row: Row) -> dict[str, Any]:
+    """slime joins each tensor along its first axis over a packed batch, and gives them to the model."""
+    return load_processor(args.hf_checkpoint).pixels(row.token_ids, row.shown_images())
 
 
 def _ballots(args: Namespace, samples: list[Any]) -> pa.Table:

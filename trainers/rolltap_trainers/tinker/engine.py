@@ -11,28 +11,28 @@ from rolltap.engines.base import Chunk, EngineInfo, Generation
 from rolltap.engines.parameters import UNADJUSTED
 from rolltap.errors import EngineError, UnsupportedParameter
 from rolltap.sampling import VersionSpan
+from rolltap_trainers.tinker.datums import model_input
 
 # The SDK reports a request that failed on the server as a ValueError.
 SDK_ERRORS = (tinker.TinkerError, ValueError)
-
-# What Tinker has no parameter for, with the value that needs none.
 
 
 class TinkerEngine:
     name = "Tinker"
 
-    def __init__(self) -> None:
+    def __init__(self, *, images: bool = False) -> None:
+        self.images = images
         self.window: int | None = None
         # A sampling client keeps its weights for good, so a version is a client.
         self.policy: tuple[Any, str] = (None, "")
 
     async def describe(self) -> EngineInfo:
-        return EngineInfo(self.window, "raw")
+        return EngineInfo(self.window, "raw", images=self.images)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         (client, version), params = self.policy, _parameters(generation)
         try:
-            pending = client.sample(tinker.ModelInput.from_ints(generation.prompt.tolist()), 1, params)
+            pending = client.sample(model_input(generation.prompt, generation.images), 1, params)
             # SDK 0.24 returns a thread's future, and later ones an awaitable.
             [sequence] = (
                 await (asyncio.wrap_future(pending) if isinstance(pending, Future) else pending)

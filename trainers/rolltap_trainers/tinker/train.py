@@ -38,7 +38,8 @@ class TinkerLearner:
         self._plan = plan
         self._url = plan.tinker_url or os.environ.get("TINKER_BASE_URL")
         self._client: Any = None
-        self.engine = TinkerEngine()
+        # SkyRL's server drops image chunks without a word, on all but one of its paths.
+        self.engine = TinkerEngine(images=self._url is None)
 
     async def begin(self, checkpoint: Path | None, step: int) -> None:
         plan, service = self._plan, await _ask(self._connect)
@@ -62,6 +63,10 @@ class TinkerLearner:
         if not rows:
             self.engine.policy = (self.engine.policy[0], str(step + 1))
             return {}
+        if not self.engine.images and any(row.images for row in rows):
+            raise SetupError(
+                "These rows have images, which only hosted Tinker takes. Leave out --tinker-url."
+            )
         plan, data = self._plan, [datum(row, row_mean=self._url is not None) for row in rows]
         clip = {"clip_low_threshold": 1 - plan.clip, "clip_high_threshold": 1 + plan.clip}
         scored = await _ask(partial(self._client.forward_backward, data, "ppo", clip))

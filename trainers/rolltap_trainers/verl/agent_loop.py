@@ -8,6 +8,7 @@ import ray
 from omegaconf import OmegaConf
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput
 
+from rolltap import pictures
 from rolltap.chat import Json
 from rolltap.engines.base import EngineInfo, Generation
 from rolltap.engines.parameters import sglang_parameters, vllm_parameters
@@ -66,12 +67,21 @@ class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
         oldest, newest = version_range(versions) or (step, step)
         if self.rollout_config.enable_rollout_routing_replay:
             experts = expert_array(row, *self._shim_and_engine()[1].expert_shape)
+        if row.images and not self._takes_images():
+            raise SetupError(
+                "These rows have images, which Rolltap gives verl only for Qwen-VL and GLM-V models. "
+                "If this is one, verl's log says why it could not load the processor."
+            )
+        images = [pictures.decode(image.data) for image in row.shown_images()]
         return AgentLoopOutput(
             prompt_ids=row.token_ids[:start].tolist(),
             response_ids=row.token_ids[start:].tolist(),
             response_mask=row.loss_mask[start:].tolist(),
             response_logprobs=row.logprobs[start:].tolist(),
             routed_experts=experts,
+            multi_modal_data={"images": images} if images else None,
+            # The tokens were made with the processor's own settings.
+            mm_processor_kwargs={},
             reward_score=played.one_reward("verl"),
             num_turns=2 * len(row.turns),
             metrics={"generate_sequences": rollout.seconds},
@@ -83,6 +93,10 @@ class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
             },
         )
 
+    def _takes_images(self) -> bool:
+        """With no processor verl would train without the pixels. Other families it expands twice."""
+        return hasattr(self.processor, "get_rope_index")
+
     def _shim_and_engine(self) -> tuple[Shim, BorrowedEngine]:
         if self._keys not in _shims:
             rollout, model = self.rollout_config, self.config.actor_rollout_ref.model
@@ -91,7 +105,9 @@ class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
             mode: LogprobMode = "processed" if rollout.logprobs_mode == "processed_logprobs" else "raw"
             # verl's SGLang server keeps one position back.
             window = (rollout.max_model_len or rollout.prompt_length + rollout.response_length) - 1
-            info = EngineInfo(window, "temperature" if rollout.name == "sglang" else mode)
+            info = EngineInfo(
+                window, "temperature" if rollout.name == "sglang" else mode, images=self._takes_images()
+            )
             engine = BorrowedEngine(
                 "verl's server", info, partial(_sample, self.server_manager, rollout.name)
             )
@@ -110,10 +126,12 @@ async def _sample(server_manager: Any, kind: str, generation: Generation) -> Sam
     params = sglang_parameters(generation) if kind == "sglang" else vllm_parameters(generation)
     if "structured_outputs" in params:
         raise UnsupportedParameter("response_format", "verl's vLLM server takes no schema")
+    images = [await asyncio.to_thread(pictures.decode, image.data) for image in generation.images]
     # A constant request ID keeps a session on one server.
     output = await server_manager.generate(
         generation.session_id,
-        prompt_ids=generation.prompt.tolist(),
+        prompt_ids=generation.unexpanded(),
+        image_data=images or None,
         sampling_params=params | {"logprobs": True},
     )
     versions = (output.extra_fields.get("min_global_steps"), output.extra_fields.get("max_global_steps"))

@@ -2,13 +2,16 @@
 
 import inspect
 from collections import deque
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn.functional import pad
 from transformers import DynamicCache
+
+from rolltap.chat import ImageSpan, ShownImage
+from rolltap.engines.embedded.seeing import image_inputs, shifts_positions, take_shift
 
 # For each layer, keys and values shaped (sequences, heads, positions, size).
 Layers = list[tuple[torch.Tensor, torch.Tensor]]
@@ -19,8 +22,16 @@ _REMEMBERED_BYTES = 2 << 30
 _REMEMBERED_SEQUENCES = 256
 
 
+class _Seen(NamedTuple):
+    """What a sequence's cache depends on beside its IDs, which are alike for all images of one size."""
+
+    images: tuple[ImageSpan, ...] = ()
+    # Added to the position of each token after them.
+    shift: int = 0
+
+
 class Batch(Protocol):
-    def add(self, prompt: Ids) -> torch.Tensor:
+    def add(self, prompt: Ids, images: tuple[ShownImage, ...]) -> torch.Tensor:
         """Add a sequence at the end, and return the logits of its first token."""
 
     def step(self, tokens: list[int]) -> torch.Tensor:
@@ -39,6 +50,13 @@ def new_batch(model: Any) -> Batch:
 def _forward(model: Any, ids: Any, cache: Any, **inputs: torch.Tensor) -> Any:
     tokens = torch.tensor(ids, dtype=torch.long, device=model.device)
     return model(input_ids=tokens, use_cache=True, logits_to_keep=1, **inputs, **{_cache_name(model): cache})
+
+
+def _positions(model: Any, start: int, count: int) -> dict[str, torch.Tensor]:
+    """Other models count their positions from the cache."""
+    if not shifts_positions(model):
+        return {}
+    return {"position_ids": torch.arange(start, start + count, device=model.device)[None]}
 
 
 def _cache_name(model: Any) -> str:
@@ -65,24 +83,26 @@ class _Prefixes:
     """Recent sequences' caches, so that the next turn and the rest of a group skip what they share."""
 
     def __init__(self) -> None:
-        self._entries: deque[tuple[Ids, Layers, int]] = deque(maxlen=_REMEMBERED_SEQUENCES)
+        self._entries: deque[tuple[Ids, _Seen, Layers, int]] = deque(maxlen=_REMEMBERED_SEQUENCES)
 
-    def remember(self, ids: Ids, layers: Layers) -> None:
+    def remember(self, ids: Ids, seen: _Seen, layers: Layers) -> None:
         # An entry that the new one begins with has nothing more to offer.
-        kept = [entry for entry in self._entries if not np.array_equal(entry[0], ids[: len(entry[0])])]
+        kept = [e for e in self._entries if e[1] != seen or not np.array_equal(e[0], ids[: len(e[0])])]
+        size = sum(keys.nbytes + values.nbytes for keys, values in layers)
         self._entries.clear()
-        self._entries += [*kept, (ids, layers, sum(keys.nbytes + values.nbytes for keys, values in layers))]
-        while sum(size for _, _, size in self._entries) > _REMEMBERED_BYTES:
+        self._entries += [*kept, (ids, seen, layers, size)]
+        while sum(size for *_, size in self._entries) > _REMEMBERED_BYTES:
             self._entries.popleft()
 
-    def longest(self, ids: Ids) -> tuple[int, Layers]:
-        best: tuple[int, Layers] = (0, [])
-        for known, layers, _ in self._entries:
+    def longest(self, ids: Ids, images: tuple[ImageSpan, ...]) -> tuple[int, _Seen, Layers]:
+        """A prefix that holds all of the images, or none at all: models read them in a first pass only."""
+        best: tuple[int, _Seen, Layers] = (0, _Seen(), [])
+        for known, seen, layers, _ in self._entries:
             length = min(len(known), len(ids))
             shared = int(np.argmin(np.append(known[:length] == ids[:length], False)))
-            if shared > best[0]:
-                best = (shared, layers)
-        return best[0], _cut(best[1], slice(None), slice(best[0]))
+            if shared > best[0] and seen.images == images and all(image.end <= shared for image in images):
+                best = (shared, seen, layers)
+        return best[0], best[1], _cut(best[2], slice(None), slice(best[0]))
 
 
 class PaddedBatch:
@@ -92,18 +112,25 @@ class PaddedBatch:
         self._model = model
         self._prefixes = _Prefixes()
         self._sequences: list[list[int]] = []
+        self._seen: list[_Seen] = []
         self._cache: Any = None
         self._joining: list[Layers] = []
 
-    def add(self, prompt: Ids) -> torch.Tensor:
-        shared, layers = self._prefixes.longest(prompt[:-1])
+    def add(self, prompt: Ids, images: tuple[ShownImage, ...]) -> torch.Tensor:
+        model, spans = self._model, tuple(ImageSpan(image.digest, image.start, image.end) for image in images)
+        shared, seen, layers = self._prefixes.longest(prompt[:-1], spans)
         cache = _to_cache(layers)
-        for start in range(shared, len(prompt), _PREFILL_TOKENS):
+        if seen.images != spans:
             logits: torch.Tensor = _forward(
-                self._model, prompt[None, start : start + _PREFILL_TOKENS], cache
+                model, prompt[None], cache, **image_inputs(model, prompt, images)
             ).logits
+            shared, seen = len(prompt), _Seen(spans, take_shift(model))
+        for start in range(shared, len(prompt), _PREFILL_TOKENS):
+            part = prompt[None, start : start + _PREFILL_TOKENS]
+            logits = _forward(model, part, cache, **_positions(model, start + seen.shift, part.size)).logits
         self._joining.append(_to_layers(cache))
-        self._prefixes.remember(prompt, self._joining[-1])
+        self._prefixes.remember(prompt, seen, self._joining[-1])
+        self._seen.append(seen)
         self._sequences.append(prompt.tolist())
         return logits[0, -1]
 
@@ -114,8 +141,9 @@ class PaddedBatch:
         width = max(map(len, self._sequences))
         mask = (torch.arange(width + 1, device=device) >= width - positions).long()
         ids = [[token] for token in tokens]
+        shifts = torch.tensor([[seen.shift] for seen in self._seen], device=device)
         logits: torch.Tensor = _forward(
-            self._model, ids, self._cache, attention_mask=mask, position_ids=positions
+            self._model, ids, self._cache, attention_mask=mask, position_ids=positions + shifts
         ).logits
         for sequence, token in zip(self._sequences, tokens, strict=True):
             sequence.append(token)
@@ -127,9 +155,12 @@ class PaddedBatch:
         for row, sequence in enumerate(self._sequences):
             if row not in rows:
                 self._prefixes.remember(
-                    np.array(sequence, np.int32), _cut(layers, [row], slice(-len(sequence), None))
+                    np.array(sequence, np.int32),
+                    self._seen[row],
+                    _cut(layers, [row], slice(-len(sequence), None)),
                 )
         self._sequences = [self._sequences[row] for row in rows]
+        self._seen = [self._seen[row] for row in rows]
         width = max(map(len, self._sequences), default=0)
         self._cache = _to_cache(_cut(layers, rows, slice(-width, None))) if rows else None
 
@@ -155,16 +186,21 @@ class SeparateCaches:
     def __init__(self, model: Any) -> None:
         self._model = model
         self._caches: list[Any] = []
+        self._next_positions: list[int] = []
 
-    def add(self, prompt: Ids) -> torch.Tensor:
-        output = _forward(self._model, prompt[None], None)
+    def add(self, prompt: Ids, images: tuple[ShownImage, ...]) -> torch.Tensor:
+        output = _forward(self._model, prompt[None], None, **image_inputs(self._model, prompt, images))
+        self._next_positions.append(len(prompt) + take_shift(self._model))
         self._caches.append(output[_cache_name(self._model)])
         logits: torch.Tensor = output.logits[0, -1]
         return logits
 
     def step(self, tokens: list[int]) -> torch.Tensor:
-        pairs = zip(tokens, self._caches, strict=True)
-        return torch.stack([_forward(self._model, [[token]], cache).logits[0, -1] for token, cache in pairs])
+        model, rows = self._model, zip(tokens, self._caches, self._next_positions, strict=True)
+        self._next_positions = [at + 1 for at in self._next_positions]
+        outputs = [_forward(model, [[token]], cache, **_positions(model, at, 1)) for token, cache, at in rows]
+        return torch.stack([output.logits[0, -1] for output in outputs])
 
     def keep(self, rows: list[int]) -> None:
         self._caches = [self._caches[row] for row in rows]
+        self._next_positions = [self._next_positions[row] for row in rows]

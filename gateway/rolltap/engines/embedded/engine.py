@@ -9,7 +9,13 @@ from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+)
 
 from rolltap.engines.base import Chunk, EngineInfo, Generation
 from rolltap.engines.embedded.caches import new_batch
@@ -79,7 +85,9 @@ def load_model(name: str, *, float32: bool = False) -> Any:
     """On CUDA in its saved precision if there is a GPU, else on the CPU in float32."""
     cuda = torch.cuda.is_available()
     try:
-        model = AutoModelForCausalLM.from_pretrained(
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        sees = hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
             name, dtype="auto" if cuda and not float32 else torch.float32, trust_remote_code=False
         )
     except (OSError, ValueError) as error:
@@ -117,7 +125,8 @@ class EmbeddedEngine:
         return await asyncio.wrap_future(result)
 
     async def describe(self) -> EngineInfo:
-        return EngineInfo(getattr(self._config, "max_position_embeddings", None), "temperature")
+        window = getattr(self._config, "max_position_embeddings", None)
+        return EngineInfo(window, "temperature", images=hasattr(self._model.config, "vision_config"))
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         sequence = _Sequence(generation)
@@ -180,7 +189,9 @@ class EmbeddedEngine:
             sequence.chooser = Chooser(sequence.generation, self._grammars.matcher(sequence.generation))
         except InvalidRequest as error:
             return self._running.pop().fail(error)
-        sequence.advance(self._batch.add(sequence.generation.prompt), self._version)
+        sequence.advance(
+            self._batch.add(sequence.generation.prompt, sequence.generation.images), self._version
+        )
 
     def _retire(self) -> None:
         rows = [row for row, sequence in enumerate(self._running) if not sequence.done]

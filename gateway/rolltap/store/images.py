@@ -1,0 +1,65 @@
+"""A store's images: one file each, named by the SHA-256 of its bytes."""
+
+import hashlib
+import os
+import re
+import secrets
+from functools import lru_cache
+from pathlib import Path
+
+from rolltap.errors import RolltapError, StoreUnavailable
+from rolltap.store.catalog import Catalog
+from rolltap.store.objects import make_folder, on_s3, sync, whole_file
+
+_is_digest = re.compile(r"[0-9a-f]{64}").fullmatch
+# Making a client for S3 takes longer than reading an image.
+_catalog = lru_cache(8)(Catalog)
+
+
+class ImageNotFound(RolltapError):
+    status = 404
+    code = "image_not_found"
+
+
+def write_image(store: Path, data: bytes) -> str:
+    """Returns its digest, once it is on the disk."""
+    digest = hashlib.sha256(data).hexdigest()
+    if renew_image(store, digest):
+        return digest
+    folder = store / "images"
+    try:
+        make_folder(folder)
+        with whole_file(folder / digest, folder / f".{secrets.token_hex(8)}.tmp") as draft:
+            draft.write_bytes(data)
+        sync(folder)
+    except OSError as error:
+        raise StoreUnavailable(
+            f"Cannot write to the store {store}: {error}. Free some room, then retry."
+        ) from None
+    return digest
+
+
+def renew_image(store: Path, digest: str) -> bool:
+    """Whether it is there. Its time of change then tells pruning that a turn is about to use it."""
+    try:
+        os.utime(store / "images" / digest)
+    except OSError:
+        return False
+    return True
+
+
+def read_image(store: str | Path, digest: str) -> bytes:
+    """The PNG or JPEG file that a row's `images` column names."""
+    if not _is_digest(digest):
+        raise ImageNotFound(f"{digest!r:.80} is not an image's digest. Take one from the `images` column.")
+    try:
+        data = (_catalog(store) if on_s3(store) else Catalog(store)).objects.get(f"images/{digest}")
+    except FileNotFoundError:
+        raise ImageNotFound(
+            f"The store {store} has no image {digest}. Copy its images folder along with its shards."
+        ) from None
+    except OSError as error:
+        raise StoreUnavailable(f"Cannot read the image {digest} in the store {store}: {error}.") from None
+    if hashlib.sha256(data).hexdigest() != digest:
+        raise StoreUnavailable(f"The image {digest} in the store {store} is damaged. Restore or delete it.")
+    return data
