@@ -1,4 +1,4 @@
-"""Damaged journals, power cuts and full disks."""
+"""Crashes, damaged journals, power cuts and full disks."""
 
 import errno
 import os
@@ -6,6 +6,7 @@ import os
 import pytest
 
 import rolltap
+from rolltap.slots import Slot
 from rolltap.store import journal, outbox, segments
 from rolltap.store.objects import Folder
 from tests.support import stores
@@ -55,6 +56,16 @@ async def test_a_segment_that_a_power_cut_took(tmp_path, produce, monkeypatch, c
     await produce(tmp_path).store.flush()
     assert endings(tmp_path) == {"s1": ("excluded", "journal_damaged")}
     assert len(list(tmp_path.glob("damaged/*/*"))) == 3
+
+
+def test_a_worker_adopts_only_the_journals_of_its_slot(tmp_path, produce):
+    for producer, name in [(produce(tmp_path, slot=Slot(n, 3)), f"s{n}") for n in range(3)]:
+        producer.open(name)
+        producer.close()
+    for slot, expected in [(Slot(1, 3), ["s1"]), (Slot(0, 2), ["s0", "s2"]), (Slot(), ["s0", "s1", "s2"])]:
+        producer = produce(tmp_path, slot=slot)
+        assert sorted(producer.recovered) == expected
+        producer.close()
 
 
 def test_no_changed_byte_passes_as_another_event(tmp_path, produce):

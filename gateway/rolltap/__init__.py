@@ -11,8 +11,18 @@ if TYPE_CHECKING:
     from rolltap.rollouts.sandbox import SandboxClient
     from rolltap.store.reader import read
     from rolltap.tasks.grading import evaluator
+    from rolltap.templates.formats import ToolFormat
 
-__all__ = ["Gateway", "GatewayClient", "RolltapError", "SandboxClient", "evaluator", "read", "rollout"]
+__all__ = [
+    "Gateway",
+    "GatewayClient",
+    "RolltapError",
+    "SandboxClient",
+    "ToolFormat",
+    "evaluator",
+    "read",
+    "rollout",
+]
 
 # Loaded on first use, so that reading a store does not import a web server.
 _MODULES = {
@@ -20,6 +30,7 @@ _MODULES = {
     "GatewayClient": "client",
     "RolltapError": "errors",
     "SandboxClient": "rollouts.sandbox",
+    "ToolFormat": "templates.formats",
     "evaluator": "tasks.grading",
     "read": "store.reader",
     "rollout": "rollouts.function",

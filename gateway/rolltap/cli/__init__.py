@@ -7,12 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
-from rolltap.cli import benchmarks, demo, eval, export, init, merge, prune, runtime, serve, train
+from rolltap.cli import benchmarks, demo, doctor, eval, export, init, merge, prune, runtime, serve, train
 from rolltap.cli.project import project_defaults
 from rolltap.errors import RolltapError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve.serve)
+app.command()(doctor.doctor)
 app.command("eval")(eval.evaluate)
 app.command()(train.train)
 app.command()(export.export)

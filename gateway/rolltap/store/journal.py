@@ -6,10 +6,12 @@ import os
 import secrets
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 from rolltap.sessions.records import Event, Opened
+from rolltap.slots import Slot
 from rolltap.store.objects import make_folder, sync
 from rolltap.store.outbox import OUTBOX
 from rolltap.store.replay import Replay, S, segment_paths, writer_folders
@@ -19,6 +21,7 @@ from rolltap.store.segments import SegmentWriter, segment_provenance
 logger = logging.getLogger("rolltap")
 
 SEGMENT_BYTES = 32 << 20
+_SLOT = "slot-"
 
 
 def _lock(folder: Path) -> int | None:
@@ -35,17 +38,27 @@ def _lock(folder: Path) -> int | None:
     return fd
 
 
+def _slot_number(folder: Path) -> int:
+    with suppress(FileNotFoundError):
+        for path in folder.glob(f"{_SLOT}[0-9]*"):
+            return int(path.name.removeprefix(_SLOT))
+    return 0
+
+
 class Journal:
-    def __init__(self, store: Path, provenance: Provenance, *, fsync: bool) -> None:
+    def __init__(self, store: Path, provenance: Provenance, *, fsync: bool, slot: Slot) -> None:
         # Shards are read in the order of their names, which a restart within a second must not upset.
         self.writer = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{secrets.token_hex(4)}"
         self.folder = store / "journal" / self.writer
         self._provenance = provenance
         self._fsync = fsync
+        self._slot = slot
         # It is locked under a hidden name, so that no other writer can take it for an orphan.
         draft = self.folder.with_name(f".{self.writer}")
         make_folder(draft)
         self._lock = _lock(draft)
+        (draft / f"{_SLOT}{slot.number}").touch()
+        sync(draft)
         draft.rename(self.folder)
         sync(self.folder.parent)
         self._segment: SegmentWriter | None = None
@@ -54,8 +67,11 @@ class Journal:
         self._needed: dict[Path, set[str]] = {}
 
     def adopt_orphans(self) -> None:
-        """Take over the journals that nobody holds. One rename moves each, so a crash cannot split it."""
+        """Take over this slot's unheld journals. One rename moves each, so a crash cannot split it."""
         for folder in writer_folders(self.folder.parent.parent):
+            # Another slot's lock is not even tried, or its owner could find it taken and pass it by.
+            if _slot_number(folder) % self._slot.of != self._slot.number:
+                continue
             if folder == self.folder or (fd := _lock(folder)) is None:
                 continue
             try:

@@ -21,6 +21,7 @@ from rolltap.errors import SetupError, StoreUnavailable
 from rolltap.sessions.branches import row_ends
 from rolltap.sessions.records import Event
 from rolltap.sessions.session import Session
+from rolltap.slots import Slot
 from rolltap.store.catalog import Catalog
 from rolltap.store.chores import Chore
 from rolltap.store.index import EndedIndex
@@ -38,6 +39,7 @@ logger = logging.getLogger("rolltap")
 SHARD_TOKENS = 8_000_000
 _NAMES_A_FLUSH = 1000
 _READERS = 4
+_ALONE = Slot()
 # In a folder given as --journal: its store, so that its sessions cannot end up in another.
 _OWNER = "store.txt"
 
@@ -50,6 +52,7 @@ class StoreWriter:
         *,
         journal: str | Path | None = None,
         fsync: bool = False,
+        slot: Slot = _ALONE,
     ) -> None:
         self.path = local_folder(store, journal)
         self._provenance = provenance
@@ -69,7 +72,7 @@ class StoreWriter:
                 self._prepare()
             if journal is not None:
                 _claim(self.path, self._catalog)
-            self._journal = Journal(self.path, provenance, fsync=fsync)
+            self._journal = Journal(self.path, provenance, fsync=fsync, slot=slot)
             self._journal.adopt_orphans()
             self._index = EndedIndex.inherit(self._journal.folder)
             apart = str(self.path.resolve()) != self._catalog.objects.url
