@@ -116,3 +116,35 @@ def test_overflow_becomes_the_frameworks_own_error(make_rig, play, heading, envi
     status, output = play(make_rig(engine={"window": 50}), heading, environment, edits)
     assert status != 0
     assert raised in output.rpartition("Traceback (most recent call last)")[2]
+
+
+def test_openhands_condenses_at_our_overflow(make_rig, play):
+    rig = make_rig(engine={"window": 12_000})
+    # It starts near 7,200 tokens, and each of these adds 1,000.
+    floods = [call_text("terminal", command=f"seq {n}000 {n}299") for n in range(1, 6)]
+    rig.say(*floods, "Counted.", TERMINAL[-1])
+    assert play(rig, "OpenHands", "openhands")[0] == 0
+    assert "Counted." in rig.prompt()
+    assert [row["fork"] for row in rig.finish()] == [None, "new_conversation", "edited_history"]
+
+
+def test_langchains_structured_output(rig, play):
+    rig.say(*CALLS[:2], '{"grams": 240}')
+    edits = {
+        "graph = ": "import pydantic\nfrom langchain.agents.structured_output import *\ngraph = ",
+        "[weigh]": "[weigh], response_format=ProviderStrategy(pydantic.create_model('Total', grams=int))",
+        '["messages"][-1].text': '["structured_response"]',
+    }
+    assert play(rig, "LangGraph", "langgraph", edits) == (0, "grams=240\n")
+    assert "grams" in str(rig.ledger[-1].params)
+    assert len(rig.finish()) == 1
+
+
+def test_xml_arguments_pass_the_agents_sdks_validation(make_rig, play):
+    rig = make_rig("qwen3_coder")
+    values = "<parameter=item>\n007\n</parameter>\n<parameter=count>\n2\n</parameter>"
+    rig.say(f"<tool_call>\n<function=weigh>\n{values}\n</function>\n</tool_call>", ANSWER)
+    typed = {"agent = ": "def weigh(item: str, count: int) -> str: return repr((item, count))\nagent = "}
+    assert play(rig, "OpenAI Agents SDK", "openai-agents", typed)[0] == 0
+    assert "('007', 2)" in rig.prompt()
+    assert len(rig.finish()) == 1

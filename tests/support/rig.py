@@ -10,7 +10,7 @@ import pyarrow as pa
 
 import rolltap
 from tests.support import models
-from tests.support.scripted import ScriptedEngine, judge
+from tests.support.scripted import Say, ScriptedEngine, judge
 
 
 def tool(name, **properties):
@@ -43,6 +43,16 @@ def call_text(name="weigh", **arguments):
 
 def think(reasoning, text):
     return f"<think>\n{reasoning}\n</think>\n\n{text}"
+
+
+def failing_late():
+    """A reply that begins well, waits for its `release`, and ends without logprobs."""
+
+    def spoil(output):
+        if output["meta_info"]["finish_reason"]:
+            del output["meta_info"]["output_token_logprobs"]
+
+    return Say("word " * 9, hold_after=3, tamper=spoil)
 
 
 def without_reasoning(message):

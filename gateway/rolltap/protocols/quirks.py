@@ -31,12 +31,16 @@ def without_billing_line(system: str) -> str:
     return _BILLING_LINE.sub("", system, count=1)
 
 
+def is_claude_code(headers: Mapping[str, str]) -> bool:
+    return headers.get("user-agent", "").startswith("claude-cli/")
+
+
 def is_codex(headers: Mapping[str, str]) -> bool:
     return "x-codex-turn-metadata" in headers or headers.get("originator", "").startswith("codex")
 
 
 def label_of(headers: Mapping[str, str], request: ChatRequest) -> str | None:
-    if headers.get("user-agent", "").startswith("claude-cli/"):
+    if is_claude_code(headers):
         return _claude_label(headers, request)
     if metadata := headers.get("x-codex-turn-metadata"):
         return _codex_label(metadata)

@@ -15,7 +15,7 @@ from rolltap.chat import ChatRequest, Json, Message
 from rolltap.protocols.base import Context, WireFormat
 from rolltap.protocols.chat_completions import ChatCompletions
 from rolltap.protocols.messages import Messages
-from rolltap.protocols.quirks import label_of
+from rolltap.protocols.quirks import is_claude_code, label_of
 from rolltap.protocols.responses import Responses
 from rolltap.server.keys import Keys
 from rolltap.server.relay import Relay
@@ -78,8 +78,10 @@ class AgentRoutes:
 
     async def _count(self, request: Request) -> Response:
         session_id = self._keys.session_named(request)
-        chat = _MESSAGES.decode_count(await request.body(), self._context(request, lambda _: None))
-        return JSONResponse({"input_tokens": await self._service.count(session_id, chat)})
+        body = await request.body()
+        chat = _MESSAGES.decode_count(body, self._context(request, lambda _: None))
+        count = await self._service.count(_caller(request, session_id, body, chat), chat)
+        return JSONResponse({"input_tokens": count})
 
     async def _models(self, request: Request) -> Response:
         if not self._keys.is_admin(request):
@@ -113,5 +115,9 @@ def _caller(request: Request, session_id: str | None, body: bytes, chat: ChatReq
     # Starlette reads headers as Latin-1, and clients send UTF-8.
     label = label.encode("latin-1").decode(errors="backslashreplace")
     return Caller(
-        session_id, identity.digest(), retried or bool(idempotency_key), label or label_of(headers, chat)
+        session_id,
+        identity.digest(),
+        may_be_retry=retried or bool(idempotency_key),
+        label=label or label_of(headers, chat),
+        tidies_calls=is_claude_code(headers),
     )

@@ -29,13 +29,13 @@ def create_app(service: Service) -> Starlette:
     return Starlette(
         routes=AgentRoutes(service, keys).routes() + ControlRoutes(service, keys).routes(),
         exception_handlers=dict.fromkeys(
-            (RolltapError, HTTPException, ClientDisconnect, Exception), _on_error
+            (RolltapError, HTTPException, ClientDisconnect, Exception), error_response
         ),
         lifespan=lifespan,
     )
 
 
-async def _on_error(request: Request, exception: Exception) -> Response:
+async def error_response(request: Request, exception: Exception) -> Response:
     if isinstance(exception, RolltapError):
         error = exception
     elif isinstance(exception, ClientDisconnect):

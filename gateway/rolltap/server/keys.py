@@ -43,8 +43,7 @@ class Keys:
             if not hmac.compare_digest(key.encode(), self.mint(session_id).encode()):
                 raise Unauthorized("This gateway takes only the keys that POST /sessions returns.")
             return session_id
-        nameless = _SECRET.match(key) or _PLACEHOLDER.fullmatch(re.sub(r"[\W_]", "", key[:300].lower()))
-        return None if nameless and not self._is_session(key) else key
+        return None if names_nothing(key) and not self._is_session(key) else key
 
     def is_admin(self, request: Request) -> bool:
         return self._admin_key is None or hmac.compare_digest(
@@ -54,6 +53,10 @@ class Keys:
     def require_admin(self, request: Request) -> None:
         if not self.is_admin(request):
             raise Unauthorized("This route needs the gateway's admin key, as `Authorization: Bearer KEY`.")
+
+
+def names_nothing(key: str) -> bool:
+    return bool(_SECRET.match(key) or _PLACEHOLDER.fullmatch(re.sub(r"[\W_]", "", key[:300].lower())))
 
 
 def _header_key(request: Request) -> str:

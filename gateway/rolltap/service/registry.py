@@ -2,7 +2,6 @@
 
 import re
 import time
-import uuid
 from collections.abc import Callable
 
 import msgspec
@@ -27,16 +26,20 @@ from rolltap.sessions.records import (
 )
 from rolltap.sessions.session import Node, Session
 from rolltap.settings import Settings
+from rolltap.slots import Slot
 from rolltap.store.writer import StoreWriter
 
 _is_session_id = re.compile(SESSION_ID_PATTERN).match
 
 
 class Registry:
-    def __init__(self, store: StoreWriter, settings: Settings, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, store: StoreWriter, settings: Settings, clock: Callable[[], float], slot: Slot
+    ) -> None:
         self.store = store
         self._settings = settings
         self._clock = clock
+        self._slot = slot
         self._open = {session.id: session for session in store.recover(LiveSession)}
         self.conversations = Conversations()
         for session in self._open.values():
@@ -47,6 +50,9 @@ class Registry:
     def knows(self, session_id: str) -> bool:
         return session_id in self._open or self.store.has_ended(session_id)
 
+    def open_ids(self) -> list[str]:
+        return list(self._open)
+
     def is_open(self, session: LiveSession) -> bool:
         return self._open.get(session.id) is session
 
@@ -55,7 +61,7 @@ class Registry:
         for name in ("sampling_defaults", "sampling_overrides"):
             if (sampling := getattr(spec, name)) and sampling.json_schema:
                 raise InvalidRequest("A JSON schema belongs in a call's `response_format`.", param=name)
-        session_id = str(uuid.uuid4()) if spec.session_id is None else spec.session_id
+        session_id = self._slot.new_session_id() if spec.session_id is None else spec.session_id
         known = self._open.get(session_id)
         if known and known.spec == spec and known.journaled and not known.nodes:
             return known
@@ -77,7 +83,9 @@ class Registry:
         found = self.conversations.answered(retry_of) if retry_of else None
         found = found or self.conversations.continued(request.messages, request.setup)
         return (
-            self._open[found.id] if found else self._start(str(uuid.uuid4()), SessionSpec(), anonymous=True)
+            self._open[found.id]
+            if found
+            else self._start(self._slot.new_session_id(), SessionSpec(), anonymous=True)
         )
 
     def existing(self, session_id: str | None, request: ChatRequest) -> Session | None:

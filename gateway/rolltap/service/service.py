@@ -18,8 +18,9 @@ from rolltap.service.registry import Registry
 from rolltap.service.turns import Turns
 from rolltap.sessions.matching import Match, find_parent
 from rolltap.sessions.records import Delivery, Setback
-from rolltap.sessions.session import Node
+from rolltap.sessions.session import Node, Session
 from rolltap.settings import Settings
+from rolltap.slots import Slot
 from rolltap.store.schema import Provenance
 from rolltap.store.writer import StoreWriter
 from rolltap.templates.template import Template
@@ -27,6 +28,7 @@ from rolltap.templates.template import Template
 logger = logging.getLogger("rolltap")
 
 _TICK_SECONDS = 1
+_ALONE = Slot()
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,16 +39,21 @@ class Caller:
     request: bytes
     may_be_retry: bool
     label: str | None
+    # The client tidies the arguments of the calls that it replays, so they are known by their IDs.
+    tidies_calls: bool
+
+    def place(self, session: Session, request: ChatRequest) -> Match:
+        return find_parent(session, request.messages, request.setup, by_call_id=self.tidies_calls)
 
 
 class Service:
-    def __init__(self, settings: Settings, template: Template, engine: Engine) -> None:
+    def __init__(self, settings: Settings, template: Template, engine: Engine, slot: Slot = _ALONE) -> None:
         self.settings = settings
         self.template = template
         self.sampler = Sampler(engine, settings)
         provenance = Provenance(settings.model, template.vocabulary.digest, template.digest)
         self.store = StoreWriter(settings.store, provenance, journal=settings.journal, fsync=settings.fsync)
-        self.registry = Registry(self.store, settings, self.sampler.clock.now)
+        self.registry = Registry(self.store, settings, self.sampler.clock.now, slot)
         self._turns = Turns(template, self.sampler, self.registry, settings)
         self._running: dict[tuple[str | None, bytes], list[Call]] = {}
         self._closing = asyncio.Event()
@@ -71,7 +78,7 @@ class Service:
             self.registry.touch(session)
             return call.listen()
 
-        match = find_parent(session, request.messages, request.setup)
+        match = caller.place(session, request)
         if match.parent:
             match.parent.continuations += 1
         call.task = asyncio.create_task(self._turns.take(session, call, request, match, caller.label))
@@ -80,12 +87,11 @@ class Service:
         self._running.setdefault(key, []).append(call)
         return call.listen()
 
-    async def count(self, session_id: str | None, request: ChatRequest) -> int:
+    async def count(self, caller: Caller, request: ChatRequest) -> int:
         """The length of the prompt that a call with this request would have. It opens no session."""
         request = await self._turns.resolve(self.template.admit(request))
-        session = self.registry.existing(session_id, request)
-        match = find_parent(session, request.messages, request.setup) if session else Match(None, 0)
-        return await self._turns.count(request, match)
+        session = self.registry.existing(caller.session_id, request)
+        return await self._turns.count(request, caller.place(session, request) if session else Match(None, 0))
 
     def takes_effort(self, effort: str) -> bool:
         try:

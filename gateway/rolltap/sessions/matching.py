@@ -20,13 +20,15 @@ class Match(NamedTuple):
         return self.start, node.delivered, not node.continuations, node.turn.started_at + node.turn.seconds
 
 
-def find_parent(session: Session, messages: list[Message], setup: Setup) -> Match:
+def find_parent(
+    session: Session, messages: list[Message], setup: Setup, *, by_call_id: bool = False
+) -> Match:
     roots = [node for node in session.children.get(None, ()) if same_setup(node.setup, setup)]
     ends = [Match(None, 0)]
-    pending = _replayed(roots, messages, 0)
+    pending = _replayed(roots, messages, 0, by_call_id)
     while pending:
         node, start = pending.pop()
-        if deeper := _replayed(session.children.get(node.turn.index, []), messages, start):
+        if deeper := _replayed(session.children.get(node.turn.index, []), messages, start, by_call_id):
             pending += deeper
         else:
             ends.append(Match(node, start))
@@ -43,7 +45,9 @@ def has_issued_ids(echo: Message, node: Node) -> bool:
     return bool(issued and echo.tool_calls) and echo.tool_calls[0].id == issued[0].id
 
 
-def _replayed(siblings: list[Node], messages: list[Message], start: int) -> list[tuple[Node, int]]:
+def _replayed(
+    siblings: list[Node], messages: list[Message], start: int, by_call_id: bool
+) -> list[tuple[Node, int]]:
     """The siblings whose messages and reply come next, each with the position after its reply."""
     found = []
     for node in siblings:
@@ -54,7 +58,11 @@ def _replayed(siblings: list[Node], messages: list[Message], start: int) -> list
         if echo is node.turn.reply:
             # The request named this very turn, and its history was read from the record.
             return [(node, end + 1)]
-        if echo is node.echo or replays(echo, node.turn.reply) or retells(echo, node.turn):
+        if (
+            echo is node.echo
+            or replays(echo, node.turn.reply)
+            or retells(echo, node.turn, by_call_id=by_call_id)
+        ):
             node.echo = echo
             found.append((node, end + 1))
     if len(found) > 1:

@@ -13,8 +13,13 @@ _NOTE = "Calling tools:\n["
 _CODE_TOOL = "python_interpreter"
 
 
-def retells(echo: Message, turn: Turn) -> bool:
+def retells(echo: Message, turn: Turn, *, by_call_id: bool) -> bool:
+    """With `by_call_id`, a call with an issued ID and name is that call, whatever its arguments."""
     plain = without_note(echo)
+    if by_call_id:
+        issued = {(call.id, call.name): call for call in turn.reply.tool_calls}
+        calls = tuple(issued.get((call.id, call.name), call) for call in plain.tool_calls)
+        plain = structs.replace(plain, tool_calls=calls)
     return any(replays(plain, reply) for reply in readings(turn))
 
 
