@@ -3,18 +3,24 @@
 import asyncio
 import threading
 import weakref
+from contextlib import aclosing, closing
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 import rolltap
-from rolltap.store import reader
+from rolltap.rollouts.attempts import in_groups
+from rolltap.store import pruning, reader
 from rolltap.store import s3 as s3_store
 from rolltap.store.catalog import Catalog
-from tests.support import stores
+from rolltap.store.images import read_image
+from rolltap.tasks.task import Task, TaskSet
+from rolltap_trainers.bridge import Bridge, RolloutConfig
+from tests.support import models, stores, trainees
 from tests.support.commands import invoke
 from tests.support.rig import wait_until
+from tests.support.scripted import ScriptedEngine, judge
 from tests.support.stores import names
 
 s3, produce = stores.s3, stores.produce
@@ -107,6 +113,58 @@ async def test_a_hung_s3_does_not_hold_up_the_writer(s3, produce, tmp_path):
     back.set()
     await producer.store.flush()
     assert names(rolltap.read(store)) == ["s0", "s1", "s2"]
+
+
+async def test_images_go_up_before_their_shard_and_are_pruned(s3, produce, tmp_path, monkeypatch):
+    store = s3.new_store()
+    producer = produce(store, journal=tmp_path)
+    with s3.down(lambda request: "/images/" in request), pytest.raises(rolltap.RolltapError):
+        await producer.shard("old", step=0, images=[b"old"])
+    assert rolltap.read(store).num_rows == 0
+    await producer.shard("new", step=1, images=[b"new"])
+    producer.turn(producer.open("open"), images=[b"open"])
+    old, new = (row["images"][0]["digest"] for row in rolltap.read(store).to_pylist())
+    assert read_image(store, old) == b"old"
+
+    assert "and 0 images" in invoke("prune", store, "--before-step", 1, "--journal", tmp_path)
+    monkeypatch.setattr(pruning, "IMAGE_GRACE_SECONDS", -10)
+    invoke("prune", store, "--before-step", 1, "--journal", tmp_path)
+    assert Catalog(store).objects.names("images") == [new]
+    assert [path.read_bytes() for path in tmp_path.glob("images/*")] == [b"open"]
+
+
+async def test_a_trainer_waits_out_an_outage_and_survives_a_merge(s3, tmp_path, monkeypatch, caplog):
+    store, task = s3.new_store(), Task("t", {"prompt": "Go."}, "here")
+    config = RolloutConfig(agent=trainees.TWO_TURNS, store=store, journal=str(tmp_path))
+    with closing(ScriptedEngine(models.tokenizer(models.SMOLLM3))) as engine:
+        engine.say(*["Gone."] * 8)
+        bridge = await Bridge.start(
+            config, models.SMOLLM3, engine.url, TaskSet("tasks", "train", [task], None)
+        )
+        async with aclosing(bridge):
+            _, first = await bridge.batch(in_groups([task], 2, "run", "train", None, 0))
+            flush = bridge.gateway.flush
+
+            async def flush_then_merge():
+                await flush()
+                assert invoke("merge", store).startswith("Merged")
+
+            monkeypatch.setattr(bridge.gateway, "flush", flush_then_merge)
+            with s3.down():
+                batch = asyncio.create_task(bridge.batch(in_groups([task], 2, "run", "train", None, 1)))
+                await asyncio.to_thread(wait_until, lambda: "Waiting for the store" in caplog.text)
+            rollouts, second = await batch
+            assert names(second) == sorted(rollout.session_id for rollout in rollouts)
+            assert await bridge.gateway.rows(names(first)[0]) == rolltap.read(
+                store, session_id=names(first)[0]
+            )
+    rows = first.to_pylist() + second.to_pylist()
+    for row in rows:
+        judge(
+            [row],
+            [entry for entry in engine.ledger if entry.headers["X-SMG-Routing-Key"] == row["session_id"]],
+        )
+    assert len(rows) == 4
 
 
 def test_an_update_keeps_a_change_that_got_in_first(s3):

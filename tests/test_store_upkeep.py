@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import shutil
 import threading
 import time
@@ -12,6 +13,7 @@ import pytest
 import rolltap
 from rolltap.store import catalog, merging, reader, tables
 from rolltap.store.catalog import Catalog
+from rolltap.store.images import write_image
 from rolltap.store.objects import Folder
 from tests.support import stores
 from tests.support.commands import invoke
@@ -129,7 +131,7 @@ def test_a_gateway_answers_for_merged_and_pruned_sessions(rig):
         pa.ipc.open_stream(rows).read_all()
     )
     invoke("prune", rig.store, "--older-than", "0s")
-    assert rig.http.get("/sessions/s1/rows").status_code == 404
+    assert rig.http.get("/sessions/s1/rows").json()["error"]["code"] == "rows_pruned"
     assert rig.http.post("/sessions/s1/finish", json={"reward": 1}).status_code == 200
     assert rig.http.post("/sessions/s1/finish", json={"reward": 0}).status_code == 409
     assert rig.post({"messages": [user("go")]}).status_code == 410
@@ -273,6 +275,26 @@ async def test_pruning_takes_whole_shards_that_meet_every_limit(store, produce, 
     ] == []
     await producer.shard("after")
     assert names(next(follower)) == names(rolltap.read(store)) == ["after"]
+
+
+async def test_pruning_deletes_the_images_that_nothing_needs(store, produce, monkeypatch):
+    producer = produce(store)
+    for step, shown in enumerate([[b"pruned", b"shared"], [b"shared", b"kept"]]):
+        await producer.shard(f"s{step}", step=step, images=shown)
+    producer.turn(producer.open("open"), images=[b"open"])
+    producer.store.discard(producer.turn(producer.open("discarded"), images=[b"discarded"]))
+    monkeypatch.setattr(Catalog, "publish", lambda *arguments: (store / "missing").stat())
+    with pytest.raises(rolltap.RolltapError):
+        await producer.shard("waiting", images=[b"waiting"])
+    (store / "images/notes.txt").write_bytes(b"not ours")
+    for path in store.glob("images/*"):
+        os.utime(path, (0, 0))
+    write_image(store, b"still being sampled")
+
+    assert "and 2 images" in invoke("prune", store, "--before-step", 1, "--dry-run")
+    assert "and 2 images" in invoke("prune", store, "--before-step", 1)
+    left = {path.read_bytes() for path in store.glob("images/*")}
+    assert left == {b"shared", b"kept", b"open", b"waiting", b"not ours", b"still being sampled"}
 
 
 @pytest.mark.parametrize(

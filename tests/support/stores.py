@@ -16,10 +16,11 @@ from botocore.config import Config
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, MotoRequestHandler, create_backend_app
 from werkzeug.serving import make_server
 
-from rolltap.chat import Message
-from rolltap.sessions.records import Opened, Outcome, Recorded, Sealed, SessionSpec, Turn
+from rolltap.chat import Image, Message
+from rolltap.sessions.records import ImageSpan, Opened, Outcome, Recorded, Sealed, SessionSpec, Turn
 from rolltap.sessions.session import Session
 from rolltap.store import s3 as s3_store
+from rolltap.store.images import write_image
 from rolltap.store.schema import Provenance
 from rolltap.store.writer import StoreWriter
 
@@ -37,11 +38,15 @@ class Producer:
         return session
 
     def turn(self, session, tokens=4, images=()):
-        index = len(session.nodes)
+        index, digests = len(session.nodes), [write_image(self.store.path, data) for data in images]
         turn = Turn(
             index=index,
             parent=index - 1 if index else None,
-            messages=[Message("user", f"turn {index} of {session.id}", images=images)],
+            messages=[
+                Message(
+                    "user", f"turn {index} of {session.id}", images=tuple(Image(digest=d) for d in digests)
+                )
+            ],
             reply=Message("assistant", "yes"),
             label="main",
             prompt=struct.pack("<i", len(session.id)) * tokens,
@@ -55,6 +60,7 @@ class Producer:
             started_at=time.time(),
             seconds=0,
             request=b"",
+            images=tuple(ImageSpan(digest, 0, 1) for digest in digests),
         )
         self._record(session, Recorded(session.id, [turn]))
         return session
@@ -64,9 +70,9 @@ class Producer:
         self._record(session, Sealed(session.id, outcome, "completed", None, at or time.time()))
         self.store.retire(session)
 
-    def finish(self, *names, tokens=4, at=None, **spec):
+    def finish(self, *names, tokens=4, at=None, images=(), **spec):
         for name in names:
-            self.seal(self.turn(self.open(name, **spec), tokens), at)
+            self.seal(self.turn(self.open(name, **spec), tokens, images), at)
 
     async def shard(self, *names, **options):
         self.finish(*names, **options)

@@ -36,7 +36,7 @@ def export(
         raise SetupError(f"{output} exists. Choose another name, or pass --overwrite.")
     chats = output.suffix.lower() == ".jsonl"
 
-    picker = Picker(read(store, run_id=run_id, step=step))
+    picker = Picker(read(store, run_id=run_id, step=step), store)
     if split or chats:
         picker.in_splits(split or ["train"])
     if label or chats:

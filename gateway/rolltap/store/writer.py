@@ -17,7 +17,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltap.errors import SetupError, StoreUnavailable
+from rolltap.errors import RolltapError, SetupError, StoreUnavailable
 from rolltap.sessions.branches import row_ends
 from rolltap.sessions.records import Event
 from rolltap.sessions.session import Session
@@ -42,6 +42,11 @@ _READERS = 4
 _ALONE = Slot()
 # In a folder given as --journal: its store, so that its sessions cannot end up in another.
 _OWNER = "store.txt"
+
+
+class RowsPruned(RolltapError):
+    status = 404
+    code = "rows_pruned"
 
 
 class StoreWriter:
@@ -120,10 +125,9 @@ class StoreWriter:
         return found[1] if found else None
 
     def rows(self, session_id: str) -> pa.Table | None:
-        if session := self._sealed.get(session_id):
-            return self.table(session)
-        found = self._index.finished(session_id)
-        return self._read(found[0], session_id) if found else None
+        """A finished session's rows, if they are still in memory."""
+        session = self._sealed.get(session_id)
+        return self.table(session) if session else None
 
     async def shard_rows(self, session_id: str) -> pa.Table | None:
         """A session's rows if they have left memory. If not, it returns without yielding to other tasks."""
@@ -221,12 +225,14 @@ class StoreWriter:
                 self._catalog.index_strays()
             self._prepared = True
 
-    def _read(self, shard: Shard, session_id: str) -> pa.Table | None:
+    def _read(self, shard: Shard, session_id: str) -> pa.Table:
         try:
             files = [self._outbox.load(shard)]
         except FileNotFoundError:
             files = [file for _, _, file in self._catalog.walk([shard], self._catalog.load)]
-        return files[0].rows().filter(pc.field("session_id") == session_id) if files else None
+        if not files:
+            raise RowsPruned(f"The rows of session {session_id!r} were pruned. Only its summary is left.")
+        return files[0].rows().filter(pc.field("session_id") == session_id)
 
     def _table(self, sessions: list[Session]) -> pa.Table:
         return pa.Table.from_batches([to_batch(sessions)], self._provenance.stamp(ROWS))
