@@ -38,8 +38,12 @@ def test_sglang_keeps_the_sampled_ids_around_images(tiny_qwen, tmp_path):
     files = [noise(1), noise(2, 160, 96)]
     questions = [parts(files[0], "What?"), "Why?", parts("And", files[1])]
     with (
-        sglang_server(tmp_path, "--model-path", tiny_qwen) as url,
+        sglang_server(tmp_path, "--model-path", tiny_qwen, "--mm-attention-backend", "sdpa") as url,
         rolltap.Gateway(tiny_qwen, engine=url, store=tmp_path) as gateway,
     ):
-        rows = [converse(gateway, f"s{stream}", questions, stream=stream) for stream in (False, True)]
+        # Seeds need a compiled kernel.
+        rows = [
+            converse(gateway, f"s{stream}", questions, stream=stream, seed=None, temperature=0)
+            for stream in (False, True)
+        ]
     assert max(qwen_gap(tiny_qwen, row, files) for row in rows) < 1e-3

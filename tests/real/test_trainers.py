@@ -16,7 +16,7 @@ def scripts_of(kind):
 
 
 @pytest.fixture
-def check(tiny_model, tmp_path):
+def check(tiny_model, tiny_qwen, tmp_path):
     def run(name, kind, *paths, **variables):
         scripts = scripts_of(kind)
         variables |= {
@@ -30,7 +30,7 @@ def check(tiny_model, tmp_path):
             "no:cacheprovider",
             f"--basetemp={tmp_path / 'inner'}",
         ]
-        environment = clean_environment(tmp_path, TINY_MODEL=tiny_model, **variables)
+        environment = clean_environment(tmp_path, TINY_MODEL=tiny_model, TINY_QWEN=tiny_qwen, **variables)
         with running(
             isolated(*command, f"tests/real/trainers/{name}.py"), cwd=ROOT, env=environment
         ) as process:

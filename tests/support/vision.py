@@ -8,13 +8,11 @@ from pathlib import Path
 
 import httpx
 import numpy as np
-import openai
 import pyarrow as pa
 from PIL import Image
 from transformers import AutoTokenizer
 
 from tests.support import models
-from tests.support.rig import ask, user
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
@@ -138,12 +136,19 @@ def qwen_gap(name, row, files):
 def converse(gateway, name, questions, **options):
     """One seeded conversation, and its one row."""
     messages, options = [], {"max_tokens": 5, "seed": 1} | options
-    with openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=name, max_retries=0) as client:
+    with httpx.Client(base_url=f"{gateway.url}/sessions/{name}", timeout=600) as http:
         for question in questions:
-            messages.append(user(question))
-            messages.append(ask(client, messages, **options)[0]["message"])
-    [row] = (
-        pa.ipc.open_stream(httpx.get(f"{gateway.url}/sessions/{name}/rows").content).read_all().to_pylist()
-    )
+            messages.append({"role": "user", "content": question})
+            reply = http.post("/v1/chat/completions", json={"messages": messages} | options)
+            assert reply.is_success, reply.text
+            if options.get("stream"):
+                events = [
+                    json.loads(line[6:]) for line in reply.text.split("\n") if line.startswith("data: {")
+                ]
+                text = "".join(event["choices"][0]["delta"].get("content") or "" for event in events)
+            else:
+                text = reply.json()["choices"][0]["message"]["content"]
+            messages.append({"role": "assistant", "content": text})
+        [row] = pa.ipc.open_stream(http.get("/rows").content).read_all().to_pylist()
     assert len(row["turns"]) == len(questions)
     return row

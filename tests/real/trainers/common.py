@@ -9,8 +9,13 @@ from transformers import AutoTokenizer
 
 from tests.support.commands import invoke
 from tests.support.scripted import ScriptedEngine
+from tests.support.vision import PAD, expand_as_qwen, file_of, noise, url_of
 
 MODEL = os.environ["TINY_MODEL"]
+# Six tokens.
+PICTURE = noise(1, 96, 64)
+SEEING_TASK = {"prompt": "What is lit?", "image": url_of(PICTURE), "answer": "a lantern was lit"}
+QWEN = os.environ["TINY_QWEN"]
 AGENT = "tests.support.trainees:planned"
 
 
@@ -22,10 +27,18 @@ def engine():
     scripted.close()
 
 
-async def generate(engine, prompt, params):
+def see(scripted):
+    """Make the engine a vision server, and return the ID of its placeholder."""
+    scripted.tokenizer = AutoTokenizer.from_pretrained(QWEN)
+    scripted.expand = expand_as_qwen(scripted.tokenizer)
+    return scripted.tokenizer.convert_tokens_to_ids(PAD)
+
+
+async def generate(engine, prompt, params, images=()):
     """What a trainer's server would get from SGLang: IDs, logprobs, and why it finished."""
     async with httpx.AsyncClient() as http:
         body = {"rid": os.urandom(8).hex(), "input_ids": prompt, "sampling_params": params}
+        body["image_data"] = [url_of(file_of(image)) for image in images or ()]
         output = (await http.post(f"{engine.url}/generate", json=body)).json()
     meta = output["meta_info"]
     return (

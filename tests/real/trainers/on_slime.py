@@ -16,14 +16,14 @@ for name in ("", *SRT, "_router", "_router.launch_router"):
     sys.modules[f"sglang{name}"] = MagicMock()
 
 from slime.ray.rollout import RolloutManager
-from slime.rollout import sglang_rollout
+from slime.rollout import data_source, sglang_rollout
 from slime.rollout.data_source import RolloutDataSourceWithBuffer
 from slime.utils import arguments, http_utils
 from slime.utils.misc import load_function
 
 import rolltap
 from rolltap_trainers.slime import hooks
-from tests.real.trainers.common import MODEL, as_row, engine, write_recipe  # noqa: F401
+from tests.real.trainers.common import MODEL, QWEN, SEEING_TASK, as_row, engine, see, write_recipe  # noqa: F401
 from tests.support.processes import ROOT
 from tests.support.scripted import Say, judge, routing
 
@@ -151,3 +151,18 @@ def test_the_example_grades_gsm8k_rows_with_the_built_in_agent(engine, tmp_path,
         ("It is 18", pytest.approx(1, abs=1e-4)),
         ("It is 19", pytest.approx(-1, abs=1e-4)),
     ]
+
+
+def test_a_rows_pixels_reach_slimes_training_data(engine, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(tmp_path)
+    # slime's own way to load a processor needs torchvision, for videos. The hook does not use it.
+    for module in (sglang_rollout, data_source):
+        monkeypatch.setattr(module, "load_processor", lambda *_, **__: None)
+    pad, record = see(engine), {"question": "-", "answer": "-", "metadata": {"payload": SEEING_TASK}}
+    (tmp_path / "train.jsonl").write_text(json.dumps(record))
+    variables = {"MODEL_DIR": QWEN, "TRAIN_DATA_PATH": str(tmp_path / "train.jsonl")}
+    flags = ["--rollout-batch-size", "1", "--n-samples-per-prompt", "2"]
+    _, data = train_data(args_of(ROOT / "examples/slime/train.sh", tmp_path, engine, *flags, **variables))
+    assert [ids.count(pad) for ids in data["tokens"]] == [6, 6]
+    for tensors in data["multimodal_train_inputs"]:
+        assert (len(tensors["pixel_values"]), tensors["image_grid_thw"].tolist()) == (24, [[1, 4, 6]])

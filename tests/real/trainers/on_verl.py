@@ -1,5 +1,6 @@
 """From the recipe to advantages, through verl's configuration, data set, client, worker and estimator."""
 
+import json
 import subprocess
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
@@ -9,6 +10,7 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoProcessor
 from verl import DataProto
 from verl.trainer.ppo.v1 import agent_loop_tq
 from verl.trainer.ppo.v1.utils import compute_advantage_for_multi_trajectories
@@ -18,8 +20,9 @@ from verl.workers.rollout.llm_server import LLMServerClient
 from verl.workers.rollout.replica import TokenOutput
 
 import rolltap
+from rolltap import processor
 from rolltap_trainers.verl import agent_loop
-from tests.real.trainers.common import as_row, engine, generate, write_recipe  # noqa: F401
+from tests.real.trainers.common import QWEN, SEEING_TASK, as_row, engine, generate, see, write_recipe  # noqa: F401
 from tests.support.scripted import Say, judge, routing
 
 PLANS = {
@@ -43,9 +46,9 @@ def recipe_config(tmp_path_factory):
 def client_for(config, scripted, routes):
     """verl's real client, with stand-ins for the Ray actors behind it."""
 
-    async def serve(prompt_ids, sampling_params, **_):
+    async def serve(prompt_ids, sampling_params, image_data=None, **_):
         assert sampling_params.pop("logprobs") is True
-        ids, logprobs, reason = await generate(scripted, prompt_ids, sampling_params)
+        ids, logprobs, reason = await generate(scripted, prompt_ids, sampling_params, image_data)
         steps = 7 if scripted.version == "default" or reason == "abort" else int(scripted.version)
         experts = routing(prompt_ids + ids, 0)
         return TokenOutput(
@@ -154,3 +157,27 @@ async def test_expert_routing_reaches_verl(play):
     assert torch.equal(
         real["routed_experts"][:-1], torch.tensor(routing(real["input_ids"].tolist(), 0), dtype=torch.int16)
     )
+
+
+async def test_images_reach_verls_server_and_its_trainer(play, engine, tmp_path, monkeypatch):  # noqa: F811
+    # verl's own way to load a processor needs torchvision, for videos.
+    monkeypatch.setattr(AutoProcessor, "from_pretrained", lambda name, **_: processor._without_video(name))
+    pad, rollout = see(engine), play.config.actor_rollout_ref.rollout
+    play.config.actor_rollout_ref.model.path = QWEN
+    loops = OmegaConf.load(rollout.agent.agent_loop_config_path)
+    loops[0].rolltap = {"store": str(tmp_path / "store")}
+    rollout.agent.agent_loop_config_path = str(tmp_path / "loops.yaml")
+    OmegaConf.save(loops, rollout.agent.agent_loop_config_path)
+    record = {"prompt": [{"role": "user", "content": "-"}], "payload": json.dumps(SEEING_TASK)}
+    (tmp_path / "seeing.jsonl").write_text(json.dumps(record | {"extra_info": {"task_id": "t"}}))
+
+    fields = [one for _, one, _ in await play(str(tmp_path / "seeing.jsonl"))]
+    names = ("prompts", "responses", "response_mask", "rollout_log_probs")
+    judge([as_row(*(one[name].tolist() for name in names)) for one in fields], engine.ledger)
+    assert len(fields) == 3
+    for one in fields:
+        assert one["input_ids"].tolist().count(pad) == 6
+        assert one["multi_modal_inputs"]["image_grid_thw"].tolist() == [[1, 4, 6]]
+        assert len(one["multi_modal_inputs"]["pixel_values"]) == 24
+        # The image's six tokens take three positions.
+        assert one["position_ids"][1, -1] == len(one["input_ids"]) - 4
