@@ -13,6 +13,7 @@ from rolltap.protocols.quirks import label_of
 from rolltap.protocols.responses import Responses
 from rolltap.sampling import Sampling
 from rolltap.server import relay
+from tests.support import vision
 from tests.support.rig import WEIGH, assistant, call_text, think, user, wait_until
 from tests.support.scripted import Say
 
@@ -77,6 +78,25 @@ def test_one_row_goes_on_through_all_three(rig):
     rig.post({"messages": history}, path="/v1/messages").raise_for_status()
     rig.post({"input": [*history, assistant("b"), user("3")]}, path="/v1/responses").raise_for_status()
     assert [len(row["turns"]) for row in rig.finish()] == [3]
+
+
+def test_images_reach_the_engine_from_messages_and_from_a_previous_response(make_rig, tiny_qwen):
+    rig = make_rig(None, tiny_qwen)
+    rig.engine.expand = vision.expand_as_qwen(rig.tokenizer)
+    rig.say("a", call_text(), "b")
+    first, second = vision.url_of(vision.noise(1)), vision.url_of(vision.noise(2, 96))
+    body = {"messages": [user([{"type": "image", "source": {"type": "url", "url": first}}])], "tools": [TOOL]}
+    count = rig.post(body, path="/v1/messages/count_tokens").json()["input_tokens"]
+    assert rig.post(body, path="/v1/messages").json()["usage"]["input_tokens"] == count
+
+    tools = [{"type": "function"} | WEIGH["function"]]
+    history = [user([{"type": "input_image", "image_url": first}]), assistant("a"), user("more")]
+    called = rig.post({"input": history, "tools": tools}, path="/v1/responses").json()
+    result = {"type": "function_call_output", "call_id": called["output"][0]["call_id"]}
+    result["output"] = [{"type": "input_image", "image_url": second}]
+    rig.post({"input": [result], "tools": tools, "previous_response_id": called["id"]}, path="/v1/responses")
+    [row] = rig.finish()
+    assert (len(row["turns"]), rig.text(row["token_ids"]).count(vision.PAD)) == (3, 4 + 6)
 
 
 def test_a_silent_stream_is_kept_alive_but_an_overflow_keeps_its_status(make_rig, monkeypatch):

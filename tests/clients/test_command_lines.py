@@ -112,6 +112,19 @@ def test_codex_on_its_default_model_calls_a_custom_tool(rig, play):
     assert shapes(rig.finish()) == [("main", 3)]
 
 
+def test_codexs_sub_agent_has_its_own_label(rig, play):
+    # The two agents race for the scripted replies, so both are given the same ones.
+    wait = call_text("collaboration__wait_agent", timeout_ms=10_000)
+    rig.say(
+        call_text("collaboration__spawn_agent", message="Count the crates", task_name="count"), wait, wait
+    )
+    rig.say(*[ANSWER] * 3)
+    assert play(rig, "Codex", "codex", {" --model policy": ""})[0] == 0
+    rig.http.post("/sessions/s1/finish", json={})
+    rows = {row["label"]: row for row in rig.shard_rows()}
+    assert "Payload:\n\nCount the crates" in rig.text(rows["subagent"]["token_ids"])
+
+
 def test_codex_takes_a_reply_that_was_cut_short(rig, play):
     rig.open(sampling_overrides={"max_tokens": 5})
     rig.say("word " * 20)

@@ -102,11 +102,11 @@ def test_a_tool_task_leaves_one_exact_row(rig, play, heading, environment, edits
         case("OpenAI Agents SDK", "openai-agents", "openai.BadRequestError"),
         case("smolagents", "smolagents", "AgentGenerationError"),
         case("Google ADK", "google-adk", "ContextWindowExceededError"),
-        case("Pydantic AI", "pydantic-ai", "ContextWindowExceeded"),
+        case("Pydantic AI", "pydantic-ai", "ModelContextWindowExceededError"),
         case(
             "Pydantic AI",
             "pydantic-ai",
-            "ContextWindowExceeded",
+            "ModelContextWindowExceededError",
             edits=PYDANTIC_RESPONSES,
             variant="on Responses",
         ),

@@ -25,6 +25,7 @@ class _Part(Struct):
     text: str | None = None
     refusal: str | None = None
     image_url: str | None = None
+    encrypted_content: str | None = None
 
 
 class _Item(Struct):
@@ -99,6 +100,11 @@ def _message(raw: Raw) -> Message:
     if item.type in (None, "message") and item.role:
         content, images = join_parts(_parts(item.content, "content"))
         return Message("user" if item.role == "user" else "system", content, images=images)
+    if item.type == "agent_message" and isinstance(item.content, list):
+        # One of Codex's agents writes to another. What it takes for ciphertext is the model's own text.
+        parts = [_Part("text", text) if (text := p.encrypted_content) else p for p in item.content]
+        content, images = join_parts(_parts(parts, "content"))
+        return Message("user", content, images=images)
     if item.type in (None, "message", "item_reference"):
         raise InvalidRequest(
             "A message needs its `role`, and an item cannot be sent by reference. Send items whole, as "
