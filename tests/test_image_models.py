@@ -25,7 +25,9 @@ from tests.support.vision import converse, noise, parts, qwen_gap
 from tests.test_tinker import ready
 
 
-@pytest.mark.parametrize("hybrid", [False, True], ids=["qwen3-vl", "qwen3.5"])
+@pytest.mark.parametrize(
+    "hybrid", [False, pytest.param(True, marks=pytest.mark.real)], ids=["qwen3-vl", "qwen3.5"]
+)
 def test_sequences_with_other_images_share_a_batch_but_no_cache(tiny_qwen, tmp_path, hybrid):
     model = vision.make_qwen(tmp_path / "model", hybrid=True) if hybrid else tiny_qwen
     first, same_size, larger = noise(1), noise(2), noise(3, 160, 96)

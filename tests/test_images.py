@@ -183,6 +183,7 @@ def test_a_sampled_placeholder_never_shares_a_row_with_images(seeing):
         seeing.chat([user("Hi"), seeing.chat([user("Hi")]), user(parts(SMALL))])
 
 
+@pytest.mark.real
 def test_tiles_go_to_sglang_as_text_and_must_come_back_as_the_same_ids(make_rig):
     from transformers import AutoProcessor
 
@@ -309,7 +310,6 @@ def test_trainers_fetch_an_image_with_the_admin_key(make_seeing):
         assert caught.value.status == status
 
 
-@pytest.mark.xfail(reason="the command does not pass its store yet")
 def test_exports_carry_the_images(seeing, tmp_path):
     messages = look_then_weigh(seeing)
     seeing.finish(reward=1)

@@ -1,5 +1,6 @@
 """A vision model's processor: which tokens stand for an image, and which tensors go with them."""
 
+import json
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -33,7 +34,7 @@ class Processor:
         self.marker = str(inner.image_token)
         self.marker_id: int = inner.tokenizer.convert_tokens_to_ids(self.marker)
         self.placeholder_id: int = getattr(inner, "image_token_id", None) or self.marker_id
-        self.settings: str = " ".join(line.strip() for line in inner.to_json_string().splitlines())
+        self.settings: str = json.dumps(json.loads(inner.to_json_string()))
 
     def expand(self, data: bytes) -> Expansion:
         ids = np.asarray(self._run([data], None)["input_ids"][0]).tolist()
@@ -113,11 +114,14 @@ def find_in_order(ids: NDArray[np.int32], parts: list[list[int]]) -> list[int] |
 def load_processor(model: str) -> Processor:
     """Takes seconds the first time. The message of its SetupError reads as a reason."""
     with _loading:
-        return _load(model)
+        processor = _load(model)
+    if processor is None:
+        raise SetupError(f"{model} takes text only: it has no image processor")
+    return processor
 
 
 @cache
-def _load(model: str) -> Processor:
+def _load(model: str) -> Processor | None:
     from transformers import AutoProcessor
 
     try:
@@ -132,7 +136,7 @@ def _load(model: str) -> Processor:
             "and for some models `pip install torch torchvision` beside the gateway"
         ) from None
     if not hasattr(inner, "image_processor"):
-        raise SetupError(f"{model} takes text only: it has no image processor")
+        return None
     if not getattr(inner, "image_token", None):
         raise SetupError(f"the processor of {model} does not name the token that stands for an image")
     return Processor(inner)

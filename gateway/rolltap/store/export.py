@@ -14,7 +14,6 @@ import pyarrow.parquet as pq
 from rolltap.chat import Json
 from rolltap.errors import SetupError
 from rolltap.pictures import to_data_url
-from rolltap.settings import Settings
 from rolltap.store.images import read_image
 from rolltap.store.schema import group_key
 
@@ -26,7 +25,7 @@ _IMAGE_FILES = pa.field("image_files", pa.list_(pa.large_binary()))
 class Picker:
     """Narrows a table down, and counts the rows that each rule leaves out."""
 
-    def __init__(self, table: pa.Table, store: str | Path = Settings.store) -> None:
+    def __init__(self, table: pa.Table, store: str | Path) -> None:
         self.table = table
         self.store = store
         self.left_out: Counter[str] = Counter()
