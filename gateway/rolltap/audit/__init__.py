@@ -1,0 +1,1 @@
+"""What `rolltap verify` checks in a store."""
