@@ -69,6 +69,9 @@ def test_one_conversation_reads_alike_in_all_three_and_is_decoded_once():
 def test_replies_in_a_row_stay_apart_in_responses():
     items = [user("go"), assistant("a"), {"type": "reasoning", "summary": []}, assistant("b"), assistant("c")]
     assert [m.content for m in decode(Responses(), {"input": items}).messages] == ["go", "a", "b", "c"]
+    # A model may think again after it has spoken.
+    named = [item | {"id": f"x_reply_{at}"} for at, item in enumerate(items)]
+    assert [m.content for m in decode(Responses(), {"input": named}).messages] == ["go", "abc"]
 
 
 def test_one_row_goes_on_through_all_three(rig):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from rolltap.server import relay
 from tests.clients.install import ENVIRONMENTS
 from tests.support.processes import ROOT, clean_environment, running
 
@@ -15,6 +16,11 @@ PAGE = (ROOT / "docs/clients.md").read_text()
 def snippet(heading):
     """The language and text of the first code block under a heading of the docs."""
     return re.search(rf"^#+ {re.escape(heading)}\n.*?^```(\w+)\n(.*?)^```", PAGE, re.S | re.M).groups()
+
+
+@pytest.fixture(autouse=True)
+def _keep_alives_in_every_stream(monkeypatch):
+    monkeypatch.setattr(relay, "KEEP_ALIVE_SECONDS", 0.002)
 
 
 @pytest.fixture

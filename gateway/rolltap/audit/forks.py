@@ -29,7 +29,8 @@ class Explanation(NamedTuple):
 def explain(row: Json, earlier_rows: Sequence[Json]) -> Explanation:
     """Rows are as in a shard. Their token lists may be arrays."""
     token, other = max(
-        ((_shared(row["token_ids"], other["token_ids"]), other) for other in earlier_rows), key=lambda pair: pair[0]
+        ((_shared(row["token_ids"], other["token_ids"]), other) for other in earlier_rows),
+        key=lambda pair: pair[0],
     )
     ours, theirs = (list(map(_as_text, msgspec.json.decode(one["messages"]))) for one in (row, other))
     message = None if ours == theirs else len(os.path.commonprefix([ours, theirs]))
@@ -50,6 +51,9 @@ def _shared(a: Sequence[int], b: Sequence[int]) -> int:
 
 def _as_text(message: Json) -> str:
     """A message without its call IDs, which are never the reason for a fork."""
-    calls = [f"{call['function']['name']}({call['function']['arguments']})" for call in message.get("tool_calls", ())]
+    calls = [
+        f"{call['function']['name']}({call['function']['arguments']})"
+        for call in message.get("tool_calls", ())
+    ]
     content = message["content"] if isinstance(message["content"], str) else str(message["content"])
     return " ".join(filter(None, [f"{message['role']}:", message.get("reasoning_content"), content, *calls]))

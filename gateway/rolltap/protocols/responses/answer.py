@@ -92,7 +92,7 @@ class ResponseAnswer:
         return response
 
     def _item_id(self, kind: str) -> str:
-        return f"{'rs' if kind == _REASONING else 'msg'}_{self._reply_id}{len(self._output)}"
+        return f"{'rs' if kind == _REASONING else 'msg'}_{self._reply_id}_{len(self._output)}"
 
     def _item(self, kind: str, text: str | None, status: str) -> Json:
         item: Json = {"id": self._item_id(kind), "content": [] if text is None else [_part(kind, text)]}

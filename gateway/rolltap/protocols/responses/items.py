@@ -18,6 +18,7 @@ _RESULTS = ("function_call_output", "custom_tool_call_output")
 class _Head(Struct, gc=False):
     type: str | None = None
     role: Any = None
+    id: str | None = None
 
 
 class _Part(Struct):
@@ -72,24 +73,30 @@ def decode_input(raw: Raw) -> tuple[list[Message], list[Raw]]:
     return messages, tools
 
 
-def _runs(heads: list[_Head]) -> Iterator[tuple[str | None, int, int]]:
-    """The type and span of each item, or of each run of items that is one reply."""
+def _runs(heads: list[_Head]) -> Iterator[tuple[str, int, int]]:
+    """The kind and span of each item, or of each run of items that is one reply."""
     start, spoke, called = 0, False, False
     for index, head in enumerate(heads):
         is_call, speaks = head.type in _CALLS, head.role == "assistant"
         of_reply = is_call or speaks or head.type == "reasoning"
-        # Open calls hold a reply together. Without any, its message is its end.
-        if not of_reply or (spoke and not called and not is_call):
+        # Open calls hold a reply together. Without any, its message is its end, unless the IDs say otherwise.
+        if not of_reply or (spoke and not called and not is_call and not _same_reply(heads[index - 1], head)):
             if index > start:
                 yield "reply", start, index
             start, spoke, called = index, False, False
         if of_reply:
             spoke, called = spoke or speaks, called or is_call
         else:
-            yield head.type if head.type == "additional_tools" else None, index, index + 1
+            yield "additional_tools" if head.type == "additional_tools" else "other", index, index + 1
             start = index + 1
     if start < len(heads):
         yield "reply", start, len(heads)
+
+
+def _same_reply(a: _Head, b: _Head) -> bool:
+    # Our items are named KIND_REPLY_POSITION.
+    first, second = ((head.id or "").split("_")[1:-1] for head in (a, b))
+    return bool(first) and first == second
 
 
 def _message(raw: Raw) -> Message:
