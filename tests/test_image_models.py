@@ -62,7 +62,7 @@ def test_the_local_trainer_learns_from_tasks_with_images(tiny_qwen, tmp_path):
     assert [(step["rows"], step["logprob_gap_max"] < 1e-3) for step in steps] == [(9, True)] * 2
     assert steps[1]["kl"] > 1e-6
     assert rolltap.read(tmp_path)["images"].null_count == 6
-    assert '"patch_size": 16' in (tmp_path / "out/processor_config.json").read_text()
+    assert '"patch_size": 16' in (tmp_path / "out/preprocessor_config.json").read_text()
 
 
 def test_a_model_that_cannot_see_stops_an_evaluation_instead_of_scoring_zero(tiny_model, tmp_path):

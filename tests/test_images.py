@@ -321,3 +321,19 @@ def test_exports_carry_the_images(seeing, tmp_path):
     assert [chat["messages"][at]["content"] for at in (0, 2)] == [messages[at]["content"] for at in (0, 2)]
     invoke("export", seeing.store, tmp_path / "rows.parquet")
     assert pq.read_table(tmp_path / "rows.parquet")["image_files"].to_pylist() == [[SMALL, WIDE, SMALL], None]
+
+
+def test_the_messages_and_responses_apis_take_and_count_images(seeing):
+    seeing.say("A.", "B.", "C.")
+    source = {"type": "base64", "media_type": "image/png", "data": url_of(WIDE).partition(",")[2]}
+    body = {"model": "any", "messages": [user([{"type": "image", "source": source}])]}
+    counted = seeing.http.post("/sessions/s1/v1/messages/count_tokens", json=body).json()
+    seeing.http.post("/sessions/s1/v1/messages", json=body | {"max_tokens": 9}).raise_for_status()
+    assert counted["input_tokens"] == len(seeing.ledger[0].prompt)
+    assert shown(6) in seeing.prompt()
+
+    responses = seeing.client("s2").responses
+    first = responses.create(model="any", input=[user([{"type": "input_image", "image_url": url_of(SMALL)}])])
+    responses.create(model="any", input="And?", previous_response_id=first.id)
+    [row] = seeing.finish("s2")
+    assert (len(row["turns"]), seeing.ledger[-1].request["image_data"]) == (2, [url_of(SMALL)])

@@ -4,6 +4,7 @@ import json
 import threading
 from collections.abc import Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,9 +69,6 @@ class Processor:
         """Those of `inputs` that do not go token by token."""
         return {key: value for key, value in self._tensors(ids, images)[0].items() if key not in _TOKEN_TYPES}
 
-    def save(self, folder: str) -> None:
-        self._inner.save_pretrained(folder)
-
     def _tensors(
         self, ids: NDArray[np.int32], images: Sequence[ShownImage]
     ) -> tuple[dict[str, Any], list[int]]:
@@ -109,6 +107,18 @@ def find_in_order(ids: NDArray[np.int32], parts: list[list[int]]) -> list[int] |
         starts.append(start)
         end = start + len(part)
     return starts
+
+
+def copy_processor(model: str, folder: Path) -> None:
+    """The files as they are. Saving a processor that was loaded without its video part would lose that."""
+    from transformers.utils import cached_file
+
+    for name in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
+        try:
+            source = cached_file(model, name)
+        except OSError:
+            continue
+        (folder / name).write_bytes(Path(str(source)).read_bytes())
 
 
 def load_processor(model: str) -> Processor:

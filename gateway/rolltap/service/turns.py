@@ -72,20 +72,19 @@ class Turns:
             session.spec.sampling_defaults, request.sampling, session.spec.sampling_overrides
         )
         room = limits.room(len(ids))
-        call.prompt_tokens = len(ids)
-        max_tokens = await session.reserve(call, request.n, min(room, sampling.max_tokens or room))
-        generation = Generation(
-            session.id, ids, structs.replace(sampling, max_tokens=max_tokens), frozenset()
-        )
-        if self._settings.routed_experts:
-            generation = structs.replace(generation, experts_from=max(len(ids) - len(prompt.ids) - 1, 0))
         before = len(ids) - len(prompt.ids)
         images = tuple(
             ImageSpan(span.digest, before + span.start, before + span.end) for span in prompt.images
         )
+        processor = (await self._images.vision()).processor.settings if images else None
+        generation = Generation(session.id, ids, sampling, frozenset())
         if shown := (parent.images if parent and before else ()) + images:
             generation = await self._images.attach(generation, shown)
-        processor = (await self._images.vision()).processor.settings if images else None
+        call.prompt_tokens = len(ids)
+        max_tokens = await session.reserve(call, request.n, min(room, sampling.max_tokens or room))
+        generation = structs.replace(generation, sampling=structs.replace(sampling, max_tokens=max_tokens))
+        if self._settings.routed_experts:
+            generation = structs.replace(generation, experts_from=max(before - 1, 0))
         answers = await self._sample_all(
             call, request, prompt, steer(self._template, generation, request, limits)
         )

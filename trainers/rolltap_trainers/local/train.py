@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from transformers import AutoTokenizer
 from rolltap.engines.embedded.engine import EmbeddedEngine, load_model
 from rolltap.errors import SetupError
 from rolltap.interrupts import run_to_the_end
-from rolltap.processor import load_processor
+from rolltap.processor import copy_processor
 from rolltap_trainers.local.loss import MicroBatch, clipped_loss, kl_divergence, logprobs, micro_batches
 from rolltap_trainers.loop import train
 from rolltap_trainers.metrics import Metrics, gap_metrics
@@ -66,12 +65,10 @@ class LocalLearner:
     async def export(self, output: Path) -> str:
         if template := self._plan.rollouts.chat_template:
             self._tokenizer.chat_template = await asyncio.to_thread(Path(template).read_text, "utf-8-sig")
-        # First, because it writes a tokenizer too. A model that is trained on text alone may have none.
-        if hasattr(self._model.config, "vision_config"):
-            with suppress(SetupError):
-                await asyncio.to_thread(lambda: load_processor(self._plan.model).save(str(output)))
         for part in (self._adapted or self._model, self._tokenizer):
             await asyncio.to_thread(part.save_pretrained, output)
+        if hasattr(self._model.config, "vision_config"):
+            await asyncio.to_thread(copy_processor, self._plan.model, output)
         return str(output)
 
     def _learn(self, rows: list[Row]) -> Metrics:
