@@ -92,6 +92,17 @@ def test_a_newer_journal_is_refused_and_not_taken_for_damage(tmp_path, produce, 
         produce(tmp_path)
 
 
+@pytest.mark.parametrize("target", [(outbox.Outbox, "__init__"), (journal.Journal, "release")])
+def test_a_start_that_fails_leaves_the_journals_to_the_next(tmp_path, produce, monkeypatch, target):
+    producer = produce(tmp_path)
+    producer.open("s1")
+    producer.close()
+    with monkeypatch.context() as patch, pytest.raises(rolltap.RolltapError, match="No space"):
+        patch.setattr(*target, full)
+        produce(tmp_path)
+    assert list(produce(tmp_path).recovered) == ["s1"]
+
+
 @pytest.mark.parametrize("fsync", [False, True])
 def test_fsync_puts_each_event_on_the_disk(tmp_path, produce, monkeypatch, fsync):
     producer, synced = produce(tmp_path, fsync=fsync), []

@@ -10,7 +10,7 @@ import secrets
 import sqlite3
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import accumulate, takewhile
 from pathlib import Path
 
@@ -71,27 +71,26 @@ class StoreWriter:
         self._learning = Chore(self._learn, "Other writers' shards are not known yet")
         self._readers = ThreadPoolExecutor(_READERS, "rolltap-store")
         self._prepared = False
-        try:
+        self._held = ExitStack()
+        with self._starting():
             check_owner(self.path, self._catalog)
             with suppress(StoreUnavailable):
                 self._prepare()
             if journal is not None:
                 _claim(self.path, self._catalog)
             self._journal = Journal(self.path, provenance, fsync=fsync, slot=slot)
+            self._held.callback(self._journal.close)
             self._journal.adopt_orphans()
             self._index = EndedIndex.inherit(self._journal.folder)
+            self._held.callback(self._index.close)
             apart = str(self.path.resolve()) != self._catalog.objects.url
             self._outbox = Outbox(
                 self._journal.folder, self._catalog, self.path / "images" if apart else None
             )
-        except (OSError, sqlite3.Error) as error:
-            raise SetupError(
-                f"Cannot write to the store {self.path}: {error}. Choose another with --store."
-            ) from None
 
     def recover(self, kind: type[S]) -> list[S]:
         """Return the open sessions of the journals that nobody held."""
-        with self._writing():
+        with self._starting():
             for shard in self._outbox.waiting():
                 self._index.add_shard(shard, self._outbox.load(shard).receipts(), durable=True)
             if self._prepared:
@@ -168,8 +167,7 @@ class StoreWriter:
                 waiting,
                 self.path,
             )
-        self._index.close()
-        self._journal.close()
+        self._held.close()
 
     async def _stage(self) -> None:
         async with self._staging:
@@ -236,6 +234,19 @@ class StoreWriter:
 
     def _table(self, sessions: list[Session]) -> pa.Table:
         return pa.Table.from_batches([to_batch(sessions)], self._provenance.stamp(ROWS))
+
+    @contextmanager
+    def _starting(self) -> Iterator[None]:
+        """A start that fails lets go of the journals, so that the next one in this process can adopt them."""
+        with ExitStack() as on_failure:
+            on_failure.callback(self._held.close)
+            try:
+                yield
+            except (OSError, sqlite3.Error) as error:
+                raise SetupError(
+                    f"Cannot write to the store {self.path}: {error}. Fix that, or choose another --store."
+                ) from None
+            on_failure.pop_all()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
