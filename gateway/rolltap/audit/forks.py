@@ -1,7 +1,8 @@
 """Where a row parts from the earlier rows of its session, and what that costs."""
 
-import os
 from collections.abc import Sequence
+from itertools import compress, count
+from operator import ne
 from typing import NamedTuple
 
 import msgspec
@@ -33,20 +34,20 @@ def explain(row: Json, earlier_rows: Sequence[Json]) -> Explanation:
         key=lambda pair: pair[0],
     )
     ours, theirs = (list(map(_as_text, msgspec.json.decode(one["messages"]))) for one in (row, other))
-    message = None if ours == theirs else len(os.path.commonprefix([ours, theirs]))
+    message = None if ours == theirs else _shared(ours, theirs)
     if row["fork"] == "tools_changed":
         message, texts = None, [other["tools"], row["tools"]]
     else:
         texts = ["".join(one[message : message + 1]) if message is not None else "" for one in (theirs, ours)]
-    start = max(len(os.path.commonprefix(texts)) - _CONTEXT, 0)
+    start = max(_shared(*texts) - _CONTEXT, 0)
     before, after = ("…" * bool(start) + text[start : start + _SHOWN] for text in texts)
     cost = len(row["token_ids"]) - int(np.count_nonzero(row["loss_mask"]))
     return Explanation(row["fork"], other["row"], token, message, before, after, cost)
 
 
-def _shared(a: Sequence[int], b: Sequence[int]) -> int:
-    length = min(len(a), len(b))
-    return int(np.argmin(np.append(np.equal(a[:length], b[:length]), False)))
+def _shared(a: Sequence[object], b: Sequence[object]) -> int:
+    """The length of their common start."""
+    return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))
 
 
 def _as_text(message: Json) -> str:

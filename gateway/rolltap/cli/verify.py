@@ -1,0 +1,97 @@
+"""`rolltap verify`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rolltap.chat import Json
+from rolltap.errors import SetupError
+
+if TYPE_CHECKING:
+    from rolltap.audit.audit import Audit
+    from rolltap.audit.forks import Explanation
+
+
+def verify(
+    store: Annotated[str, typer.Argument(help="The store's folder, or s3://bucket/prefix.")],
+    run_id: Annotated[str | None, typer.Option(help="Check only this run.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="Check its tokenizer, and score rows again with it.")
+    ] = None,
+    engine: Annotated[str | None, typer.Option(help="Score rows again with the engine at this URL.")] = None,
+    policy_version: Annotated[str | None, typer.Option(help="Score only the tokens of this version.")] = None,
+    rows: Annotated[int, typer.Option(help="How many rows to score.", min=1)] = 32,
+    tolerance: Annotated[float, typer.Option(help="The mean logprob gap that a row may have.", min=0)] = 0.1,
+    show: Annotated[
+        int, typer.Option(help="How many forks, and faults of a kind, to list; 0 for all.", min=0)
+    ] = 10,
+) -> None:
+    """Audit a store before it is trained on. Fails if it finds a fault."""
+    from rolltap.audit.audit import Audit, Rescoring
+    from rolltap.audit.scoring import engine_scorer, model_scorer
+    from rolltap.audit.structure import Fault
+    from rolltap.cli.display import printable
+    from rolltap.templates.loading import load_tokenizer
+
+    shown: Counter[str] = Counter()
+
+    def say(kind: str, text: str) -> None:
+        shown[kind] += 1
+        if not show or shown[kind] <= show:
+            print(printable(text))
+
+    digest = load_tokenizer(model).vocabulary.digest if model else None
+    scorer = engine_scorer(engine) if engine else model_scorer(model) if model else None
+    rescoring = Rescoring(scorer, policy_version, rows, tolerance) if scorer else None
+    audit = Audit(store, lambda row, fork: say("fork", _fork(row, fork)), rescoring)
+    audit.run(run_id)
+    for origin in audit.origins:
+        if digest not in (None, origin.tokenizer_digest):
+            audit.faults.append(
+                Fault("tokenizer", str(model), f"it is not that of {origin.model}, in the rows")
+            )
+    for fault in audit.faults:
+        say(fault.kind, f"fault, {fault.kind}: {fault.where}: {fault.detail}")
+    for kind, count in shown.items():
+        if show and count > show:
+            print(f"{count - show:,} more of the kind '{kind}' are listed by --show 0")
+    print(printable("\n".join(_summary(audit))))
+    if audit.faults:
+        raise SetupError(f"Faults found: {len(audit.faults):,}. Do not train on those sessions.")
+    if not audit.counts["sessions"]:
+        raise SetupError("There are no finished sessions to check. Check --run-id, or POST /flush first.")
+    if rescoring and not audit.gaps.tokens:
+        raise SetupError("No token could be scored again. Check --policy-version, and what is skipped above.")
+    print("No faults.")
+
+
+def _fork(row: Json, fork: "Explanation") -> str:
+    place = f"token {fork.token:,}" + ("" if fork.message is None else f", message {fork.message}")
+    where = f"session {row['session_id']}, row {row['row']}"
+    head = f"fork, {fork.reason}: {where} leaves row {fork.other_row} at {place}"
+    return head + (f"\n  was: {fork.before!r}\n  now: {fork.after!r}" if fork.before or fork.after else "")
+
+
+def _summary(audit: "Audit") -> list[str]:
+    counts, gaps = audit.counts, audit.gaps
+    lines = [
+        ", ".join(f"{counts[name]:,} {name}" for name in ("shards", "sessions", "rows", "tokens", "trained"))
+    ]
+    for reason, cost in audit.fork_costs.most_common():
+        share = cost / counts["tokens"]
+        lines.append(
+            f"{reason}: {audit.forks[reason]:,} forks cost {cost:,} untrained tokens, {share:.1%} of all"
+        )
+    if gaps.tokens:
+        sizes = f"mean {gaps.total / gaps.tokens:.2e}, largest {gaps.largest:.2e}"
+        lines.append(f"logprob gap: {sizes}, over {gaps.tokens:,} tokens of {gaps.rows} rows")
+    lines += [f"skipped {count:,} tokens: {reason}" for reason, count in gaps.skipped.items() if count]
+    if len({origin.template_digest for origin in audit.origins}) > 1:
+        lines.append("note: the rows come from more than one chat template")
+    if len(audit.logprob_modes) > 1:
+        lines.append(f"note: the logprobs are of several kinds: {', '.join(sorted(audit.logprob_modes))}")
+    if (damaged := Path(audit.store, "damaged")).is_dir():
+        lines.append(f"note: a damaged journal was kept in {damaged}, and its sessions may be missing here")
+    return lines
