@@ -15,6 +15,22 @@ Role = Literal["system", "user", "assistant", "tool"]
 FinishReason = Literal["stop", "length", "tool_calls"]
 Json = dict[str, Any]
 
+# Templates and matching walk JSON by recursion.
+MAX_NESTING = 64
+MAX_MESSAGES = 20_000
+
+
+def too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return False
+        level = [
+            inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)
+        ]
+    return True
+
 
 class ToolCall(Struct, frozen=True):
     id: str
@@ -27,7 +43,7 @@ class ToolCall(Struct, frozen=True):
             value = msgspec.json.decode(self.arguments.strip() or "{}")
         except (msgspec.DecodeError, RecursionError):
             return None
-        return value if isinstance(value, dict) else None
+        return value if isinstance(value, dict) and not too_deep(value) else None
 
     def as_json(self) -> Json:
         function = {"name": self.name, "arguments": self.arguments}

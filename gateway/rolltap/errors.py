@@ -11,6 +11,10 @@ class RolltapError(Exception):
         super().__init__(message)
         self.param = param
 
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Retry-After": "1"} if self.status == 429 else {}
+
 
 class SetupError(RolltapError):
     """A model, template, store or address that cannot be used."""
@@ -65,6 +69,21 @@ class BudgetSpent(LimitReached):
 class Unauthorized(RolltapError):
     status = 401
     code = "invalid_api_key"
+
+
+class Forbidden(RolltapError):
+    status = 403
+    code = "forbidden"
+
+
+class BodyTooLarge(RolltapError):
+    status = 413
+    code = "request_too_large"
+
+
+class Overloaded(RolltapError):
+    status = 429
+    code = "overloaded"
 
 
 class SessionNotFound(RolltapError):

@@ -6,9 +6,8 @@ from concurrent.futures import Future
 from typing import Any, Self
 
 from rolltap.client import GatewayClient
-from rolltap.engines.base import Engine
 from rolltap.errors import SetupError
-from rolltap.server.runner import Server
+from rolltap.server.runner import Engines, Server
 from rolltap.settings import Settings
 
 
@@ -19,7 +18,7 @@ class Gateway(GatewayClient):
     `settings` are the flags of `rolltap serve`, with underscores. The port is any free one unless given.
     """
 
-    def __init__(self, model: str, *, engine: str | Engine | None = None, **settings: Any) -> None:
+    def __init__(self, model: str, *, engine: Engines = None, **settings: Any) -> None:
         settings.setdefault("port", 0)
         config = Settings(model=str(model), **settings)
         self._server = Server(config, engine)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal, get_args
 
 from rolltap.errors import SetupError
+from rolltap.logs import LogFormat
 from rolltap.sampling import LogprobMode
 
 History = Literal["append", "template"]
@@ -33,17 +34,24 @@ class Settings:
     conversation_timeout: float = 60
     engine_timeout: float = 1800
     disconnect_grace: float = 2
+    # In megabytes.
+    max_body: float = 128
+    max_sessions: int = 200_000
+    max_calls: int = 20_000
+    log_format: LogFormat = "text"
 
     def __post_init__(self) -> None:
         choices = {
             "history": get_args(History),
+            "log_format": get_args(LogFormat),
             "engine_type": get_args(EngineType),
             "logprob_mode": (*get_args(LogprobMode), None),
         }
         for name, allowed in choices.items():
             if getattr(self, name) not in allowed:
                 raise SetupError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}.")
-        for name in ("max_context", "idle_timeout", "conversation_timeout", "engine_timeout"):
+        timeouts = ("idle_timeout", "conversation_timeout", "engine_timeout")
+        for name in ("max_context", "max_body", "max_sessions", "max_calls", *timeouts):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise SetupError(f"{name} must be above zero, not {value}.")
         if self.admin_key == "":

@@ -18,3 +18,6 @@ class Slot(NamedTuple):
         while slot_of(session_id := str(uuid.uuid4()), self.of) != self.number:
             pass
         return session_id
+
+
+ALONE = Slot()

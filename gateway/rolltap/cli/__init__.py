@@ -1,21 +1,35 @@
 """The `rolltap` command. Each subcommand imports what it needs when it runs, so that help is instant."""
 
-import logging
 import sys
 from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
 
-from rolltap.cli import benchmarks, demo, doctor, eval, export, init, merge, prune, runtime, serve, train
+from rolltap.cli import (
+    benchmarks,
+    demo,
+    doctor,
+    eval,
+    export,
+    init,
+    merge,
+    prune,
+    runtime,
+    serve,
+    train,
+    verify,
+)
 from rolltap.cli.project import project_defaults
 from rolltap.errors import RolltapError
+from rolltap.logs import configure_logging
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve.serve)
 app.command()(doctor.doctor)
 app.command("eval")(eval.evaluate)
 app.command()(train.train)
+app.command()(verify.verify)
 app.command()(export.export)
 app.command()(merge.merge)
 app.command()(prune.prune)
@@ -45,7 +59,7 @@ def _root(
 
 
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    configure_logging()
     try:
         app(prog_name="rolltap")
     except RolltapError as error:

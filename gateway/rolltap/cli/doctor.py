@@ -34,7 +34,7 @@ def doctor(
 
     console = Console(highlight=False, markup=False)
     template = load_template(model, chat_template, tool_format)
-    findings = template_findings(template)
+    findings = template_findings(model, template)
     settings = Settings(
         model=model,
         engine_type=engine_type,

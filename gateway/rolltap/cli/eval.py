@@ -94,9 +94,7 @@ def evaluate(
     from rolltap.store.objects import local_folder
     from rolltap.tasks.loading import load_tasks
 
-    place = _one_place(
-        context, {"engine": options.one_engine(engine), "gateway": gateway, "base_url": base_url}
-    )
+    place = _one_place(context, {"engine": engine, "gateway": gateway, "base_url": base_url})
     if model is None and place != "gateway":
         raise SetupError(
             "Say which model to evaluate: --model, with --engine or --base-url if it is served, or --gateway."
@@ -121,7 +119,7 @@ def evaluate(
 
             client = Gateway(
                 str(model),
-                engine=options.one_engine(engine),
+                engine=engine or None,
                 engine_type=engine_type,
                 store=store,
                 journal=journal,
@@ -172,7 +170,7 @@ def evaluate(
     run_to_the_end(main())
 
 
-def _one_place(context: typer.Context, places: dict[str, str | None]) -> str | None:
+def _one_place(context: typer.Context, places: dict[str, object]) -> str | None:
     """Which of the places serves the model. One on the command line outranks the project's default."""
     given = [name for name, url in places.items() if url]
     given = [name for name in given if typed(context, name)] or given

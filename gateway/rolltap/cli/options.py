@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-from rolltap.errors import SetupError
 from rolltap.sampling import LogprobMode
 from rolltap.settings import EngineType, History
 
@@ -17,7 +16,8 @@ def option(name: str, help: str, **details: Any) -> Any:
 
 Model = Annotated[str, option("model", "A Hugging Face model name, or a folder.")]
 Engines = Annotated[
-    list[str] | None, option("engine", "The engine's URL. Without it, the model runs in this process.")
+    list[str] | None,
+    option("engine", "An engine's URL; repeat it for more. Without it, the model runs here."),
 ]
 EngineKind = Annotated[EngineType, option("engine-type", "What serves at the engine's URL.")]
 Store = Annotated[str, option("store", "The folder for the journal and the shards, or s3://bucket/prefix.")]
@@ -41,14 +41,6 @@ Logprobs = Annotated[
 MaxContext = Annotated[
     int | None, option("max-context", "The context window, if lower than the engine's or not reported.")
 ]
-
-
-def one_engine(urls: list[str] | None) -> str | None:
-    if urls and len(urls) > 1:
-        raise SetupError(
-            "Give --engine once. For several servers, give the URL of a router in front of them."
-        )
-    return urls[0] if urls else None
 
 
 def raise_file_limit() -> None:

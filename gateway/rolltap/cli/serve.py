@@ -1,10 +1,13 @@
 """`rolltap serve`."""
 
 import gc
+from dataclasses import fields
 from typing import Annotated
 
 from rolltap.cli import options
 from rolltap.cli.options import option
+from rolltap.errors import SetupError, missing_extra
+from rolltap.logs import LogFormat, configure_logging
 from rolltap.settings import Settings
 
 
@@ -49,37 +52,52 @@ def serve(
     disconnect_grace: Annotated[
         float, option("disconnect-grace", "Seconds for a retry to join a call whose client has gone.", min=0)
     ] = Settings.disconnect_grace,
+    max_body: Annotated[float, option("max-body", "The largest request, in megabytes.")] = Settings.max_body,
+    max_sessions: Annotated[
+        int, option("max-sessions", "Open sessions that one worker may hold.")
+    ] = Settings.max_sessions,
+    max_calls: Annotated[
+        int, option("max-calls", "Calls that one worker may run at once.")
+    ] = Settings.max_calls,
+    log_format: Annotated[LogFormat, option("log-format", "How the log is written.")] = Settings.log_format,
+    workers: Annotated[
+        int, option("workers", "Processes on this machine that share the address.", min=1)
+    ] = 1,
+    replicas: Annotated[
+        int | None, option("replicas", "Gateways to spread over a Ray cluster, behind Ray Serve.", min=1)
+    ] = None,
 ) -> None:
     """Serve the gateway: agents' chat calls in, exact training rows out."""
-    from rolltap.server.runner import Server
-
-    settings = Settings(
-        model=model,
-        engine_type=engine_type,
-        store=store,
-        journal=journal,
-        fsync=fsync,
-        host=host,
-        port=port,
-        history=history,
-        admin_key=admin_key,
-        open=open,
-        chat_template=chat_template,
-        tool_format=tool_format,
-        fetch_images=fetch_images,
-        max_context=max_context,
-        logprob_mode=logprob_mode,
-        routed_experts=routed_experts,
-        idle_timeout=idle_timeout,
-        conversation_timeout=conversation_timeout,
-        engine_timeout=engine_timeout,
-        disconnect_grace=disconnect_grace,
-    )
+    flags = dict(locals())
+    settings = Settings(**{field.name: flags[field.name] for field in fields(Settings)})
+    configure_logging(log_format)
     options.raise_file_limit()
-    server = Server(settings, options.one_engine(engine))
-    # What start-up loaded stays for good, and the collector need not walk it again.
-    gc.freeze()
-    engine_name = server.service.sampler.engine.name
-    shards = f"{store.rstrip('/')}/shards"
-    banner = f"Serving {model} from {engine_name}\n  base_url  {server.url}/v1\n  shards    {shards}"
-    server.run_until_stopped(lambda: print(banner, flush=True))
+
+    def announce(url: str) -> None:
+        source = f"{len(engine)} engine{'s' * (len(engine) > 1)}" if engine else "the embedded engine"
+        shards = f"{store.rstrip('/')}/shards"
+        print(f"Serving {model} from {source}\n  base_url  {url}/v1\n  shards    {shards}", flush=True)
+
+    if workers == 1 and replicas is None:
+        from rolltap.server.runner import Server
+
+        server = Server(settings, engine or None)
+        # What start-up loaded stays for good, and the collector need not walk it again.
+        gc.freeze()
+        server.run_until_stopped(lambda: announce(server.url))
+    elif not engine:
+        raise SetupError(
+            "Each worker or replica would load the model. Serve it apart, and pass --engine URL."
+        )
+    elif replicas is None:
+        from rolltap.cluster.workers import serve_workers
+
+        serve_workers(settings, engine, workers, announce)
+    elif workers > 1:
+        raise SetupError("Each replica is one process. Leave out --workers, and raise --replicas instead.")
+    else:
+        try:
+            from rolltap.cluster.replicas import serve_replicas
+        except ImportError:
+            raise missing_extra("ray", "--replicas") from None
+        serve_replicas(settings, engine, replicas, announce)

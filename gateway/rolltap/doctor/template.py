@@ -4,9 +4,10 @@ from rolltap.doctor.findings import Finding
 from rolltap.templates import samples
 from rolltap.templates.probe import parses_back
 from rolltap.templates.template import Template
+from rolltap.templates.vision import no_images
 
 
-def template_findings(template: Template) -> list[Finding]:
+def template_findings(model: str, template: Template) -> list[Finding]:
     grammar, traits, vocabulary = template.grammar, template.renderer.traits, template.vocabulary
     stops = (f"{vocabulary.decode([token_id])} ({token_id})" for token_id in sorted(grammar.stop_ids))
     instructions = "as system messages" if traits.leading_system else "in the first user message"
@@ -17,6 +18,9 @@ def template_findings(template: Template) -> list[Finding]:
         Finding("instructions", instructions + later),
         Finding("reasoning", grammar.reasoning.name if grammar.reasoning else "none"),
         _tools(template),
+        Finding(
+            "images", f"refused, as {reason}" if (reason := no_images(model, template.renderer)) else "taken"
+        ),
         Finding("each turn renders", "only what it adds")
         if traits.window
         else Finding("each turn renders", "the whole history, which is exact but costs more CPU", "warning"),

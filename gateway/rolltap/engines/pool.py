@@ -1,4 +1,4 @@
-"""Several engines as one. A session stays with the engine that has its prefix cached, while that one lives."""
+"""Several engines as one. A session stays with the one that has its prefix cached, while that lives."""
 
 import asyncio
 import logging
@@ -44,6 +44,7 @@ class EnginePool:
             infos[0],
             window=min(filter(None, (info.window for info in infos)), default=None),
             max_prompt=min(filter(None, (info.max_prompt for info in infos)), default=None),
+            images=all(info.images for info in infos),
         )
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:

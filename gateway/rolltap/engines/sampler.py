@@ -46,6 +46,7 @@ class Sample:
     alternatives: list[Alternatives] = field(default_factory=list)
     versions: list[VersionSpan] = field(default_factory=list)
     truncated: bool = False
+    resumes: int = 0
     # Parts shaped (positions, layers * top-k), from the first generation's `experts_from` on.
     experts: list[NDArray[np.int16]] = field(default_factory=list)
 
@@ -173,6 +174,7 @@ class Sampler:
                 )
             if finish == "abort":
                 self.clock.pause(id(sample))
+                sample.resumes += 1
             generation = structs.replace(
                 first,
                 prompt=np.concatenate([first.prompt, np.array(sample.ids, np.int32)]),

@@ -9,10 +9,12 @@ from weakref import WeakValueDictionary
 import msgspec
 from xxhash import xxh3_128_digest
 
-from rolltap.chat import ChatRequest, Delta, Json, Message, Reply
-from rolltap.errors import InvalidRequest, RolltapError
+from rolltap.chat import MAX_NESTING, ChatRequest, Delta, Json, Message, Reply, too_deep
+from rolltap.errors import BodyTooLarge, InvalidRequest, RolltapError
 
 T = TypeVar("T")
+
+MAX_VALUES = 2_000_000
 
 
 @dataclass(slots=True)
@@ -76,6 +78,9 @@ class Memo(Generic[T]):
 
 def decode_json(data: bytes | msgspec.Raw, decoder: msgspec.json.Decoder[T], where: str = "") -> T:
     """Decode part of a request, naming the field that is wrong."""
+    # Decoded, a value takes dozens of times the room of its text. These characters bound how many there are.
+    if isinstance(data, bytes) and len(data) > MAX_VALUES and sum(map(data.count, b",[{")) > MAX_VALUES:
+        raise BodyTooLarge(f"The request has more than {MAX_VALUES:,} commas and brackets. Shorten it.")
     try:
         return decoder.decode(data)
     except msgspec.ValidationError as error:
@@ -96,7 +101,13 @@ def placed(error: InvalidRequest, name: str, index: int) -> InvalidRequest:
     return InvalidRequest(text if place in text else f"Invalid `{param}`: {text}", param=param)
 
 
+def check_nesting(value: object) -> None:
+    if too_deep(value):
+        raise InvalidRequest(f"The request nests JSON more than {MAX_NESTING} deep. Flatten it.")
+
+
 def json_text(value: object) -> str:
+    check_nesting(value)
     return msgspec.json.encode(value).decode()
 
 

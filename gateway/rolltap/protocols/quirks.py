@@ -7,13 +7,14 @@ import msgspec
 from msgspec import Struct
 
 from rolltap.chat import ChatRequest
+from rolltap.sessions.records import SIDE_LABEL
 
-SIDE, COMPACTION, SUBAGENT = "side", "compaction", "subagent"
+COMPACTION, SUBAGENT = "compaction", "subagent"
 
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _CLAUDE_CLASSES = {
     "main": None,
-    "auxiliary": SIDE,
+    "auxiliary": SIDE_LABEL,
     "compaction": COMPACTION,
     "subagent": SUBAGENT,
     "workflow": SUBAGENT,
@@ -50,13 +51,13 @@ def label_of(headers: Mapping[str, str], request: ChatRequest) -> str | None:
 def _claude_label(headers: Mapping[str, str], request: ChatRequest) -> str | None:
     # It sends its own word for the call only under CLAUDE_CODE_GATEWAY_HINT_HEADERS.
     if kind := headers.get("x-claude-code-request-class"):
-        return _CLAUDE_CLASSES.get(kind, SIDE)
+        return _CLAUDE_CLASSES.get(kind, SIDE_LABEL)
     asked = next((message.content for message in reversed(request.messages) if message.role == "user"), "")
     if "CRITICAL: Respond with TEXT ONLY" in asked and "create a detailed summary" in asked:
         return COMPACTION
     titled = '"title"' in (request.sampling.json_schema or "") and not request.setup.tools
     if titled or request.sampling.max_tokens == 1 or asked.startswith("[SUGGESTION MODE:"):
-        return SIDE
+        return SIDE_LABEL
     return SUBAGENT if "x-claude-code-agent-id" in headers else None
 
 
@@ -68,5 +69,5 @@ def _codex_label(metadata: str) -> str | None:
     if turn.request_kind == "compaction":
         return COMPACTION
     if turn.request_kind not in (None, "turn") or turn.thread_source in _CODEX_SIDE_THREADS:
-        return SIDE
+        return SIDE_LABEL
     return SUBAGENT if turn.thread_source == "subagent" else None

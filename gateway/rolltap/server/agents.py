@@ -59,7 +59,7 @@ class AgentRoutes:
         ]
 
     async def _complete(self, wire: WireFormat, request: Request) -> Response:
-        session_id = self._keys.session_named(request)
+        session_id = self._session_of(request)
 
         def recall(reply_id: str) -> list[Message] | None:
             nonlocal session_id
@@ -69,23 +69,23 @@ class AgentRoutes:
                 return node.conversation()
             return None
 
-        body = await request.body()
+        body, received_at = await _body(request), time.perf_counter()
         context = self._context(request, recall)
         chat, answer = wire.decode(body, context)
-        listener = await self._service.call(_caller(request, session_id, body, chat), chat)
+        listener = await self._service.call(_caller(request, session_id, body, chat, received_at), chat)
         headers = {SESSION_HEADER: listener.call.session_id} | self._report(context.ignored)
         return Relay(listener, wire, answer, headers, stream=chat.stream)
 
     async def _count(self, request: Request) -> Response:
-        session_id = self._keys.session_named(request)
-        body = await request.body()
+        session_id = self._session_of(request)
+        body = await _body(request)
         chat = _MESSAGES.decode_count(body, self._context(request, lambda _: None))
-        count = await self._service.count(_caller(request, session_id, body, chat), chat)
+        count = await self._service.count(_caller(request, session_id, body, chat, time.perf_counter()), chat)
         return JSONResponse({"input_tokens": count})
 
     async def _models(self, request: Request) -> Response:
         if not self._keys.is_admin(request):
-            self._keys.session_named(request)
+            self._session_of(request)
         name = self._service.settings.model
         model: Json = {"id": name, "object": "model", "created": self._started, "owned_by": "rolltap"}
         listing: Json = {"object": "list"}
@@ -94,6 +94,13 @@ class AgentRoutes:
             model = {"id": name, "type": "model", "display_name": name, "created_at": created}
             listing = {"has_more": False, "first_id": name, "last_id": name}
         return JSONResponse(model if "model" in request.path_params else listing | {"data": [model]})
+
+    def _session_of(self, request: Request) -> str | None:
+        """Raises before the body is read, unless the key names a session that can take calls, or none."""
+        session_id = self._keys.session_named(request)
+        if session_id is not None:
+            self._service.registry.usable(session_id)
+        return session_id
 
     def _context(self, request: Request, recall: Callable[[str], list[Message] | None]) -> Context:
         return Context(self._service.settings.model, request.headers, self._service.takes_effort, recall)
@@ -106,7 +113,14 @@ class AgentRoutes:
         return {IGNORED_HEADER: ", ".join(dict.fromkeys(ignored))} if ignored else {}
 
 
-def _caller(request: Request, session_id: str | None, body: bytes, chat: ChatRequest) -> Caller:
+async def _body(request: Request) -> bytes:
+    """Unlike `request.body()`, it is not kept for as long as the call runs."""
+    return b"".join([part async for part in request.stream() if part])
+
+
+def _caller(
+    request: Request, session_id: str | None, body: bytes, chat: ChatRequest, received_at: float
+) -> Caller:
     headers = request.headers
     idempotency_key, label = headers.get("idempotency-key", ""), headers.get("x-rolltap-label", "")
     identity = xxh3_128(body)
@@ -120,4 +134,5 @@ def _caller(request: Request, session_id: str | None, body: bytes, chat: ChatReq
         may_be_retry=retried or bool(idempotency_key),
         label=label or label_of(headers, chat),
         tidies_calls=is_claude_code(headers),
+        received_at=received_at,
     )

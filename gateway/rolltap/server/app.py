@@ -20,7 +20,9 @@ def create_app(service: Service) -> Starlette:
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
         maintenance = asyncio.create_task(service.maintain())
+        watch = asyncio.create_task(service.metrics.watch_loop())
         yield
+        watch.cancel()
         await service.close()
         await maintenance
         service.store.close()
@@ -49,4 +51,6 @@ async def error_response(request: Request, exception: Exception) -> Response:
         error = RolltapError(
             f"The gateway failed on this request ({type(exception).__name__}). Its log has more."
         )
-    return Response(format_of(request).error(error), error.status, media_type="application/json")
+    return Response(
+        format_of(request).error(error), error.status, error.headers, media_type="application/json"
+    )

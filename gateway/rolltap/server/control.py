@@ -6,12 +6,13 @@ from urllib.parse import quote
 
 import msgspec
 import pyarrow as pa
+from prometheus_client import generate_latest
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from rolltap.pictures import plain_format
-from rolltap.protocols.base import decode_json
+from rolltap.protocols.base import check_nesting, decode_json
 from rolltap.server.keys import Keys
 from rolltap.service.service import Service
 from rolltap.sessions.records import Outcome, SessionHandle, SessionSpec
@@ -38,6 +39,7 @@ class ControlRoutes:
             ("DELETE", "/sessions/{id}", self._discard),
             ("GET", "/images/{digest}", self._image),
             ("POST", "/flush", self._flush),
+            ("GET", "/metrics", self._metrics),
         ]
         return [
             *(Route(path, self._for_admin(endpoint), methods=[method]) for method, path, endpoint in guarded),
@@ -53,12 +55,15 @@ class ControlRoutes:
         return guarded
 
     async def _open(self, request: Request) -> Response:
-        session = self._registry.open(decode_json(await request.body() or b"{}", _SPEC))
+        spec = decode_json(await request.body() or b"{}", _SPEC)
+        check_nesting(spec.metadata)
+        session = self._registry.open(spec)
         key = self._keys.mint(session.id)
         return _json(SessionHandle(session.id, key, f"{request.base_url}sessions/{quote(key)}/v1"))
 
     async def _finish(self, request: Request) -> Response:
         outcome = decode_json(await request.body() or b"{}", _OUTCOME)
+        check_nesting(outcome.metadata)
         return _json(self._registry.finish(request.path_params["id"], outcome))
 
     async def _summary(self, request: Request) -> Response:
@@ -86,6 +91,11 @@ class ControlRoutes:
 
     async def _flush(self, request: Request) -> Response:
         return _json({"shards": await self._service.store.flush()})
+
+    async def _metrics(self, request: Request) -> Response:
+        return Response(
+            generate_latest(self._service.metrics.registry), media_type="text/plain; version=0.0.4"
+        )
 
     async def _health(self, request: Request) -> Response:
         return _json({"status": "ok", "paused_seconds": self._service.sampler.clock.paused_seconds()})

@@ -1,49 +1,59 @@
 """Puts a gateway together from its settings, and serves it on a socket."""
 
 import asyncio
-import ipaddress
-import os
 import signal
 import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import uvicorn
 import uvloop
 
 from rolltap.engines.base import Engine
-from rolltap.engines.remote import remote_engine
+from rolltap.engines.remote import remote_engines
 from rolltap.errors import SetupError, missing_extra
 from rolltap.server.app import create_app
+from rolltap.server.guard import Guard
+from rolltap.server.sockets import BACKLOG, listen, url_of
 from rolltap.service.service import Service
 from rolltap.settings import Settings
+from rolltap.slots import ALONE, Slot
 from rolltap.templates.loading import load_template
 
+# URLs, an engine in this process, or None for the embedded one.
+Engines = str | Sequence[str] | Engine | None
+
 _DRAIN_SECONDS = 20
-_BACKLOG = 4096
 
 
 class Server(uvicorn.Server):
-    def __init__(self, settings: Settings, engine: str | Engine | None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        engine: Engines,
+        *,
+        sockets: Sequence[socket.socket] = (),
+        slot: Slot = ALONE,
+    ) -> None:
         if settings.routed_experts and (engine is None or settings.engine_type != "sglang"):
             raise SetupError("Only SGLang reports expert routing. Use it, or leave out --routed-experts.")
         with ExitStack() as on_failure:
             # The port is taken first, so that a clash shows before a model is loaded.
-            self._socket = on_failure.enter_context(_bind(settings))
-            remote = remote_engine(settings.engine_type, engine) if isinstance(engine, str) else engine
+            self._sockets = [on_failure.enter_context(one) for one in sockets or listen(settings)]
+            remote = remote_engines(settings.engine_type, engine) if isinstance(engine, Sequence) else engine
             template = load_template(settings.model, settings.chat_template, settings.tool_format)
             if remote is not None:
                 # Beside a model in this process, encoding is too small a part of a turn to matter.
                 template.vocabulary.accelerate()
-            self.service = Service(settings, template, remote or _embedded(settings.model))
+            self.service = Service(settings, template, remote or _embedded(settings.model), slot)
             on_failure.pop_all()
-        host, port = self._socket.getsockname()[:2]
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        self.url = url_of(self._sockets[0])
+        self.app = create_app(self.service)
+        self.guard = Guard(self.app, settings)
         self._on_ready: Callable[[], None] | None = None
         config = uvicorn.Config(
-            create_app(self.service),
+            self.guard,
             http="httptools",
             ws="none",
             lifespan="on",
@@ -51,7 +61,7 @@ class Server(uvicorn.Server):
             access_log=False,
             log_config=None,
             server_header=False,
-            backlog=_BACKLOG,
+            backlog=BACKLOG,
             # Longer than clients keep theirs, or they would reuse a connection just as it closes.
             timeout_keep_alive=120,
             timeout_graceful_shutdown=_DRAIN_SECONDS,
@@ -60,7 +70,7 @@ class Server(uvicorn.Server):
 
     def run_until_stopped(self, on_ready: Callable[[], None]) -> None:
         self._on_ready = on_ready
-        uvloop.run(self.serve([self._socket]))
+        uvloop.run(self.serve(self._sockets))
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -77,25 +87,6 @@ class Server(uvicorn.Server):
 
     def stop(self) -> None:
         self.should_exit = True
-
-
-def _bind(settings: Settings) -> socket.socket:
-    try:
-        family, _, _, _, address = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)[
-            0
-        ]
-        if not (ipaddress.ip_address(address[0]).is_loopback or settings.admin_key or settings.open):
-            raise SetupError(
-                f"Listening on {settings.host} lets other machines in. "
-                "Set --admin-key, or pass --open if the network is trusted."
-            )
-        return socket.create_server(address, family=family, backlog=_BACKLOG)
-    except (OSError, OverflowError) as error:
-        number = getattr(error, "errno", None) or 0
-        reason = os.strerror(number) if number > 0 else error
-        raise SetupError(
-            f"Cannot listen on {settings.host}:{settings.port}: {reason}. Choose another --host or --port."
-        ) from None
 
 
 def _embedded(model: str) -> Engine:

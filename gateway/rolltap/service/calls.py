@@ -12,11 +12,15 @@ CallEvent = Delta | Reply | RolltapError
 
 
 class Call:
-    def __init__(self, session_id: str, request: bytes, on_desertion: Callable[["Call"], None]) -> None:
+    def __init__(
+        self, session_id: str, request: bytes, on_desertion: Callable[["Call"], None], received_at: float
+    ) -> None:
         """`on_desertion` is called when the last listener leaves and none has had the reply."""
         self.id = secrets.token_hex(12)
         self.session_id = session_id
         self.request = request
+        self.received_at = received_at
+        self.streamed_tokens = 0
         # Set once the prompt is known to fit the window.
         self.prompt_tokens: int | None = None
         self.listeners: set[Listener] = set()

@@ -17,6 +17,12 @@ class LiveSession(Session):
         self.last_active = 0.0
         # The requests whose latest call gave no reply: a retry must not get an older one.
         self.unanswered: set[bytes] = set()
+        # What went out in streams that were then dropped. It is in no turn, but it counts as spent.
+        self._forfeited_turns = self._forfeited_tokens = 0
+
+    def forfeit(self, call: Call) -> None:
+        self._forfeited_turns += call.reserved_turns
+        self._forfeited_tokens += call.streamed_tokens
 
     def replayable(self, request: bytes, choices: int) -> list[Node]:
         """The turns of the latest call with this request, unless the agent has gone on from them."""
@@ -28,8 +34,10 @@ class LiveSession(Session):
         turn_budget, token_budget = self.spec.turn_budget, self.spec.token_budget
         while True:
             holders = [other for other in self.calls if other.reserved_turns and not other.turns]
-            turns = len(self.nodes) + sum(other.reserved_turns for other in holders)
-            tokens = self.sampled_tokens + sum(other.reserved_tokens for other in holders)
+            turns = len(self.nodes) + self._forfeited_turns + sum(other.reserved_turns for other in holders)
+            tokens = (
+                self.sampled_tokens + self._forfeited_tokens + sum(other.reserved_tokens for other in holders)
+            )
             turns_fit = turn_budget is None or turns + choices <= turn_budget
             allowed = (
                 max_tokens if token_budget is None else min(max_tokens, (token_budget - tokens) // choices)

@@ -9,8 +9,16 @@ import pyarrow as pa
 from msgspec import structs
 
 from rolltap.chat import ChatRequest, same_json
-from rolltap.errors import InvalidRequest, RolltapError, SessionClosed, SessionConflict, SessionNotFound
+from rolltap.errors import (
+    InvalidRequest,
+    Overloaded,
+    RolltapError,
+    SessionClosed,
+    SessionConflict,
+    SessionNotFound,
+)
 from rolltap.service.live import LiveSession
+from rolltap.service.metrics import Metrics
 from rolltap.sessions.branches import summarize
 from rolltap.sessions.conversations import Conversations
 from rolltap.sessions.records import (
@@ -34,9 +42,10 @@ _is_session_id = re.compile(SESSION_ID_PATTERN).match
 
 class Registry:
     def __init__(
-        self, store: StoreWriter, settings: Settings, clock: Callable[[], float], slot: Slot
+        self, store: StoreWriter, settings: Settings, clock: Callable[[], float], slot: Slot, metrics: Metrics
     ) -> None:
         self.store = store
+        self.metrics = metrics
         self._settings = settings
         self._clock = clock
         self._slot = slot
@@ -76,7 +85,7 @@ class Registry:
 
     def named(self, session_id: str) -> LiveSession:
         """The session that an agent's key names. Without an admin key, it opens on first use."""
-        return self._usable(session_id) or self._start(session_id, SessionSpec(), anonymous=False)
+        return self.usable(session_id) or self._start(session_id, SessionSpec(), anonymous=False)
 
     def unnamed(self, request: ChatRequest, retry_of: bytes | None) -> LiveSession:
         """The session of the conversation that a request belongs to, or a new one."""
@@ -92,11 +101,11 @@ class Registry:
         """The session that a request would go to, unless that would be a new one."""
         if session_id is None:
             return self.conversations.continued(request.messages, request.setup)
-        return self._usable(session_id)
+        return self.usable(session_id)
 
     def recall(self, session_id: str | None, reply_id: str) -> tuple[str, Node] | None:
         """A reply's session and turn. A key sees only its own session, and no key only keyless ones."""
-        session = self.conversations.answered_as(reply_id) if session_id is None else self._usable(session_id)
+        session = self.conversations.answered_as(reply_id) if session_id is None else self.usable(session_id)
         if session is None:
             return None
         return next(((session.id, n) for n in reversed(session.nodes) if n.turn.reply_id == reply_id), None)
@@ -116,8 +125,7 @@ class Registry:
 
     def finish(self, session_id: str, outcome: Outcome) -> SessionSummary:
         if session := self._open.get(session_id):
-            self._seal(session, outcome, *session.verdict(outcome))
-            return summarize(session)
+            return self._seal(session, outcome, *session.verdict(outcome))
         receipt = self.store.receipt(session_id)
         if receipt is None:
             raise self._absent(session_id)
@@ -162,7 +170,7 @@ class Registry:
             elif not session.opened.anonymous and idle >= settings.idle_timeout:
                 self._seal(session, Outcome(), "expired", "idle")
 
-    def _usable(self, session_id: str) -> LiveSession | None:
+    def usable(self, session_id: str) -> LiveSession | None:
         """The open session that a key names, or None if the key may open it."""
         if session := self._open.get(session_id):
             return session
@@ -179,6 +187,8 @@ class Registry:
                 "and `_.:@+=~-`, and starts with a letter, a digit or `_`.",
                 param="session_id",
             )
+        if len(self._open) >= self._settings.max_sessions:
+            raise Overloaded(f"{len(self._open):,} sessions are open. Finish some, or raise --max-sessions.")
         session = LiveSession(Opened(session_id, msgspec.json.encode(spec), time.time(), anonymous))
         session.journaled = False
         self._open[session_id] = session
@@ -189,10 +199,15 @@ class Registry:
             self.store.append(session.opened)
             session.journaled = True
 
-    def _seal(self, session: LiveSession, outcome: Outcome, status: Status, cause: str | None) -> None:
+    def _seal(
+        self, session: LiveSession, outcome: Outcome, status: Status, cause: str | None
+    ) -> SessionSummary:
         self.record(session, Sealed(session.id, msgspec.json.encode(outcome), status, cause, time.time()))
         self.store.retire(session)
         self._close(session)
+        summary = summarize(session)
+        self.metrics.finished(session, status, summary.rows)
+        return summary
 
     def _close(self, session: LiveSession) -> None:
         del self._open[session.id]

@@ -11,9 +11,11 @@ from functools import partial
 from rolltap.chat import ChatRequest
 from rolltap.engines.base import Engine
 from rolltap.engines.sampler import Sampler
-from rolltap.errors import LimitReached, RolltapError, StoreUnavailable, UnsupportedParameter
+from rolltap.errors import LimitReached, Overloaded, RolltapError, StoreUnavailable, UnsupportedParameter
+from rolltap.logs import current_session
 from rolltap.service.calls import Call, Listener
 from rolltap.service.live import LiveSession
+from rolltap.service.metrics import Metrics
 from rolltap.service.registry import Registry
 from rolltap.service.turns import Turns
 from rolltap.sessions.matching import Match, find_parent
@@ -28,7 +30,7 @@ from rolltap.templates.template import Template
 logger = logging.getLogger("rolltap")
 
 _TICK_SECONDS = 1
-_ALONE = Slot()
+_CALLS_A_SESSION = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,22 +43,36 @@ class Caller:
     label: str | None
     # The client tidies the arguments of the calls that it replays, so they are known by their IDs.
     tidies_calls: bool
+    # By `time.perf_counter`, once its body was in.
+    received_at: float
 
     def place(self, session: Session, request: ChatRequest) -> Match:
         return find_parent(session, request.messages, request.setup, by_call_id=self.tidies_calls)
 
 
 class Service:
-    def __init__(self, settings: Settings, template: Template, engine: Engine, slot: Slot = _ALONE) -> None:
+    def __init__(self, settings: Settings, template: Template, engine: Engine, slot: Slot) -> None:
         self.settings = settings
         self.template = template
         self.sampler = Sampler(engine, settings)
         provenance = Provenance(settings.model, template.vocabulary.digest, template.digest)
-        self.store = StoreWriter(settings.store, provenance, journal=settings.journal, fsync=settings.fsync)
-        self.registry = Registry(self.store, settings, self.sampler.clock.now, slot)
+        self.store = StoreWriter(
+            settings.store, provenance, journal=settings.journal, fsync=settings.fsync, slot=slot
+        )
+        self.metrics = Metrics()
+        self.registry = Registry(self.store, settings, self.sampler.clock.now, slot, self.metrics)
         self._turns = Turns(template, self.sampler, self.registry, settings)
         self._running: dict[tuple[str | None, bytes], list[Call]] = {}
+        self._call_count = 0
         self._closing = asyncio.Event()
+        gauge = self.metrics.gauge
+        gauge("open_sessions", "Sessions that are open.", lambda: len(self.registry.open_ids()))
+        gauge("running_calls", "Calls in flight.", lambda: self._call_count)
+        gauge("journal_bytes", "The journal's size.", self.store.journal_bytes)
+        gauge(
+            "sessions_awaiting_shard", "Finished sessions that are in no shard yet.", self.store.sealed_count
+        )
+        gauge("shards_awaiting_store", "Shards that are not published yet.", self.store.waiting_count)
 
     async def call(self, caller: Caller, request: ChatRequest) -> Listener:
         request = await self._turns.resolve(self.template.admit(request))
@@ -69,7 +85,7 @@ class Service:
             session = self.registry.unnamed(request, caller.request if caller.may_be_retry else None)
         else:
             session = self.registry.named(caller.session_id)
-        call = Call(session.id, caller.request, partial(self._deserted, session))
+        call = Call(session.id, caller.request, partial(self._deserted, session), caller.received_at)
         if caller.may_be_retry and (nodes := session.replayable(caller.request, request.n)):
             first = nodes[0].turn
             call.id, call.prompt_tokens = first.reply_id or call.id, nodes[0].length - first.sampled_count
@@ -78,12 +94,15 @@ class Service:
             self.registry.touch(session)
             return call.listen()
 
+        self._check_room(session)
         match = caller.place(session, request)
         if match.parent:
             match.parent.continuations += 1
+        current_session.set(session.id)
         call.task = asyncio.create_task(self._turns.take(session, call, request, match, caller.label))
         call.task.add_done_callback(partial(self._settle, session, call, key, match.parent))
         session.calls.append(call)
+        self._call_count += 1
         self._running.setdefault(key, []).append(call)
         return call.listen()
 
@@ -121,6 +140,18 @@ class Service:
         await self.sampler.engine.aclose()
         self._closing.set()
 
+    def _check_room(self, session: LiveSession) -> None:
+        if len(session.calls) >= _CALLS_A_SESSION:
+            raise Overloaded(f"This session has {_CALLS_A_SESSION} calls running. Retry when one has ended.")
+        if self._call_count >= self.settings.max_calls:
+            error = Overloaded(f"{self._call_count:,} calls are running. Retry, or raise --max-calls.")
+            self.metrics.failures.labels(error.code).inc()
+            # The crowd is not this agent's doing.
+            if session.journaled:
+                self._note(session, Setback(session.id, "excluded", error.code, time.time()))
+            self.registry.touch(session)
+            raise error
+
     def _settle(
         self,
         session: LiveSession,
@@ -130,6 +161,7 @@ class Service:
         task: asyncio.Task[None],
     ) -> None:
         session.calls.remove(call)
+        self._call_count -= 1
         self._running[key].remove(call)
         if not self._running[key]:
             del self._running[key]
@@ -141,18 +173,21 @@ class Service:
                 self._note_delivery(session, call, delivered=False)
         else:
             session.unanswered.add(call.request)
+            if task.cancelled() and call.streamed_tokens:
+                session.forfeit(call)
             if not task.cancelled() and (error := task.exception()):
                 self._fail(session, call, error)
         self.registry.touch(session)
 
     def _fail(self, session: LiveSession, call: Call, error: BaseException) -> None:
         if not isinstance(error, RolltapError):
-            logger.error("A call in session %s failed", session.id, exc_info=error)
+            logger.error("A call failed", exc_info=error)
             error = RolltapError(
                 f"The gateway failed on this call ({type(error).__name__}). Its log has more."
             )
         elif error.status >= 500:
-            logger.warning("A call in session %s failed: %s", session.id, error)
+            logger.warning("A call failed: %s", error)
+        self.metrics.failures.labels(error.code).inc()
         fault, limit = error.status >= 500, isinstance(error, LimitReached)
         # A first call that fails opens no session, unless an outage must be held against a named one.
         matters = session.journaled or (fault and not session.opened.anonymous)

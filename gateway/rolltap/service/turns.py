@@ -12,6 +12,7 @@ from msgspec import structs
 from rolltap.chat import ChatRequest, Choice, Delta, FinishReason, ImageSpan, Message, Reply, TokenLogprob
 from rolltap.engines.base import Chunk, Generation
 from rolltap.engines.sampler import Sample, Sampler
+from rolltap.errors import ContextOverflow
 from rolltap.sampling import NEUTRAL, Alternatives, Sampling
 from rolltap.service.calls import Call
 from rolltap.service.images import Images
@@ -26,6 +27,8 @@ from rolltap.templates.template import Prompt, Template
 
 # Beyond this much new text, rendering and encoding would hold up other sessions.
 _OFF_LOOP_CHARACTERS = 20_000
+# Longer text that cannot fit the window is refused unread, since encoding takes many times its size.
+_ALWAYS_ENCODED_CHARACTERS, _MOST_CHARACTERS_A_TOKEN = 1_000_000, 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,9 +88,9 @@ class Turns:
         generation = structs.replace(generation, sampling=structs.replace(sampling, max_tokens=max_tokens))
         if self._settings.routed_experts:
             generation = structs.replace(generation, experts_from=max(before - 1, 0))
-        answers = await self._sample_all(
-            call, request, prompt, steer(self._template, generation, request, limits)
-        )
+        generation, asked_at = steer(self._template, generation, request, limits), time.perf_counter()
+        answers = await self._sample_all(call, request, prompt, generation)
+        in_engine = time.perf_counter() - asked_at
 
         turns = [
             Turn(
@@ -120,6 +123,7 @@ class Turns:
         ]
         self._registry.record(session, Recorded(session.id, turns))
         self.deliver(call, request, session.nodes[-len(turns) :], streamed=True)
+        self._registry.metrics.recorded(turns, len(ids), time.perf_counter() - call.received_at, in_engine)
 
     async def count(self, request: ChatRequest, match: Match) -> int:
         """How many tokens the model would read for this request."""
@@ -148,10 +152,15 @@ class Turns:
         rendered = request.messages[
             match.start if appending and self._template.renderer.traits.window else 0 :
         ]
+        size = sum(len(message.content) + len(message.reasoning) for message in rendered)
+        if size > _ALWAYS_ENCODED_CHARACTERS:
+            window = (await self._sampler.limits()).window
+            if size > window * _MOST_CHARACTERS_A_TOKEN:
+                raise ContextOverflow(size // _MOST_CHARACTERS_A_TOKEN + 1, window)
         if any(message.images for message in request.messages[match.start if appending else 0 :]):
             vision = await self._images.vision()
             return await asyncio.to_thread(vision.prompt, build, request, parent, match.start)
-        if sum(len(message.content) for message in rendered) > _OFF_LOOP_CHARACTERS:
+        if size > _OFF_LOOP_CHARACTERS:
             return await asyncio.to_thread(build, request, parent, match.start)
         return build(request, parent, match.start)
 
@@ -186,6 +195,7 @@ class Turns:
         def consume(chunk: Chunk) -> int | None:
             count = parser.feed(chunk.ids)
             if request.stream:
+                call.streamed_tokens += count
                 wanted = request.logprobs is not None
                 send(
                     self._logprobs(chunk.ids[:count], chunk.logprobs, chunk.alternatives) if wanted else None
@@ -193,6 +203,8 @@ class Turns:
             return count if parser.stop_string else None
 
         sample = await self._sampler.sample(generation, consume)
+        if sample.resumes:
+            self._registry.metrics.resumes.inc(sample.resumes)
         if generation.images:
             await self._images.check_reply(sample.ids)
         message = parser.finish(truncated=sample.truncated)

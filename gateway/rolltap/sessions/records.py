@@ -11,6 +11,8 @@ from rolltap.sampling import Alternatives, LogprobMode, Sampling, VersionSpan
 
 Status = Literal["completed", "truncated", "failed", "excluded", "expired"]
 MAIN_LABEL = "main"
+# Titles, probes and the like, which are no part of the task.
+SIDE_LABEL = "side"
 
 # IDs go into URL paths and headers as they are.
 SESSION_ID_PATTERN = r"\A[A-Za-z0-9_][A-Za-z0-9_.:@+=~-]{0,255}\Z"

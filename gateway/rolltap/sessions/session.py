@@ -7,6 +7,7 @@ import msgspec
 from rolltap.chat import ImageSpan, Message, Setup
 from rolltap.sessions.records import (
     MAIN_LABEL,
+    SIDE_LABEL,
     Delivery,
     Event,
     Opened,
@@ -113,5 +114,5 @@ class Session:
         self.nodes.append(node)
         self.children.setdefault(turn.parent, []).append(node)
         self.sampled_tokens += turn.sampled_count
-        if self.setback and turn.started_at >= self.setback.at:
+        if self.setback and turn.label != SIDE_LABEL and turn.started_at >= self.setback.at:
             self.setback = None

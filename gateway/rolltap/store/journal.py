@@ -125,6 +125,9 @@ class Journal:
             if not any(path.is_relative_to(adopted) for path in self._needed):
                 shutil.rmtree(adopted)
 
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self._needed)
+
     def close(self) -> None:
         self._close_segment()
         if self._lock is not None:

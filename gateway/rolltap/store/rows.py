@@ -5,12 +5,21 @@ from collections.abc import Iterable, Iterator
 import msgspec
 import numpy as np
 import pyarrow as pa
+from xxhash import xxh3_64
 
 from rolltap.chat import Json
 from rolltap.sessions.branches import Branch, branches
 from rolltap.sessions.records import MAIN_LABEL
 from rolltap.sessions.session import Session
 from rolltap.store.schema import ROWS
+
+
+def checksum(token_ids: np.ndarray, loss_mask: np.ndarray, logprobs: np.ndarray) -> int:
+    """Arrow files have none of their own."""
+    digest = xxh3_64()
+    for array in (token_ids, loss_mask, logprobs):
+        digest.update(array.data)
+    return digest.intdigest()
 
 
 def to_batch(sessions: Iterable[Session]) -> pa.RecordBatch:
@@ -48,6 +57,7 @@ _NO_SEQUENCE: Json = {
 
 def _sequence(branch: Branch) -> Json:
     last = branch.nodes[-1]
+    token_ids = np.frombuffer(b"".join(last.tokens()), "<i4")
     loss_mask = np.zeros(last.length, np.uint8)
     logprobs = np.zeros(last.length, np.float32)
     turns, versions = [], []
@@ -75,7 +85,8 @@ def _sequence(branch: Branch) -> Json:
         "routed_experts": np.frombuffer(b"".join(routed), "<i2") if all(routed) else None,
         "images": [msgspec.structs.asdict(span) for span in last.images] or None,
         "processor": next((node.turn.processor for node in branch.nodes if node.turn.processor), None),
-        "token_ids": np.frombuffer(b"".join(last.tokens()), "<i4"),
+        "token_ids": token_ids,
+        "checksum": checksum(token_ids, loss_mask, logprobs),
         "loss_mask": loss_mask,
         "logprobs": logprobs,
         "label": branch.label,

@@ -51,6 +51,7 @@ ROWS = pa.schema(
         ("routed_experts", pa.large_list(pa.int16())),
         ("images", pa.list_(pa.struct([("digest", pa.string()), *_SPAN]))),
         ("processor", pa.string()),
+        ("checksum", pa.uint64()),
     ]
 )
 

@@ -21,7 +21,7 @@ from rolltap.errors import RolltapError, SetupError, StoreUnavailable
 from rolltap.sessions.branches import row_ends
 from rolltap.sessions.records import Event
 from rolltap.sessions.session import Session
-from rolltap.slots import Slot
+from rolltap.slots import ALONE, Slot
 from rolltap.store.catalog import Catalog
 from rolltap.store.chores import Chore
 from rolltap.store.index import EndedIndex
@@ -39,7 +39,6 @@ logger = logging.getLogger("rolltap")
 SHARD_TOKENS = 8_000_000
 _NAMES_A_FLUSH = 1000
 _READERS = 4
-_ALONE = Slot()
 # In a folder given as --journal: its store, so that its sessions cannot end up in another.
 _OWNER = "store.txt"
 
@@ -57,7 +56,7 @@ class StoreWriter:
         *,
         journal: str | Path | None = None,
         fsync: bool = False,
-        slot: Slot = _ALONE,
+        slot: Slot = ALONE,
     ) -> None:
         self.path = local_folder(store, journal)
         self._provenance = provenance
@@ -157,11 +156,20 @@ class StoreWriter:
         """Start learning which sessions other writers have published."""
         self._learning.nudge()
 
+    def journal_bytes(self) -> int:
+        return self._journal.size()
+
+    def sealed_count(self) -> int:
+        return len(self._sealed)
+
+    def waiting_count(self) -> int:
+        return sum(1 for _ in self._outbox.waiting())
+
     def close(self) -> None:
         self._readers.shutdown()
         self._learning.close()
         self._delivery.finish()
-        if waiting := sum(1 for _ in self._outbox.waiting()):
+        if waiting := self.waiting_count():
             logger.error(
                 "%d shards are not published yet. Start a gateway with %s again to publish them.",
                 waiting,

@@ -59,7 +59,15 @@ class Jinja:
         context.update(messages=messages, tools=tools or None, add_generation_prompt=prompt)
         try:
             return self._template.render(context)
-        except (TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+        except (
+            TemplateError,
+            TypeError,
+            ValueError,
+            LookupError,
+            AttributeError,
+            ArithmeticError,
+            RecursionError,
+        ) as error:
             raise TemplateRefusal(
                 f"The model's chat template refused this conversation: {error}", param="messages"
             ) from None

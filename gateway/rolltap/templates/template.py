@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec import structs
 
-from rolltap.chat import ChatRequest, ImageSpan, Setup, same_message
+from rolltap.chat import MAX_MESSAGES, ChatRequest, ImageSpan, Setup, same_message
 from rolltap.errors import InvalidRequest, UnsupportedParameter
 from rolltap.sessions.records import Rendered, Turn
 from rolltap.templates.formats import ToolFormat
@@ -56,6 +56,10 @@ class Template:
 
     def admit(self, request: ChatRequest) -> ChatRequest:
         """Refuse what this model cannot do, and turn `reasoning_effort` into a template argument."""
+        if len(request.messages) > MAX_MESSAGES:
+            raise InvalidRequest(
+                f"There are more than {MAX_MESSAGES:,} messages. Compact the history.", param="messages"
+            )
         if self.no_tools and (request.setup.tools or any(m.tool_calls for m in request.messages)):
             raise UnsupportedParameter("tools", self.no_tools)
         for token_id in request.sampling.logit_bias or ():

@@ -1,0 +1,56 @@
+"""The addresses that a gateway listens on."""
+
+import ipaddress
+import os
+import socket
+
+from rolltap.errors import SetupError
+from rolltap.settings import Settings
+
+BACKLOG = 4096
+
+
+def check_exposure(address: str, settings: Settings) -> None:
+    if not (settings.admin_key or settings.open or address == "localhost" or _is_loopback(address)):
+        raise SetupError(
+            f"Listening on {address} lets other machines in. "
+            "Set --admin-key, or pass --open if the network is trusted."
+        )
+
+
+def listen(settings: Settings, count: int = 1) -> list[socket.socket]:
+    """Sockets on one address. Linux spreads connections over them."""
+    try:
+        [(family, _, _, _, address), *_] = socket.getaddrinfo(
+            settings.host, settings.port, type=socket.SOCK_STREAM
+        )
+        check_exposure(str(address[0]), settings)
+        alone = socket.create_server(address, family=family, backlog=BACKLOG)
+        if count == 1:
+            return [alone]
+        # Sharing a port would hide a clash with another gateway, so it is first taken alone.
+        with alone:
+            address = alone.getsockname()
+        return [
+            socket.create_server(address, family=family, backlog=BACKLOG, reuse_port=True)
+            for _ in range(count)
+        ]
+    except (OSError, OverflowError) as error:
+        number = getattr(error, "errno", None) or 0
+        reason = os.strerror(number) if number > 0 else error
+        raise SetupError(
+            f"Cannot listen on {settings.host}:{settings.port}: {reason}. Choose another --host or --port."
+        ) from None
+
+
+def url_of(listening: socket.socket) -> str:
+    host, port = listening.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,186 @@
+"""Several engines behind one gateway, and several workers behind one address."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import httpx
+import openai
+import psutil
+import pytest
+
+import rolltap
+from rolltap.slots import slot_of
+from tests.support import models
+from tests.support.processes import run_cli, serving
+from tests.support.rig import ask, user, wait_until
+from tests.support.scripted import Say, ScriptedEngine, judge
+
+_CANDIDATES = [f"rollout-{number}" for number in range(99)]
+# Of two workers, each has every other one.
+NAMES = [[name for name in _CANDIDATES if slot_of(name, 2) == at % 2][at // 2] for at in range(6)]
+
+
+@pytest.fixture
+def engines():
+    with (
+        closing(ScriptedEngine(models.tokenizer(models.SMOLLM2))) as a,
+        closing(ScriptedEngine(a.tokenizer)) as b,
+    ):
+        b._serial = a._serial
+        yield a, b
+
+
+class Agents:
+    def __init__(self, url, keys=None):
+        self.url, self.keys = url, keys or {}
+        self.histories = {}
+        self._client = openai.OpenAI(base_url=f"{url}/v1", api_key="EMPTY", max_retries=0)
+
+    def turn(self, name, retries=0, **options):
+        messages = [*self.histories.get(name, []), user(f"Next, {name}.")]
+        client = self._client.with_options(api_key=self.keys.get(name, name), max_retries=retries)
+        # A new connection each time, so that calls come in through any worker.
+        reply = ask(client, messages, extra_headers={"Connection": "close"}, **options)[0]["message"]
+        self.histories[name] = [*messages, reply]
+        return reply["content"]
+
+
+def sessions_of(engine):
+    return [entry.headers["X-SMG-Routing-Key"] for entry in engine.ledger]
+
+
+def finish_and_judge(url, store, names, ledger, headers=None):
+    for name in names:
+        httpx.post(f"{url}/sessions/{name}/finish", json={"reward": 1}, headers=headers).raise_for_status()
+    shards = httpx.post(f"{url}/flush", headers=headers).json()["shards"]
+    rows = rolltap.read(store, session_id=names).to_pylist()
+    assert sorted(row["session_id"] for row in rows) == sorted(names)
+    judge(rows, [entry for entry in ledger if entry.headers["X-SMG-Routing-Key"] in names])
+    return shards
+
+
+def test_sessions_stay_with_an_engine_and_new_ones_go_to_the_least_loaded(engines, tmp_path):
+    a, b = engines
+    with (
+        rolltap.Gateway(models.SMOLLM2, engine=[a.url, b.url], store=tmp_path) as gateway,
+        ThreadPoolExecutor() as pool,
+    ):
+        agents = Agents(gateway.url)
+        held = a.say(Say("A long one.", hold_after=1))
+        slow = pool.submit(agents.turn, "slow")
+        wait_until(lambda: a.ledger)
+        for name in NAMES[:2]:
+            b.say("ok")
+            agents.turn(name)
+        held.release.set()
+        slow.result()
+        b.say("again")
+        assert agents.turn(NAMES[0]) == "again"
+        assert (sessions_of(a), sessions_of(b)) == (["slow"], [*NAMES[:2], NAMES[0]])
+
+
+def test_a_dead_engines_sessions_move_on_with_their_tokens(engines, tmp_path):
+    a, b = engines
+    with rolltap.Gateway(models.SMOLLM2, engine=[a.url, b.url], store=tmp_path) as gateway:
+        agents = Agents(gateway.url)
+        a.say("First.", Say("One two three four", hold_after=2))
+        agents.turn("s1")
+        b.say(" and the rest.", "Third.")
+        history = [*agents.histories["s1"], user("Go on.")]
+        with agents._client.with_options(api_key="s1").chat.completions.create(
+            model="m", messages=history, stream=True
+        ) as stream:
+            text = next(stream).choices[0].delta.content
+            a.close()
+            text += "".join(chunk.choices[0].delta.content or "" for chunk in stream)
+        assert text.startswith("O") and text.endswith(" and the rest.")
+        agents.histories["s1"] = [*history, {"role": "assistant", "content": text}]
+        assert agents.turn("s1") == "Third."
+        finish_and_judge(gateway.url, tmp_path, ["s1"], a.ledger + b.ledger)
+
+        with closing(ScriptedEngine(a.tokenizer, port=a.port)) as again:
+            again.say(*["Back."] * 999)
+            b.say(*["Still here."] * 999)
+            names = (f"new-{number}" for number in range(999))
+            wait_until(lambda: agents.turn(next(names)) == "Back.", every=0.1)
+
+
+def workers_of(process):
+    children = psutil.Process(process.pid).children()
+    return [child for child in children if "spawn_main" in " ".join(child.cmdline())]
+
+
+def test_workers_share_an_address_and_outlive_a_kill_and_a_change_of_their_number(engines, tmp_path):
+    engine, _ = engines
+    engine.say(*[f"Reply {number}." for number in range(99)])
+    flags, admin = (
+        ["--model", models.SMOLLM2, "--engine", engine.url, "--store", tmp_path],
+        {"Authorization": "Bearer secret"},
+    )
+    assert any(slot_of(name, 2) != slot_of(name, 3) for name in NAMES[:4])
+
+    with serving(*flags, "--workers", 2, "--admin-key", "secret") as (process, url):
+        opened = [
+            httpx.post(f"{url}/sessions", json={"session_id": name}, headers=admin).json()
+            for name in [*NAMES, None, None]
+        ]
+        assert all(one["base_url"].startswith(url) for one in opened)
+        keys = {one["session_id"]: one["api_key"] for one in opened}
+        agents = Agents(url, keys)
+        for name in keys:
+            agents.turn(name)
+            agents.turn(name, stream=True)
+        assert httpx.get(f"{url}/v1/models", headers={"Authorization": "Bearer wrong"}).status_code == 401
+        assert httpx.get(f"{url}/internal/strays").status_code == 401
+
+        metrics = httpx.get(f"{url}/metrics", headers=admin).text
+        turns = [
+            float(line.split()[1]) for line in metrics.split("\n") if line.startswith("rolltap_turns_total")
+        ]
+        assert len(turns) >= 2 and sum(turns) == 2 * len(keys)
+
+        workers_of(process)[0].kill()
+        for name in keys:
+            agents.turn(name, retries=1)
+        shards = finish_and_judge(url, tmp_path, list(keys)[4:], engine.ledger, admin)
+        assert len({name.rpartition("-")[0] for name in shards}) == 2
+
+        held = engine.script[0] = Say("Never ends.", hold_after=2)
+        for _ in range(2):
+            with httpx.stream(
+                "POST",
+                f"{url}/sessions/{keys[NAMES[0]]}/v1/chat/completions",
+                json={"messages": [user("Bye.")], "stream": True},
+            ):
+                pass
+            wait_until(lambda: engine.ledger[-1].finish)
+            assert engine.ledger.pop().finish["type"] == "abort"
+            engine.script[0] = held
+        engine.script.popleft()
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(60) == 0
+
+    with serving(*flags, "--workers", 3) as (process, url):
+        agents.url, agents.keys, agents._client = url, {}, Agents(url)._client
+        for name in NAMES[:4]:
+            agents.turn(name)
+        for _ in range(4):
+            agents.turn("EMPTY")
+        finish_and_judge(url, tmp_path, [*NAMES[:4], sessions_of(engine)[-1]], engine.ledger)
+        assert len(set(sessions_of(engine)[-4:])) == 1
+
+        workers = workers_of(process)
+        process.kill()
+        wait_until(
+            lambda: not any(worker.is_running() and worker.status() != "zombie" for worker in workers),
+            seconds=60,
+        )
+
+
+def test_workers_need_an_engine_and_report_a_failed_start(tmp_path):
+    assert "pass --engine URL" in run_cli("serve", "--model", "m", "--workers", 2).stderr
+    done = run_cli(
+        "serve", "--model", "m", "--workers", 2, "--engine", "nowhere", "--port", 0, "--store", tmp_path
+    )
+    assert done.returncode == 1 and "is not an engine's URL" in done.stderr and "Traceback" not in done.stderr
