@@ -1,12 +1,22 @@
-"""An engine on SGLang's wire that answers at once. Usage: python -m bench.engine PORT REPLIES.json"""
+"""An engine on SGLang's wire. Usage: python -m bench.engine PORT REPLIES.json
 
+It answers at once, or under /slow in five seconds. Under /cumulative it streams as SGLang does by default.
+"""
+
+import asyncio
 import itertools
 import json
 import random
 import sys
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from aiohttp import web
+
+SLOW_SECONDS = 5
+# For the replies in which vLLM would list the prompt's IDs, which this engine does not work out.
+_BYTES_A_TOKEN = 4.6
 
 
 def _generated(text: str, ids: list[int]) -> bytes:
@@ -20,31 +30,72 @@ def _generated(text: str, ids: list[int]) -> bytes:
     return json.dumps({"text": text, "output_ids": ids, "meta_info": meta}).encode()
 
 
-def _completion(text: str) -> bytes:
-    """The same reply in Chat Completions' shape, for the relay, which parses nothing."""
+def _completion(text: str, ids: list[int] | None = None) -> bytes:
+    """The same reply in Chat Completions' shape, for the gateways that leave the tokens to the engine."""
     call = {"id": "call_0", "type": "function", "function": {"name": "read", "arguments": '{"path": "a.py"}'}}
     message = {"role": "assistant", "content": None, "reasoning_content": text, "tool_calls": [call]}
-    return json.dumps({"choices": [{"message": message}]}).encode()
+    logprobs = [{"token": "word", "logprob": -random.random()} for _ in ids or ()]
+    tokens = {"token_ids": ids, "logprobs": {"content": logprobs}} if ids else {}
+    return json.dumps({"choices": [{"message": message, "finish_reason": "tool_calls", **tokens}]}).encode()
 
 
-def _route(path: str, bodies: list[bytes]) -> web.RouteDef:
-    replies = itertools.cycle(bodies)
+def _events(count: int, *, cumulative: bool) -> Iterator[bytes]:
+    ids = logprobs = b""
+    for done in range(1, count + 1):
+        token, comma = 1000 + done % 5000, b"," * (cumulative and done > 1)
+        ids = ids * cumulative + comma + b"%d" % token
+        logprobs = logprobs * cumulative + comma + b"[-%.12f,%d,null]" % (random.random(), token)
+        finish = b'{"type":"length"}' if done == count else b"null"
+        meta = b'{"finish_reason":%s,"completion_tokens":%d,"output_token_logprobs":[%s]}' % (
+            finish,
+            done,
+            logprobs,
+        )
+        yield b'data: {"output_ids":[%s],"meta_info":%s}\n\n' % (ids, meta)
 
-    async def answer(request: web.Request) -> web.Response:
-        await request.read()
-        return web.Response(body=next(replies), content_type="application/json")
 
-    return web.route("*", path, answer)
+def _json(body: bytes) -> web.Response:
+    return web.Response(body=body, content_type="application/json")
 
 
 def main(port: int, replies: list[tuple[str, list[int]]]) -> None:
+    generated = itertools.cycle([_generated(*reply) for reply in replies])
+    relayed = itertools.cycle([_completion(text) for text, _ in replies])
+    with_ids = itertools.cycle([_completion(*reply) for reply in replies])
+    calls: Counter[str] = Counter()
+
+    async def generate(request: web.Request) -> web.StreamResponse:
+        body = await request.read()
+        if request.path.startswith("/slow"):
+            calls["now"] += 1
+            calls["peak"] = max(calls["peak"], calls["now"])
+            await asyncio.sleep(SLOW_SECONDS)
+            calls["now"] -= 1
+        if b'"stream":true' not in body[-100:]:
+            return _json(next(generated))
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        count = json.loads(body)["sampling_params"]["max_new_tokens"]
+        for event in _events(count, cumulative=request.path.startswith("/cumulative")):
+            await response.write(event)
+        return response
+
+    async def chat(request: web.Request) -> web.Response:
+        body = await request.read()
+        if request.path == "/chat":
+            return _json(next(relayed))
+        prompt = b"12345," * int(len(body) / _BYTES_A_TOKEN)
+        return _json(b'{"prompt_token_ids":[%s],%s' % (prompt[:-1], next(with_ids)[1:]))
+
+    async def info(request: web.Request) -> web.Response:
+        return web.json_response({"context_length": 1_000_000, "peak": calls["peak"]})
+
     app = web.Application(client_max_size=1 << 30)
     app.add_routes(
         [
-            _route("/generate", [_generated(text, ids) for text, ids in replies]),
-            _route("/chat", [_completion(text) for text, _ in replies]),
-            _route("/server_info", [b'{"context_length": 1000000}']),
-            _route("/healthz", [b"{}"]),
+            *(web.post(f"{mode}/generate", generate) for mode in ("", "/slow", "/cumulative")),
+            *(web.post(path, chat) for path in ("/chat", "/v1/chat/completions")),
+            web.get("/{any:.*}", info),
         ]
     )
     web.run_app(app, host="127.0.0.1", port=port, print=None, access_log=None, backlog=4096)

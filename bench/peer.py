@@ -22,7 +22,9 @@ def main(port: str, engine: str, model: str, template: str, mode: str) -> None:
 
     async def finish(request: web.Request) -> web.Response:
         records = await gateway.finish_session(request.match_info["id"], reward=1)
-        return web.json_response({"rows": len(records), "tokens": sum(len(r.token_ids) for r in records)})
+        return web.json_response(
+            {"rows": len(records), "total_tokens": sum(len(r.token_ids) for r in records)}
+        )
 
     async def flush(request: web.Request) -> web.Response:
         return web.json_response({})

@@ -1,4 +1,4 @@
-"""The floor: Starlette passing bytes to the engine and back. Usage: python -m bench.relay PORT ENGINE_URL"""
+"""The floor: Starlette passing bytes to the engine and back. Usage: relay.py PORT ENGINE_URL"""
 
 import sys
 from collections.abc import AsyncIterator

@@ -13,26 +13,38 @@ import httpx
 import psutil
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "rolltap"
-_PEER = ["agentcore-rl-toolkit[gateway]==0.2.0", "transformers==5.12.1"]
+ROOT = Path(__file__).parents[1]
+_INSTALLS = {
+    "plain": ["--constraint", str(ROOT / "constraints.txt"), "--editable", str(ROOT)],
+    "peer": ["agentcore-rl-toolkit[gateway]==0.2.0", "transformers==5.12.1"],
+    "rllm": ["rllm-model-gateway"],
+}
 
 # From a port to the command that serves on it.
 Command = Callable[[int], list[object]]
 
 
-def peer_python() -> Path:
-    """The peer pins other versions than Rolltap does, so it gets an environment of its own."""
-    folder = CACHE / "peer"
-    if not (folder / "installed").exists():
+def python_of(name: str) -> Path:
+    """Each gateway runs from a plain install of its own."""
+    folder, stamp = (
+        CACHE / name,
+        repr(_INSTALLS[name]) + (ROOT / "pyproject.toml").read_text() * (name == "plain"),
+    )
+    if not (folder / "installed").exists() or (folder / "installed").read_text() != stamp:
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run([folder / "bin/pip", "install", "--quiet", *_PEER], check=True)
-        (folder / "installed").touch()
+        subprocess.run([folder / "bin/pip", "install", "--quiet", *_INSTALLS[name]], check=True)
+        (folder / "installed").write_text(stamp)
     return folder / "bin/python"
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 @contextmanager
 def serve(command: Command) -> Iterator[tuple[psutil.Process, str]]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url, environment = f"http://127.0.0.1:{port}", os.environ | {"TRANSFORMERS_VERBOSITY": "error"}
     with subprocess.Popen(
         list(map(str, command(port))), stdout=subprocess.DEVNULL, env=environment
@@ -48,11 +60,11 @@ def serve(command: Command) -> Iterator[tuple[psutil.Process, str]]:
 
 
 def cpu_seconds(process: psutil.Process) -> float:
-    """User and system time of all its threads."""
-    return float(sum(process.cpu_times()[:2]))
+    """User and system time of all its threads, from the clock that Linux keeps for each process."""
+    return time.clock_gettime(~process.pid << 3 | 2)
 
 
 def _is_up(url: str) -> bool:
     with suppress(httpx.TransportError):
-        return httpx.get(f"{url}/healthz").is_success
+        return httpx.get(f"{url}/healthz").status_code in (200, 404)
     return False

@@ -1,119 +1,117 @@
-"""CPU time a turn: Rolltap, agentcore-rl-toolkit in both its modes, and a bare relay, on one workload."""
+"""What a turn costs in each gateway: in tool loops, in short chats, and as the context grows."""
 
 import asyncio
-import json
-import sys
-import tempfile
-from pathlib import Path
-from typing import Annotated, Any
+from collections.abc import Callable, Coroutine
+from typing import Annotated
 
-import aiohttp
-import orjson
-import pyarrow.compute as pc
 import typer
 from rich.console import Console
 from rich.table import Table
 
-import rolltap
 from bench import workload
-from bench.servers import Command, cpu_seconds, peer_python, serve
+from bench.gateways import NAMES, Rollout, Served, engine_with
+from bench.servers import cpu_seconds
+
+SESSIONS, TURNS = 32, 40
+CHATS = 2000
+# The contexts of about 37,000 and 370,000 tokens are the middles of these runs of turns.
+GROWTH_SESSIONS, EARLY, LATE = 4, range(22, 62), range(430, 470)
+
+Figures = dict[str, float]
 
 
-async def converse(
-    http: aiohttp.ClientSession, name: str, system: str, outputs: list[str], drop_reasoning: bool
-) -> dict[str, int]:
-    messages: list[Any] = [
-        {"role": "system", "content": system},
-        {"role": "user", "content": f"Fix bug {name}."},
-    ]
-    headers = {"Authorization": f"Bearer {name}", "Content-Type": "application/json"}
-    for output in outputs:
-        body = orjson.dumps({"model": "m", "messages": messages, "tools": workload.TOOLS, "max_tokens": 1024})
-        async with http.post("/v1/chat/completions", data=body, headers=headers) as response:
-            reply = orjson.loads(await response.read())["choices"][0]["message"]
-        kept = ["role", "content", "tool_calls"] + ([] if drop_reasoning else ["reasoning_content"])
-        messages.append({key: reply[key] for key in kept})
-        messages.append({"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": output})
-    async with http.post(f"/sessions/{name}/finish", json={"reward": 1}) as response:
-        summary: dict[str, int] = orjson.loads(await response.read())
-    return summary
+async def loops(served: Served, load: workload.Workload, *, drop_reasoning: bool = False) -> Figures:
+    outputs = iter(load.tool_outputs)
+
+    async def play(name: str) -> Rollout:
+        rollout = Rollout(served, name, load.system, drop_reasoning=drop_reasoning)
+        for _ in range(TURNS):
+            await rollout.turn(http, next(outputs))
+        return rollout
+
+    async with served.client() as http:
+        await (await play("warm-up")).finish(http)
+        await served.flush(http)
+        cpu, memory = cpu_seconds(served.process), served.process.memory_info().rss
+        rollouts = await asyncio.gather(*(play(f"rollout-{index}") for index in range(SESSIONS)))
+        memory = served.process.memory_info().rss - memory
+        summaries = await asyncio.gather(*(rollout.finish(http) for rollout in rollouts))
+        await served.flush(http)
+    figures = {"CPU ms a turn": (cpu_seconds(served.process) - cpu) * 1000 / (SESSIONS * TURNS)}
+    if rows := sum(summary.get("rows", 0) for summary in summaries):
+        tokens = sum(summary["total_tokens"] for summary in summaries)
+        figures |= {"rows a session": rows / SESSIONS, "tokens in them": tokens / SESSIONS}
+        figures |= {} if drop_reasoning else {"live bytes a token": memory / tokens}
+    return figures
 
 
-async def drive(
-    url: str, system: str, sessions: dict[str, list[str]], drop_reasoning: bool
-) -> list[dict[str, int]]:
-    async with aiohttp.ClientSession(url, raise_for_status=True) as http:
-        summaries = await asyncio.gather(
-            *(converse(http, name, system, outputs, drop_reasoning) for name, outputs in sessions.items())
-        )
-        await http.post("/flush")
-    return summaries
+async def dropped(served: Served, load: workload.Workload) -> Figures:
+    return await loops(served, load, drop_reasoning=True)
 
 
-def gateways(engine: str, store: Path) -> dict[str, Command]:
-    python, template = sys.executable, workload.template_path()
-    flags = ["--model", workload.MODEL, "--chat-template", template, "--engine", engine, "--store", store]
+async def short(served: Served, load: workload.Workload) -> Figures:
+    async def chat(numbers: range) -> None:
+        for number in numbers:
+            # A question of about 200 tokens, and no instructions.
+            rollout = Rollout(served, f"chat-{number}", "")
+            rollout.messages = [{"role": "user", "content": load.replies[number % len(load.replies)][0][8:]}]
+            await rollout.turn(http, "", [])
+            await rollout.finish(http)
 
-    def peer(mode: str) -> Command:
-        return lambda port: [
-            peer_python(),
-            Path(__file__).with_name("peer.py"),
-            port,
-            engine,
-            workload.MODEL,
-            template,
-            mode,
-        ]
+    async with served.client() as http:
+        await chat(range(CHATS, CHATS + 100))
+        await served.flush(http)
+        cpu = cpu_seconds(served.process)
+        await asyncio.gather(*(chat(range(first, CHATS, SESSIONS)) for first in range(SESSIONS)))
+        await served.flush(http)
+    return {"CPU ms a turn": (cpu_seconds(served.process) - cpu) * 1000 / CHATS}
 
-    return {
-        "rolltap": lambda port: [python, "-m", "rolltap", "serve", "--port", port, *flags],
-        "peer-linear": peer("linear"),
-        "peer-tree": peer("tree"),
-        "relay": lambda port: [python, "-m", "bench.relay", port, engine],
-    }
+
+async def growth(served: Served, load: workload.Workload) -> Figures:
+    rollouts = [Rollout(served, f"long-{index}", load.system) for index in range(GROWTH_SESSIONS)]
+    outputs, marks = iter(load.tool_outputs), []
+    async with served.client() as http:
+        for _ in range(LATE.stop + 1):
+            marks.append(cpu_seconds(served.process))
+            await asyncio.gather(*(rollout.turn(http, next(outputs)) for rollout in rollouts))
+    early, late = (
+        (marks[run.stop] - marks[run.start]) * 1000 / len(run) / len(rollouts) for run in (EARLY, LATE)
+    )
+    return {"CPU ms a turn": early, "at ten times the context": late, "times as much": late / early}
+
+
+_MEASURES: dict[
+    str, tuple[Callable[[Served, workload.Workload], Coroutine[None, None, Figures]], list[str]]
+] = {
+    "loops": (loops, NAMES),
+    "dropped": (dropped, ["rolltap", "peer-linear"]),
+    "short": (short, NAMES),
+    "growth": (growth, ["rolltap", "relay"]),
+}
 
 
 def main(
-    sessions: int = 32,
-    turns: int = 40,
-    drop_reasoning: bool = False,
-    only: Annotated[list[str] | None, typer.Option(help="rolltap, peer-linear, peer-tree or relay")] = None,
+    measures: Annotated[list[str] | None, typer.Argument(help=", ".join(_MEASURES))] = None,
+    only: Annotated[list[str] | None, typer.Option(help=", ".join(NAMES))] = None,
 ) -> None:
-    load = workload.build((sessions + 1) * turns)
-    outputs = {f"rollout-{i}": load.tool_outputs[i * turns : (i + 1) * turns] for i in range(sessions + 1)}
-    warm_up = dict([outputs.popitem()])
-    table = Table(
-        "gateway", "CPU ms a turn", "times Rolltap's", "rows a session", "tokens a session", box=None
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        replies, store = Path(folder, "replies.json"), Path(folder, "store")
-        replies.write_text(json.dumps(load.replies))
-        with serve(lambda port: [sys.executable, "-m", "bench.engine", port, replies]) as (_, engine):
-            costs: dict[str, float] = {}
-            for name, command in gateways(engine, store).items():
-                if only and name not in only:
-                    continue
-                with serve(command) as (process, url):
-                    asyncio.run(drive(url, load.system, warm_up, drop_reasoning))
-                    before = cpu_seconds(process)
-                    summaries = asyncio.run(drive(url, load.system, outputs, drop_reasoning))
-                    costs[name] = (cpu_seconds(process) - before) * 1000 / (sessions * turns)
-                rows, tokens = (
-                    sum(summary.get(key, 0) for summary in summaries) for key in ("rows", "tokens")
-                )
-                if name == "rolltap":
-                    tokens = pc.sum(
-                        pc.list_value_length(rolltap.read(store, session_id=outputs)["token_ids"])
-                    ).as_py()
-                ratio = f"{costs[name] / costs['rolltap']:.1f}" if "rolltap" in costs else ""
-                table.add_row(
-                    name,
-                    f"{costs[name]:.2f}",
-                    ratio,
-                    f"{rows / sessions:g}" if rows else "",
-                    f"{tokens / sessions:,.0f}" if rows else "",
-                )
-    Console().print(table)
+    load = workload.build(max((SESSIONS + 1) * TURNS, GROWTH_SESSIONS * (LATE.stop + 1)))
+    with engine_with(load.replies) as bench:
+        for title in measures or _MEASURES:
+            measure, names = _MEASURES[title]
+            results = {}
+            for name in only or names:
+                with bench.gateway(name) as served:
+                    results[name] = asyncio.run(measure(served, load))
+            _show(title, results)
+
+
+def _show(title: str, results: dict[str, Figures]) -> None:
+    first = next(iter(results.values()))
+    table = Table(title, *first, "times the first's CPU", box=None)
+    for name, figures in results.items():
+        cells = [f"{figures[key]:,.2f}".removesuffix(".00") if key in figures else "" for key in first]
+        table.add_row(name, *cells, f"{figures['CPU ms a turn'] / first['CPU ms a turn']:.1f}")
+    Console(width=140).print(table, "")
 
 
 if __name__ == "__main__":
