@@ -1,0 +1,91 @@
+"""`rolltap view`."""
+
+import threading
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from rolltap.cli.export import Store
+from rolltap.cli.options import option
+from rolltap.errors import SetupError
+from rolltap.settings import Settings
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+    from rolltap.templates.vocabulary import Vocabulary
+
+
+def view(
+    store: Store,
+    model: Annotated[
+        str | None,
+        option("model", "Whose tokenizer spells the tokens, if not the model that the shards name."),
+    ] = None,
+    journal: Annotated[
+        Path | None,
+        option("journal", "The gateway's --journal folder, for open sessions and training metrics."),
+    ] = None,
+    host: Annotated[str, option("host", "The address to listen on.")] = Settings.host,
+    port: Annotated[
+        int, option("port", "The port to listen on; 0 takes a free one.", min=0, max=65535)
+    ] = 8110,
+    admin_key: Annotated[
+        str | None, option("admin-key", "The page asks for this before it shows anything.")
+    ] = None,
+    open: Annotated[bool, option("open", "Listen beyond loopback without an admin key.")] = False,
+) -> None:
+    """Browse a store's rewards, conversations and tokens in a web page."""
+    import uvicorn
+
+    from rolltap.server.sockets import listen, url_of
+    from rolltap.store.catalog import Catalog
+    from rolltap.store.writer import check_owner
+
+    settings = Settings(
+        model=model or "", store=store, journal=journal, host=host, port=port, admin_key=admin_key, open=open
+    )
+    catalog = Catalog.existing(store)
+    if journal is not None:
+        if not (journal / "journal").is_dir():
+            raise SetupError(f"{journal} holds no journal. Give what the gateway's --journal was.")
+        check_owner(journal, catalog)
+    [listening] = listen(settings)
+    with listening:
+        config = uvicorn.Config(_app(settings), ws="none", lifespan="off", access_log=False, log_config=None)
+        print(f"Viewing {store}\n  {url_of(listening)}/ui/", flush=True)
+        with suppress(KeyboardInterrupt):
+            uvicorn.Server(config).run([listening])
+
+
+def _app(settings: Settings) -> "ASGIApp":
+    from starlette.applications import Starlette
+    from starlette.responses import RedirectResponse
+    from starlette.routing import Route
+
+    from rolltap.server.guard import Guard
+    from rolltap.server.keys import Keys
+    from rolltap.templates.loading import load_tokenizer
+    from rolltap.viewer.routes import viewer_routes
+
+    # A model that was asked for is loaded now, so that a mistake in its name shows at once.
+    given = load_tokenizer(settings.model).vocabulary if settings.model else None
+    loading = threading.Lock()
+
+    @cache
+    def named(model: str) -> "Vocabulary | None":
+        try:
+            return load_tokenizer(model).vocabulary
+        except SetupError:
+            return None
+
+    def vocabulary(model: str) -> "Vocabulary":
+        with loading:
+            if found := given or named(model):
+                return found
+        raise SetupError("The model's tokenizer cannot be loaded here.")
+
+    keys = Keys(settings.admin_key, lambda name: False)
+    routes = viewer_routes(settings.store, settings.journal, vocabulary, keys.require_admin)
+    return Guard(Starlette(routes=[Route("/", RedirectResponse("ui/")), *routes]), settings)

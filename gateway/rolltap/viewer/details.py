@@ -1,0 +1,141 @@
+"""One group, one session, and one row of it."""
+
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rolltap.audit.forks import explain
+from rolltap.chat import Json
+from rolltap.errors import RolltapError
+from rolltap.viewer import summaries
+from rolltap.viewer.inventory import Inventory
+from rolltap.viewer.queries import Count, Page, where
+
+_SIDE_BY_SIDE = 16
+_ARRAYS = ("token_ids", "loss_mask", "logprobs")
+_TEXTS = ("row", "label", "fork", "reward", "messages", "tools", "metadata")
+
+
+class NotInStore(RolltapError):
+    status = 404
+    code = "not_in_store"
+
+
+class StillReading(RolltapError):
+    """What was asked for may be in a shard that has not been read yet. The page asks again."""
+
+    status = 503
+    code = "still_reading"
+
+
+class GroupName(msgspec.Struct, forbid_unknown_fields=True):
+    group_id: str
+    run_id: str | None = None
+    split: str = "train"
+    page: Page = 1
+
+
+class SessionName(msgspec.Struct, forbid_unknown_fields=True):
+    id: str
+
+
+class RowName(SessionName):
+    row: Count = 0
+
+
+def group(inventory: Inventory, name: GroupName) -> Json:
+    table = _members(inventory, name.group_id, name.run_id, name.split)
+    if not table:
+        raise _missing(inventory, f"group {name.group_id!r}")
+    rewards = summaries.scored(table)["reward"]
+    pages = -(-table.num_rows // _SIDE_BY_SIDE)
+    page = min(name.page, pages)
+    rollouts = table.slice((page - 1) * _SIDE_BY_SIDE, _SIDE_BY_SIDE).to_pylist()
+    mean, counted = pc.mean(rewards).as_py(), set(summaries.scored(table)["session_id"].to_pylist())
+    for rollout in rollouts:
+        rollout["messages"] = msgspec.json.decode(
+            _find(inventory, rollout["session_id"])[1]["messages"][0].as_py()
+        )
+        rollout["above_mean"] = rollout["reward"] - mean if rollout["session_id"] in counted else None
+    return {
+        "store": inventory.state(),
+        "total": table.num_rows,
+        "page": page,
+        "pages": pages,
+        "scored": len(rewards),
+        "mean_reward": mean,
+        "uniform": len(rewards) > 1 and len(rewards.unique()) == 1,
+        "rollouts": rollouts,
+    }
+
+
+def session(inventory: Inventory, name: SessionName) -> Json:
+    summary, table = _find(inventory, name.id)
+    rows = [_row(table, index) for index in range(table.num_rows)]
+    branches = [
+        {name: row[name] for name in ("row", "label", "fork", "reward")}
+        | {"tokens": len(row["token_ids"]), "trained": row["loss_mask"].sum(dtype=int), "turns": row["turns"]}
+        | {"why": explain(row, rows[:index])._asdict() if index else None}
+        for index, row in enumerate(rows)
+    ]
+    peers = _members(inventory, summary["group_id"], summary["run_id"], summary["split"])
+    at = pc.index(peers["session_id"], name.id).as_py()
+    return {
+        "store": inventory.state(),
+        "session": summary,
+        "model": table.schema.metadata[b"model"].decode(),
+        "metadata": rows[0]["metadata"],
+        "branches": branches,
+        # Its neighbours in its group.
+        "previous": peers["session_id"][at - 1].as_py() if at > 0 else None,
+        "next": peers["session_id"][at + 1].as_py() if 0 <= at < peers.num_rows - 1 else None,
+    }
+
+
+def row(inventory: Inventory, name: RowName) -> Json:
+    table = _find(inventory, name.id)[1]
+    if name.row >= table.num_rows:
+        raise NotInStore(f"The session {name.id!r} has no row {name.row}. Its last is {table.num_rows - 1}.")
+    found = _row(table, name.row)
+    stamp = {key: table.schema.metadata[key.encode()].decode() for key in ("model", "tokenizer_digest")}
+    return found | stamp | {"messages": msgspec.json.decode(found["messages"])}
+
+
+def _members(inventory: Inventory, group_id: str | None, run_id: str | None, split: str) -> pa.Table:
+    """Best first."""
+    table = inventory.table.slice(0, 0 if group_id is None else None)
+    table = where(table, group_id=group_id, run_id=run_id, split=split)
+    if run_id is None:
+        table = table.filter(table["run_id"].is_null())
+    return table.sort_by([("reward", "descending"), ("attempt", "ascending"), ("session_id", "ascending")])
+
+
+def _find(inventory: Inventory, session_id: str) -> tuple[Json, pa.Table]:
+    for _ in range(2):
+        found = where(inventory.table, session_id=session_id).to_pylist()
+        if found and (rows := inventory.rows(found[0])):
+            return found[0], rows
+        # A merge may just have replaced its shard.
+        inventory.refresh()
+    raise _missing(inventory, f"session {session_id!r}")
+
+
+def _missing(inventory: Inventory, what: str) -> RolltapError:
+    if inventory.unread:
+        return StillReading(f"Looking for the {what}.")
+    return NotInStore(f"This store has no {what}. It may have been discarded or pruned.")
+
+
+def _row(table: pa.Table, index: int) -> Json:
+    def value(name: str) -> Any:
+        return table[name][index].as_py() if name in table.schema.names else None
+
+    arrays = {name: table[name][index].values.to_numpy() for name in _ARRAYS}
+    turns = [
+        turn | {"trained": bool(arrays["loss_mask"][turn["start"] : turn["end"]].any())}
+        for turn in value("turns")
+    ]
+    spans = {"turns": turns, "versions": value("versions"), "images": value("images") or []}
+    return {name: value(name) for name in _TEXTS} | arrays | spans

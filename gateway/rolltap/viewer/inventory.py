@@ -1,0 +1,152 @@
+"""Which sessions a store has and where, kept up to date while writers, merges and pruning change it."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rolltap.chat import Json
+from rolltap.errors import SetupError
+from rolltap.sessions.session import Session
+from rolltap.store.catalog import Catalog
+from rolltap.store.outbox import unpublished
+from rolltap.store.rows import to_batch
+from rolltap.store.schema import ROWS, Provenance
+from rolltap.store.shards import Shard, ShardFile, outermost
+from rolltap.viewer import summaries
+from rolltap.viewer.journals import Journals
+
+T = TypeVar("T")
+
+# How long a question waits for shards to be read. After that it is answered from those that are.
+PATIENCE_SECONDS = 0.25
+# Only a listing shows what was pruned or copied in.
+_LISTING_SECONDS = 10
+# From S3, a shard up to this size comes faster whole than a column at a time.
+_SMALL_SHARD = 4 << 20
+
+
+class Inventory:
+    def __init__(self, store: str, folder: Path | None) -> None:
+        self.store, self.folder = store, folder
+        self._catalog = Catalog(store)
+        self.remote = self._catalog.objects.remote
+        self._journals = Journals(folder)
+        self._journaled: dict[str, tuple[Session, Provenance]] = {}
+        # Written, and not published yet.
+        self._waiting: dict[Shard, ShardFile] = {}
+        self._signs: object = None
+        self._listed_at = 0.0
+        self._published = summaries.SUMMARIES.empty_table()
+        self._read: set[Shard] = set()
+        self._damaged: dict[Shard, str] = {}
+        self.models: set[str] = set()
+        self._download = lru_cache(16)(self._catalog.load)
+        # The newest first.
+        self.shards: list[Shard] = []
+        self.unread: list[Shard] = []
+        self.table = self._published
+
+    def refresh(self) -> None:
+        # In the order in which a session moves, so that one that moves meanwhile is seen twice, not missed.
+        self._journaled = self._journals.sessions()
+        self.models.update(provenance.model for _, provenance in self._journaled.values())
+        self._waiting = dict(unpublished(self.folder)) if self.folder else {}
+        signs = list(self._waiting), self._catalog.heads(), self._catalog.merged()
+        if signs != self._signs or time.monotonic() > self._listed_at + _LISTING_SECONDS:
+            self._list()
+            self._signs, self._listed_at = signs, time.monotonic()
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while self.unread and time.monotonic() < deadline:
+            self.read_more()
+
+        self.table = self._published = self._published.combine_chunks()
+        if self._journaled:
+            names = self.table["session_id"]
+            for name in names.filter(pc.is_in(names, pa.array(list(self._journaled)))).to_pylist():
+                self._journaled.pop(name, None)
+            live = summaries.of_sessions(session for session, _ in self._journaled.values())
+            self.table = pa.concat_tables([self.table, live]).combine_chunks()
+
+    def read_more(self) -> None:
+        some = self.unread[: self.batch]
+        excerpts = [excerpt for _, excerpt in self.each(some, self._excerpt)]
+        self._published = pa.concat_tables([self._published, summaries.of_shards(excerpts)])
+        self._read.update(map(Shard.named, (excerpt.shard for excerpt in excerpts)))
+        del self.unread[: len(some)]
+
+    @property
+    def batch(self) -> int:
+        """How many shards to read between two looks at the clock."""
+        return 16 if self.remote else 128
+
+    def each(self, shards: list[Shard], read: Callable[[Shard, ShardFile], T]) -> Iterator[tuple[Shard, T]]:
+        """Read a few columns of each. Those that have gone are left out, and damaged ones are noted."""
+
+        def attempt(shard: Shard) -> tuple[Shard, T] | None:
+            try:
+                file = self._waiting.get(shard) or self._catalog.peek(shard)
+                if self.remote and shard not in self._waiting and file.size < _SMALL_SHARD:
+                    file = self._catalog.load(shard)
+                return shard, read(shard, file)
+            except FileNotFoundError:
+                self._signs = None
+            except SetupError as error:
+                self._damaged[shard] = str(error)
+            return None
+
+        return filter(None, self._catalog.objects.map(attempt, shards))
+
+    def rows(self, summary: Json) -> pa.Table | None:
+        """A session's rows, stamped with their provenance. None if it has just been moved or pruned."""
+        name = summary["session_id"]
+        if summary["shard"] is None:
+            session, provenance = self._journaled[name]
+            return pa.Table.from_batches([to_batch([session])], provenance.stamp(ROWS))
+        shard = Shard.named(summary["shard"])
+        with suppress(FileNotFoundError):
+            load = self._download if self.remote else self._catalog.load
+            rows = (self._waiting.get(shard) or load(shard)).rows()
+            own = pc.indices_nonzero(pc.equal(rows["session_id"], name)).to_pylist()
+            return pa.concat_tables(rows.slice(index, 1) for index in own)
+        self._signs = None
+        return None
+
+    def journaled(self) -> list[Session]:
+        return [session for session, _ in self._journaled.values()]
+
+    def state(self) -> Json:
+        """What every page says of the store."""
+        return {
+            "name": self.store,
+            "models": sorted(self.models),
+            "sessions": self.table.num_rows,
+            "open": sum(not session.seal for session in self.journaled()),
+            "progress": 1 - len(self.unread) / len(self.shards) if self.unread else None,
+            "damaged": len(self._damaged),
+            "damage": list(islice(self._damaged.values(), 3)),
+        }
+
+    def _list(self) -> None:
+        listed = outermost([*self._waiting, *self._catalog.shards()])
+        if gone := self._read.difference(listed):
+            stems = pa.array([shard.stem for shard in gone])
+            self._published = self._published.filter(pc.invert(pc.is_in(self._published["shard"], stems)))
+            self._read -= gone
+        # Writers are named for the time of their start. Those of one minute are taken to run side by side.
+        self.shards = sorted(listed, key=lambda shard: (shard.writer[:13], shard.last), reverse=True)
+        self.unread = [shard for shard in self.shards if shard not in self._read]
+        self._damaged = {}
+
+    def _excerpt(self, shard: Shard, file: ShardFile) -> summaries.Excerpt:
+        self.models.add(file.schema.metadata[b"model"].decode())
+        rows = file.columns(summaries.COLUMNS)
+        if missing := set(summaries.COLUMNS).difference(rows.schema.names):
+            raise SetupError(f"The shard {shard.name} lacks the column {min(missing)}. Move it away.")
+        return summaries.Excerpt(shard.stem, rows, [receipt.summary for receipt in file.receipts()])

@@ -1,0 +1,66 @@
+"""Follows other processes' journals, reading each record once."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from rolltap.sessions.records import Event, Opened
+from rolltap.sessions.session import Session
+from rolltap.store.index import ended_among
+from rolltap.store.replay import _follows, segment_paths, writer_folders
+from rolltap.store.schema import Provenance
+from rolltap.store.segments import _read_event, segment_provenance
+
+
+class Journals:
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._tails: dict[Path, _Tail] = {}
+
+    def sessions(self) -> dict[str, tuple[Session, Provenance]]:
+        """Those that are in no shard yet."""
+        folders = writer_folders(self._folder) if self._folder else []
+        # A journal that is adopted moves into its adopter's folder, and is read again there.
+        self._tails = {folder: self._tails.get(folder) or _Tail(folder) for folder in folders}
+        for tail in self._tails.values():
+            tail.catch_up()
+        return {name: found for tail in self._tails.values() for name, found in tail.sessions.items()}
+
+
+class _Tail:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._positions: dict[Path, int] = {}
+        self.sessions: dict[str, tuple[Session, Provenance]] = {}
+
+    def catch_up(self) -> None:
+        # A segment goes once all its sessions are in shards, and so may an adopted folder.
+        with suppress(FileNotFoundError):
+            paths = segment_paths(self._folder)
+            self._positions = {path: self._positions.get(path, 0) for path in paths}
+        for path, position in self._positions.items():
+            with suppress(FileNotFoundError):
+                if path.stat().st_size > position and (provenance := segment_provenance(path)):
+                    for event in self._new_events(path):
+                        self._apply(event, provenance)
+        for name in ended_among(self._folder, set(self.sessions)) if self.sessions else ():
+            del self.sessions[name]
+
+    def _new_events(self, path: Path) -> Iterator[Event]:
+        start = self._positions[path]
+        with path.open("rb") as file:
+            file.seek(start)
+            source = pa.BufferReader(file.read())
+        # The header is a whole message that holds no event. One that is not whole is still being written.
+        while (found := _read_event(source))[1]:
+            self._positions[path] = start + source.tell()
+            if found[0] is not None:
+                yield found[0]
+
+    def _apply(self, event: Event, provenance: Provenance) -> None:
+        if isinstance(event, Opened):
+            self.sessions[event.session_id] = Session(event), provenance
+        elif (found := self.sessions.get(event.session_id)) and _follows(found[0], event):
+            found[0].apply(event)

@@ -1,0 +1,166 @@
+"""The figures and charts of the first page."""
+
+import json
+import math
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rolltap.chat import Json
+from rolltap.viewer import summaries
+from rolltap.viewer.inventory import Inventory
+from rolltap.viewer.queries import choices, where
+
+Axis = Literal["step", "version", "time"]
+
+# With more runs than this, the curves are those of the latest.
+_RUNS = 4
+_BINS = 20
+_TIME_SLICES = 40
+_CAUSES = 12
+_MOST_ROWS = 8
+
+
+class Scope(msgspec.Struct, forbid_unknown_fields=True):
+    run_id: str | None = None
+    split: str | None = None
+    axis: Axis | None = None
+
+
+def overview(inventory: Inventory, scope: Scope) -> Json:
+    table = where(inventory.table, run_id=scope.run_id, split=scope.split)
+    scored, groups = summaries.scored(table), summaries.groups(table)
+    finished = table.filter(pc.not_equal(table["status"], "open"))
+    runs = choices(table)["run_id"]
+    return {
+        "store": inventory.state(),
+        "choices": choices(inventory.table),
+        "sessions": table.num_rows,
+        "open": table.num_rows - finished.num_rows,
+        "scored": scored.num_rows,
+        "mean_reward": pc.mean(scored["reward"]).as_py(),
+        "groups": groups.num_rows,
+        "uniform_groups": pc.sum(groups["uniform"]).as_py() or 0,
+        "mean_rows": pc.mean(finished["rows"]).as_py(),
+        "sampled_tokens": pc.sum(table["sampled_tokens"]).as_py() or 0,
+        "runs_left_out": max(0, len(runs) - _RUNS),
+        **_curves(scored, runs[:_RUNS], scope.axis),
+        "distribution": _distribution(scored["reward"].to_numpy()),
+        **_failures(finished),
+        "rows": _rows(finished),
+        "forks": Counter(
+            fork for forks in finished["forks"].drop_null().to_pylist() for fork in set(forks.split())
+        ).most_common(),
+        "metrics": _metrics(inventory.folder, runs[:_RUNS]) if inventory.folder else [],
+    }
+
+
+def _curves(scored: pa.Table, runs: list[str], axis: Axis | None) -> Json:
+    """The mean reward, and the share of groups with no signal, for each run and split."""
+    table = scored.filter(pc.is_in(scored["run_id"], pa.array([*runs, None], pa.string())))
+    if axis is None:
+        steps, policies = (len(table[name].unique().drop_null()) for name in ("step", "version"))
+        axis = "step" if steps > 1 else "version" if policies > 1 else "time"
+    versions = None
+    if axis == "version":
+        versions = _versions_in_order(table)
+        x = pc.index_in(table["version"], pa.array(versions, pa.string()))
+    elif axis == "time":
+        first, last = (value or 0 for value in pc.min_max(table["time"]).as_py().values())
+        width = max((last - first) / _TIME_SLICES, 1)
+        x = pc.multiply(pc.floor(pc.divide(table["time"], width)), width)
+    else:
+        x = table["step"]
+    table = table.append_column("x", x).filter(x.is_valid())
+    return {
+        "axis": axis,
+        "versions": versions,
+        "reward": _means(table, "reward"),
+        "uniform": _means(summaries.groups(table, "x"), "uniform"),
+    }
+
+
+def _versions_in_order(table: pa.Table) -> list[str]:
+    """By number if they all are numbers, and else by when each first finished a rollout."""
+    first = table.group_by("version", use_threads=False).aggregate([("time", "min")]).sort_by("time_min")
+    names: list[str] = first["version"].drop_null().to_pylist()
+    return sorted(names, key=float) if all(name.isdecimal() for name in names) else names
+
+
+def _means(table: pa.Table, column: str) -> list[Json]:
+    measures = [(column, "mean"), (column, "count")]
+    points = table.group_by(["run_id", "split", "x"], use_threads=False).aggregate(measures).sort_by("x")
+    series: dict[tuple[str | None, str], list[object]] = {}
+    for point in points.to_pylist():
+        values = [point["x"], point[f"{column}_mean"], point[f"{column}_count"]]
+        series.setdefault((point["run_id"], point["split"]), []).append(values)
+    ordered = sorted(series, key=lambda key: (key[0] or "", key[1] != "train", key[1]))
+    return [{"run_id": run, "split": split, "points": series[run, split]} for run, split in ordered]
+
+
+def _distribution(rewards: np.ndarray) -> list[Json]:
+    """A bar for each value if there are few, and else for each of some equal ranges."""
+    values, counts = np.unique(rewards, return_counts=True)
+    edges = values if len(values) <= _BINS // 2 else np.linspace(values[0], values[-1], _BINS + 1)[:-1]
+    bins = np.searchsorted(edges, values, "right") - 1
+    bars = []
+    for index, edge in enumerate(edges):
+        inside = values[bins == index]
+        low, high = (inside[0], inside[-1]) if len(inside) else (edge, edge)
+        bars.append({"edge": edge, "low": low, "high": high, "count": counts[bins == index].sum()})
+    return bars
+
+
+def _failures(finished: pa.Table) -> Json:
+    troubled = finished.filter(pc.not_equal(finished["status"], "completed"))
+    causes = troubled.group_by(["status", "cause"], use_threads=False).aggregate([([], "count_all")])
+    commonest = causes.sort_by([("count_all", "descending")]).slice(0, _CAUSES).to_pylist()
+    return {
+        "troubled": troubled.num_rows,
+        "failures": [[one["status"], one["cause"], one["count_all"]] for one in commonest],
+    }
+
+
+def _rows(finished: pa.Table) -> list[Json]:
+    counts = np.bincount(np.minimum(finished["rows"].drop_null().to_numpy(), _MOST_ROWS))
+    return [
+        {"rows": rows, "or_more": rows == _MOST_ROWS, "count": count}
+        for rows, count in enumerate(counts)
+        if count
+    ]
+
+
+def _metrics(folder: Path, runs: list[str]) -> list[Json]:
+    """Each metric that these runs' trainers have logged, as a series for each run."""
+    found: dict[str, dict[str, list[tuple[int, float]]]] = {}
+    for path in sorted(folder.glob("runs/*/metrics.jsonl")):
+        # A resumed run keeps its folder, and its rollouts get the run ID NAME.2, NAME.3 and so on.
+        if any(path.parent.name in (run, run.rpartition(".")[0]) for run in runs):
+            lines = _lines(path)
+            # A count such as `failed/timeout` is left out of a step's line when it is zero.
+            zeros = {name: 0 for line in lines for name in line if "/" in name}
+            for line in lines:
+                step = line.pop("step")
+                for name, value in (zeros | line if "rows" in line else line).items():
+                    if name != "time" and isinstance(value, int | float) and math.isfinite(value):
+                        found.setdefault(name, {}).setdefault(path.parent.name, []).append((step, value))
+    return [
+        {"name": name, "series": [{"run_id": run, "points": points} for run, points in series.items()]}
+        for name, series in sorted(found.items(), key=lambda metric: ("/" in metric[0], metric[0]))
+    ]
+
+
+def _lines(path: Path) -> list[Json]:
+    lines = []
+    for text in path.read_bytes().splitlines():
+        # The last line may be half written. Only `json` reads the NaN that a trainer may have logged.
+        with suppress(ValueError):
+            if isinstance(line := json.loads(text), dict) and isinstance(line.get("step"), int):
+                lines.append(line)
+    return lines

@@ -1,0 +1,134 @@
+"""The list of sessions: searched, filtered, sorted and cut into pages."""
+
+from functools import reduce
+from typing import Annotated, Literal
+
+import msgspec
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rolltap.chat import Json
+from rolltap.viewer import search, summaries
+from rolltap.viewer.inventory import Inventory
+
+PAGE = 50
+
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**63 - 1)]
+Page = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+Sort = Literal[
+    "time", "session_id", "task_id", "step", "status", "reward",
+    "turns", "rows", "sampled_tokens", "total_tokens",
+]  # fmt: skip
+_NAMES = ["session_id", "group_id", "run_id", "task_id", "cause"]
+_EQUAL = ["run_id", "split", "status", "cause", "task_id", "group_id", "version", "step", "rows"]
+_PREVIEW_CHARACTERS = 160
+
+
+class Query(msgspec.Struct, forbid_unknown_fields=True):
+    q: str = ""
+    # Whether `q` is looked for in messages and metadata too.
+    deep: bool = False
+    run_id: str | None = None
+    split: str | None = None
+    status: str | None = None
+    cause: str | None = None
+    task_id: str | None = None
+    group_id: str | None = None
+    version: str | None = None
+    step: Count | None = None
+    rows: Count | None = None
+    min_rows: Count | None = None
+    fork: str | None = None
+    min_reward: float | None = None
+    max_reward: float | None = None
+    # Whether the rewards in its group differ.
+    signal: Literal["none", "some"] | None = None
+    sort: Sort = "time"
+    order: Literal["ascending", "descending"] = "descending"
+    page: Page = 1
+
+
+class _Said(msgspec.Struct):
+    role: str
+    content: str | list[Json]
+    tool_calls: list[Json] = []
+
+
+def sessions(inventory: Inventory, query: Query) -> Json:
+    table, searched = _matching(inventory, query)
+    pages = max(1, -(-table.num_rows // PAGE))
+    page = min(query.page, pages)
+    # Ties are broken, so that no session is on two pages.
+    keys = {query.sort: query.order} | {
+        name: "descending" for name in ("time", "session_id") if name != query.sort
+    }
+    order = pc.sort_indices(table, list(keys.items()))
+    shown = table.take(order[(page - 1) * PAGE : page * PAGE]).to_pylist()
+    return {
+        "store": inventory.state(),
+        "choices": choices(inventory.table),
+        "searched": searched,
+        "total": table.num_rows,
+        "page": page,
+        "pages": pages,
+        # On S3, a page of previews would be a page of downloads.
+        "sessions": [one | ({} if inventory.remote else _preview(inventory, one)) for one in shown],
+    }
+
+
+def choices(table: pa.Table) -> Json:
+    """What the filters can be set to. The runs come latest first."""
+    runs = table.group_by("run_id", use_threads=False).aggregate([("time", "max")])
+    return {
+        "run_id": runs.sort_by([("time_max", "descending")])["run_id"].drop_null().to_pylist(),
+        **{name: sorted(table[name].unique().drop_null().to_pylist()) for name in ("split", "status")},
+    }
+
+
+def where(table: pa.Table, **values: object) -> pa.Table:
+    """The lines that have these values, leaving out the conditions that are None."""
+    for name, value in values.items():
+        if value is not None:
+            table = table.filter(pc.equal(table[name], value))
+    return table
+
+
+def _matching(inventory: Inventory, query: Query) -> tuple[pa.Table, float | None]:
+    table, searched = where(inventory.table, **{name: getattr(query, name) for name in _EQUAL}), None
+    for column, compare, limit in (
+        ("reward", pc.greater_equal, query.min_reward),
+        ("reward", pc.less_equal, query.max_reward),
+        ("rows", pc.greater_equal, query.min_rows),
+        ("forks", pc.match_substring, query.fork),
+    ):
+        if limit is not None:
+            table = table.filter(compare(table[column], limit))
+    if query.signal:
+        wanted = where(summaries.groups(inventory.table), uniform=query.signal == "none")
+        table = table.filter(pc.is_in(_group_names(table), _group_names(wanted)))
+    if query.q:
+        masks = [pc.match_substring(table[name], query.q, ignore_case=True) for name in _NAMES]
+        if query.deep:
+            names, searched = search.containing(inventory, query.q)
+            masks.append(pc.is_in(table["session_id"], pa.array(names, pa.string())))
+        table = table.filter(reduce(pc.or_kleene, masks))
+    return table, searched
+
+
+def _group_names(table: pa.Table) -> pa.ChunkedArray:
+    return pc.binary_join_element_wise(*(table[name].fill_null("") for name in summaries.GROUP_KEY), "\0")
+
+
+def _preview(inventory: Inventory, summary: Json) -> Json:
+    """The starts of its first question and of its last reply."""
+    rows = inventory.rows(summary)
+    messages = msgspec.json.decode(rows["messages"][0].as_py(), type=list[_Said]) if rows else []
+    prompt = next((message for message in messages if message.role == "user"), None)
+    return {"prompt": _gist(prompt) if prompt else "", "reply": _gist(messages[-1]) if messages else ""}
+
+
+def _gist(message: _Said) -> str:
+    content = message.content
+    parts = [content] if isinstance(content, str) else [part.get("text", "[image]") for part in content]
+    calls = [f"{call['function']['name']}(…)" for call in message.tool_calls]
+    return " ".join([*parts, *calls]).strip()[:_PREVIEW_CHARACTERS]

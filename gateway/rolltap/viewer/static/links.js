@@ -1,0 +1,25 @@
+// All of a page's state is in the address, after the #, so that a link shows others the same thing.
+
+export function query(parameters) {
+  const given = Object.entries(parameters).filter(([, value]) => value !== null && value !== undefined && value !== "");
+  return given.length ? `?${new URLSearchParams(given)}` : "";
+}
+
+export const link = (page, parameters = {}) => `#/${page}${query(parameters)}`;
+export const sessionLink = (id, more = {}) => link("session", { id, ...more });
+export const groupLink = ({ group_id, run_id, split }) => link("group", { group_id, run_id, split });
+
+export function current() {
+  const [, page, rest] = /^#?\/?([^?]*)\??(.*)$/s.exec(location.hash);
+  return { page, parameters: Object.fromEntries(new URLSearchParams(rest)) };
+}
+
+/** The link to this page with some parameters changed. Null drops one. */
+export function changed(changes) {
+  const { page, parameters } = current();
+  return link(page, { ...parameters, ...changes });
+}
+
+export function go(address) {
+  location.hash = address;
+}

@@ -1,0 +1,97 @@
+// One session: its facts and its tree beside one row, shown as a conversation or as tokens.
+
+import { get, watch } from "./api.js";
+import { conversation } from "./conversation.js";
+import { fill, h, keeper } from "./dom.js";
+import { count, duration, number, parseJson, plural, time } from "./format.js";
+import { groupLink, link, sessionLink } from "./links.js";
+import { tokenView } from "./tokens.js";
+import { tree } from "./tree.js";
+import { card, empty, jsonView, pairs, status, stepLink, tabs } from "./widgets.js";
+
+export function sessionPage(root) {
+  const [head, side, switcher, body] = [h("div.stack"), h("aside.stack"), h("div.toolbar"), h("div")];
+  fill(root, head, h("div.session", h("div.stack", switcher, body), side));
+  const keep = keeper();
+
+  return ({ id, row: rowName, view }, signal) => {
+    const index = Number(rowName ?? 0);
+    const address = (wanted) => sessionLink(id, { row: rowName, view: wanted });
+    let drawn = null;
+    document.title = `${id} · Rolltap`;
+    return watch("session", { id }, signal, async (data) => {
+      const open = data.session.status === "open";
+      fill(head, heading(data, view), facts(data));
+      fill(side,
+        data.session.rows > 0 && card("Tree", plural(data.session.rows, "row"), tree(id, data.branches, index, view)),
+        data.metadata !== "{}" && keep("metadata", data.metadata, () => card("Metadata", null, jsonView(data.metadata))),
+      );
+      fill(switcher, tabs("View", [
+        ["Conversation", address(null), view !== "tokens", "c"],
+        ["Tokens", address("tokens"), view === "tokens", "t"],
+      ]));
+
+      // While a session is open, its row is drawn again only if that row has grown.
+      const turns = JSON.stringify(data.branches[index]?.turns);
+      if (!data.session.rows) {
+        fill(body, empty("No tokens", open ? "This session has had no reply yet." : "This session ended before any reply."));
+      } else if (turns !== drawn) {
+        const row = await get("row", { id, row: rowName }, signal);
+        if (view === "tokens") await tokenView(body, row, { signal, jump: drawn === null });
+        else fill(body, messages(id, row, keep));
+        drawn = turns;
+      }
+      return open;
+    });
+  };
+}
+
+function heading({ session, previous, next }, view) {
+  return h("div.toolbar",
+    h("a.muted", { href: link("sessions") }, "Sessions /"),
+    h("h1.mono", session.session_id),
+    status(session.status),
+    session.cause && h("span.muted", session.cause),
+    session.group_id !== null && h("nav.pager.end", { "aria-label": "Its group" },
+      stepLink("‹ Previous", previous && sessionLink(previous, { view }), "["),
+      stepLink("Compare the group", groupLink(session), "g"),
+      stepLink("Next ›", next && sessionLink(next, { view }), "]"),
+    ),
+  );
+}
+
+function facts({ session, model }) {
+  const filter = (name, more) => (session[name] === null ? null : h("a", { href: link("sessions", { ...more, [name]: session[name] }) }, session[name]));
+  return h("div.card.facts", pairs([
+    ["Reward", h("b", number(session.reward))],
+    ["Task", filter("task_id")],
+    ["Run", filter("run_id")],
+    ["Split", session.split],
+    ["Step", filter("step", { run_id: session.run_id })],
+    ["Attempt", session.attempt],
+    ["Turns", count(session.turns)],
+    ["Sampled tokens", count(session.sampled_tokens)],
+    [session.status === "open" ? "Opened" : "Finished", time(session.time)],
+    ["Model", model],
+  ]));
+}
+
+function messages(id, row, keep) {
+  // Where the agent has put in replies of its own, only the last is known to be a turn.
+  const replies = row.messages.flatMap((message, index) => (message.role === "assistant" ? [index] : []));
+  const certain = replies.length === row.turns.length;
+  const note = (index) => {
+    const turn = certain ? row.turns[replies.indexOf(index)] : index === replies.at(-1) && row.turns.at(-1);
+    if (!turn) return null;
+    const about = [plural(turn.end - turn.start, "token"), turn.finish_reason, duration(turn.seconds), !turn.trained && "not trained here"];
+    return h("a", { href: sessionLink(id, { row: row.row, view: "tokens", token: turn.start }) }, about.filter(Boolean).join(" · "));
+  };
+  const tools = parseJson(row.tools);
+  return h("div.stack",
+    tools.length > 0 && keep("tools", row.tools, () => h("details.card",
+      h("summary", `${plural(tools.length, "tool")}: `, h("span.mono.muted", tools.map((tool) => tool.function.name).join(", "))),
+      tools.map((tool) => h("div.call", jsonView(JSON.stringify(tool.function)))),
+    )),
+    conversation(row.messages, keep, note),
+  );
+}

@@ -1,0 +1,107 @@
+"""One line for each session, from shards or from a journal: what lists and charts are made of."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rolltap.sessions.branches import branches, summarize
+from rolltap.sessions.records import MAIN_LABEL, SessionSummary
+from rolltap.sessions.session import Session
+from rolltap.store.schema import ROWS
+
+_FROM_ROWS = "session_id group_id run_id task_id split attempt step rows reward status cause".split()
+_COUNTS = ["turns", "sampled_tokens", "total_tokens"]
+# What must be read of a shard.
+COLUMNS = [*_FROM_ROWS, "row", "fork", "finished_at"]
+
+SUMMARIES = pa.schema(
+    [
+        *(ROWS.field(name) for name in _FROM_ROWS),
+        *((name, pa.int64()) for name in _COUNTS),
+        # The first policy version that sampled for it.
+        ("version", pa.string()),
+        # Seconds since 1970: when it finished, or else when it was opened.
+        ("time", pa.float64()),
+        # Why its later rows stand apart, with a space between.
+        ("forks", pa.string()),
+        # Null while it is only in a journal.
+        ("shard", pa.string()),
+    ]
+)
+# The statuses whose rewards count.
+_SCORED = ["completed", "truncated", "failed"]
+# Rollouts are compared only if all of these agree.
+GROUP_KEY = ["run_id", "split", "group_id"]
+
+
+class Excerpt(NamedTuple):
+    shard: str
+    rows: pa.Table
+    summaries: list[SessionSummary]
+
+
+def of_shards(excerpts: list[Excerpt]) -> pa.Table:
+    """All at once, since a call into Arrow costs more than a small shard's rows do."""
+    if not excerpts:
+        return SUMMARIES.empty_table()
+    rows = pa.concat_tables([excerpt.rows for excerpt in excerpts]).combine_chunks()
+    shards = [excerpt.shard for excerpt in excerpts for _ in range(excerpt.rows.num_rows)]
+    rows = rows.append_column("shard", pa.array(shards, pa.string()))
+    forks: dict[str, list[str]] = {}
+    for row in rows.select(["session_id", "fork"]).drop_null().to_pylist():
+        forks.setdefault(row["session_id"], []).append(row["fork"])
+
+    # The first row is the main one, whose reward stands for the rollout.
+    rows = rows.filter(pc.equal(rows["row"].fill_null(0), 0))
+    names = rows["session_id"].to_pylist()
+    known = {summary.session_id: summary for excerpt in excerpts for summary in excerpt.summaries}
+    # A shard that another tool has rewritten has no summaries.
+    summaries = [known.get(name) for name in names]
+    columns = {
+        **{name: rows[name] for name in (*_FROM_ROWS, "shard")},
+        **{name: [one and getattr(one, name) for one in summaries] for name in _COUNTS},
+        "split": rows["split"].fill_null("train"),
+        "version": [one and next(iter(one.versions), None) for one in summaries],
+        "time": pc.divide(rows["finished_at"].cast(pa.int64()).cast(pa.float64(), safe=False), 1e6),
+        "forks": [" ".join(forks[name]) if name in forks else None for name in names],
+    }
+    return pa.table(columns, SUMMARIES)
+
+
+def of_sessions(sessions: Iterable[Session]) -> pa.Table:
+    return pa.Table.from_pylist(list(map(_of_session, sessions)), SUMMARIES)
+
+
+def _of_session(session: Session) -> dict[str, object]:
+    summary, spec, outcome = summarize(session), session.spec, session.outcome
+    forks = [branch.fork for branch in branches(session) if branch.fork] if summary.rows > 1 else []
+    return {
+        **{name: getattr(spec, name) for name in ("group_id", "run_id", "task_id", "attempt", "step")},
+        **{name: getattr(summary, name) for name in ("session_id", "rows", "status", "cause", *_COUNTS)},
+        "reward": (outcome.rewards or {}).get(MAIN_LABEL, outcome.reward),
+        "split": spec.split or "train",
+        "version": next(iter(summary.versions), None),
+        "time": session.seal.at if session.seal else session.opened.at,
+        "forks": " ".join(forks) or None,
+    }
+
+
+def scored(table: pa.Table) -> pa.Table:
+    return table.filter(pc.and_(pc.is_in(table["status"], pa.array(_SCORED)), table["reward"].is_valid()))
+
+
+def groups(table: pa.Table, *columns: str) -> pa.Table:
+    """The groups with two or more scored rollouts: whether each is `uniform`, and its least of `columns`."""
+    table = scored(table.filter(table["group_id"].is_valid()))
+    measures = [
+        ("reward", "count"),
+        ("reward", "min"),
+        ("reward", "max"),
+        *((name, "min") for name in columns),
+    ]
+    found = table.group_by(GROUP_KEY, use_threads=False).aggregate(measures)
+    found = found.filter(pc.greater(found["reward_count"], 1))
+    kept = {name: found[name] for name in GROUP_KEY} | {name: found[f"{name}_min"] for name in columns}
+    return pa.table(kept | {"uniform": pc.equal(found["reward_min"], found["reward_max"])})

@@ -1,0 +1,116 @@
+"""The process that reads a store for the viewer. It only reads, so it may be killed at any moment."""
+
+import logging
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from rolltap.errors import InvalidRequest, RolltapError
+from rolltap.pictures import plain_format
+from rolltap.store.images import ImageNotFound, read_image
+from rolltap.viewer import details, overview, queries
+from rolltap.viewer.inventory import Inventory
+from rolltap.viewer.link import Answer
+
+logger = logging.getLogger("rolltap")
+
+_IDLE_SECONDS = 600
+_NICENESS = 5
+
+
+class _Image(msgspec.Struct, forbid_unknown_fields=True):
+    digest: str
+
+
+class _Model(msgspec.Struct, forbid_unknown_fields=True):
+    name: str
+
+
+class _WithoutPandas:
+    """Where pandas is installed, pyarrow imports it for nothing, which doubles this process's start."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
+# For each route, the type of its parameters and what answers it.
+_PAGES: dict[str, tuple[type, Callable[[Inventory, Any], dict[str, Any]]]] = {
+    "overview": (overview.Scope, overview.overview),
+    "sessions": (queries.Query, queries.sessions),
+    "group": (details.GroupName, details.group),
+    "session": (details.SessionName, details.session),
+    "row": (details.RowName, details.row),
+}
+
+
+def serve(connection: Connection, store: str, folder: Path | None) -> None:
+    inventory = None
+    while connection.poll(_IDLE_SECONDS):
+        name, parameters = connection.recv()
+        try:
+            inventory = inventory or Inventory(store, folder)
+            answer = _answer(inventory, name, parameters)
+        except RolltapError as error:
+            answer = Answer.of_error(error)
+        except Exception as error:
+            logger.exception("The viewer failed on %s", name)
+            answer = Answer.of_error(RolltapError(f"The viewer failed ({error!r:.200}). The log has more."))
+        connection.send(answer)
+        # The next question meets the same error, and reports it.
+        with suppress(RolltapError):
+            while inventory and inventory.unread and not connection.poll():
+                inventory.read_more()
+
+
+def _answer(inventory: Inventory, name: str, parameters: dict[str, str]) -> Answer:
+    if name == "image":
+        return _image(inventory, _parse(parameters, _Image).digest)
+    if name == "model":
+        return _model(inventory, _parse(parameters, _Model).name)
+    if name not in _PAGES:
+        raise InvalidRequest(f"The viewer has no data called {name!r}. Reload the page.")
+    kind, page = _PAGES[name]
+    wanted = _parse(parameters, kind)
+    inventory.refresh()
+    return Answer.of(page(inventory, wanted))
+
+
+def _parse(parameters: dict[str, str], kind: type) -> Any:
+    try:
+        return msgspec.convert(parameters, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"This link cannot be followed: {error}.") from None
+
+
+def _model(inventory: Inventory, name: str) -> Answer:
+    if name not in inventory.models:
+        inventory.refresh()
+    if name not in inventory.models:
+        raise details.NotInStore(f"No session in this store is of the model {name!r}. Reload the page.")
+    return Answer.of({})
+
+
+def _image(inventory: Inventory, digest: str) -> Answer:
+    try:
+        # Until its session is published, an image is only beside the journal.
+        data = read_image(inventory.folder or inventory.store, digest)
+    except ImageNotFound:
+        data = read_image(inventory.store, digest)
+    return Answer(200, f"image/{plain_format(data)}", data)
+
+
+if __name__ == "__main__":
+    os.nice(_NICENESS)
+    pa.set_cpu_count(1)
+    sys.meta_path.insert(0, _WithoutPandas())
+    _, descriptor, store, folder = sys.argv
+    with suppress(EOFError, ConnectionError):
+        serve(Connection(int(descriptor)), store, Path(folder) if folder else None)
