@@ -138,9 +138,9 @@ def test_a_group_is_of_one_run_and_split(run):
 
 
 async def test_each_session_is_listed_once_wherever_it_moves(tmp_path, produce, monkeypatch):
-    decoded, read_event = [], journals._read_event
+    decoded, read_event = [], journals.read_event
     monkeypatch.setattr(
-        journals, "_read_event", lambda source: decoded.append(found := read_event(source)) or found
+        journals, "read_event", lambda source: decoded.append(found := read_event(source)) or found
     )
     first, known = produce(tmp_path), Inventory(str(tmp_path), tmp_path)
     assert listed(known) == []
@@ -176,7 +176,7 @@ async def test_a_large_store_is_shown_as_it_is_read_and_damage_is_named(tmp_path
     [*_, damaged] = [(await producer.shard(name))[-1] for name in ("old", "new", "lost")]
     (tmp_path / "shards" / Path(damaged).name).write_bytes(b"not Arrow")
     monkeypatch.setattr(inventory, "PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(Inventory, "batch", 2)
+    monkeypatch.setattr(inventory, "_BATCH", 2)
     known = Inventory(str(tmp_path), tmp_path)
     known.refresh()
     known.read_more()
@@ -190,7 +190,7 @@ async def test_a_large_store_is_shown_as_it_is_read_and_damage_is_named(tmp_path
     assert listed(known) == ["new", "old"]
 
 
-async def test_on_s3_with_its_journal_even_while_uploads_fail(tmp_path, produce, s3):
+async def test_on_s3_with_its_journal_even_while_uploads_fail(tmp_path, produce, s3, browse):
     store = s3.new_store()
     producer = produce(store, journal=tmp_path)
     await producer.shard("sent")
@@ -200,7 +200,8 @@ async def test_on_s3_with_its_journal_even_while_uploads_fail(tmp_path, produce,
         producer.open("going")
         known = Inventory(store, tmp_path)
         assert listed(known) == ["going", "waiting", "sent"]
-        assert listed(Inventory(store, None)) == ["sent"]
+        from_afar = (await (await browse(store)).get("sessions")).json()
+        assert [one["session_id"] for one in from_afar["sessions"]] == ["sent"]
         for name in ("sent", "waiting"):
             assert details.row(known, details.RowName(name))["messages"][0]["content"] == f"turn 0 of {name}"
 

@@ -19,6 +19,7 @@ from rolltap.cli import (
     serve,
     train,
     verify,
+    view,
 )
 from rolltap.cli.project import project_defaults
 from rolltap.errors import RolltapError
@@ -30,6 +31,7 @@ app.command()(doctor.doctor)
 app.command("eval")(eval.evaluate)
 app.command()(train.train)
 app.command()(verify.verify)
+app.command()(view.view)
 app.command()(export.export)
 app.command()(merge.merge)
 app.command()(prune.prune)

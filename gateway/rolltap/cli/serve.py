@@ -76,7 +76,8 @@ def serve(
     def announce(url: str) -> None:
         source = f"{len(engine)} engine{'s' * (len(engine) > 1)}" if engine else "the embedded engine"
         shards = f"{store.rstrip('/')}/shards"
-        print(f"Serving {model} from {source}\n  base_url  {url}/v1\n  shards    {shards}", flush=True)
+        places = f"  base_url  {url}/v1\n  viewer    {url}/ui/\n  shards    {shards}"
+        print(f"Serving {model} from {source}\n{places}", flush=True)
 
     if workers == 1 and replicas is None:
         from rolltap.server.runner import Server

@@ -14,6 +14,7 @@ from rolltap.server.agents import AgentRoutes, format_of
 from rolltap.server.control import ControlRoutes
 from rolltap.server.keys import Keys
 from rolltap.service.service import Service
+from rolltap.viewer.routes import viewer_routes
 
 
 def create_app(service: Service) -> Starlette:
@@ -28,8 +29,10 @@ def create_app(service: Service) -> Starlette:
         service.store.close()
 
     keys = Keys(service.settings.admin_key, service.registry.knows)
+    settings, vocabulary = service.settings, service.template.vocabulary
+    viewer = viewer_routes(settings.store, settings.journal, lambda model: vocabulary, keys.require_admin)
     return Starlette(
-        routes=AgentRoutes(service, keys).routes() + ControlRoutes(service, keys).routes(),
+        routes=AgentRoutes(service, keys).routes() + ControlRoutes(service, keys).routes() + viewer,
         exception_handlers=dict.fromkeys(
             (RolltapError, HTTPException, ClientDisconnect, Exception), error_response
         ),

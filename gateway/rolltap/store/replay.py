@@ -54,7 +54,7 @@ class Replay(Generic[S]):
                     self.needed[path].add(event.session_id)
             elif (known := self.sessions.get(event.session_id)) and not known.seal:
                 self.needed[path].add(known.id)
-                if _follows(known, event):
+                if follows(known, event):
                     known.apply(event)
                 else:
                     self.faults.append((path, f"continues session {known.id} from a turn that is missing"))
@@ -81,7 +81,7 @@ def journaled_sessions(store: Path) -> Iterator[tuple[Provenance, list[Session]]
             yield provenance, [session for session in replay.sessions.values() if session.id not in ended]
 
 
-def _follows(session: Session, event: Event) -> bool:
+def follows(session: Session, event: Event) -> bool:
     """False if a power cut took the end of an earlier segment."""
     if isinstance(event, Recorded):
         return event.turns[0].index == len(session.nodes)

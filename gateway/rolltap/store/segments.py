@@ -97,7 +97,7 @@ def read_segment(path: Path, *, live: bool = False) -> Iterator[Event | Damage]:
     source = pa.BufferReader(data)
     pa.ipc.read_message(source)
     while (position := source.tell()) < len(data):
-        event, whole = _read_event(source)
+        event, whole = read_event(source)
         if event is not None:
             yield event
         elif (following := _next_event(data, position + 1)) or whole:
@@ -111,7 +111,7 @@ def read_segment(path: Path, *, live: bool = False) -> Iterator[Event | Damage]:
             return
 
 
-def _read_event(source: pa.BufferReader) -> tuple[Event | None, bool]:
+def read_event(source: pa.BufferReader) -> tuple[Event | None, bool]:
     """The next event if it is sound, and whether a whole message was there."""
     try:
         message = pa.ipc.read_message(source)
@@ -128,7 +128,7 @@ def _read_event(source: pa.BufferReader) -> tuple[Event | None, bool]:
 
 def _next_event(data: bytes, start: int) -> int | None:
     while (start := data.find(_MESSAGE_START, start)) >= 0:
-        if _read_event(pa.BufferReader(memoryview(data)[start:]))[0] is not None:
+        if read_event(pa.BufferReader(memoryview(data)[start:]))[0] is not None:
             return start
         start += 1
     return None

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from itertools import islice
+from itertools import accumulate, islice, takewhile
 from pathlib import Path
 from typing import TypeVar
 
@@ -30,6 +30,7 @@ PATIENCE_SECONDS = 0.25
 _LISTING_SECONDS = 10
 # From S3, a shard up to this size comes faster whole than a column at a time.
 _SMALL_SHARD = 4 << 20
+_BATCH = 64
 
 
 class Inventory:
@@ -75,30 +76,36 @@ class Inventory:
             self.table = pa.concat_tables([self.table, live]).combine_chunks()
 
     def read_more(self) -> None:
-        some = self.unread[: self.batch]
-        excerpts = [excerpt for _, excerpt in self.each(some, self._excerpt)]
+        some = self.batch(self.unread)
+        excerpts = dict(self.each(some, summaries.COLUMNS, self._excerpt))
         self._published = pa.concat_tables([self._published, summaries.of_shards(excerpts)])
-        self._read.update(map(Shard.named, (excerpt.shard for excerpt in excerpts)))
+        self._read.update(excerpts)
         del self.unread[: len(some)]
 
-    @property
-    def batch(self) -> int:
-        """How many shards to read between two looks at the clock."""
-        return 16 if self.remote else 128
+    def batch(self, shards: list[Shard]) -> list[Shard]:
+        """As many of the first shards as are read between two looks at the clock. Merged ones weigh more."""
+        sizes = accumulate(shard.last - shard.first + 1 for shard in shards)
+        return shards[: max(1, sum(1 for _ in takewhile(lambda size: size <= _BATCH, sizes)))]
 
-    def each(self, shards: list[Shard], read: Callable[[Shard, ShardFile], T]) -> Iterator[tuple[Shard, T]]:
-        """Read a few columns of each. Those that have gone are left out, and damaged ones are noted."""
+    def each(
+        self, shards: list[Shard], columns: list[str], read: Callable[[ShardFile, pa.Table], T]
+    ) -> Iterator[tuple[Shard, T]]:
+        """Read these columns of each. Those that have gone are left out, and damaged ones are noted."""
 
         def attempt(shard: Shard) -> tuple[Shard, T] | None:
             try:
                 file = self._waiting.get(shard) or self._catalog.peek(shard)
-                if self.remote and shard not in self._waiting and file.size < _SMALL_SHARD:
+                if self.remote and shard not in self._waiting:
+                    if file.size > _SMALL_SHARD:
+                        return shard, read(file, file.columns(columns).select(columns))
                     file = self._catalog.load(shard)
-                return shard, read(shard, file)
+                return shard, read(file, file.rows().select(columns))
             except FileNotFoundError:
                 self._signs = None
             except SetupError as error:
                 self._damaged[shard] = str(error)
+            except KeyError as error:
+                self._damaged[shard] = f"The shard {shard.name} lacks a column: {error}."
             return None
 
         return filter(None, self._catalog.objects.map(attempt, shards))
@@ -144,9 +151,6 @@ class Inventory:
         self.unread = [shard for shard in self.shards if shard not in self._read]
         self._damaged = {}
 
-    def _excerpt(self, shard: Shard, file: ShardFile) -> summaries.Excerpt:
+    def _excerpt(self, file: ShardFile, rows: pa.Table) -> summaries.Excerpt:
         self.models.add(file.schema.metadata[b"model"].decode())
-        rows = file.columns(summaries.COLUMNS)
-        if missing := set(summaries.COLUMNS).difference(rows.schema.names):
-            raise SetupError(f"The shard {shard.name} lacks the column {min(missing)}. Move it away.")
-        return summaries.Excerpt(shard.stem, rows, [receipt.summary for receipt in file.receipts()])
+        return summaries.Excerpt(rows, [receipt.summary for receipt in file.receipts()])

@@ -1,5 +1,6 @@
 """Follows other processes' journals, reading each record once."""
 
+import sqlite3
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,9 +10,9 @@ import pyarrow as pa
 from rolltap.sessions.records import Event, Opened
 from rolltap.sessions.session import Session
 from rolltap.store.index import ended_among
-from rolltap.store.replay import _follows, segment_paths, writer_folders
+from rolltap.store.replay import follows, segment_paths, writer_folders
 from rolltap.store.schema import Provenance
-from rolltap.store.segments import _read_event, segment_provenance
+from rolltap.store.segments import read_event, segment_provenance
 
 
 class Journals:
@@ -45,8 +46,10 @@ class _Tail:
                 if path.stat().st_size > position and (provenance := segment_provenance(path)):
                     for event in self._new_events(path):
                         self._apply(event, provenance)
-        for name in ended_among(self._folder, set(self.sessions)) if self.sessions else ():
-            del self.sessions[name]
+        # The list moves when its journal is adopted, and cannot be opened in a read-only folder.
+        with suppress(FileNotFoundError, sqlite3.OperationalError):
+            for name in ended_among(self._folder, set(self.sessions)) if self.sessions else ():
+                del self.sessions[name]
 
     def _new_events(self, path: Path) -> Iterator[Event]:
         start = self._positions[path]
@@ -54,7 +57,7 @@ class _Tail:
             file.seek(start)
             source = pa.BufferReader(file.read())
         # The header is a whole message that holds no event. One that is not whole is still being written.
-        while (found := _read_event(source))[1]:
+        while (found := read_event(source))[1]:
             self._positions[path] = start + source.tell()
             if found[0] is not None:
                 yield found[0]
@@ -62,5 +65,5 @@ class _Tail:
     def _apply(self, event: Event, provenance: Provenance) -> None:
         if isinstance(event, Opened):
             self.sessions[event.session_id] = Session(event), provenance
-        elif (found := self.sessions.get(event.session_id)) and _follows(found[0], event):
+        elif (found := self.sessions.get(event.session_id)) and follows(found[0], event):
             found[0].apply(event)

@@ -81,8 +81,11 @@ def viewer_routes(
     ]
 
 
-def _static(request: Request) -> Response:
-    name = request.path_params.get("name", "index.html")
+async def _static(request: Request) -> Response:
+    return await asyncio.to_thread(_file, request.path_params.get("name", "index.html"))
+
+
+def _file(name: str) -> Response:
     for path in _STATIC.iterdir():
         if path.name == name:
             return Response(path.read_bytes(), 200, _HEADERS, _MEDIA_TYPES.get(path.suffix))

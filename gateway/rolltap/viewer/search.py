@@ -23,18 +23,18 @@ def containing(inventory: Inventory, text: str) -> tuple[list[str], float | None
     def matches(column: pa.ChunkedArray) -> pa.ChunkedArray:
         return _any([pc.match_substring(column, spelling, ignore_case=True) for spelling in spellings])
 
-    def search(shard: Shard, file: ShardFile) -> list[str]:
-        rows = file.columns(["session_id", *_COLUMNS])
-        names: list[str] = (
-            rows["session_id"].filter(_any([matches(rows[name]) for name in _COLUMNS])).to_pylist()
-        )
+    def search(file: ShardFile, rows: pa.Table) -> list[str]:
+        found = _any([matches(rows[name]) for name in _COLUMNS])
+        names: list[str] = rows["session_id"].filter(found).to_pylist()
         return names
 
     results, deadline = _results(inventory, text), time.monotonic() + 2 * PATIENCE_SECONDS
     left = [shard for shard in inventory.shards if shard not in results]
     while left and time.monotonic() < deadline:
-        some, left = left[: inventory.batch], left[inventory.batch :]
-        results |= {shard: [] for shard in some} | dict(inventory.each(some, search))
+        some = inventory.batch(left)
+        del left[: len(some)]
+        results.update({shard: [] for shard in some})
+        results.update(inventory.each(some, ["session_id", *_COLUMNS], search))
     sessions = inventory.journaled()
     live = matches(pa.chunked_array([list(map(_text_of, sessions))], pa.large_string())).to_pylist()
     names = [session.id for session, found in zip(sessions, live, strict=True) if found]

@@ -10,6 +10,7 @@ from rolltap.sessions.branches import branches, summarize
 from rolltap.sessions.records import MAIN_LABEL, SessionSummary
 from rolltap.sessions.session import Session
 from rolltap.store.schema import ROWS
+from rolltap.store.shards import Shard
 
 _FROM_ROWS = "session_id group_id run_id task_id split attempt step rows reward status cause".split()
 _COUNTS = ["turns", "sampled_tokens", "total_tokens"]
@@ -37,17 +38,16 @@ GROUP_KEY = ["run_id", "split", "group_id"]
 
 
 class Excerpt(NamedTuple):
-    shard: str
     rows: pa.Table
     summaries: list[SessionSummary]
 
 
-def of_shards(excerpts: list[Excerpt]) -> pa.Table:
+def of_shards(excerpts: dict[Shard, Excerpt]) -> pa.Table:
     """All at once, since a call into Arrow costs more than a small shard's rows do."""
     if not excerpts:
         return SUMMARIES.empty_table()
-    rows = pa.concat_tables([excerpt.rows for excerpt in excerpts]).combine_chunks()
-    shards = [excerpt.shard for excerpt in excerpts for _ in range(excerpt.rows.num_rows)]
+    rows = pa.concat_tables([excerpt.rows for excerpt in excerpts.values()]).combine_chunks()
+    shards = [stem for shard, excerpt in excerpts.items() for stem in [shard.stem] * excerpt.rows.num_rows]
     rows = rows.append_column("shard", pa.array(shards, pa.string()))
     forks: dict[str, list[str]] = {}
     for row in rows.select(["session_id", "fork"]).drop_null().to_pylist():
@@ -56,7 +56,7 @@ def of_shards(excerpts: list[Excerpt]) -> pa.Table:
     # The first row is the main one, whose reward stands for the rollout.
     rows = rows.filter(pc.equal(rows["row"].fill_null(0), 0))
     names = rows["session_id"].to_pylist()
-    known = {summary.session_id: summary for excerpt in excerpts for summary in excerpt.summaries}
+    known = {summary.session_id: summary for one in excerpts.values() for summary in one.summaries}
     # A shard that another tool has rewritten has no summaries.
     summaries = [known.get(name) for name in names]
     columns = {

@@ -1,5 +1,6 @@
 """The process that reads a store for the viewer. It only reads, so it may be killed at any moment."""
 
+import gc
 import logging
 import os
 import sys
@@ -110,6 +111,8 @@ def _image(inventory: Inventory, digest: str) -> Answer:
 if __name__ == "__main__":
     os.nice(_NICENESS)
     pa.set_cpu_count(1)
+    # Or collecting takes longer than decoding a merged shard's summaries does.
+    gc.set_threshold(200_000)
     sys.meta_path.insert(0, _WithoutPandas())
     _, descriptor, store, folder = sys.argv
     with suppress(EOFError, ConnectionError):

@@ -9,7 +9,7 @@ import { empty, pager, pairs, status } from "./widgets.js";
 
 export function groupPage(root) {
   const keep = keeper();
-  return (parameters, signal) => watch("group", parameters, signal, (data) => {
+  return (parameters, signal) => watch("group", parameters, signal, (data, store) => {
     const [first] = data.rollouts;
     const shared = sharedStart(data.rollouts.map((one) => one.messages));
     const start = first.messages.slice(0, shared);
@@ -36,6 +36,7 @@ export function groupPage(root) {
       h("div.rollouts", data.rollouts.map((one) => rollout(one, shared, keep(one.session_id, null, keeper)))),
     );
     root.querySelector(".rollouts").scrollLeft = scrolled;
+    return store.open > 0 || store.progress !== null;
   });
 }
 

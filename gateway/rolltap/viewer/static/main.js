@@ -77,7 +77,10 @@ document.querySelector("#help").onclick = () => document.querySelector("#help-di
 addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]")) return;
   if (event.target.matches("input:not([type=checkbox]), select")) {
-    if (event.key === "Escape" || event.key === "Enter") event.target.blur();
+    if (event.key === "Escape" || (event.key === "Enter" && event.target.matches("input"))) {
+      event.preventDefault();
+      event.target.blur();
+    }
     return;
   }
   const move = { j: 1, k: -1 }[event.key];

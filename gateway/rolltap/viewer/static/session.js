@@ -52,7 +52,7 @@ function heading({ session, previous, next }, view) {
     h("h1.mono", session.session_id),
     status(session.status),
     session.cause && h("span.muted", session.cause),
-    session.group_id !== null && h("nav.pager.end", { "aria-label": "Its group" },
+    session.group_id && h("nav.pager.end", { "aria-label": "Its group" },
       stepLink("‹ Previous", previous && sessionLink(previous, { view }), "["),
       stepLink("Compare the group", groupLink(session), "g"),
       stepLink("Next ›", next && sessionLink(next, { view }), "]"),

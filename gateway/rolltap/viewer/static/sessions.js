@@ -15,8 +15,9 @@ const CHIPS = {
 
 const muted = (text) => h("span.muted", text);
 const clipped = (text) => h("div.clip", { title: text }, text);
-// The driver starts a group's ID with its run's, which would be all that fits.
-const shortGroup = ({ group_id, run_id }) => (group_id.startsWith(`${run_id}/`) ? group_id.slice(run_id.length + 1) : group_id);
+// The driver starts a group's ID with its run and split, which would be all that fits.
+const without = (text, start) => (text.startsWith(start) ? text.slice(start.length) : text);
+const shortGroup = ({ group_id, run_id, split }) => without(without(group_id, `${run_id}/`), `${split}/`);
 
 // Each is [class, heading, what it sorts by, its cell].
 const COLUMNS = [

@@ -1,0 +1,226 @@
+"""What a person does with the viewer. test_viewer.py runs these in a network namespace."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pytest
+from playwright.sync_api import expect
+
+import rolltap
+from tests.support import models
+from tests.support.browser import chromium
+from tests.support.commands import invoke
+from tests.support.processes import ROLLTAP, running
+from tests.support.rig import assistant, call_text, result, think, tool, user
+from tests.support.trainees import TWO_TURNS
+from tests.support.vision import expand_as_qwen, noise, parts
+
+PATIENCE_MS = 90_000
+MARKUP = "<img src=x onerror=window.ran=1><script>window.ran=1</script><svg/onload=window.ran=1>"
+
+expect.set_options(timeout=PATIENCE_MS)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory, tiny_model):
+    """The store of a real run: a small model, sampled and trained for three steps."""
+    store = tmp_path_factory.mktemp("store")
+    tasks = store / "tasks.jsonl"
+    tasks.write_text("".join(json.dumps({"prompt": f"Task {number}"}) + "\n" for number in range(20)))
+    flags = f"--agent {TWO_TURNS} --steps 3 --groups 3 --group-size 6 --max-tokens 6"
+    invoke("train", tasks, "--model", tiny_model, "--store", store, *flags.split())
+    return store
+
+
+# Playwright runs an event loop in this thread, so the training comes first.
+@pytest.fixture(scope="module")
+def browser(trained):
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def new_page(browser):
+    problems, contexts = [], []
+
+    def make(**options):
+        contexts.append(browser.new_context(viewport={"width": 1366, "height": 800}, **options))
+        page = contexts[-1].new_page()
+        page.set_default_timeout(PATIENCE_MS)
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda line: "Security Policy" in line.text and problems.append(line.text))
+        return page
+
+    yield make
+    for context in contexts:
+        context.close()
+    assert not problems
+
+
+@contextmanager
+def viewing(*arguments):
+    with running([*ROLLTAP, "view", *arguments, "--port", 0], stdout=subprocess.PIPE) as process:
+        yield next(line.strip() for line in process.stdout if "http://" in line)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 0
+
+
+def shown(page, within):
+    """The names and values in the tooltip or the inspector."""
+    names, values = (page.locator(f"{within} {part}").all_text_contents() for part in ("dt", "dd"))
+    return dict(zip(names, values, strict=True))
+
+
+def test_from_the_overview_to_a_token(trained, new_page):
+    rows, tokenizer = rolltap.read(trained).to_pylist(), models.tokenizer(models.SMOLLM2)
+    page = new_page()
+    with viewing(trained) as url:
+        page.goto(url)
+        expect(page.locator(".figure b").first).to_have_text(str(len(rows)))
+        expect(page.get_by_role("heading", name="logprob_gap_max")).to_be_visible()
+        page.get_by_role("link", name="Policy version").click()
+        page.get_by_role("img", name="Mean reward, by Policy version").hover()
+        expect(page.locator("#tip")).to_contain_text(re.compile(r"Policy version \d"))
+        page.get_by_label("All splits").select_option("train")
+        page.get_by_role("link", name="Step", exact=True).click()
+        expect(page.locator(".figure b").first).to_have_text("54")
+        page.get_by_role("img", name="Mean reward, by Step").click()
+
+        step = [row for row in rows if (row["step"], row["split"]) == (1, "train")]
+        expect(page.get_by_role("heading", level=1)).to_have_text(f"{len(step)} sessions")
+        page.get_by_label("Sort by Reward").click()
+        expect(page.locator("[aria-sort]")).to_have_text("Reward")
+        page.locator("tbody tr").first.get_by_title("Compare the rollouts").click()
+        expect(page.locator(".rollout")).to_have_count(6)
+        page.locator(".rollout [data-item]").first.click()
+
+        [row] = [row for row in step if row["session_id"] in page.url]
+        assert row["reward"] == max(other["reward"] for other in step)
+        expect(page.locator(".message .role")).to_have_text(["user", "assistant"] * 2)
+        page.get_by_role("link", name="Tokens", exact=True).click()
+        expect(page.locator(".token.special").first).to_have_text("<|im_start|>")
+        expect(page.locator(".token[data-shade]")).to_have_count(sum(row["loss_mask"]))
+        at = row["turns"][1]["start"]
+        page.locator(f"[data-position='{at}']").click()
+        for place in ("#tip", ".inspector"):
+            facts = shown(page, place)
+            assert (facts["ID"], facts["Policy version"]) == (str(row["token_ids"][at]), "1")
+            assert float(facts["Logprob"].split()[0]) == pytest.approx(row["logprobs"][at])
+            assert json.loads(facts["Text"]) == tokenizer.decode(row["token_ids"][at])
+
+        colleague = new_page()
+        colleague.goto(page.url)
+        expect(colleague.locator(".token.selected")).to_have_attribute("data-position", str(at))
+
+
+def test_by_keyboard_alone_and_with_no_tokenizer(trained, new_page, tmp_path):
+    shutil.copytree(trained / "shards", tmp_path / "shards")
+    for path in (tmp_path / "shards").iterdir():
+        table = pa.ipc.open_file(path.read_bytes()).read_all()
+        table = table.replace_schema_metadata(table.schema.metadata | {b"model": b"/no/such/model"})
+        with pa.ipc.new_file(path, table.schema) as writer:
+            writer.write_table(table)
+    page = new_page(color_scheme="light")
+    press = page.keyboard.press
+    with viewing(tmp_path) as url:
+        page.goto(url)
+        expect(page.locator(".figure")).to_have_count(6)
+        press("d")
+        expect(page.locator("body")).to_have_css("background-color", "rgb(15, 18, 23)")
+        press("s")
+        expect(page.locator("tbody tr")).to_have_count(50)
+        press("]")
+        expect(page.get_by_text("Page 2 of 2")).to_be_visible()
+        row = rolltap.read(trained).to_pylist()[7]
+        press("/")
+        page.keyboard.type(row["session_id"][:13])
+        expect(page.locator("tbody tr")).to_have_count(1)
+        for key in ("Escape", "j", "Enter"):
+            press(key)
+        expect(page.locator(".message")).to_have_count(4)
+        press("t")
+        expect(page.locator("main .notice")).to_contain_text("--model")
+        press("l")
+        least = row["logprobs"].index(min(row["logprobs"]))
+        expect(page.locator(".token.selected")).to_have_text(str(row["token_ids"][least]))
+        press("ArrowLeft")
+        assert shown(page, ".inspector")["Position"] == str(least - 1)
+
+
+def test_live_behind_an_admin_key_with_images_and_forks(make_rig, tiny_qwen, new_page):
+    rig = make_rig(None, tiny_qwen, admin_key="the-admin-key")
+    rig.engine.expand = expand_as_qwen(rig.tokenizer)
+    page, asked = new_page(), []
+    page.on("request", lambda request: asked.append(request.url))
+    page.goto(f"{rig.url}/ui#/sessions")
+    field = page.get_by_role("textbox", name="Admin key")
+    field.fill("wrong")
+    field.press("Enter")
+    expect(page.get_by_text("That is not the admin key.")).to_be_visible()
+    field.fill("the-admin-key")
+    field.press("Enter")
+    expect(page.get_by_text("No sessions yet")).to_be_visible()
+
+    key, question = rig.open("s1")["api_key"], user(parts("What is this?", noise(1, 96, 64)))
+    rig.say("Noise 🧭 日本語.", "Yes.", "Then a cat.")
+    page.get_by_role("link", name="s1").click()
+    expect(page.get_by_text("no reply yet")).to_be_visible()
+    reply = rig.chat([question], key)
+    expect(page.locator(".message img")).to_have_js_property("naturalWidth", 96)
+    page.locator(".message img").click()
+    rig.chat([question, reply, user("Sure?")], key)
+    expect(page.locator(".message")).to_have_count(4)
+    expect(page.locator(".picture.whole")).to_be_visible()
+
+    rig.chat([question, assistant("A cat."), user("Sure?")], key)
+    rows = rig.finish(reward=0.5)
+    expect(page.locator("main .status")).to_have_text("completed")
+    expect(page.locator(".tree li li")).to_contain_text("edited_reply")
+    expect(page.locator(".tree ins")).to_have_text("assistant: A cat.")
+    page.keyboard.press("t")
+    expect(page.locator("[data-kind=image] img")).to_be_visible()
+    expect(page.locator(".token.special").first).to_be_visible()
+    assert "".join(page.locator(".block").all_text_contents()) == rig.text(rows[0]["token_ids"])
+    assert all(url.removeprefix("blob:").startswith(rig.url) and "admin-key" not in url for url in asked)
+
+
+def test_markup_stays_text_even_without_the_content_security_policy(make_rig, new_page):
+    rig = make_rig(model=models.SMOLLM2)
+    tools = [tool(MARKUP, **{MARKUP: {"type": "string"}})]
+    names = dict.fromkeys(("group_id", "run_id", "task_id", "split"), MARKUP)
+    rig.open(metadata={MARKUP: MARKUP, "nested": [MARKUP]}, **names)
+    rig.say(think(MARKUP, MARKUP + call_text(MARKUP, **{MARKUP: MARKUP})), MARKUP, MARKUP)
+    reply = rig.chat([user(MARKUP)], tools=tools)
+    rig.chat([user(MARKUP), reply, result(reply["tool_calls"][0], MARKUP)], tools=tools)
+    rig.chat([user("<b>" + MARKUP)], tools=tools)
+    rig.finish(reward=1, status="failed", cause=MARKUP)
+
+    page = new_page(bypass_csp=True)
+
+    def stays_text(*places):
+        for place in places:
+            expect(page.locator(place).first).to_contain_text(MARKUP)
+        assert page.locator("body script, body [onerror], body [onload], main img").count() == 0
+        assert page.evaluate("window.ran") is None
+
+    page.goto(f"{rig.url}/ui/")
+    stays_text(".ranking", ".legend", "select")
+    page.locator(".ranking a").first.click()
+    stays_text("td.name", "td.said", "td.state", ".tag")
+    page.get_by_title("Compare the rollouts").click()
+    stays_text("h1", ".rollout .call > b")
+    page.locator("[data-item]").click()
+    stays_text(
+        "[data-role=user]", "[data-role=tool]", ".reasoning", ".call > b", "summary", "aside dt", "aside dd"
+    )
+    page.keyboard.press("t")
+    stays_text(".passages")
+
+    # The check can fail: here the same text, parsed as markup, does run.
+    page.evaluate("markup => document.body.insertAdjacentHTML('beforeend', markup)", MARKUP)
+    page.wait_for_function("window.ran === 1")
