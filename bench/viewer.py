@@ -67,7 +67,8 @@ def main(sessions: int = 100_000, seconds: float = 8) -> None:
 
             print(f"\nSeconds in Chromium, from the address to the painted page. Medians of {_REPEATS}.")
             with sync_playwright() as playwright:
-                browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+                path = shutil.which("chromium") or sys.exit("Install Chromium, as `chromium` on PATH.")
+                browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
                 _time_pages(browser, served, store, tokens)
                 merge(Catalog(store))
                 _time_pages(browser, served, store, tokens)

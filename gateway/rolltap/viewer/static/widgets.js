@@ -38,6 +38,7 @@ export function picker(name, all) {
     if (select.value !== value) select.value = value;
     select.classList.toggle("set", value !== "");
   };
+  select.show([], {});
   return select;
 }
 
