@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-real test-clients lint bench bench-learn bench-rollouts bench-store constraints
+.PHONY: demo test test-real test-clients lint fuzz bench constraints
 
 demo: .venv/.demo
 	$(BIN)/rolltap demo
@@ -20,6 +20,13 @@ test-clients: .venv/.dev
 	$(BIN)/python -m tests.clients.install
 	HF_HUB_OFFLINE=1 unshare --map-root-user --net $(BIN)/python tests/support/loopback.py $(BIN)/pytest -m clients
 
+FUZZ_SECONDS ?= 600
+fuzz: .venv/.dev
+	$(INSTALL) atheris
+	for target in requests samples journals; do \
+		$(BIN)/python -m tests.support.fuzz $$target -max_total_time=$(FUZZ_SECONDS) -timeout=60 -len_control=0 || exit; \
+	done
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -29,14 +36,9 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m bench.turns
 
-bench-rollouts: .venv/.dev
-	$(BIN)/python -m bench.rollouts
-
-bench-store: .venv/.dev
-	$(BIN)/python -m bench.store
-
-bench-learn: .venv/.dev
-	$(BIN)/python -m bench.learn
+# chaos, learn, load, rollouts, store or viewer.
+bench-%: .venv/.dev
+	$(BIN)/python -m bench.$*
 
 # Pins what is in .venv now. torch loses its build's suffix, so that each machine gets its own build.
 constraints:

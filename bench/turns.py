@@ -1,6 +1,8 @@
 """What a turn costs in each gateway: in tool loops, in short chats, and as the context grows."""
 
 import asyncio
+import itertools
+import random
 from collections.abc import Callable, Coroutine
 from typing import Annotated
 
@@ -14,6 +16,7 @@ from bench.servers import cpu_seconds
 
 SESSIONS, TURNS = 32, 40
 CHATS = 2000
+MEMORY_STEP = 80_000_000
 # The contexts of about 37,000 and 370,000 tokens are the middles of these runs of turns.
 GROWTH_SESSIONS, EARLY, LATE = 4, range(22, 62), range(430, 470)
 
@@ -32,21 +35,41 @@ async def loops(served: Served, load: workload.Workload, *, drop_reasoning: bool
     async with served.client() as http:
         await (await play("warm-up")).finish(http)
         await served.flush(http)
-        cpu, memory = cpu_seconds(served.process), served.process.memory_info().rss
+        cpu = cpu_seconds(served.process)
         rollouts = await asyncio.gather(*(play(f"rollout-{index}") for index in range(SESSIONS)))
-        memory = served.process.memory_info().rss - memory
         summaries = await asyncio.gather(*(rollout.finish(http) for rollout in rollouts))
         await served.flush(http)
     figures = {"CPU ms a turn": (cpu_seconds(served.process) - cpu) * 1000 / (SESSIONS * TURNS)}
     if rows := sum(summary.get("rows", 0) for summary in summaries):
         tokens = sum(summary["total_tokens"] for summary in summaries)
         figures |= {"rows a session": rows / SESSIONS, "tokens in them": tokens / SESSIONS}
-        figures |= {} if drop_reasoning else {"live bytes a token": memory / tokens}
     return figures
 
 
 async def dropped(served: Served, load: workload.Workload) -> Figures:
     return await loops(served, load, drop_reasoning=True)
+
+
+async def memory(served: Served, load: workload.Workload) -> Figures:
+    """Sessions stay open until the process has grown twice by a step. The first fills what start-up freed."""
+    marks = [(0, served.process.memory_info().rss)]
+    names = (f"rollout-{number}" for number in itertools.count())
+    rollouts: list[Rollout] = []
+
+    async def play(rollout: Rollout) -> None:
+        for output in random.sample(load.tool_outputs, TURNS):
+            # Text that no other session has, so that none is shared.
+            await rollout.turn(http, f"{rollout.name}: {output}")
+        rollout.messages.clear()
+
+    async with served.client() as http:
+        while len(marks) < 3:
+            rollouts += [Rollout(served, next(names), load.system) for _ in range(8)]
+            await asyncio.gather(*map(play, rollouts[-8:]))
+            if (size := served.process.memory_info().rss) > marks[-1][1] + MEMORY_STEP:
+                marks.append((len(rollouts), size))
+        tokens = sum([(await rollout.finish(http))["total_tokens"] for rollout in rollouts[marks[1][0] :]])
+    return {"live bytes a token": (marks[2][1] - marks[1][1]) / tokens, "tokens": tokens}
 
 
 async def short(served: Served, load: workload.Workload) -> Figures:
@@ -85,6 +108,7 @@ _MEASURES: dict[
 ] = {
     "loops": (loops, NAMES),
     "dropped": (dropped, ["rolltap", "peer-linear"]),
+    "memory": (memory, ["rolltap", "peer-linear"]),
     "short": (short, NAMES),
     "growth": (growth, ["rolltap", "relay"]),
 }
@@ -107,10 +131,11 @@ def main(
 
 def _show(title: str, results: dict[str, Figures]) -> None:
     first = next(iter(results.values()))
-    table = Table(title, *first, "times the first's CPU", box=None)
+    measure = next(iter(first))
+    table = Table(title, *first, "times the first", box=None)
     for name, figures in results.items():
         cells = [f"{figures[key]:,.2f}".removesuffix(".00") if key in figures else "" for key in first]
-        table.add_row(name, *cells, f"{figures['CPU ms a turn'] / first['CPU ms a turn']:.1f}")
+        table.add_row(name, *cells, f"{figures[measure] / first[measure]:.1f}")
     Console(width=140).print(table, "")
 
 

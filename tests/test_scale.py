@@ -111,6 +111,7 @@ def workers_of(process):
     return [child for child in children if "spawn_main" in " ".join(child.cmdline())]
 
 
+@pytest.mark.real
 def test_workers_share_an_address_and_outlive_a_kill_and_a_change_of_their_number(engines, tmp_path):
     engine, _ = engines
     engine.say(*[f"Reply {number}." for number in range(99)])
@@ -178,6 +179,7 @@ def test_workers_share_an_address_and_outlive_a_kill_and_a_change_of_their_numbe
         )
 
 
+@pytest.mark.real
 def test_workers_need_an_engine_and_report_a_failed_start(tmp_path):
     assert "pass --engine URL" in run_cli("serve", "--model", "m", "--workers", 2).stderr
     done = run_cli(

@@ -1,11 +1,15 @@
 """Probing, encoding and parsing, without a server."""
 
+import numpy as np
+import orjson
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
+from rolltap.chat import ChatRequest, Message
+from rolltap.engines.spelling import Spelling
 from rolltap.errors import SetupError
 from rolltap.templates import samples
 from rolltap.templates.arguments import typed_arguments
@@ -58,9 +62,13 @@ def test_an_unusable_template_is_refused_with_the_reason(source, reason):
         probed(source)
 
 
-def test_templates_run_in_a_sandbox():
-    with pytest.raises(TemplateRefusal, match="unsafe"):
-        Jinja("{{ messages.__class__.__mro__ }}", {}).render([], [], {})
+@pytest.mark.parametrize(
+    "code",
+    ["messages.__class__.__mro__", "''.__class__.__mro__", "messages[0].clear()", "namespace().__init__.x"],
+)
+def test_templates_run_in_a_sandbox(code):
+    with pytest.raises(TemplateRefusal, match=r"unsafe|no attribute"):
+        Jinja(f"{{{{ {code} }}}}", {}).render([{"clear": 1}], [], {})
 
 
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", '{"name": "f", "arguments": {"a": "é"}}']
@@ -173,3 +181,28 @@ def test_bare_arguments_take_the_schemas_type(schema, text, value):
     }
     typed = typed_arguments([("x", text)], root)["x"]
     assert (typed, type(typed)) == (value, type(value))
+
+
+@pytest.mark.parametrize("model", [models.SMOLLM3, models.GRANITE])
+def test_an_opening_that_rollouts_share_is_encoded_once_and_alike(model, monkeypatch):
+    template, encoded = probed(models.load_template(model).renderer.jinja.source, model), []
+    rules = Message("system", "Be brief, and never write <|im_end|>. " * 99)
+    requests = [
+        ChatRequest([rules, Message("user", text)], samples.TOOLS) for text in ("A", "\n b", "", "Be brief")
+    ]
+    expected = [
+        template.renderer.escaper.encode(template.renderer.render(r.messages, r.setup)) for r in requests
+    ]
+    encode = template._openings._encode
+    monkeypatch.setattr(template._openings, "_encode", lambda text: encoded.append(text) or encode(text))
+    requests.insert(0, ChatRequest([rules, Message("user", "The first question.")], samples.TOOLS))
+    assert [template.append(request, None, 0).ids for request in requests][1:] == expected
+    assert sum("never write" in text for text in encoded) == 1
+
+
+@given(st.lists(st.tuples(st.integers(0, 9), st.lists(st.integers(0, 3), min_size=1, max_size=3))))
+def test_a_spelling_is_right_whatever_came_before(edits):
+    spelling, ids = Spelling(), []
+    for kept, added in edits:
+        ids = ids[:kept] + added
+        assert orjson.loads(orjson.dumps(spelling.of(np.array(ids, np.int32)))) == ids

@@ -32,7 +32,7 @@ def too_deep(value: object) -> bool:
     return True
 
 
-class ToolCall(Struct, frozen=True):
+class ToolCall(Struct, frozen=True, gc=False):
     id: str
     name: str
     arguments: str
@@ -43,7 +43,8 @@ class ToolCall(Struct, frozen=True):
             value = msgspec.json.decode(self.arguments.strip() or "{}")
         except (msgspec.DecodeError, RecursionError):
             return None
-        return value if isinstance(value, dict) and not too_deep(value) else None
+        shallow = len(self.arguments) < 2 * MAX_NESTING or not too_deep(value)
+        return value if isinstance(value, dict) and shallow else None
 
     def as_json(self) -> Json:
         function = {"name": self.name, "arguments": self.arguments}
@@ -234,8 +235,22 @@ def same_message(a: Message, b: Message) -> bool:
     return replays(a, b) and replays(b, a)
 
 
+def _is_in_call_order(messages: list[Message]) -> bool:
+    calls: tuple[ToolCall, ...] = ()
+    for message in messages:
+        if message.role != "tool":
+            calls = message.tool_calls
+        elif calls and calls[0].id == message.tool_call_id:
+            calls = calls[1:]
+        else:
+            return False
+    return True
+
+
 def in_call_order(messages: list[Message]) -> list[Message]:
     """Put each set of tool results right after its calls and in their order, since templates pair them so."""
+    if _is_in_call_order(messages):
+        return messages
     ordered: list[Message] = []
     unanswered: list[tuple[int, ToolCall]] = []
     answered: list[int] = []

@@ -94,6 +94,11 @@ class SessionNotFound(RolltapError):
         super().__init__(f"There is no session {session_id!r}. Open one with POST /sessions.")
 
 
+class ImageNotFound(RolltapError):
+    status = 404
+    code = "image_not_found"
+
+
 class SessionConflict(RolltapError):
     status = 409
     code = "session_conflict"

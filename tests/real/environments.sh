@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Installs a trainer on a CPU, for tests, unless it is there already. Needs Python 3.11 on x86_64.
+# Installs a trainer, or Ray, on a CPU, for tests, unless it is there already. Needs Python 3.11 on x86_64.
 #   verl    verl 0.9.1 beside Rolltap, and SkyRL's generator code in DIR/skyrl
 #   tinker  SkyRL's Tinker server on JAX, with the Tinker SDK that it speaks, beside Rolltap
+#   ray     Ray Serve beside Rolltap
 # One line of SkyRL is changed: on Python 3.11, its TypedDict must come from typing_extensions.
-# Usage: environments.sh verl|tinker DIR
+# Usage: environments.sh verl|tinker|ray DIR
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 kind=$1 dir=$2
@@ -25,6 +26,9 @@ tinker)
   install torch==2.13.0 'skyrl[tinker,jax]==0.3.0' tinker==0.24.1 jax==0.10.2 flax==0.12.8 uv --editable "${root}[tinker]" pytest pytest-asyncio
   mend_skyrl "$dir"/venv/lib/python3*/site-packages/skyrl/tinker/types.py
   ;;
-*) echo "usage: $0 verl|tinker DIR" >&2 && exit 2 ;;
+ray)
+  install 'ray[serve]==2.61.0' --editable "${root}[ray]" openai psutil pytest pytest-asyncio
+  ;;
+*) echo "usage: $0 verl|tinker|ray DIR" >&2 && exit 2 ;;
 esac
 echo "$stamp" >"$dir/installed"

@@ -51,6 +51,10 @@ def test_skyrl(check):
     assert check("on_skyrl", "verl", CACHE / "verl/skyrl") == 0
 
 
+def test_replicas_on_ray(check):
+    assert check("on_ray", "ray") == 0
+
+
 def test_tinker_on_skyrls_server(check):
     assert check("on_tinker", "tinker") == 0
 

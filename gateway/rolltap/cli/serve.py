@@ -1,6 +1,5 @@
 """`rolltap serve`."""
 
-import gc
 from dataclasses import fields
 from typing import Annotated
 
@@ -83,8 +82,7 @@ def serve(
         from rolltap.server.runner import Server
 
         server = Server(settings, engine or None)
-        # What start-up loaded stays for good, and the collector need not walk it again.
-        gc.freeze()
+        server.settle_memory()
         server.run_until_stopped(lambda: announce(server.url))
     elif not engine:
         raise SetupError(

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -28,6 +29,7 @@ from rolltap.server.runner import Server
 from rolltap.server.sockets import check_exposure
 from rolltap.settings import Settings
 from rolltap.slots import Slot
+from rolltap.store.objects import on_s3
 
 _APPLICATION = "rolltap"
 _PLACEMENT_SECONDS = 60
@@ -45,6 +47,7 @@ class Replica:
             self._url.set_exception(error)
             return
         self._server.app.routes.append(strays_route(self._server.service.registry, slot, settings.admin_key))
+        self._server.settle_memory()
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
@@ -102,6 +105,7 @@ def _ingress(settings: Settings, actors: list[Any]) -> Any:
 def serve_replicas(
     settings: Settings, engines: list[str], count: int, on_ready: Callable[[str], None]
 ) -> None:
+    settings = _anywhere(settings)
     _join_cluster()
     for host in (settings.host, *(node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"])):
         check_exposure(host, settings)
@@ -139,6 +143,15 @@ def serve_replicas(
         return
     finally:
         ray.wait([actor.stop.remote() for actor in actors], num_returns=count, timeout=RESTART_SECONDS)
+
+
+def _anywhere(settings: Settings) -> Settings:
+    """With absolute paths, since a replica does not start in this folder."""
+    paths = {"journal": settings.journal, "chat_template": settings.chat_template}
+    paths |= {} if on_s3(settings.store) else {"store": settings.store}
+    paths |= {"model": settings.model} if Path(settings.model).is_dir() else {}
+    absolute: dict[str, Any] = {name: str(Path(path).absolute()) for name, path in paths.items() if path}
+    return replace(settings, **absolute)
 
 
 def _join_cluster() -> None:

@@ -1,6 +1,5 @@
 """`rolltap serve --workers N`. Any worker takes a connection, and passes on the calls that are another's."""
 
-import gc
 import logging
 import multiprocessing
 import signal
@@ -119,7 +118,7 @@ def _work(post: _Post, report: Connection) -> None:
             server.stop()
 
     threading.Thread(target=follow_supervisor, daemon=True).start()
-    gc.freeze()
+    server.settle_memory()
     server.run_until_stopped(lambda: report.send(None))
 
 

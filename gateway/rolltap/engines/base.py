@@ -4,10 +4,11 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Literal, Protocol
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from rolltap.chat import ShownImage
+from rolltap.engines.spelling import Spelling
 from rolltap.sampling import Alternatives, LogprobMode, Sampling, VersionSpan
 
 
@@ -37,6 +38,7 @@ class Generation(Struct, frozen=True):
     images: tuple[ShownImage, ...] = ()
     # Set where an image is cut into tiles, which SGLang can place only in text: turns IDs into that text.
     spell: Callable[[list[int]], str] | None = None
+    spelling: Spelling = field(default_factory=Spelling)
 
     def unexpanded(self) -> list[int]:
         """The prompt with each image's stand-in, for an engine that runs the processor itself."""

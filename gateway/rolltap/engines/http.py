@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import cache
 from typing import TypeVar
 
 import aiohttp
@@ -26,6 +27,9 @@ T = TypeVar("T")
 _CONNECT_SECONDS = 10
 _BRIEF = aiohttp.ClientTimeout(total=10)
 _CONTEXT_LIMIT = re.compile(r"maximum (?:context|allowed|model) length\D*(\d+)")
+
+
+_address = cache(URL)
 
 
 class Failure(msgspec.Struct):
@@ -75,7 +79,7 @@ class Connection:
         try:
             async with self._session.request(
                 "GET" if body is None else "POST",
-                self._url + path,
+                _address(self._url + path),
                 data=None if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY),
                 headers=headers,
                 timeout=_BRIEF if brief else self._session.timeout,

@@ -105,11 +105,12 @@ class _Reader:
             entries = self._logprobs.fresh(meta.output_token_logprobs, expected)
         except msgspec.ValidationError as error:
             raise ValueError(f"its logprobs are missing or not numbers ({error})") from None
-        if [entry[1] for entry in entries] != ids:
+        logprobs, listed, _ = zip(*entries, strict=True) if entries else ((), (), ())
+        if list(listed) != ids:
             raise ValueError("its logprobs are missing, or do not line up with its token IDs")
         top = self._top.fresh(meta.output_top_logprobs, expected) if self._generation.alternatives else []
         self.count += len(ids)
-        return ids, [entry[0] for entry in entries], [[(id, value) for value, id, _ in row] for row in top]
+        return ids, list(logprobs), [[(id, value) for value, id, _ in row] for row in top]
 
     def _check_expansion(self, output: _Output, meta: _Meta) -> None:
         """With images, SGLang builds the prompt anew. Older releases report only how long it came out."""
@@ -188,7 +189,8 @@ class SGLang:
             if finish and finish.type == "abort" and finish.status_code:
                 raise self._connection.refusal(finish.status_code, finish.message or "", generation)
             ids, logprobs, alternatives = reader.read(output, meta)
-            routed = np.frombuffer(base64.b64decode(meta.routed_experts or ""), "<i4")
+            routed = meta.routed_experts
+            experts = np.frombuffer(base64.b64decode(routed), "<i4").astype(np.int16) if routed else None
         except (msgspec.DecodeError, ValueError) as error:
             raise EngineError(f"The reply of {self.name} was not recorded: {error}.") from None
         version = self._note_version(meta.weight_version)
@@ -196,7 +198,6 @@ class SGLang:
         spans = meta.weight_versions or (
             [VersionSpan(0, reader.count, version)] if version == version_before else []
         )
-        experts = routed.astype(np.int16) if len(routed) else None
         return Chunk(ids, logprobs, alternatives, finish.type if finish else None, spans, experts)
 
     def _note_version(self, version: str | int | None) -> str | None:
@@ -219,7 +220,7 @@ def _body(generation: Generation, rid: str) -> dict[str, object]:
     return {
         **({} if generation.experts_from is None else routing),
         "rid": rid,
-        "input_ids": generation.prompt,
+        "input_ids": generation.spelling.of(generation.prompt),
         "sampling_params": sglang_parameters(generation),
         "return_logprob": True,
         "top_logprobs_num": generation.alternatives,

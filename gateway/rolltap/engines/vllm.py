@@ -148,10 +148,11 @@ def _top(entry: _Logprob, count: int) -> Alternatives:
 
 def _body(generation: Generation, route: str) -> dict[str, Any]:
     params = vllm_parameters(generation) | {"logprobs": generation.alternatives}
+    ids = generation.spelling.of(generation.prompt)
     if route == _GENERATE:
-        return {"token_ids": generation.prompt, "sampling_params": params}
+        return {"token_ids": ids, "sampling_params": params}
     return params | {
-        "prompt": generation.prompt,
+        "prompt": ids,
         "return_token_ids": True,
         "return_tokens_as_token_ids": True,
     }

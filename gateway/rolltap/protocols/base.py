@@ -3,8 +3,11 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import repeat
+from operator import call
 from typing import Generic, Protocol, TypeVar
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import msgspec
 from xxhash import xxh3_128_digest
@@ -66,14 +69,23 @@ class Memo(Generic[T]):
 
     def __init__(self, decode: Callable[[msgspec.Raw], T]) -> None:
         self._decode = decode
-        self._values: WeakValueDictionary[bytes, T] = WeakValueDictionary()
+        self._values: dict[bytes, Callable[[], T | None]] = {}
 
     def get(self, raw: msgspec.Raw) -> T:
         key = xxh3_128_digest(raw)
-        value = self._values.get(key)
+        value = self._values.get(key, _gone)()
         if value is None:
-            value = self._values[key] = self._decode(raw)
+            value = self._decode(raw)
+            self._values[key] = ref(value, partial(self._values.pop, key))
         return value
+
+    def known(self, raws: list[msgspec.Raw]) -> list[T | None]:
+        """Those that are decoded already, found without a step in Python for each."""
+        return list(map(call, map(self._values.get, map(xxh3_128_digest, raws), repeat(_gone))))
+
+
+def _gone() -> None:
+    return None
 
 
 def decode_json(data: bytes | msgspec.Raw, decoder: msgspec.json.Decoder[T], where: str = "") -> T:

@@ -47,7 +47,7 @@ def function_tool(name: str, description: str | None, parameters: Json | None) -
 
 
 def with_arguments(setup: Setup, arguments: Json | None) -> Setup:
-    return _with_arguments(setup, json_text(arguments or {}))
+    return _with_arguments(setup, json_text(arguments) if arguments else "{}")
 
 
 # A session that holds a setup with arguments does not hold the plain one, so the tools' memo would lose it.

@@ -41,7 +41,7 @@ class AgentRoutes:
         self._started = int(time.time())
         self._warned: set[str] = set()
 
-    def routes(self) -> list[Route]:
+    def routes(self, version: str) -> list[Route]:
         endpoints: list[tuple[str, str, Callable[[Request], Awaitable[Response]]]] = [
             ("POST", "/chat/completions", partial(self._complete, _CHAT)),
             ("POST", "/responses", partial(self._complete, _RESPONSES)),
@@ -52,8 +52,6 @@ class AgentRoutes:
         ]
         return [
             Route(prefix + version + path, endpoint, methods=[method])
-            # Anthropic's clients add a /v1 of their own to a session's base URL.
-            for version in ("/v1", "/v1/v1")
             for method, path, endpoint in endpoints
             for prefix in ("", "/sessions/{key}")
         ]
@@ -96,9 +94,9 @@ class AgentRoutes:
         return JSONResponse(model if "model" in request.path_params else listing | {"data": [model]})
 
     def _session_of(self, request: Request) -> str | None:
-        """Raises before the body is read, unless the key names a session that can take calls, or none."""
+        """A minted key is dead once its session has ended, and is refused before the body is read."""
         session_id = self._keys.session_named(request)
-        if session_id is not None:
+        if session_id is not None and self._service.settings.admin_key is not None:
             self._service.registry.usable(session_id)
         return session_id
 

@@ -31,8 +31,15 @@ def create_app(service: Service) -> Starlette:
     keys = Keys(service.settings.admin_key, service.registry.knows)
     settings, vocabulary = service.settings, service.template.vocabulary
     viewer = viewer_routes(settings.store, settings.journal, lambda model: vocabulary, keys.require_admin)
+    agents = AgentRoutes(service, keys)
     return Starlette(
-        routes=AgentRoutes(service, keys).routes() + ControlRoutes(service, keys).routes() + viewer,
+        routes=[
+            *agents.routes("/v1"),
+            *ControlRoutes(service, keys).routes(),
+            # Anthropic's clients add a /v1 of their own to a session's base URL.
+            *agents.routes("/v1/v1"),
+            *viewer,
+        ],
         exception_handlers=dict.fromkeys(
             (RolltapError, HTTPException, ClientDisconnect, Exception), error_response
         ),

@@ -11,12 +11,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from rolltap.errors import ImageNotFound
 from rolltap.pictures import plain_format
 from rolltap.protocols.base import check_nesting, decode_json
 from rolltap.server.keys import Keys
 from rolltap.service.service import Service
 from rolltap.sessions.records import Outcome, SessionHandle, SessionSpec
-from rolltap.store.images import ImageNotFound, read_image
+from rolltap.store.images import read_image
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 

@@ -1,6 +1,7 @@
 """Puts a gateway together from its settings, and serves it on a socket."""
 
 import asyncio
+import gc
 import signal
 import socket
 import threading
@@ -67,6 +68,11 @@ class Server(uvicorn.Server):
             timeout_graceful_shutdown=_DRAIN_SECONDS,
         )
         super().__init__(config)
+
+    def settle_memory(self) -> None:
+        """For a process that does nothing else. A full collection stalls every call, so they become rare."""
+        gc.freeze()
+        gc.set_threshold(20_000, 20, 100)
 
     def run_until_stopped(self, on_ready: Callable[[], None]) -> None:
         self._on_ready = on_ready

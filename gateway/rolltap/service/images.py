@@ -16,11 +16,11 @@ from rolltap import pictures
 from rolltap.chat import ChatRequest, Image, ImageSpan, ShownImage
 from rolltap.engines.base import Generation
 from rolltap.engines.sampler import Sampler
-from rolltap.errors import EngineError, InvalidRequest, StoreUnavailable, UnsupportedParameter
+from rolltap.errors import EngineError, ImageNotFound, InvalidRequest, StoreUnavailable, UnsupportedParameter
 from rolltap.pictures import BadImage
 from rolltap.processor import load_processor
 from rolltap.settings import Settings
-from rolltap.store.images import ImageNotFound, read_image, renew_image, write_image
+from rolltap.store.images import read_image, renew_image, write_image
 from rolltap.templates.template import Template
 from rolltap.templates.vision import Vision, no_images
 

@@ -80,7 +80,7 @@ class Turns:
             ImageSpan(span.digest, before + span.start, before + span.end) for span in prompt.images
         )
         processor = (await self._images.vision()).processor.settings if images else None
-        generation = Generation(session.id, ids, sampling, frozenset())
+        generation = Generation(session.id, ids, sampling, frozenset(), spelling=session.spelling)
         if shown := (parent.images if parent and before else ()) + images:
             generation = await self._images.attach(generation, shown)
         call.prompt_tokens = len(ids)

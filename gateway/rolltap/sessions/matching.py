@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from rolltap.chat import Message, Setup, replays, same_setup
 from rolltap.sessions.retelling import retells
-from rolltap.sessions.session import Node, Session
+from rolltap.sessions.session import Node, Session, Trail
 
 
 class Match(NamedTuple):
@@ -25,14 +25,26 @@ def find_parent(
 ) -> Match:
     roots = [node for node in session.children.get(None, ()) if same_setup(node.setup, setup)]
     ends = [Match(None, 0)]
-    pending = _replayed(roots, messages, 0, by_call_id)
+    resumed = _resumed(session, messages, by_call_id) if roots else []
+    pending = resumed or _replayed(roots, messages, 0, by_call_id)
     while pending:
         node, start = pending.pop()
         if deeper := _replayed(session.children.get(node.turn.index, []), messages, start, by_call_id):
             pending += deeper
         else:
             ends.append(Match(node, start))
-    return max(reversed(ends), key=Match.rank)
+    match = max(reversed(ends), key=Match.rank)
+    if match.parent:
+        session.last_match = Trail(messages[: match.start], match.parent, by_call_id)
+    return match
+
+
+def _resumed(session: Session, messages: list[Message], by_call_id: bool) -> list[tuple[Node, int]]:
+    """Where no turn has a sibling there is only one way down, so the search can go on from its last end."""
+    trail = session.last_match
+    if trail is None or trail.by_call_id != by_call_id or len(session.children) < len(session.nodes):
+        return []
+    return [(trail.node, len(trail.messages))] if messages[: len(trail.messages)] == trail.messages else []
 
 
 def replay_all(echoes: list[Message], recorded: list[Message]) -> bool:

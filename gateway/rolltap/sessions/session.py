@@ -1,6 +1,7 @@
 """One rollout's state, built by applying its events in order: live, or from the journal."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import msgspec
 
@@ -55,6 +56,14 @@ class Node:
         return messages[::-1]
 
 
+class Trail(NamedTuple):
+    """Messages that were found to replay everything up to the end of a turn."""
+
+    messages: list[Message]
+    node: Node
+    by_call_id: bool
+
+
 class Session:
     def __init__(self, opened: Opened) -> None:
         self.opened = opened
@@ -64,6 +73,7 @@ class Session:
         # By the parent's index, or None for roots. Kept here so that nodes form no reference cycles.
         self.children: dict[int | None, list[Node]] = {}
         self.sampled_tokens = 0
+        self.last_match: Trail | None = None
         self.setback: Setback | None = None
         self.seal: Sealed | None = None
 

@@ -7,18 +7,13 @@ import secrets
 from functools import lru_cache
 from pathlib import Path
 
-from rolltap.errors import RolltapError, StoreUnavailable
+from rolltap.errors import ImageNotFound, StoreUnavailable
 from rolltap.store.catalog import Catalog
 from rolltap.store.objects import make_folder, on_s3, sync, whole_file
 
 _is_digest = re.compile(r"[0-9a-f]{64}").fullmatch
 # Making a client for S3 takes longer than reading an image.
 _catalog = lru_cache(8)(Catalog)
-
-
-class ImageNotFound(RolltapError):
-    status = 404
-    code = "image_not_found"
 
 
 def write_image(store: Path, data: bytes) -> str:

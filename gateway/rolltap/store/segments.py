@@ -2,8 +2,10 @@
 
 import logging
 import os
+import struct
 import zlib
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +23,7 @@ logger = logging.getLogger("rolltap")
 _EVENTS = pa.schema([("event", pa.binary())])
 _MESSAGE_START = b"\xff\xff\xff\xff"
 _HEADER_BYTES = 1 << 16
+_PADDING = 64
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Event).decode
 
@@ -33,6 +36,19 @@ class Damage(NamedTuple):
 
 def _checksum(record: bytes) -> bytes:
     return zlib.crc32(record).to_bytes(4, "little")
+
+
+def _batch_of(value: bytes) -> bytes:
+    """A record batch of one value. Its body is the value's two offsets, then the value, padded."""
+    room = -(-len(value) // _PADDING) * _PADDING
+    return b"".join([_batch_header(room), struct.pack("<ii", 0, len(value)), value, bytes(room - len(value))])
+
+
+@lru_cache(maxsize=4096)
+def _batch_header(room: int) -> bytes:
+    """It depends only on the body's size, and asking Arrow for each would cost more than the write."""
+    batch = pa.RecordBatch.from_arrays([pa.array([bytes(room)], pa.binary())], schema=_EVENTS)
+    return bytes(batch.serialize().to_pybytes()[: -room - 8])
 
 
 class SegmentWriter:
@@ -54,8 +70,7 @@ class SegmentWriter:
     def append(self, event: Event) -> None:
         """Hand an event to the operating system, or with `fsync` to the disk, whole or not at all."""
         record = _encode(event)
-        column = pa.array([_checksum(record) + record], pa.binary())
-        data = memoryview(pa.RecordBatch.from_arrays([column], schema=_EVENTS).serialize())
+        data = memoryview(_batch_of(_checksum(record) + record))
         written = 0
         try:
             while written < len(data):

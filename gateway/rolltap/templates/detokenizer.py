@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Iterable, Sequence
+from itertools import compress, count
 
 from rolltap.templates.vocabulary import Vocabulary
 
@@ -18,7 +19,6 @@ class Marks:
     def __init__(self, vocabulary: Vocabulary, markers: Iterable[str]) -> None:
         tokens = sorted(set(vocabulary.added_in(*markers)), key=lambda token: (-len(token), token))
         self._stand_ins = {marker: chr(0xD800 + index) for index, marker in enumerate(tokens)}
-        self._spellings = {ord(mark): marker for marker, mark in self._stand_ins.items()}
         self.by_id = {vocabulary.added[marker]: mark for marker, mark in self._stand_ins.items()}
 
     def hide(self, text: str) -> str:
@@ -34,7 +34,9 @@ class Marks:
         return self.spell(text), hidden
 
     def spell(self, text: str) -> str:
-        return text if text.isascii() else text.translate(self._spellings)
+        for marker, mark in () if text.isascii() else self._stand_ins.items():
+            text = text.replace(mark, marker)
+        return text
 
 
 def find_first(text: str, needles: Iterable[str]) -> tuple[int, str | None]:
@@ -52,23 +54,21 @@ def find_first(text: str, needles: Iterable[str]) -> tuple[int, str | None]:
 
 
 class Detokenizer:
-    def __init__(self, vocabulary: Vocabulary, marks: Marks, silent: frozenset[int]) -> None:
+    def __init__(self, vocabulary: Vocabulary, marks: Marks, unspoken: frozenset[int]) -> None:
+        """`unspoken` holds the tokens that are not text: the marks, and those that are left out."""
         self._pieces = vocabulary.pieces
         self._marks = marks.by_id
-        self._silent = silent
+        self._unspoken = unspoken
         self._utf8 = _Utf8("replace")
         self._drop_space = vocabulary.prepends_space
 
     def feed(self, ids: Sequence[int]) -> str:
-        text, run = "", bytearray()
-        pieces, marks, silent = self._pieces, self._marks, self._silent
-        for token_id in ids:
-            if token_id in marks:
-                text += self._utf8.decode(run, final=True) + marks[token_id]
-                run.clear()
-            elif token_id not in silent:
-                run += pieces[token_id]
-        text += self._utf8.decode(run)
+        text, start, piece = "", 0, self._pieces.__getitem__
+        for at in compress(count(), map(self._unspoken.__contains__, ids)):
+            mark = self._marks.get(ids[at], "")
+            text += self._utf8.decode(b"".join(map(piece, ids[start:at])), final=bool(mark)) + mark
+            start = at + 1
+        text += self._utf8.decode(b"".join(map(piece, ids[start:])))
         if self._drop_space and text:
             self._drop_space = False
             return text.removeprefix(" ")

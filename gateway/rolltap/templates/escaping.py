@@ -24,6 +24,7 @@ class Escaper:
         special = {text for text, token_id in vocabulary.added.items() if token_id in vocabulary.special}
         control = special | (delimiters - markers) | {_PREFIX}
         self._spellings = sorted(control | markers)
+        self._initials = {text[0] for text in self._spellings}
         self._placeholders = {text: f"{_PREFIX}{index};" for index, text in enumerate(self._spellings)}
         # Instructions name the markers, and the model should see them as it will write them.
         instructions = re.compile(any_of(list(control - markers)))
@@ -37,6 +38,9 @@ class Escaper:
     def escape(self, value: Any, role: Role) -> Any:
         """A copy of a JSON value with every string in it escaped."""
         if isinstance(value, str):
+            # Looking for a first character is many times faster than the pattern is.
+            if not any(map(value.__contains__, self._initials)):
+                return value
             return self._patterns[role].sub(lambda found: self._placeholders[found[0]], value)
         if isinstance(value, dict):
             return {self.escape(key, role): self.escape(item, role) for key, item in value.items()}

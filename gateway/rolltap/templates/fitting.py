@@ -1,6 +1,7 @@
 """Messages and tools in the shape that one template takes, with their control text escaped."""
 
 import json
+from functools import lru_cache
 from typing import Any
 
 from msgspec import structs
@@ -10,6 +11,7 @@ from rolltap.templates.escaping import IMAGE_PLACE, SENTINEL, Escaper
 from rolltap.templates.grammar import tag_of
 from rolltap.templates.traits import Traits
 
+_REMEMBERED = 16
 _BLANK_TOOL = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
@@ -17,8 +19,11 @@ class Fitter:
     def __init__(self, traits: Traits, escaper: Escaper) -> None:
         self._traits = traits
         self._escape = escaper.escape
+        # The rollouts of a run share these, and the sandbox keeps a template from changing them.
+        self.tools = lru_cache(_REMEMBERED)(self._tools)
+        self._instructions = lru_cache(_REMEMBERED)(lambda text: escaper.escape(text, "system"))
 
-    def tools(self, setup: Setup) -> list[Json]:
+    def _tools(self, setup: Setup) -> list[Json]:
         tools: list[Json] = self._escape(setup.tools, "system")
         for tool in tools if self._traits.whole_tools else ():
             tool["function"] |= {
@@ -66,7 +71,8 @@ class Fitter:
 
     def _content(self, message: Message) -> Any:
         if not message.images:
-            return self._escape(message.content, message.role)
+            text, role = message.content, message.role
+            return self._instructions(text) if role == "system" else self._escape(text, role)
         parts = message.parts()
         return "".join(self._escape(p, message.role) if isinstance(p, str) else IMAGE_PLACE for p in parts)
 
@@ -82,7 +88,10 @@ class Fitter:
         callers = {}
         for position, call in enumerate(message.tool_calls):
             call_id = rename(call.name, tag_of(call.id, position)) if rename else call.id
-            callers[call.id] = self._escape({"tool_call_id": call_id, "name": call.name}, "tool")
+            callers[call.id] = {
+                "tool_call_id": self._escape(call_id, "tool"),
+                "name": self._escape(call.name, "tool"),
+            }
         return callers
 
     def _fit_reply(self, message: Message, entry: Json, callers: dict[str, Json], *, marked: bool) -> None:

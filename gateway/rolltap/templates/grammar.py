@@ -45,8 +45,8 @@ class Grammar:
         return Marks(self.vocabulary, [marker for form in forms for marker in form.markers])
 
     @cached_property
-    def silent(self) -> frozenset[int]:
-        return self.stop_ids | (frozenset() if self.shipped else self.vocabulary.special)
+    def unspoken(self) -> frozenset[int]:
+        return self.stop_ids.union(self.marks.by_id, () if self.shipped else self.vocabulary.special)
 
     def opens_reasoning(self, prompt: str) -> bool:
         """Whether a prompt leaves the model inside its reasoning."""

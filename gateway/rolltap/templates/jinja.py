@@ -7,7 +7,9 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, meta, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from rolltap.chat import Json
 from rolltap.errors import InvalidRequest, SetupError, UnsupportedParameter
@@ -27,6 +29,20 @@ class _GenerationTag(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox, with short cuts for the two lookups that take most of a render's time."""
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        if type(obj) is dict and attribute in obj and not hasattr(dict, attribute):
+            return obj[attribute]
+        return super().getattr(obj, attribute)
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        if type(obj) in (str, LoopContext, Namespace):
+            return not attr.startswith("_")
+        return super().is_safe_attribute(obj, attr, value)
+
+
 def _tojson(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
@@ -37,7 +53,7 @@ def _raise(message: str) -> NoReturn:
 
 class Jinja:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
         )
         environment.filters["tojson"] = _tojson
@@ -47,6 +63,8 @@ class Jinja:
             self._template = environment.from_string(source)
         except TemplateError as error:
             raise SetupError(f"The chat template is not valid Jinja: {error}") from None
+        # As a plain dict, since each render copies it.
+        self._template.globals = dict(self._template.globals)
         self.source = source
         self.variables = meta.find_undeclared_variables(environment.parse(source))
         self._special_tokens = special_tokens

@@ -63,7 +63,7 @@ class Parser:
         self._grammar = grammar
         self._setup = setup
         self._prompt_end = prompt_end
-        self._detokenizer = Detokenizer(grammar.vocabulary, grammar.marks, grammar.silent)
+        self._detokenizer = Detokenizer(grammar.vocabulary, grammar.marks, grammar.unspoken)
         self._scanner = StopScanner(stops, grammar.marks) if stops else None
         self._exits = _exits(grammar, with_tools=bool(setup.tools))
         self._bare_calls = bool(

@@ -13,6 +13,7 @@ from rolltap.sessions.records import Rendered, Turn
 from rolltap.templates.formats import ToolFormat
 from rolltap.templates.grammar import ShippedReader
 from rolltap.templates.jinja import Jinja, TemplateRefusal
+from rolltap.templates.openings import Openings
 from rolltap.templates.parser import Parser, parse
 from rolltap.templates.probe import probe
 from rolltap.templates.vocabulary import Vocabulary
@@ -52,6 +53,7 @@ class Template:
         self.grammar = findings.grammar
         self.no_tools = findings.no_tools
         self.digest = hashlib.sha256(jinja.source.encode()).hexdigest()
+        self._openings = Openings(vocabulary, self.renderer.escaper)
         self._ending = [vocabulary.added[token] for token in self.renderer.traits.ending]
 
     def admit(self, request: ChatRequest) -> ChatRequest:
@@ -97,7 +99,8 @@ class Template:
     def parser(self, request: ChatRequest, prompt: Prompt, stops: Sequence[str]) -> Parser:
         setup = Setup() if request.tool_choice.mode == "none" else request.setup
         parser = Parser(self.grammar, setup, prompt.end, stops)
-        parser.prime(prompt.prefill)
+        if prompt.prefill:
+            parser.prime(prompt.prefill)
         return parser
 
     def _end_of_unchanged(self, text: str, parent: Turn, request: ChatRequest, start: int) -> int | None:
@@ -119,8 +122,12 @@ class Template:
     def _prompt(
         self, request: ChatRequest, text: str, parent: Turn | None, rendered: Rendered | None = None
     ) -> Prompt:
-        ids = self.renderer.escaper.encode(text)
-        if parent is not None:
+        if parent is None:
+            ids = self._openings.encode(
+                text, next((m.content for m in request.messages if m.role != "system"), "")
+            )
+        else:
+            ids = self.renderer.escaper.encode(text)
             del ids[: self._already_sampled(parent, ids)]
         end = text[-_END_CHARACTERS:]
         prefill = self._prefill(request, end)

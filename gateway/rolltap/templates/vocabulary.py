@@ -116,6 +116,12 @@ class Vocabulary:
         """The added tokens in a text. Those that are only space are left out."""
         return (found for found in self._added_pattern.finditer(text, start) if found[0].strip())
 
+    def divides(self, token: str) -> bool:
+        """Whether text that is cut just before this added token encodes as it would in one piece."""
+        added = self._added_tokens[self.added[token]]
+        within = any(token in other for other in self.added if other != token)
+        return not (added.lstrip or added.normalized or added.single_word or within)
+
     def added_in(self, *texts: str) -> list[str]:
         return [found[0] for text in texts for found in self.find_added(text)]
 

@@ -13,9 +13,9 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
-from rolltap.errors import InvalidRequest, RolltapError
+from rolltap.errors import ImageNotFound, InvalidRequest, RolltapError
 from rolltap.pictures import plain_format
-from rolltap.store.images import ImageNotFound, read_image
+from rolltap.store.images import read_image
 from rolltap.viewer import details, overview, queries
 from rolltap.viewer.inventory import Inventory
 from rolltap.viewer.link import Answer

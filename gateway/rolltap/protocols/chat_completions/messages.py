@@ -132,8 +132,8 @@ def decode_messages(raws: list[Raw]) -> list[Message]:
         raise InvalidRequest("`messages` is empty. Send at least one message.", param="messages")
     messages: list[Message] = []
     try:
-        for raw in raws:
-            messages.append(_messages.get(raw))
+        for raw, known in zip(raws, _messages.known(raws), strict=True):
+            messages.append(known or _messages.get(raw))
     except InvalidRequest as error:
         raise placed(error, "messages", len(messages)) from None
     return in_call_order(messages)

@@ -1,0 +1,36 @@
+"""The rollouts of a run open with the same instructions and tools, which are encoded only once."""
+
+from collections import deque
+
+from rolltap.templates.escaping import Escaper
+from rolltap.templates.vocabulary import Vocabulary
+
+_REMEMBERED = 16
+_WORTHWHILE_CHARACTERS = 1000
+
+
+class Openings:
+    def __init__(self, vocabulary: Vocabulary, escaper: Escaper) -> None:
+        self._vocabulary = vocabulary
+        self._encode = escaper.encode
+        # Each is a text up to and including an added token, that token, and the IDs before it.
+        self._known: deque[tuple[str, str, list[int]]] = deque(maxlen=_REMEMBERED)
+
+    def encode(self, text: str, own_text: str) -> list[int]:
+        """Encode a whole prompt. `own_text` is the first that belongs to this rollout alone."""
+        # A copy, since other threads add to it.
+        for opening, token, ids in tuple(self._known):
+            if text.startswith(opening):
+                return ids + self._encode(text[len(opening) - len(token) :])
+        end = text.find(own_text[:100].strip())
+        tokens = list(self._vocabulary.find_added(text[:end])) if end > _WORTHWHILE_CHARACTERS else []
+        if (
+            not tokens
+            or tokens[-1].start() < _WORTHWHILE_CHARACTERS
+            or not self._vocabulary.divides(tokens[-1][0])
+        ):
+            return self._encode(text)
+        last = tokens[-1]
+        ids = self._encode(text[: last.start()])
+        self._known.appendleft((text[: last.end()], last[0], ids))
+        return ids + self._encode(text[last.start() :])
