@@ -33,7 +33,7 @@ def routes_of(rig):
 def send(rig, method, path, key, *, in_path="unused"):
     target = re.sub(r"\{.*?\}", "victim", path.replace("{key}", in_path))
     headers = {"Authorization": f"Bearer {key}"} if key else {}
-    return httpx.request(method, rig.url + target, json=BODY, headers=headers)
+    return httpx.request(method, rig.url + target, json=BODY, headers=headers, verify=False)
 
 
 def test_every_route_with_no_key_anothers_key_and_a_finished_key(plain_rig, caplog):

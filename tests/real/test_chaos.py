@@ -1,4 +1,8 @@
+import pytest
+
 from bench import chaos
+
+pytestmark = pytest.mark.real
 
 
 async def test_kills_and_engine_faults_lose_nothing_and_train_nothing_wrong(tmp_path):

@@ -1,0 +1,122 @@
+"""The manual's examples and links. Those of docs/clients.md are run by tests/clients."""
+
+import ast
+import inspect
+import re
+import shlex
+
+import httpx
+import pytest
+import typer
+from starlette.testclient import TestClient
+
+import rolltap
+from rolltap.cli import app
+from tests.support import models
+from tests.support.commands import invoke
+from tests.support.processes import ROOT
+from tests.support.rig import WEIGH, user
+from tests.support.vision import expand_as_qwen, file_of, noise
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rolltap-store").symlink_to("store")
+
+
+async def run(rig, code, **names):
+    """Run an example against this rig, in place of the addresses and the model that it names."""
+    ours = {"http://127.0.0.1:8100": rig.url, "http://127.0.0.1:30000": rig.engine.url, "Qwen/Qwen3-0.6B": models.SMOLLM3}
+    for theirs, own in ours.items():
+        code = code.replace(theirs, own)
+    names["rolltap"] = rolltap
+    if inspect.isawaitable(running := eval(compile(code, "example", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)):
+        await running
+    return names
+
+
+async def test_from_the_readme_to_reading_shards(rig, here, capsys):
+    rig.say("7")
+    await run(rig, blocks("README.md", "python")[0])
+    assert "reward: [[1]]" in capsys.readouterr().out
+    assert (await run(rig, blocks("docs/shards.md", "python")[0]))["rows"].num_rows == 1
+    following = blocks("docs/python.md", "python")[0].replace("    ...", "    break")
+    assert (await run(rig, following))["rows"].num_rows == 1
+
+
+async def test_an_embedded_gateway(rig, here):
+    async def run_my_agent(base_url, api_key):
+        async with httpx.AsyncClient() as http:
+            await http.post(f"{base_url}/chat/completions", json={"messages": [user("Hello.")]})
+        return 0.5
+
+    rig.say("Hi.")
+    names = await run(rig, blocks("docs/python.md", "python")[1], run_my_agent=run_my_agent)
+    assert names["rows"]["reward"].to_pylist() == [0.5]
+
+
+def test_an_agent_and_an_evaluator(rig, here, tmp_path):
+    (tmp_path / "documented.py").write_text(blocks("docs/rollouts.md", "python")[0] + blocks("docs/tasks.md", "python")[0])
+    (tmp_path / "tasks.jsonl").write_text('{"question": "Where?", "url": "a.example"}')
+    rig.say("At a.example.", "Nowhere.")
+    flags = "--agent documented.py:solve --evaluator documented.py:cites_source --attempts 2 --store runs"
+    assert re.search(r"mean reward +0.500", invoke("eval", "tasks.jsonl", "--gateway", rig.url, *flags.split()))
+
+
+async def test_selecting_rows(rig, here):
+    for name, reward in (("s1", 0), ("s2", 1)):
+        rig.open(name, run_id="r1", group_id="g")
+        rig.say("Hi.")
+        rig.chat([user("Hello.")], name)
+        rig.finish(name, reward=reward)
+    names = await run(rig, blocks("docs/training.md", "python")[1])
+    assert [row.advantage for row in names["selection"].rows] == [-1, 1]
+
+
+async def test_the_agent_side_app(rig, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    names = await run(rig, blocks("docs/agents.md", "python")[0], __name__="example")
+    rig.say("7")
+    config = {"base_url": f"{rig.url}/v1", "api_key": "s1", "model_id": "m", "sampling_params": {}}
+    with TestClient(names["app"]) as http:
+        answer = http.post("/invocations", json={"question": "2+5?", "answer": "7", "_config": config})
+    assert answer.json() == {"reward": 1}
+
+
+async def test_a_format_of_ones_own(rig):
+    form = (await run(rig, blocks("docs/templates.md", "python")[0]))["MINE"]
+    assert form.read('weigh {"item": "pear"}', {"weigh": WEIGH}) == [("weigh", {"item": "pear"})]
+
+
+async def test_an_image(make_rig, tiny_qwen, here, tmp_path):
+    rig = make_rig(None, tiny_qwen)
+    rig.engine.expand = expand_as_qwen(rig.tokenizer)
+    (tmp_path / "chart.png").write_bytes(file_of(noise(0)))
+    rig.say("A chart.")
+    await run(rig, blocks("docs/images.md", "python")[0])
+    assert len(rig.finish("rollout-1")[0]["images"]) == 1
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_have_these_flags_and_links_lead_somewhere(page):
+    commands = typer.main.get_command(app).commands
+    for block in blocks(page, "sh"):
+        for line in re.findall(r"(?:^|\s)rolltap +([a-z].*)", block.replace("\\\n", " ")):
+            name, *words = shlex.split(line.replace("[", "").replace("]", ""), comments=True)
+            known = {flag for parameter in commands[name].params for flag in parameter.opts}
+            assert {word for word in words if word.startswith("--")} <= known, line
+    for block in blocks(page, "python"):
+        compile(block, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (path, anchor)
