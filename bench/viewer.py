@@ -1,7 +1,4 @@
-"""How fast the viewer opens a large store and a long row, and what browsing costs agents' calls.
-
-Chromium calls out by itself, so `make bench-viewer` runs this in a network namespace.
-"""
+"""How fast the viewer opens a large store and a long row, and what browsing costs agents' calls."""
 
 import asyncio
 import json
@@ -34,6 +31,8 @@ from rolltap.store.shards import Receipt, Shard, write_shard
 
 _SHARD_SESSIONS, _STEP_SESSIONS, _GROUP_SESSIONS, _TOKENS = 16, 512, 8, 64
 _WRITERS = [f"20260101T000000000000-{number:08x}" for number in range(4)]
+# Chromium calls out by itself, so no name is resolved.
+_CHROMIUM_FLAGS = ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 _TURNS = 123
 _REPEATS = 3
 _CALL_EVERY = 0.01
@@ -68,7 +67,7 @@ def main(sessions: int = 100_000, seconds: float = 8) -> None:
             print(f"\nSeconds in Chromium, from the address to the painted page. Medians of {_REPEATS}.")
             with sync_playwright() as playwright:
                 path = shutil.which("chromium") or sys.exit("Install Chromium, as `chromium` on PATH.")
-                browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
+                browser = playwright.chromium.launch(executable_path=path, args=_CHROMIUM_FLAGS)
                 _time_pages(browser, served, store, tokens)
                 merge(Catalog(store))
                 _time_pages(browser, served, store, tokens)
