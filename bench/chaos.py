@@ -16,7 +16,7 @@ import typer
 
 import rolltap
 from bench.chaos_engine import PAUSE_SECONDS, ChaosEngine
-from bench.servers import free_port
+from bench.servers import free_port, python_of
 from rolltap.audit.audit import Audit
 from rolltap.templates.loading import load_template
 
@@ -91,13 +91,13 @@ def _answer(text: str) -> tuple[str, tuple[float, ...]] | None:
     )
 
 
-async def run(store: str, turns: int, kills: int, seed: int) -> Counter[str]:
+async def run(store: str, turns: int, kills: int, seed: int, python: str = sys.executable) -> Counter[str]:
     dice, template, port = random.Random(seed), load_template(MODEL), free_port()
     words = [token for token in range(1000, 3000) if template.vocabulary.pieces[token].strip().isalpha()]
     engine = ChaosEngine(dice, words, template.vocabulary.added["<|im_end|>"], FAULT_RATE)
     await engine.start()
     flags = f"serve --model {MODEL} --engine http://127.0.0.1:{engine.port} --port {port} --store".split()
-    command = [sys.executable, "-m", "rolltap", *flags, store, "--engine-timeout", str(2 * PAUSE_SECONDS)]
+    command = [python, "-m", "rolltap", *flags, store, "--engine-timeout", str(2 * PAUSE_SECONDS)]
 
     async def start() -> asyncio.subprocess.Process:
         return await asyncio.create_subprocess_exec(
@@ -158,7 +158,7 @@ def judge(store: str, engine: ChaosEngine, agents: Agents) -> Counter[str]:
 
 def main(turns: int = 10_000, kills: int = 50, seed: int = 0) -> None:
     with TemporaryDirectory() as store:
-        found = asyncio.run(run(store, turns, kills, seed))
+        found = asyncio.run(run(store, turns, kills, seed, str(python_of("plain"))))
     for name in dict.fromkeys([*sorted(found), *MUST_BE_ZERO]):
         print(f"{found[name]:>9,}  {name}")
     if any(found[name] for name in MUST_BE_ZERO):

@@ -16,7 +16,7 @@ from tests.support import models
 from tests.support.commands import invoke
 from tests.support.processes import ROOT
 from tests.support.rig import WEIGH, user
-from tests.support.vision import expand_as_qwen, file_of, noise
+from tests.support.vision import expand_as_qwen, noise
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -33,11 +33,17 @@ def here(tmp_path, monkeypatch):
 
 async def run(rig, code, **names):
     """Run an example against this rig, in place of the addresses and the model that it names."""
-    ours = {"http://127.0.0.1:8100": rig.url, "http://127.0.0.1:30000": rig.engine.url, "Qwen/Qwen3-0.6B": models.SMOLLM3}
+    ours = {
+        "http://127.0.0.1:8100": rig.url,
+        "http://127.0.0.1:30000": rig.engine.url,
+        "Qwen/Qwen3-0.6B": models.SMOLLM3,
+    }
     for theirs, own in ours.items():
         code = code.replace(theirs, own)
     names["rolltap"] = rolltap
-    if inspect.isawaitable(running := eval(compile(code, "example", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)):
+    if inspect.isawaitable(
+        running := eval(compile(code, "example", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), names)
+    ):
         await running
     return names
 
@@ -63,11 +69,15 @@ async def test_an_embedded_gateway(rig, here):
 
 
 def test_an_agent_and_an_evaluator(rig, here, tmp_path):
-    (tmp_path / "documented.py").write_text(blocks("docs/rollouts.md", "python")[0] + blocks("docs/tasks.md", "python")[0])
+    (tmp_path / "documented.py").write_text(
+        blocks("docs/rollouts.md", "python")[0] + blocks("docs/tasks.md", "python")[0]
+    )
     (tmp_path / "tasks.jsonl").write_text('{"question": "Where?", "url": "a.example"}')
     rig.say("At a.example.", "Nowhere.")
     flags = "--agent documented.py:solve --evaluator documented.py:cites_source --attempts 2 --store runs"
-    assert re.search(r"mean reward +0.500", invoke("eval", "tasks.jsonl", "--gateway", rig.url, *flags.split()))
+    assert re.search(
+        r"mean reward +0.500", invoke("eval", "tasks.jsonl", "--gateway", rig.url, *flags.split())
+    )
 
 
 async def test_selecting_rows(rig, here):
@@ -98,7 +108,7 @@ async def test_a_format_of_ones_own(rig):
 async def test_an_image(make_rig, tiny_qwen, here, tmp_path):
     rig = make_rig(None, tiny_qwen)
     rig.engine.expand = expand_as_qwen(rig.tokenizer)
-    (tmp_path / "chart.png").write_bytes(file_of(noise(0)))
+    (tmp_path / "chart.png").write_bytes(noise(0))
     rig.say("A chart.")
     await run(rig, blocks("docs/images.md", "python")[0])
     assert len(rig.finish("rollout-1")[0]["images"]) == 1
@@ -119,4 +129,7 @@ def test_commands_have_these_flags_and_links_lead_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (path, anchor)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (
+                path,
+                anchor,
+            )

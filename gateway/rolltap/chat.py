@@ -67,6 +67,9 @@ class ImageSpan(Struct, frozen=True):
     start: int
     end: int
 
+    def moved(self, by: int) -> "ImageSpan":
+        return ImageSpan(self.digest, self.start + by, self.end + by)
+
 
 class ShownImage(ImageSpan, frozen=True):
     """An image on its way to an engine or a trainer."""

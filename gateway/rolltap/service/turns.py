@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from msgspec import structs
 
-from rolltap.chat import ChatRequest, Choice, Delta, FinishReason, ImageSpan, Message, Reply, TokenLogprob
+from rolltap.chat import ChatRequest, Choice, Delta, FinishReason, Message, Reply, TokenLogprob
 from rolltap.engines.base import Chunk, Generation
 from rolltap.engines.sampler import Sample, Sampler
 from rolltap.errors import ContextOverflow
@@ -47,6 +47,14 @@ def _packed(kind: str, values: list[int] | list[float]) -> bytes:
     return struct.pack(f"<{len(values)}{kind}", *values)
 
 
+def _characters(message: Message) -> int:
+    return (
+        len(message.content)
+        + len(message.reasoning)
+        + sum(len(call.arguments) for call in message.tool_calls)
+    )
+
+
 class Turns:
     def __init__(self, template: Template, sampler: Sampler, registry: Registry, settings: Settings) -> None:
         self._template = template
@@ -66,29 +74,13 @@ class Turns:
     ) -> None:
         started_at, parent = time.time(), match.parent
         prompt = await self._prompt(request, match)
-        new_ids = _packed("i", prompt.ids)
-        earlier = parent.tokens() if parent and not prompt.standalone else []
-        ids = np.frombuffer(b"".join([*earlier, new_ids]), "<i4")
-
-        limits = await self._sampler.limits()
-        sampling = NEUTRAL.under(
-            session.spec.sampling_defaults, request.sampling, session.spec.sampling_overrides
-        )
-        room = limits.room(len(ids))
-        before = len(ids) - len(prompt.ids)
-        images = tuple(
-            ImageSpan(span.digest, before + span.start, before + span.end) for span in prompt.images
-        )
+        generation = await self._generation(session, call, request, prompt, parent)
+        before = len(generation.prompt) - len(prompt.ids)
+        images = tuple(span.moved(before) for span in prompt.images)
         processor = (await self._images.vision()).processor.settings if images else None
-        generation = Generation(session.id, ids, sampling, frozenset(), spelling=session.spelling)
-        if shown := (parent.images if parent and before else ()) + images:
-            generation = await self._images.attach(generation, shown)
-        call.prompt_tokens = len(ids)
-        max_tokens = await session.reserve(call, request.n, min(room, sampling.max_tokens or room))
-        generation = structs.replace(generation, sampling=structs.replace(sampling, max_tokens=max_tokens))
-        if self._settings.routed_experts:
-            generation = structs.replace(generation, experts_from=max(before - 1, 0))
-        generation, asked_at = steer(self._template, generation, request, limits), time.perf_counter()
+        mode = (await self._sampler.limits()).logprob_mode if generation.sampling.temperature else "raw"
+
+        asked_at = time.perf_counter()
         answers = await self._sample_all(call, request, prompt, generation)
         in_engine = time.perf_counter() - asked_at
 
@@ -100,7 +92,7 @@ class Turns:
                 messages=request.messages[match.start :],
                 reply=answer.message,
                 label=label or (parent.turn.label if parent else MAIN_LABEL),
-                prompt=new_ids,
+                prompt=generation.prompt[before:].tobytes(),
                 standalone=prompt.standalone,
                 sampled=_packed("i", answer.sample.ids),
                 logprobs=_packed("f", answer.sample.logprobs),
@@ -109,7 +101,7 @@ class Turns:
                 finish_reason=answer.finish_reason,
                 stop_string=answer.stop_string,
                 sampling=msgspec.json.encode(answer.sampling).decode(),
-                logprob_mode=limits.logprob_mode if sampling.temperature else "raw",
+                logprob_mode=mode,
                 started_at=started_at,
                 seconds=time.time() - started_at,
                 request=call.request,
@@ -123,7 +115,9 @@ class Turns:
         ]
         self._registry.record(session, Recorded(session.id, turns))
         self.deliver(call, request, session.nodes[-len(turns) :], streamed=True)
-        self._registry.metrics.recorded(turns, len(ids), time.perf_counter() - call.received_at, in_engine)
+        self._registry.metrics.recorded(
+            turns, len(generation.prompt), time.perf_counter() - call.received_at, in_engine
+        )
 
     async def count(self, request: ChatRequest, match: Match) -> int:
         """How many tokens the model would read for this request."""
@@ -152,7 +146,9 @@ class Turns:
         rendered = request.messages[
             match.start if appending and self._template.renderer.traits.window else 0 :
         ]
-        size = sum(len(message.content) + len(message.reasoning) for message in rendered)
+        size = sum(map(_characters, rendered)) + (
+            0 if parent and appending else len(request.setup.tools_json)
+        )
         if size > _ALWAYS_ENCODED_CHARACTERS:
             window = (await self._sampler.limits()).window
             if size > window * _MOST_CHARACTERS_A_TOKEN:
@@ -163,6 +159,26 @@ class Turns:
         if size > _OFF_LOOP_CHARACTERS:
             return await asyncio.to_thread(build, request, parent, match.start)
         return build(request, parent, match.start)
+
+    async def _generation(
+        self, session: LiveSession, call: Call, request: ChatRequest, prompt: Prompt, parent: Node | None
+    ) -> Generation:
+        """What the engine is asked: the parent's IDs and the new ones, within the window and budgets."""
+        parent = None if prompt.standalone else parent
+        ids = np.frombuffer(b"".join([*(parent.tokens() if parent else ()), _packed("i", prompt.ids)]), "<i4")
+        before, limits, spec = len(ids) - len(prompt.ids), await self._sampler.limits(), session.spec
+        room = limits.room(len(ids))
+        sampling = NEUTRAL.under(spec.sampling_defaults, request.sampling, spec.sampling_overrides)
+        experts_from = max(before - 1, 0) if self._settings.routed_experts else None
+        generation = Generation(
+            session.id, ids, sampling, frozenset(), experts_from=experts_from, spelling=session.spelling
+        )
+        if shown := (*(parent.images if parent else ()), *(span.moved(before) for span in prompt.images)):
+            generation = await self._images.attach(generation, shown)
+        call.prompt_tokens = len(ids)
+        max_tokens = await session.reserve(call, request.n, min(room, sampling.max_tokens or room))
+        generation = structs.replace(generation, sampling=structs.replace(sampling, max_tokens=max_tokens))
+        return steer(self._template, generation, request, limits)
 
     async def _sample_all(
         self, call: Call, request: ChatRequest, prompt: Prompt, generation: Generation
