@@ -57,6 +57,9 @@ class Placement:
                 )
         elif session := _SESSION_PATH.match(path):
             return self._of(session[1])
+        elif path.startswith("/ui"):
+            # Or each would start a process to read the store.
+            return 0
         elif path == "/sessions":
             with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 name = msgspec.json.decode(body or b"{}", type=_Opening).session_id
