@@ -82,7 +82,7 @@ def serve(
         from rolltap.server.runner import Server
 
         server = Server(settings, engine or None)
-        server.settle_memory()
+        server.tune_process()
         server.run_until_stopped(lambda: announce(server.url))
     elif not engine:
         raise SetupError(

@@ -47,7 +47,7 @@ class Replica:
             self._url.set_exception(error)
             return
         self._server.app.routes.append(strays_route(self._server.service.registry, slot, settings.admin_key))
-        self._server.settle_memory()
+        self._server.tune_process()
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 

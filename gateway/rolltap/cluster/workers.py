@@ -118,7 +118,7 @@ def _work(post: _Post, report: Connection) -> None:
             server.stop()
 
     threading.Thread(target=follow_supervisor, daemon=True).start()
-    server.settle_memory()
+    server.tune_process()
     server.run_until_stopped(lambda: report.send(None))
 
 

@@ -1,18 +1,17 @@
-"""The HTTP connection to an engine. It uses aiohttp, which costs a fraction of httpx's CPU a request."""
+"""Requests to an engine's server, and what its refusals mean."""
 
 import asyncio
 import re
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
-from functools import cache
+from contextlib import asynccontextmanager, nullcontext, suppress
 from typing import TypeVar
+from urllib.parse import urlsplit
 
-import aiohttp
 import msgspec
 import orjson
-from yarl import URL
 
 from rolltap.engines.base import Generation
+from rolltap.engines.transport import Exchange, Transport
 from rolltap.errors import (
     ContextOverflow,
     EngineError,
@@ -24,12 +23,8 @@ from rolltap.errors import (
 
 T = TypeVar("T")
 
-_CONNECT_SECONDS = 10
-_BRIEF = aiohttp.ClientTimeout(total=10)
+_BRIEF_SECONDS = 10
 _CONTEXT_LIMIT = re.compile(r"maximum (?:context|allowed|model) length\D*(\d+)")
-
-
-_address = cache(URL)
 
 
 class Failure(msgspec.Struct):
@@ -52,40 +47,33 @@ class _Models(msgspec.Struct):
 class Connection:
     def __init__(self, kind: str, url: str) -> None:
         try:
-            address = URL(url)
+            address = urlsplit(url.rstrip("/").removesuffix("/v1"))
+            if address.scheme not in ("http", "https") or not address.hostname or address.query:
+                raise ValueError
+            self._transport = Transport(address)
         except ValueError:
-            address = URL()
-        if address.scheme not in ("http", "https") or not address.host:
-            raise SetupError(f"{url!r} is not an engine's URL. Give one like http://127.0.0.1:30000.")
-        self.name = f"{kind} at {address.with_user(None)}"
-        self._url = url.rstrip("/").removesuffix("/v1")
-        self._session: aiohttp.ClientSession | None = None
+            raise SetupError(
+                f"{url!r} is not an engine's URL. Give one like http://127.0.0.1:30000."
+            ) from None
+        self.name = f"{kind} at {address._replace(netloc=address.netloc.rpartition('@')[2]).geturl()}"
         self._notices: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
     async def request(
         self, path: str, body: object = None, headers: dict[str, str] | None = None, *, brief: bool = False
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
+    ) -> AsyncIterator[Exchange]:
         """POST a JSON body, or GET without one."""
-        if self._session is None:
-            self._session = aiohttp.ClientSession(
-                # The engine is the place to queue. Its server drops idle connections after 5 s.
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),
-                timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
-                headers={"Content-Type": "application/json"},
-                cookie_jar=aiohttp.DummyCookieJar(),
-                skip_auto_headers=["Accept-Encoding"],
-            )
+        data = None if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
         try:
-            async with self._session.request(
-                "GET" if body is None else "POST",
-                _address(self._url + path),
-                data=None if body is None else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY),
-                headers=headers,
-                timeout=_BRIEF if brief else self._session.timeout,
-            ) as response:
-                yield response
-        except (aiohttp.ClientError, TimeoutError) as error:
+            async with asyncio.timeout(_BRIEF_SECONDS) if brief else nullcontext():
+                response = await self._transport.request(path, data, headers or {})
+                # A long prompt is not kept for as long as its reply streams.
+                del data
+                try:
+                    yield response
+                finally:
+                    self._transport.release(response)
+        except OSError as error:
             reason = str(error) or type(error).__name__
             raise EngineUnavailable(
                 f"Cannot reach {self.name}: {reason}. Check that it is running."
@@ -97,7 +85,9 @@ class Connection:
             if response.status >= 500:
                 raise EngineUnavailable(f"{self.name} is not ready: {path} answered {response.status}.")
             with suppress(msgspec.DecodeError):
-                return msgspec.json.decode(await response.read(), type=kind) if response.ok else None
+                return (
+                    msgspec.json.decode(await response.read(), type=kind) if response.status == 200 else None
+                )
         return None
 
     async def listed_window(self) -> int | None:
@@ -126,21 +116,20 @@ class Connection:
 
     async def aclose(self) -> None:
         await asyncio.gather(*self._notices)
-        if self._session is not None:
-            await self._session.close()
+        self._transport.close()
 
 
-async def error_message(response: aiohttp.ClientResponse) -> str:
+async def error_message(response: Exchange) -> str:
     body = await response.read()
     with suppress(msgspec.DecodeError):
         return msgspec.json.decode(body, type=_Failed).error.message
     return body[:500].decode(errors="replace")
 
 
-async def server_events(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+async def server_events(response: Exchange) -> AsyncIterator[bytes]:
     """The data of each server-sent event, however long its line."""
     partial: list[bytes] = []
-    async for data in response.content.iter_any():
+    async for data in response.chunks():
         *lines, rest = data.split(b"\n")
         if lines:
             lines[0] = b"".join([*partial, lines[0]])

@@ -202,7 +202,8 @@ class Sampler:
                         continue
                     if finish != "abort":
                         self.clock.resume()
-                    deadline.reschedule(asyncio.get_running_loop().time() + self._settings.engine_timeout)
+                    if finish in (None, "abort"):
+                        deadline.reschedule(asyncio.get_running_loop().time() + self._settings.engine_timeout)
                     count = consume(chunk)
                     sample.ids += chunk.ids[:count]
                     sample.logprobs += chunk.logprobs[:count]

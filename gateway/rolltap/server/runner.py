@@ -4,6 +4,7 @@ import asyncio
 import gc
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -69,8 +70,11 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
 
-    def settle_memory(self) -> None:
-        """For a process that does nothing else. A full collection stalls every call, so they become rare."""
+    def tune_process(self) -> None:
+        """For a process that does nothing else."""
+        # The event loop waits this long for the GIL after each system call, while a thread is busy.
+        sys.setswitchinterval(0.0005)
+        # A full collection stalls every call.
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)
 
