@@ -4,6 +4,7 @@ It answers at once, or under /slow in five seconds. Under /cumulative it streams
 """
 
 import asyncio
+import gc
 import itertools
 import json
 import random
@@ -12,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+import uvloop
 from aiohttp import web
 
 SLOW_SECONDS = 5
@@ -98,7 +100,16 @@ def main(port: int, replies: list[tuple[str, list[int]]]) -> None:
             web.get("/{any:.*}", info),
         ]
     )
-    web.run_app(app, host="127.0.0.1", port=port, print=None, access_log=None, backlog=4096)
+    gc.disable()
+    web.run_app(
+        app,
+        host="127.0.0.1",
+        port=port,
+        print=None,
+        loop=uvloop.new_event_loop(),
+        access_log=None,
+        backlog=4096,
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Rolltap under load: long streams, a crowd of slow calls, one huge prompt, and many sessions in a row."""
 
 import asyncio
+import gc
 import time
 from typing import Annotated
 
@@ -112,6 +113,8 @@ _MEASURES = {measure.__name__: measure for measure in (streams, crowd, huge, chu
 def main(measures: Annotated[list[str] | None, typer.Argument(help=", ".join(_MEASURES))] = None) -> None:
     raise_file_limit()
     load = workload.build(HUGE_PROMPTS * (HUGE_TOKENS // workload.TOOL_OUTPUT_TOKENS + 1))
+    # The agents' own collections would count as the gateway's delay.
+    gc.disable()
     with engine_with(load.replies) as bench:
         for name in measures or _MEASURES:
             uvloop.run(_MEASURES[name](bench, load))

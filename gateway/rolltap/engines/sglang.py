@@ -4,7 +4,7 @@ import asyncio
 import base64
 import secrets
 from collections.abc import AsyncGenerator
-from typing import Any, Generic, Literal, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import msgspec
 import numpy as np
@@ -18,8 +18,12 @@ from rolltap.pictures import to_data_url
 from rolltap.sampling import Alternatives, VersionSpan
 
 T = TypeVar("T")
-_Logprob = tuple[float, int, Any]
 _EMPTY = Raw(b"[]")
+
+
+class _Logprob(Struct, array_like=True, gc=False):
+    value: float
+    token_id: int
 
 
 class _Finish(Struct):
@@ -105,12 +109,15 @@ class _Reader:
             entries = self._logprobs.fresh(meta.output_token_logprobs, expected)
         except msgspec.ValidationError as error:
             raise ValueError(f"its logprobs are missing or not numbers ({error})") from None
-        logprobs, listed, _ = zip(*entries, strict=True) if entries else ((), (), ())
-        if list(listed) != ids:
+        if [entry.token_id for entry in entries] != ids:
             raise ValueError("its logprobs are missing, or do not line up with its token IDs")
         top = self._top.fresh(meta.output_top_logprobs, expected) if self._generation.alternatives else []
         self.count += len(ids)
-        return ids, list(logprobs), [[(id, value) for value, id, _ in row] for row in top]
+        return (
+            ids,
+            [entry.value for entry in entries],
+            [[(one.token_id, one.value) for one in row] for row in top],
+        )
 
     def _check_expansion(self, output: _Output, meta: _Meta) -> None:
         """With images, SGLang builds the prompt anew. Older releases report only how long it came out."""

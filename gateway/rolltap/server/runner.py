@@ -74,9 +74,9 @@ class Server(uvicorn.Server):
         """For a process that does nothing else."""
         # The event loop waits this long for the GIL after each system call, while a thread is busy.
         sys.setswitchinterval(0.0005)
-        # A full collection stalls every call.
+        # A collection stalls every call, and only failed calls leave cycles. It waits for much net growth.
         gc.freeze()
-        gc.set_threshold(20_000, 20, 100)
+        gc.set_threshold(500_000, 1, 20)
 
     def run_until_stopped(self, on_ready: Callable[[], None]) -> None:
         self._on_ready = on_ready
