@@ -4,14 +4,14 @@ import asyncio
 import itertools
 import random
 from collections.abc import Callable, Coroutine
+from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.table import Table
 
 from bench import workload
 from bench.gateways import NAMES, Rollout, Served, engine_with
+from bench.report import Figures, Runs, draw, show
 from bench.servers import cpu_seconds
 
 SESSIONS, TURNS = 32, 40
@@ -19,8 +19,6 @@ CHATS = 2000
 MEMORY_STEP = 80_000_000
 # The contexts of about 37,000 and 370,000 tokens are the middles of these runs of turns.
 GROWTH_SESSIONS, EARLY, LATE = 4, range(22, 62), range(430, 470)
-
-Figures = dict[str, float]
 
 
 async def loops(served: Served, load: workload.Workload, *, drop_reasoning: bool = False) -> Figures:
@@ -103,9 +101,8 @@ async def growth(served: Served, load: workload.Workload) -> Figures:
     return {"CPU ms a turn": early, "at ten times the context": late, "times as much": late / early}
 
 
-_MEASURES: dict[
-    str, tuple[Callable[[Served, workload.Workload], Coroutine[None, None, Figures]], list[str]]
-] = {
+Measure = Callable[[Served, workload.Workload], Coroutine[None, None, Figures]]
+_MEASURES: dict[str, tuple[Measure, list[str]]] = {
     "loops": (loops, NAMES),
     "dropped": (dropped, ["rolltap", "peer-linear"]),
     "memory": (memory, ["rolltap", "peer-linear"]),
@@ -117,26 +114,21 @@ _MEASURES: dict[
 def main(
     measures: Annotated[list[str] | None, typer.Argument(help=", ".join(_MEASURES))] = None,
     only: Annotated[list[str] | None, typer.Option(help=", ".join(NAMES))] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="The gateways take turns, as speed drifts.")] = 1,
+    plot: Annotated[Path | None, typer.Option(help="Write a chart of each measure here.")] = None,
 ) -> None:
     load = workload.build(max((SESSIONS + 1) * TURNS, GROWTH_SESSIONS * (LATE.stop + 1)))
+    measured: dict[str, Runs] = {}
     with engine_with(load.replies) as bench:
         for title in measures or _MEASURES:
             measure, names = _MEASURES[title]
-            results = {}
-            for name in only or names:
+            runs = measured[title] = {name: [] for name in only or names}
+            for name in [*runs] * rounds:
                 with bench.gateway(name) as served:
-                    results[name] = asyncio.run(measure(served, load))
-            _show(title, results)
-
-
-def _show(title: str, results: dict[str, Figures]) -> None:
-    first = next(iter(results.values()))
-    measure = next(iter(first))
-    table = Table(title, *first, "times the first", box=None)
-    for name, figures in results.items():
-        cells = [f"{figures[key]:,.2f}".removesuffix(".00") if key in figures else "" for key in first]
-        table.add_row(name, *cells, f"{figures[measure] / first[measure]:.1f}")
-    Console(width=140).print(table, "")
+                    runs[name].append(asyncio.run(measure(served, load)))
+            show(title, runs)
+    if plot:
+        draw(measured, plot)
 
 
 if __name__ == "__main__":
