@@ -11,6 +11,7 @@ import httpx
 import msgspec
 import pyarrow as pa
 
+from rolltap.addresses import is_loopback_url
 from rolltap.errors import GatewayUnreachable, InvalidRequest, RolltapError, SetupError
 from rolltap.sessions.records import SessionHandle, SessionSummary
 
@@ -120,7 +121,7 @@ class GatewayClient:
         loop = asyncio.get_running_loop()
         if loop not in self._pools:
             self._pools = {known: pool for known, pool in self._pools.items() if not known.is_closed()}
-            direct = httpx.URL(self.url).host in ("127.0.0.1", "::1", "localhost")
+            direct = is_loopback_url(self.url)
             http = httpx.AsyncClient(headers=self._headers, timeout=self._timeout, trust_env=not direct)
             self._pools[loop] = _Pool(http)
         return self._pools[loop]

@@ -11,14 +11,13 @@ from numpy.typing import ArrayLike, NDArray
 from rolltap.chat import Json
 from rolltap.errors import SetupError
 from rolltap.plugins import load_object
-from rolltap.sessions.records import MAIN_LABEL
+from rolltap.sessions.records import MAIN_LABEL, SCORED
 from rolltap.store.schema import group_key
 
 Floats = NDArray[np.float64]
 # From the rewards of each group in a batch to their advantages.
 Estimator = Callable[[list[Floats]], Sequence[ArrayLike]]
 
-VOTING = ("completed", "truncated", "failed")
 _EPSILON = 1e-6
 
 
@@ -75,7 +74,7 @@ def groups_of(table: pa.Table, *, by_label: bool = False) -> list[Group]:
     columns = ["session_id", "group_id", "run_id", "split", "label", "reward", "status"]
     rollouts: dict[tuple[Any, ...], dict[str, list[Json]]] = defaultdict(lambda: defaultdict(list))
     for index, row in enumerate(table.select(columns).to_pylist()):
-        if row["status"] in VOTING and row["reward"] is not None:
+        if row["status"] in SCORED and row["reward"] is not None:
             rollouts[group_key(row)][row["session_id"]].append(row | {"index": index})
 
     groups: dict[tuple[Any, ...], Group] = {}

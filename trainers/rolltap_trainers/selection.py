@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 import pyarrow as pa
 
-from rolltap_trainers.estimators import VOTING, Estimator, advantages, groups_of
+from rolltap.sessions.records import SCORED
+from rolltap_trainers.estimators import Estimator, advantages, groups_of
 from rolltap_trainers.rows import Row, check_tokenizer, rows_of
 
 
@@ -42,7 +43,7 @@ def select(
     def unfit(row: Row) -> str | None:
         if splits[row.index] not in (None, "train"):
             return "not_train_split"
-        if row.status not in VOTING:
+        if row.status not in SCORED:
             return row.status
         if row.label in skip_labels:
             return "skipped_label"

@@ -15,12 +15,12 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
+from rolltap.addresses import is_loopback_url
 from rolltap.chat import Json
 from rolltap.engines.base import Engine
 from rolltap.errors import SetupError
 from rolltap.rollouts.attempts import Attempt, Rollout
 from rolltap.rollouts.ledger import new_run_id
-from rolltap.rollouts.pacing import is_loopback
 from rolltap.rollouts.runtime_client import is_remote
 from rolltap.sampling import Sampling
 from rolltap.sessions.records import MAIN_LABEL
@@ -84,7 +84,7 @@ class Shim:
         agent = config.agent or ""
         if (
             is_remote(agent)
-            and not is_loopback(agent)
+            and not is_loopback_url(agent)
             and config.host == Settings.host
             and not config.advertise_url
         ):

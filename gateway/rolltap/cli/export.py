@@ -5,13 +5,12 @@ from typing import Annotated
 
 import typer
 
+from rolltap.cli.options import ExistingStore
 from rolltap.errors import SetupError
-
-Store = Annotated[str, typer.Argument(help="The store: a folder, or s3://bucket/prefix.")]
 
 
 def export(
-    store: Store,
+    store: ExistingStore,
     output: Annotated[Path, typer.Argument(help="NAME.parquet for whole rows, or NAME.jsonl for chats.")],
     run_id: Annotated[list[str] | None, typer.Option(help="Only this run. Repeat it for more.")] = None,
     step: Annotated[list[int] | None, typer.Option(help="Only this step. Repeat it for more.", min=0)] = None,

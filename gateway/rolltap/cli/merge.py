@@ -1,10 +1,10 @@
 """`rolltap merge`."""
 
-from rolltap.cli.export import Store
+from rolltap.cli.options import ExistingStore
 from rolltap.errors import SetupError
 
 
-def merge(store: Store) -> None:
+def merge(store: ExistingStore) -> None:
     """Merge a store's small shards into large ones. Gateways and readers can go on meanwhile."""
     from rolltap.store import merging
     from rolltap.store.catalog import Catalog

@@ -21,6 +21,7 @@ Engines = Annotated[
 ]
 EngineKind = Annotated[EngineType, option("engine-type", "What serves at the engine's URL.")]
 Store = Annotated[str, option("store", "The folder for the journal and the shards, or s3://bucket/prefix.")]
+ExistingStore = Annotated[str, typer.Argument(help="The store: a folder, or s3://bucket/prefix.")]
 Journal = Annotated[Path | None, option("journal", "With a store on S3, the local folder for the journal.")]
 HistoryPolicy = Annotated[
     History,

@@ -7,14 +7,14 @@ from typing import Annotated
 
 import typer
 
-from rolltap.cli.export import Store
+from rolltap.cli.options import ExistingStore
 from rolltap.errors import SetupError
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
 def prune(
-    store: Store,
+    store: ExistingStore,
     older_than: Annotated[
         str | None, typer.Option(help="Rows that finished longer ago than this, such as 12h or 7d.")
     ] = None,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rolltap.chat import Json
+from rolltap.cli.options import ExistingStore
 from rolltap.errors import SetupError
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def verify(
-    store: Annotated[str, typer.Argument(help="The store's folder, or s3://bucket/prefix.")],
+    store: ExistingStore,
     run_id: Annotated[str | None, typer.Option(help="Check only this run.")] = None,
     model: Annotated[
         str | None, typer.Option(help="Check its tokenizer, and score rows again with it.")

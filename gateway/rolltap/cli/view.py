@@ -6,8 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from rolltap.cli.export import Store
-from rolltap.cli.options import option
+from rolltap.cli.options import ExistingStore, option
 from rolltap.errors import SetupError
 from rolltap.settings import Settings
 
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def view(
-    store: Store,
+    store: ExistingStore,
     model: Annotated[
         str | None,
         option("model", "Whose tokenizer spells the tokens, if not the model that the shards name."),
@@ -41,16 +40,14 @@ def view(
 
     from rolltap.server.sockets import listen, url_of
     from rolltap.store.catalog import Catalog
-    from rolltap.store.writer import check_owner
+    from rolltap.store.ownership import check_journal
 
     settings = Settings(
         model=model or "", store=store, journal=journal, host=host, port=port, admin_key=admin_key, open=open
     )
     catalog = Catalog.existing(store)
     if journal is not None:
-        if not (journal / "journal").is_dir():
-            raise SetupError(f"{journal} holds no journal. Give what the gateway's --journal was.")
-        check_owner(journal, catalog)
+        check_journal(journal, catalog)
     [listening] = listen(settings)
     with listening:
         config = uvicorn.Config(_app(settings), ws="none", lifespan="off", access_log=False, log_config=None)

@@ -6,10 +6,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
+from rolltap.addresses import is_loopback, is_loopback_url
 from rolltap.errors import SetupError
 from rolltap.rollouts.grading_sandbox import command_runner
 from rolltap.rollouts.job import Agent
-from rolltap.rollouts.pacing import is_loopback
 from rolltap.rollouts.remote import RemoteAgent
 from rolltap.rollouts.scoring import Scoring
 from rolltap.tasks.grading import RunCommand, checked_reward, choose_grader
@@ -28,8 +28,7 @@ def listener(host: str, port: int, admin_key: str | None, advertise_url: str | N
             raise SetupError(
                 "--advertise-url has no port. Give --port, so that its traffic can reach the gateway."
             )
-    private = host == "::1" or is_loopback(f"//{host}")
-    exposed = advertise_url is not None or not private
+    exposed = advertise_url is not None or not is_loopback(host)
     return {
         "host": host,
         "port": port,
@@ -41,8 +40,8 @@ def check_reachable(agent: Agent, model_url: str) -> None:
 
     if (
         isinstance(agent, RemoteAgent)
-        and is_loopback(model_url)
-        and not is_loopback(agent.runtime.endpoint.url)
+        and is_loopback_url(model_url)
+        and not is_loopback_url(agent.runtime.endpoint.url)
     ):
         raise SetupError(
             f"The agent runs on another machine, and cannot reach its model at {model_url}. "

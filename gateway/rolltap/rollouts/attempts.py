@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from rolltap.chat import Json
-from rolltap.sessions.records import Status
+from rolltap.sessions.records import SCORED, Status
 from rolltap.tasks.task import Task
 
 
@@ -40,7 +40,7 @@ class Rollout(Struct, frozen=True, omit_defaults=True):
     @property
     def counts(self) -> bool:
         """Whether its reward says anything about the policy."""
-        return self.status not in ("excluded", "expired") and self.reward is not None
+        return self.status in SCORED and self.reward is not None
 
 
 def in_groups(

@@ -5,10 +5,10 @@ import random
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
-from urllib.parse import urlsplit
 
 import httpx
 
+from rolltap.addresses import is_loopback_url
 from rolltap.errors import SetupError
 from rolltap.rollouts import defaults
 
@@ -52,17 +52,12 @@ def backoff(first: float, longest: float) -> Iterator[float]:
         delay = min(delay * 2, longest)
 
 
-def is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    return host in ("localhost", "::1") or host.startswith("127.")
-
-
 class Connections:
     """A client for each call in flight. One httpx pool would scan all its connections on every call."""
 
     def __init__(self, url: str) -> None:
         self._tls = httpx.create_ssl_context()
-        self._use_proxies = not is_loopback(url)
+        self._use_proxies = not is_loopback_url(url)
         self._idle: list[httpx.AsyncClient] = []
 
     async def send(self, request: httpx.Request, *, patience: float | None) -> httpx.Response:

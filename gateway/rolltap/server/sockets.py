@@ -1,9 +1,9 @@
 """The addresses that a gateway listens on."""
 
-import ipaddress
 import os
 import socket
 
+from rolltap.addresses import is_loopback
 from rolltap.errors import SetupError
 from rolltap.settings import Settings
 
@@ -11,7 +11,7 @@ BACKLOG = 4096
 
 
 def check_exposure(address: str, settings: Settings) -> None:
-    if not (settings.admin_key or settings.open or address == "localhost" or _is_loopback(address)):
+    if not (settings.admin_key or settings.open or is_loopback(address)):
         raise SetupError(
             f"Listening on {address} lets other machines in. "
             "Set --admin-key, or pass --open if the network is trusted."
@@ -47,10 +47,3 @@ def url_of(listening: socket.socket) -> str:
     host, port = listening.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-def _is_loopback(address: str) -> bool:
-    try:
-        return ipaddress.ip_address(address).is_loopback
-    except ValueError:
-        return False

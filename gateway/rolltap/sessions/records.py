@@ -10,6 +10,8 @@ from rolltap.chat import FinishReason, ImageSpan, Json, Message, Setup
 from rolltap.sampling import Alternatives, LogprobMode, Sampling, VersionSpan
 
 Status = Literal["completed", "truncated", "failed", "excluded", "expired"]
+# The statuses whose rewards say something about the policy.
+SCORED = ("completed", "truncated", "failed")
 MAIN_LABEL = "main"
 # Titles, probes and the like, which are no part of the task.
 SIDE_LABEL = "side"

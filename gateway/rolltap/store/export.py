@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 from rolltap.chat import Json
 from rolltap.errors import SetupError
 from rolltap.pictures import to_data_url
+from rolltap.sessions.records import SCORED
 from rolltap.store.images import read_image
 from rolltap.store.schema import group_key
 
@@ -76,9 +77,7 @@ class Picker:
         return {"messages": messages} | ({"tools": tools} if tools else {})
 
     def _scored(self) -> None:
-        self._keep(
-            "excluded or expired", [row["status"] not in ("excluded", "expired") for row in self._rows]
-        )
+        self._keep("excluded or expired", [row["status"] in SCORED for row in self._rows])
         self._keep("unscored", [row["reward"] is not None for row in self._rows])
 
     def _keep(self, reason: str, verdicts: list[bool]) -> None:

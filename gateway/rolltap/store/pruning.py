@@ -8,14 +8,13 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltap.errors import SetupError
 from rolltap.store.catalog import Catalog, Merged, images_of, key_of, steps_of
 from rolltap.store.merging import tidy
 from rolltap.store.objects import Folder, Objects, stale
 from rolltap.store.outbox import unpublished
+from rolltap.store.ownership import check_journal
 from rolltap.store.replay import journaled_sessions, writer_folders
 from rolltap.store.shards import Shard
-from rolltap.store.writer import check_owner
 
 # An image is written when its request arrives, and nothing names it until the engine has answered.
 IMAGE_GRACE_SECONDS = 24 * 3600
@@ -53,9 +52,7 @@ class Pruned:
 def prune(catalog: Catalog, rule: Rule, journal: Path | None, *, dry_run: bool) -> Pruned:
     """`journal` is a gateway's local folder, whose copies of images are pruned too."""
     if journal is not None:
-        if not (journal / "journal").is_dir():
-            raise SetupError(f"{journal} holds no journal. Give the gateway's --journal folder.")
-        check_owner(journal, catalog)
+        check_journal(journal, catalog)
     if not dry_run:
         # Or deleting a merged shard would uncover its old parts.
         tidy(catalog)

@@ -6,7 +6,6 @@ on a network has threads of its own.
 
 import asyncio
 import logging
-import secrets
 import sqlite3
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -26,8 +25,9 @@ from rolltap.store.catalog import Catalog
 from rolltap.store.chores import Chore
 from rolltap.store.index import EndedIndex
 from rolltap.store.journal import Journal
-from rolltap.store.objects import local_folder, make_folder, whole_file
+from rolltap.store.objects import local_folder, make_folder
 from rolltap.store.outbox import Outbox
+from rolltap.store.ownership import check_owner, claim
 from rolltap.store.replay import S
 from rolltap.store.rows import to_batch
 from rolltap.store.schema import ROWS, Provenance
@@ -39,8 +39,6 @@ logger = logging.getLogger("rolltap")
 SHARD_TOKENS = 8_000_000
 _NAMES_A_FLUSH = 1000
 _READERS = 4
-# In a folder given as --journal: its store, so that its sessions cannot end up in another.
-_OWNER = "store.txt"
 
 
 class RowsPruned(RolltapError):
@@ -76,7 +74,7 @@ class StoreWriter:
             with suppress(StoreUnavailable):
                 self._prepare()
             if journal is not None:
-                _claim(self.path, self._catalog)
+                claim(self.path, self._catalog)
             self._journal = Journal(self.path, provenance, fsync=fsync, slot=slot)
             self._held.callback(self._journal.close)
             self._journal.adopt_orphans()
@@ -264,18 +262,6 @@ class StoreWriter:
             raise StoreUnavailable(
                 f"Cannot write to the store {self.path}: {error}. Free some room, then retry."
             ) from None
-
-
-def _claim(folder: Path, catalog: Catalog) -> None:
-    make_folder(folder)
-    with whole_file(folder / _OWNER, folder / f".{secrets.token_hex(4)}.tmp") as draft:
-        draft.write_text(catalog.objects.url, "utf-8")
-
-
-def check_owner(folder: Path, catalog: Catalog) -> None:
-    with suppress(FileNotFoundError):
-        if (owner := (folder / _OWNER).read_text("utf-8").strip()) != catalog.objects.url:
-            raise SetupError(f"{folder} holds the journal of {owner}. Give this store another folder.")
 
 
 def _fitting(sessions: list[Session]) -> int:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolltap.sessions.branches import branches, summarize
-from rolltap.sessions.records import MAIN_LABEL, SessionSummary
+from rolltap.sessions.records import MAIN_LABEL, SCORED, SessionSummary
 from rolltap.sessions.session import Session
 from rolltap.store.schema import ROWS
 from rolltap.store.shards import Shard
@@ -31,8 +31,6 @@ SUMMARIES = pa.schema(
         ("shard", pa.string()),
     ]
 )
-# The statuses whose rewards count.
-_SCORED = ["completed", "truncated", "failed"]
 # Rollouts are compared only if all of these agree.
 GROUP_KEY = ["run_id", "split", "group_id"]
 
@@ -89,7 +87,7 @@ def _of_session(session: Session) -> dict[str, object]:
 
 
 def scored(table: pa.Table) -> pa.Table:
-    return table.filter(pc.and_(pc.is_in(table["status"], pa.array(_SCORED)), table["reward"].is_valid()))
+    return table.filter(pc.and_(pc.is_in(table["status"], pa.array(SCORED)), table["reward"].is_valid()))
 
 
 def groups(table: pa.Table, *columns: str) -> pa.Table:
