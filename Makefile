@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-real test-clients lint fuzz bench constraints
+.PHONY: demo test test-real test-slow test-clients lint fuzz bench constraints
 
 demo: .venv/.demo
 	$(BIN)/rolltap demo
@@ -14,6 +14,9 @@ test: .venv/.dev
 
 test-real: .venv/.dev
 	$(BIN)/pytest -m real --durations 5
+
+test-slow: .venv/.dev
+	$(BIN)/pytest -m slow --durations 5
 
 # Everything is fetched first, because the tests run with no network but loopback.
 test-clients: .venv/.dev

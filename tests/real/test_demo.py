@@ -8,7 +8,7 @@ import rolltap
 from tests.support import models
 from tests.support.processes import run_cli
 
-pytestmark = pytest.mark.real
+pytestmark = pytest.mark.slow
 
 
 def test_the_demo_leaves_tool_calling_rows_that_a_forward_pass_reproduces(tmp_path):

@@ -9,7 +9,7 @@ from tests.real.conftest import sglang_server
 from tests.support import models
 from tests.support.vision import SMOLVLM, converse, file_of, noise, parts, qwen_gap, vision_model
 
-pytestmark = pytest.mark.real
+pytestmark = pytest.mark.slow
 
 # A strip makes few tiles.
 RED = Image.new("RGB", (400, 60), "red")

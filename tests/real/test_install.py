@@ -12,7 +12,7 @@ from tests.support.processes import ROOT, run_cli, serving
 from tests.support.rig import user
 from tests.support.scripted import ScriptedEngine, judge
 
-pytestmark = pytest.mark.real
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

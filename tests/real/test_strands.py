@@ -10,7 +10,7 @@ from tests.support import models
 from tests.support.processes import ROOT, run_cli
 from tests.support.runtime import running_sessions, stand_in
 
-pytestmark = pytest.mark.real
+pytestmark = pytest.mark.slow
 
 TASK = {
     "question": "A depot has 348 crates of 27 apples each. How many apples is that?",
