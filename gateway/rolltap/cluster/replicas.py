@@ -1,8 +1,10 @@
 """`rolltap serve --replicas N`: gateways as Ray actors, with Ray Serve in front of them."""
 
 import asyncio
+import logging
 import signal
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
@@ -31,8 +33,11 @@ from rolltap.settings import Settings
 from rolltap.slots import Slot
 from rolltap.store.objects import on_s3
 
+logger = logging.getLogger("rolltap")
+
 _APPLICATION = "rolltap"
 _PLACEMENT_SECONDS = 60
+_PROXY_SECONDS = 120
 _CALLS_A_ROUTER = 1_000_000
 
 
@@ -88,18 +93,39 @@ class _Replicas:
             await self._http.close()
 
 
-def _ingress(settings: Settings, actors: list[Any]) -> Any:
+def _ingress(settings: Settings, actors: list[Any], nodes: int) -> Any:
     def application() -> ASGIApp:
         return Starlette(routes=[Mount("", Guard(Router(_Replicas(actors), settings.admin_key), settings))])
 
     deployment = serve.deployment(
         serve.ingress(application)(),
         name="router",
-        num_replicas=len(actors),
+        # Serve listens only on the head node and where a router runs. Left to itself, Ray may pack them.
+        num_replicas=nodes,
+        max_replicas_per_node=1,
         max_ongoing_requests=_CALLS_A_ROUTER,
         ray_actor_options={"num_cpus": 0},
     )
     return deployment.bind()
+
+
+def _wait_for_proxies(nodes: dict[str, str]) -> None:
+    """`serve.run` can return before a node's proxy listens. `nodes` has each node's address by its ID."""
+    deadline = time.monotonic() + _PROXY_SECONDS
+    while silent := nodes.keys() - {
+        node for node, state in serve.status().proxies.items() if state == "HEALTHY"
+    }:
+        if time.monotonic() < deadline:
+            time.sleep(0.2)
+            continue
+        problem = (
+            f"Ray Serve does not listen on {', '.join(sorted(nodes[node] for node in silent))}. "
+            "Check that --port is free there, and that Serve was not started for the head node only."
+        )
+        if ray.get_runtime_context().get_node_id() in silent:
+            raise SetupError(problem)
+        logger.warning(problem)
+        return
 
 
 def serve_replicas(
@@ -107,7 +133,8 @@ def serve_replicas(
 ) -> None:
     settings = _anywhere(settings)
     _join_cluster()
-    for host in (settings.host, *(node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"])):
+    nodes = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
+    for host in (settings.host, *nodes.values()):
         check_exposure(host, settings)
     # A bundle stays on its node, so a replica that Ray restarts finds its journal.
     group = placement_group([{"CPU": 1}] * count, strategy="SPREAD")
@@ -131,14 +158,15 @@ def serve_replicas(
         quiet = {"enable_access_log": False, "log_level": "WARNING"}
         http = {"host": settings.host, "port": settings.port}
         serve.start(proxy_location="EveryNode", http_options=http, logging_config=quiet)
-        serve.run(_ingress(settings, actors), name=_APPLICATION, logging_config=quiet)
+        serve.run(_ingress(settings, actors, len(nodes)), name=_APPLICATION, logging_config=quiet)
         try:
+            _wait_for_proxies(nodes)
             on_ready(f"http://{ray.util.get_node_ip_address()}:{settings.port}")
             threading.Event().wait()
         finally:
             serve.delete(_APPLICATION)
     except RayTaskError as error:
-        raise SetupError(f"A replica did not start: {error.cause}") from None
+        raise SetupError(f"The gateway did not start on Ray: {error.cause}") from None
     except KeyboardInterrupt:
         return
     finally:

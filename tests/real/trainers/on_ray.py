@@ -1,4 +1,4 @@
-"""Replicas on a Ray cluster of two nodes, one of which is killed in the middle of a run."""
+"""Replicas on a Ray cluster of two nodes."""
 
 import asyncio
 import os
@@ -21,6 +21,7 @@ from tests.support.scripted import Say, ScriptedEngine, judge
 
 MODEL, ADMIN_KEY = os.environ["TINY_MODEL"], "the-admin-key"
 ROLLOUTS, TURNS = 12, 4
+PORTS = HEAD_PORT, OTHER_PORT = 8100, 8101
 KEYS = []
 
 
@@ -39,7 +40,9 @@ async def agent(task, config):
 @pytest.fixture
 def cluster(tmp_path_factory, monkeypatch):
     # Both nodes are on this machine, so their proxies cannot have the same port.
-    monkeypatch.setenv("RAY_SERVE_WORKER_PROXY_HTTP_PORT", "8101")
+    monkeypatch.setenv("RAY_SERVE_WORKER_PROXY_HTTP_PORT", str(OTHER_PORT))
+    # On a busy machine, Serve would take a proxy that is still importing for dead.
+    monkeypatch.setenv("RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "60")
     node = {"num_cpus": 1, "object_store_memory": 100_000_000}
     nodes = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
     nodes.add_node(**node)
@@ -62,10 +65,23 @@ def whereabouts(number):
     return ray.get(ray.get_actor(f"rolltap-{number}").__ray_call__.remote(look))
 
 
+def metrics_at(port):
+    headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
+    return httpx.get(f"http://127.0.0.1:{port}/metrics", headers=headers, timeout=60).text
+
+
+def test_once_it_is_ready_every_node_answers_even_one_with_no_replica(cluster, tmp_path):
+    engine = ScriptedEngine(AutoTokenizer.from_pretrained(MODEL))
+    flags = ["--model", MODEL, "--engine", engine.url, "--store", tmp_path, "--admin-key", ADMIN_KEY]
+    with closing(engine), serving(*flags, "--replicas", 1, "--port", HEAD_PORT):
+        for port in reversed(PORTS):
+            assert "rolltap_" in metrics_at(port)
+
+
 async def test_a_killed_replica_comes_back_to_its_journal_and_no_agent_notices(cluster, tmp_path):
     engine = ScriptedEngine(AutoTokenizer.from_pretrained(MODEL))
     flags = ["--model", MODEL, "--engine", engine.url, "--store", tmp_path, "--admin-key", ADMIN_KEY]
-    with closing(engine), serving(*flags, "--replicas", 2, "--port", 8100) as (process, url):
+    with closing(engine), serving(*flags, "--replicas", 2, "--port", HEAD_PORT) as (process, url):
         (node, pid), (other_node, _) = whereabouts(0), whereabouts(1)
         assert node != other_node
 
@@ -92,9 +108,8 @@ async def test_a_killed_replica_comes_back_to_its_journal_and_no_agent_notices(c
             ("completed", TURNS, 1)
         ] * ROLLOUTS
         assert whereabouts(0)[0] == node and whereabouts(0)[1] != pid
-        for port in (8100, 8101):
-            async with httpx.AsyncClient(headers={"Authorization": f"Bearer {ADMIN_KEY}"}) as http:
-                assert 'worker="1"' in (await http.get(f"http://127.0.0.1:{port}/metrics")).text
+        for port in PORTS:
+            assert 'worker="1"' in metrics_at(port)
         process.terminate()
         assert process.wait(120) == 0
 
