@@ -1,6 +1,7 @@
 """An engine on SGLang's wire. Usage: python -m bench.engine PORT REPLIES.json
 
-It answers at once, or under /slow in five seconds. Under /cumulative it streams as SGLang does by default.
+It answers at once, or under /slow in five seconds. Under /cumulative it streams as SGLang does by default,
+and under /paced at a GPU's speed.
 """
 
 import asyncio
@@ -17,6 +18,7 @@ import uvloop
 from aiohttp import web
 
 SLOW_SECONDS = 5
+TOKENS_A_SECOND = 50
 # For the replies in which vLLM would list the prompt's IDs, which this engine does not work out.
 _BYTES_A_TOKEN = 4.6
 
@@ -78,8 +80,11 @@ def main(port: int, replies: list[tuple[str, list[int]]]) -> None:
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         count = json.loads(body)["sampling_params"]["max_new_tokens"]
+        paced = request.path.startswith("/paced")
         for event in _events(count, cumulative=request.path.startswith("/cumulative")):
             await response.write(event)
+            if paced:
+                await asyncio.sleep(1 / TOKENS_A_SECOND)
         return response
 
     async def chat(request: web.Request) -> web.Response:
@@ -95,7 +100,7 @@ def main(port: int, replies: list[tuple[str, list[int]]]) -> None:
     app = web.Application(client_max_size=1 << 30)
     app.add_routes(
         [
-            *(web.post(f"{mode}/generate", generate) for mode in ("", "/slow", "/cumulative")),
+            *(web.post(f"{mode}/generate", generate) for mode in ("", "/slow", "/cumulative", "/paced")),
             *(web.post(path, chat) for path in ("/chat", "/v1/chat/completions")),
             web.get("/{any:.*}", info),
         ]

@@ -12,7 +12,7 @@ import typer
 import uvloop
 
 from bench import workload
-from bench.engine import SLOW_SECONDS
+from bench.engine import SLOW_SECONDS, TOKENS_A_SECOND
 from bench.gateways import Bench, Rollout, engine_with
 from bench.servers import cpu_seconds
 from rolltap.cli.options import raise_file_limit
@@ -20,6 +20,15 @@ from rolltap.cli.options import raise_file_limit
 OPEN_SESSIONS, CALLS, ROUNDS = 5000, 2000, 4
 HUGE_PROMPTS, HUGE_TOKENS = 5, 200_000
 CHURNED = 100_000
+PACED_STREAMS, PACED_TOKENS = 64, 500
+
+
+async def _stream(http: aiohttp.ClientSession, tokens: int, delay: float = 0) -> None:
+    await asyncio.sleep(delay)
+    body = {"messages": [{"role": "user", "content": "Go."}], "stream": True, "max_tokens": tokens}
+    async with http.post("/v1/chat/completions", json=body) as answer:
+        if b'"finish_reason":"length"' not in await answer.read():
+            raise SystemExit("A stream did not reach its end.")
 
 
 async def streams(bench: Bench, load: workload.Workload) -> None:
@@ -28,18 +37,22 @@ async def streams(bench: Bench, load: workload.Workload) -> None:
             async with served.client() as http:
                 costs = {}
                 for tokens in (100, 1000, 2000, 4000, 8000):
-                    body = {
-                        "messages": [{"role": "user", "content": "Go."}],
-                        "stream": True,
-                        "max_tokens": tokens,
-                    }
                     cpu = cpu_seconds(served.process)
-                    async with http.post("/v1/chat/completions", json=body) as answer:
-                        if b'"finish_reason":"length"' not in await answer.read():
-                            raise SystemExit("A stream did not reach its end.")
+                    await _stream(http, tokens)
                     costs[tokens] = (cpu_seconds(served.process) - cpu) * 1e6 / tokens
         figures = ", ".join(f"{cost:.0f} at {tokens:,}" for tokens, cost in costs.items() if tokens > 100)
         print(f"streaming, {mode[1:] or 'deltas'}: CPU µs a token: {figures}")
+
+
+async def paced(bench: Bench, load: workload.Workload) -> None:
+    """Each token arrives by itself, where in `streams` many wait to be read at once."""
+    with bench.gateway("rolltap", mode="/paced") as served:
+        async with served.client() as http:
+            await _stream(http, 10)
+            cpu = cpu_seconds(served.process)
+            await asyncio.gather(*(_stream(http, PACED_TOKENS, i / 1000) for i in range(PACED_STREAMS)))
+            cost = (cpu_seconds(served.process) - cpu) * 1e6 / (PACED_STREAMS * PACED_TOKENS)
+    print(f"{PACED_STREAMS} streams of {TOKENS_A_SECOND} tokens a second: CPU µs a token: {cost:.0f}")
 
 
 async def crowd(bench: Bench, load: workload.Workload) -> None:
@@ -107,7 +120,7 @@ async def churn(bench: Bench, load: workload.Workload) -> None:
     print(f"{CHURNED:,} sessions: RSS in MB after each tenth: {', '.join(sizes)}")
 
 
-_MEASURES = {measure.__name__: measure for measure in (streams, crowd, huge, churn)}
+_MEASURES = {measure.__name__: measure for measure in (streams, paced, crowd, huge, churn)}
 
 
 def main(measures: Annotated[list[str] | None, typer.Argument(help=", ".join(_MEASURES))] = None) -> None:

@@ -5,9 +5,15 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
+import numpy as np
 import openai
 import pytest
 
+from rolltap.engines.base import Chunk, EngineInfo, Generation
+from rolltap.engines.sampler import Sampler
+from rolltap.errors import EngineUnavailable
+from rolltap.sampling import Sampling
+from rolltap.settings import Settings
 from tests.support.rig import user, wait_until
 from tests.support.scripted import Say, ScriptedEngine
 
@@ -97,6 +103,33 @@ def test_the_wait_for_a_paused_engine_is_bounded(make_rig):
     assert response.status_code == 503
     assert "--engine-timeout" in response.json()["error"]["message"]
     assert rig.finish(untrained={0})[0]["rows"] == 0
+
+
+async def test_the_timeout_counts_from_the_last_token(monkeypatch):
+    loop, heard = asyncio.get_running_loop(), []
+    now = loop.time()
+    monkeypatch.setattr(loop, "time", lambda: now)
+
+    class Slowing:
+        name = "The engine"
+
+        async def describe(self):
+            return EngineInfo(100, "raw")
+
+        async def generate(self, generation):
+            nonlocal now
+            for seconds in (60, 0.5, 99.9, 99.9, 102):
+                now += seconds
+                # Timers that are due fire in one pass of the loop, and take effect in the next.
+                await asyncio.sleep(0)
+                await asyncio.sleep(0)
+                yield Chunk([1], [-1.0])
+
+    sampler = Sampler(Slowing(), Settings(model="any", engine_timeout=100))
+    generation = Generation("s", np.array([1], np.int32), Sampling(max_tokens=10), frozenset(), stream=True)
+    with pytest.raises(EngineUnavailable, match="no tokens for 100 s"):
+        await sampler.sample(generation, heard.append)
+    assert len(heard) == 4
 
 
 def test_idle_clocks_stop_while_the_engine_is_paused(make_rig):

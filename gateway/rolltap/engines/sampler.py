@@ -203,7 +203,7 @@ class Sampler:
                     if finish != "abort":
                         self.clock.resume()
                     if finish in (None, "abort"):
-                        deadline.reschedule(asyncio.get_running_loop().time() + self._settings.engine_timeout)
+                        self._extend(deadline)
                     count = consume(chunk)
                     sample.ids += chunk.ids[:count]
                     sample.logprobs += chunk.logprobs[:count]
@@ -224,6 +224,12 @@ class Sampler:
                 chunk.experts.reshape(before + received, -1)[: before + len(sample.ids) - start]
             )
         return "stop" if complete else finish
+
+    def _extend(self, deadline: asyncio.Timeout) -> None:
+        """By a hundredth more than it must, so that most tokens need no new timer."""
+        now, timeout = asyncio.get_running_loop().time(), self._settings.engine_timeout
+        if (deadline.when() or 0) < now + timeout:
+            deadline.reschedule(now + timeout * 1.01)
 
     def _check(self, chunk: Chunk, generation: Generation, sampled: int) -> None:
         count = len(chunk.ids)

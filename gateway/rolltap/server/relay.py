@@ -8,7 +8,7 @@ from starlette.types import Receive, Scope, Send
 from rolltap.chat import Delta, Reply
 from rolltap.errors import RolltapError
 from rolltap.protocols.base import Answer, WireFormat
-from rolltap.service.calls import CallEvent, Listener
+from rolltap.service.calls import Listener
 
 # Below the idle limits of common proxies and clients.
 KEEP_ALIVE_SECONDS = 10.0
@@ -27,13 +27,18 @@ class Relay(Response):
         self._own_headers = headers
         self._stream = stream
         self._begun = False
+        self._loop = asyncio.get_running_loop()
         self._due = 0.0
+        self._timer: asyncio.TimerHandle | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._watch(receive))
         event = None
+        if self._stream:
+            self._postpone()
+            self._tick()
         try:
-            event = await (self._deltas(send) if self._stream else self._listener.next())
+            event = await self._outcome(send)
             if isinstance(event, RolltapError) and not self._begun:
                 await self._json(self._wire.error(event), event.status)(scope, receive, send)
             elif isinstance(event, Reply) and not self._stream:
@@ -43,29 +48,29 @@ class Relay(Response):
                 await send({"type": "http.response.body", "body": self._answer.streamed(event)})
         finally:
             watcher.cancel()
+            if self._timer:
+                self._timer.cancel()
             self._listener.leave(answered=isinstance(event, Reply))
 
     def _json(self, body: bytes, status: int) -> Response:
         return Response(body, status, self._own_headers, "application/json")
 
-    async def _deltas(self, send: Send) -> CallEvent | None:
+    async def _outcome(self, send: Send) -> Reply | RolltapError | None:
         """Send deltas and keep-alives. Returns the event that ends the call, or None if the client left."""
-        self._postpone()
         while True:
-            try:
-                async with asyncio.timeout_at(self._due):
-                    event = await self._listener.next()
-            except TimeoutError:
-                self._postpone()
-                # Until the prompt is known to fit, the status may still have to be a 400.
-                if self._listener.call.prompt_tokens is not None:
-                    await self._begin(send)
-                    await self._write(send, self._answer.keep_alive())
-                continue
-            if not isinstance(event, Delta):
-                return event
-            await self._begin(send)
-            await self._write(send, self._answer.streamed(event))
+            events = await self._listener.take()
+            if self._listener.left:
+                return None
+            # Until the prompt is known to fit, the status may still have to be a 400.
+            if not events and self._listener.call.prompt_tokens is not None:
+                await self._begin(send)
+                await self._write(send, self._answer.keep_alive())
+            if deltas := [event for event in events if isinstance(event, Delta)]:
+                await self._begin(send)
+                await self._write(send, b"".join(map(self._answer.streamed, deltas)))
+            for event in events:
+                if not isinstance(event, Delta):
+                    return event
 
     async def _begin(self, send: Send) -> None:
         if not self._begun:
@@ -81,7 +86,14 @@ class Relay(Response):
             self._postpone()
 
     def _postpone(self) -> None:
-        self._due = asyncio.get_running_loop().time() + KEEP_ALIVE_SECONDS
+        self._due = self._loop.time() + KEEP_ALIVE_SECONDS
+
+    def _tick(self) -> None:
+        """Wakes a stream that has gone quiet. A timer for each token would cost more than its parsing."""
+        if self._loop.time() >= self._due:
+            self._postpone()
+            self._listener.wake()
+        self._timer = self._loop.call_at(self._due, self._tick)
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":

@@ -31,7 +31,7 @@ class Call:
         self.reserved_turns = 0
         self.reserved_tokens = 0
         self.grace: asyncio.TimerHandle | None = None
-        self._events: list[CallEvent] = []
+        self.events: list[CallEvent] = []
         self._on_desertion = on_desertion
         self._answered = False
 
@@ -40,17 +40,15 @@ class Call:
         return not self.listeners and not self._answered
 
     def emit(self, event: CallEvent) -> None:
-        self._events.append(event)
+        self.events.append(event)
         for listener in self.listeners:
-            listener.put(event)
+            listener.wake()
 
     def listen(self) -> "Listener":
         """Follow the call from its beginning."""
         if self.grace is not None:
             self.grace.cancel()
         listener = Listener(self)
-        for event in self._events:
-            listener.put(event)
         self.listeners.add(listener)
         return listener
 
@@ -71,18 +69,24 @@ class Listener:
 
     def __init__(self, call: Call) -> None:
         self.call = call
-        self._queue: asyncio.Queue[CallEvent | None] = asyncio.Queue()
-        self._left = False
+        self.left = False
+        self._taken = 0
+        self._waiter: asyncio.Future[None] | None = None
 
-    def put(self, event: CallEvent) -> None:
-        self._queue.put_nowait(event)
+    async def take(self) -> list[CallEvent]:
+        """The events that are new, waiting for one. There are none if it has left, or was only woken."""
+        events = self.call.events
+        if self._taken == len(events) and not self.left:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        fresh, self._taken = events[self._taken :], len(events)
+        return [] if self.left else fresh
 
-    async def next(self) -> CallEvent | None:
-        """The next event, or None once this listener has left."""
-        event = await self._queue.get()
-        return None if self._left else event
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
     def leave(self, *, answered: bool = False) -> None:
-        self._left = True
-        self._queue.put_nowait(None)
+        self.left = True
+        self.wake()
         self.call.drop(self, answered=answered)
