@@ -109,23 +109,24 @@ def _ingress(settings: Settings, actors: list[Any], nodes: int) -> Any:
     return deployment.bind()
 
 
+def _listening() -> set[str]:
+    return {node for node, state in serve.status().proxies.items() if state == "HEALTHY"}
+
+
 def _wait_for_proxies(nodes: dict[str, str]) -> None:
     """`serve.run` can return before a node's proxy listens. `nodes` has each node's address by its ID."""
     deadline = time.monotonic() + _PROXY_SECONDS
-    while silent := nodes.keys() - {
-        node for node, state in serve.status().proxies.items() if state == "HEALTHY"
-    }:
-        if time.monotonic() < deadline:
-            time.sleep(0.2)
-            continue
-        problem = (
-            f"Ray Serve does not listen on {', '.join(sorted(nodes[node] for node in silent))}. "
-            "Check that --port is free there, and that Serve was not started for the head node only."
-        )
-        if ray.get_runtime_context().get_node_id() in silent:
-            raise SetupError(problem)
-        logger.warning(problem)
+    while (silent := nodes.keys() - _listening()) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    if not silent:
         return
+    problem = (
+        f"Ray Serve does not listen on {', '.join(sorted(nodes[node] for node in silent))}. "
+        "Check that --port is free there, and that Serve was not started for the head node only."
+    )
+    if ray.get_runtime_context().get_node_id() in silent:
+        raise SetupError(problem)
+    logger.warning(problem)
 
 
 def serve_replicas(

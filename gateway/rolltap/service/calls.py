@@ -74,13 +74,13 @@ class Listener:
         self._waiter: asyncio.Future[None] | None = None
 
     async def take(self) -> list[CallEvent]:
-        """The events that are new, waiting for one. There are none if it has left, or was only woken."""
+        """The events that are new. Waits for one, unless it has left or is woken first."""
         events = self.call.events
         if self._taken == len(events) and not self.left:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         fresh, self._taken = events[self._taken :], len(events)
-        return [] if self.left else fresh
+        return fresh
 
     def wake(self) -> None:
         if self._waiter and not self._waiter.done():
