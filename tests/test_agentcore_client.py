@@ -2,8 +2,9 @@
 
 import asyncio
 import json
+import socket
 import time
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from datetime import UTC, datetime, timedelta
 from urllib.parse import quote
 
@@ -11,13 +12,14 @@ import boto3
 import botocore.auth
 import pytest
 from aiohttp import web
-from botocore.credentials import RefreshableCredentials
+from botocore.credentials import Credentials, RefreshableCredentials
+from botocore.exceptions import CredentialRetrievalError
 
 import rolltap
 from rolltap.rollouts import runtime_client
 from rolltap.rollouts.agentcore import AgentCoreEndpoint
 from rolltap.rollouts.endpoints import SESSION_HEADER
-from rolltap.rollouts.pacing import Rates
+from rolltap.rollouts.pacing import Connections, Rates
 from tests.support.driving import drive, outcomes
 
 ARN = "arn:aws:bedrock-agentcore:eu-west-1:123456789012:runtime/demo-abc"
@@ -163,6 +165,45 @@ async def test_starts_polls_and_stops_have_their_own_rates(rig, plane):
         began = time.monotonic()
         assert outcomes(await drive(rig, ARN, [{}] * 6, rates=rates)) == [DONE] * 6
         assert all(at - began >= 0.099 * index for index, at in enumerate(plane.times(operation)))
+
+
+async def test_agents_and_sandboxes_share_the_start_rate(plane):
+    clients = [runtime_client.RuntimeClient(AgentCoreEndpoint(ARN), Rates(start=10)) for _ in range(2)]
+    began = time.monotonic()
+    await asyncio.gather(*(one.start(SESSION, runtime_client.envelope("start", "a")) for one in clients * 3))
+    for client in clients:
+        await client.aclose()
+    assert max(plane.times("start")) - began >= 0.499
+
+
+async def test_a_failed_renewal_of_credentials_is_tried_again(rig, plane, monkeypatch):
+    failures = [False, True, True, False, True]
+
+    class Flaky(Credentials):
+        def get_frozen_credentials(self):
+            if failures and failures.pop(0):
+                raise CredentialRetrievalError(provider="sso", error_msg="timed out")
+            return super().get_frozen_credentials()
+
+    monkeypatch.setattr(boto3.Session, "get_credentials", lambda _: Flaky("dummy", "dummy"))
+    assert outcomes(await drive(rig, ARN)) == [DONE]
+    assert (failures, plane.calls[-1][0]) == ([], "stop")
+
+
+@pytest.mark.parametrize("status", [424, 504])
+async def test_a_plain_app_that_agentcore_cuts_off_is_excluded_and_not_run_again(rig, plane, monkeypatch, status):
+    monkeypatch.setattr(AgentCoreEndpoint, "request_limit", 0)
+    plane.script["start"] = [status]
+    assert outcomes(await drive(rig, ARN)) == [("excluded", "request_limit", None)]
+    assert len(plane.times("start")) == 1
+
+
+async def test_a_connection_that_waits_for_a_handler_is_kept_alive_by_tcp(plane):
+    endpoint = AgentCoreEndpoint(ARN)
+    async with aclosing(Connections(endpoint.url)) as connections:
+        response = await connections.send(await endpoint.stopping(SESSION), patience=None)
+        own = response.extensions["network_stream"].get_extra_info("socket")
+        assert own.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
 
 
 async def test_a_cancelled_run_stops_what_it_started(rig, plane):

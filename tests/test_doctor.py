@@ -1,59 +1,78 @@
-"""`rolltap doctor`, against a small engine whose tokenizer and logprobs can be set."""
+"""`rolltap doctor`, against scripted engines that answer its trials as a model would."""
 
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import random
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
+from aiohttp import web
 from typer.testing import CliRunner
 
 from rolltap.cli import app
 from rolltap.errors import SetupError
 from tests.support import conformance, models
 from tests.support.processes import free_port
+from tests.support.scripted import Say, ScriptedEngine
+from tests.support.scripted_vllm import ScriptedVLLM
 
 
-class Engine(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.answer({"context_length": 4096})
+class Improvising:
+    """It needs no script. Its tokenizer, the meaning of its logprobs and what it ignores can be set."""
 
-    def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        if self.path == "/tokenize":
-            tokenizer = self.server.model and models.tokenizer(self.server.model)
-            return self.answer(
-                {"tokens": tokenizer.encode(body["prompt"], add_special_tokens=False)} if tokenizer else {}
-            )
-        params, mode = body["sampling_params"], self.server.mode
-        logits = -np.log1p(np.arange(1000.0)) * 3 / (1 if mode == "raw" else params["temperature"])
-        if mode == "processed" and params.get("top_k", -1) > 0:
+    model = models.SMOLLM2
+    mode = "temperature"
+    ignored = ()
+
+    def _routes(self):
+        return [*super()._routes(), web.post("/tokenize", self._tokenize)]
+
+    async def _tokenize(self, request):
+        if self.model is None:
+            raise web.HTTPNotFound
+        text = (await request.json())["prompt"]
+        return web.json_response(
+            {"tokens": models.tokenizer(self.model).encode(text, add_special_tokens=False)}
+        )
+
+    def _next_say(self, entry):
+        params = {name: value for name, value in entry.params.items() if name not in self.ignored}
+        if params.get("logit_bias"):
+            return Say([int(min(params["logit_bias"]))])
+        if params.keys() & {"json_schema", "structured_outputs"}:
+            return Say("7")
+        unseeded = 42 if self.setup.flags.get("enable_deterministic_inference") else len(self.ledger)
+        logits = -np.log1p(np.arange(1000.0)) * 3 / (1 if self.mode == "raw" else params["temperature"])
+        if self.mode == "processed" and params["top_k"] > 0:
             logits = logits[: params["top_k"]]
         top = [[value, 100 + rank, None] for rank, value in enumerate(logits - np.log(np.exp(logits).sum()))]
-        meta = {
-            "finish_reason": {"type": "length"},
-            "output_token_logprobs": top[:1],
-            "output_top_logprobs": [top[: body["top_logprobs_num"]]],
-        }
-        self.answer({"output_ids": [100], "meta_info": meta})
 
-    def answer(self, value):
-        self.send_response(200)
-        self.end_headers()
-        self.wfile.write(json.dumps(value).encode())
+        def list_alternatives(output):
+            if count := entry.request["top_logprobs_num"]:
+                output["meta_info"]["output_top_logprobs"] = [top[:count]]
 
-    def log_message(self, *arguments):
-        pass
+        draws = random.Random(params.get("sampling_seed", unseeded))
+        return Say(draws.sample(range(300, 9000), 8), tamper=list_alternatives)
+
+
+class ImprovisingSGLang(Improvising, ScriptedEngine):
+    pass
+
+
+class ImprovisingVLLM(Improvising, ScriptedVLLM):
+    mode = "raw"
 
 
 @pytest.fixture
-def engine():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Engine) as server:
-        server.model, server.mode = models.SMOLLM2, "temperature"
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
+def make_engine():
+    with ExitStack() as stack:
+        yield lambda kind=ImprovisingSGLang, **setup: stack.enter_context(
+            closing(kind(models.tokenizer(models.SMOLLM2), window=4096, **setup))
+        )
+
+
+@pytest.fixture
+def engine(make_engine):
+    return make_engine()
 
 
 def doctor(*flags, model=models.SMOLLM2):
@@ -111,3 +130,50 @@ def test_the_engines_tokenizer_is_compared(engine, model, passes, text):
 def test_an_engine_that_is_down_is_a_fault():
     report, passed = doctor("--engine", f"http://127.0.0.1:{free_port()}")
     assert not passed and "Check that it is running" in report
+
+
+@pytest.mark.parametrize("release", ["0.24.0", "0.35.0"])
+def test_a_healthy_vllm_passes(make_engine, release):
+    engine = make_engine(ImprovisingVLLM, release=release)
+    report, passed = doctor("--engine", engine.url, "--engine-type", "vllm")
+    assert passed and "logprobs raw:" in report and "warning policy version not reported" in report
+    engine.mode = "processed"
+    assert "Pass --logprob-mode processed" in doctor("--engine", engine.url, "--engine-type", "vllm")[0]
+
+
+DETERMINISTIC = {"flags": {"enable_deterministic_inference": True}}
+
+
+@pytest.mark.parametrize(
+    ("setup", "flags", "passes", "text"),
+    [
+        ({}, [], True, "ok logit_bias applied ok response_format applied ok seeds applied"),
+        ({"draft_slots": 8}, [], True, "window of 4,088 tokens"),
+        ({"flags": {"speculative_algorithm": "UNO"}}, [], False, "Choose another --speculative-algorithm"),
+        ({"key": "k"}, [], False, "Give its --api-key as --engine-key."),
+        ({"key": "k"}, ["--engine-key", "k"], True, "same tokenizer yes"),
+        ({"adapters": ("a",)}, [], True, "the base model is sampled. Name the policy with --engine-model"),
+        ({"adapters": ("a",)}, ["--engine-model", "b"], False, "choose --engine-model from: base, a"),
+        ({"adapters": ("a",)}, ["--engine-model", "a"], True, "the policy is a"),
+        ({"flags": {"dp_size": 2}}, [], True, "one of its 2 data-parallel ranks"),
+        ({"router": True}, [], True, "warning logit_bias calls with it get a 400"),
+        ({"router": True}, ["--routed-experts"], False, "sglang-router 0.3 drops the field"),
+        (DETERMINISTIC, [], True, "a call without one gets a random one"),
+        (DETERMINISTIC | {"router": True}, [], False, "fault samples are all alike"),
+        ({"release": "0.5.15"}, [], True, "seeds ignored by this engine"),
+        ({}, ["--routed-experts"], True, "4 experts a token"),
+        ({"ignores_routing_offset": True}, ["--routed-experts"], False, "does not fit its tokens"),
+    ],
+)
+def test_each_setups_trap_is_found(make_engine, setup, flags, passes, text):
+    report, passed = doctor("--engine", make_engine(**setup).url, *flags)
+    assert passed == passes and text in report, report
+
+
+@pytest.mark.parametrize(
+    ("field", "name"), [("logit_bias", "logit_bias"), ("json_schema", "response_format")]
+)
+def test_a_parameter_that_is_accepted_and_has_no_effect_is_a_fault(engine, field, name):
+    engine.ignored = (field,)
+    report, passed = doctor("--engine", engine.url)
+    assert not passed and f"fault {name} accepted and not applied" in report

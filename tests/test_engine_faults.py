@@ -187,8 +187,9 @@ def test_an_unreachable_engine_is_named_and_a_fault_that_is_got_past_is_forgotte
     assert rig.finish("s2", reward=0, status="failed")[0]["status"] == "excluded"
 
 
-def test_an_engine_with_no_info_routes_needs_max_context(make_rig):
-    assert "--max-context" in make_rig(engine={"info_routes": False}).post(GO).json()["error"]["message"]
+def test_an_engine_that_names_no_window_needs_max_context(make_rig):
+    unknown = make_rig(engine={"info_routes": False, "window": 2**31})
+    assert "--max-context" in unknown.post(GO).json()["error"]["message"]
     rig = make_rig(engine={"info_routes": False}, max_context=50)
     rig.say("ok")
     rig.chat([user("go")])

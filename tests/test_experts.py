@@ -67,5 +67,5 @@ def test_it_is_off_by_default_and_only_for_sglang(make_rig, tmp_path):
     rig.say("one")
     rig.chat([user("go")])
     assert rig.finish()[0]["routed_experts"] is None
-    with pytest.raises(SetupError, match="Only SGLang"):
+    with pytest.raises(SetupError, match="only from SGLang"):
         rolltap.Gateway(models.SMOLLM2, store=tmp_path, routed_experts=True)

@@ -93,6 +93,16 @@ async def test_each_kind_of_app_runs_once_by_its_arn(make_rig, kind, tmp_path, m
                 await drive(rig, arn, TASKS[:1])
 
 
+async def test_a_handler_that_yields_and_then_raises_has_failed(rig, tmp_path, monkeypatch):
+    rig.say("a", "b")
+    script = write_app(tmp_path, "plain")
+    script.write_text(script.read_text().replace("    return ", "    yield 'working'\n    yield "))
+    with runtime(script, monkeypatch) as arn:
+        rollouts = await drive(rig, arn, TASKS)
+    assert outcomes(rollouts) == EXPECTED
+    assert {rollout.error for rollout in rollouts} == {None, "ZeroDivisionError: division by zero"}
+
+
 @pytest.mark.parametrize("kind", ["ours", "plain"])
 async def test_an_app_runs_by_its_url_and_gets_the_advertised_address(rig, kind, tmp_path):
     port = free_port()

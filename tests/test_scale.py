@@ -106,6 +106,20 @@ def test_a_dead_engines_sessions_move_on_with_their_tokens(engines, tmp_path):
             wait_until(lambda: agents.turn(next(names)) == "Back.", every=0.1)
 
 
+@pytest.mark.parametrize("status", [429, 502])
+def test_one_refusal_does_not_move_a_session_off_its_prefix_cache(engines, tmp_path, status):
+    a, b = engines
+    a.say(*["On a."] * 3)
+    b.say("On b.")
+    with rolltap.Gateway(models.SMOLLM2, engine=[a.url, b.url], store=tmp_path) as gateway:
+        agents = Agents(gateway.url)
+        agents.turn("s1")
+        a.refusals.append((status, status))
+        # Another engine takes a call that one is too busy for.
+        assert [agents.turn("s1"), agents.turn("s1")] == ["On b." if status == 429 else "On a.", "On a."]
+        finish_and_judge(gateway.url, tmp_path, ["s1"], a.ledger + b.ledger)
+
+
 def workers_of(process):
     children = psutil.Process(process.pid).children()
     return [child for child in children if "spawn_main" in " ".join(child.cmdline())]

@@ -200,3 +200,18 @@ def test_what_cannot_work_is_refused_by_name(s3, produce, tmp_path):
             produce(place, journal=journal)
     with pytest.raises(rolltap.RolltapError, match="include_open"):
         rolltap.read(store, include_open=True)
+
+
+@pytest.mark.parametrize(
+    ("codes", "error"),
+    [(["InternalError", "SlowDown"], "store_unavailable"), (["SlowDown", "AccessDenied"], "setup_error")],
+)
+def test_keys_that_a_delete_leaves_are_an_outage_unless_it_is_forbidden(s3, codes, error):
+    def fail_each(parsed, **_):
+        parsed["Errors"] = [{"Key": "key", "Code": code} for code in codes]
+
+    bucket = s3_store.Bucket(s3.new_store())
+    bucket._client.meta.events.register("after-call.s3.DeleteObjects", fail_each)
+    with pytest.raises(rolltap.RolltapError, match="did not delete") as raised:
+        bucket.delete(["a", "b"])
+    assert raised.value.code == error

@@ -124,6 +124,10 @@ class EngineUnavailable(EngineError):
     code = "engine_unavailable"
 
 
+class EngineBusy(EngineUnavailable):
+    """The engine, or its router, is up and turns requests away for now."""
+
+
 class StoreUnavailable(RolltapError):
     status = 503
     code = "store_unavailable"

@@ -11,6 +11,11 @@ LogprobMode = Literal["raw", "temperature", "processed"]
 # The likeliest alternatives at one position, as (token ID, logprob).
 Alternatives = list[tuple[int, float]]
 
+# Engines write this, or less, in place of a logprob that is NaN or minus infinity.
+LOGPROB_FLOOR = -9999.0
+# Below this temperature, engines take the likeliest token and report raw logprobs.
+GREEDY_BELOW = 1e-6
+
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1)]
 

@@ -1,5 +1,6 @@
 """A gateway's configuration, shared by `rolltap serve` and `rolltap.Gateway`."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
@@ -12,10 +13,18 @@ History = Literal["append", "template"]
 EngineType = Literal["sglang", "vllm"]
 
 
+def check_engine_key(key: str | None) -> None:
+    """An HTTP client would refuse such a key with an error that quotes it."""
+    if key is not None and not re.fullmatch(r"[!-~]+", key):
+        raise SetupError("The engine's key is empty, or holds a space or a line break. Copy it again.")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model: str
     engine_type: EngineType = "sglang"
+    engine_key: str | None = field(default=None, repr=False)
+    engine_model: str | None = None
     store: str | Path = "rolltap-store"
     journal: str | Path | None = None
     fsync: bool = False
@@ -54,5 +63,6 @@ class Settings:
         for name in ("max_context", "max_body", "max_sessions", "max_calls", *timeouts):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise SetupError(f"{name} must be above zero, not {value}.")
+        check_engine_key(self.engine_key)
         if self.admin_key == "":
             raise SetupError("The admin key is empty. Give it a value, or leave it out.")

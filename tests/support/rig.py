@@ -11,6 +11,7 @@ import pyarrow as pa
 import rolltap
 from tests.support import models
 from tests.support.scripted import Say, ScriptedEngine, judge
+from tests.support.scripted_vllm import ScriptedVLLM
 
 
 def tool(name, **properties):
@@ -98,7 +99,8 @@ class Rig:
     def __init__(self, store, template="qwen3", model=models.SMOLLM3, engine=None, **settings):
         self.store = store
         self.tokenizer = models.tokenizer(model)
-        self.engine = ScriptedEngine(self.tokenizer, **engine or {})
+        kind = ScriptedVLLM if settings.get("engine_type") == "vllm" else ScriptedEngine
+        self.engine = kind(self.tokenizer, **engine or {})
         self.say, self.ledger = self.engine.say, self.engine.ledger
         self.template = models.trl_template(template) if isinstance(template, str) else template
         self.settings = {"model": model, "store": store, "chat_template": self.template} | settings

@@ -13,6 +13,17 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from aiohttp import web
 
+# The routing key of the gateway's own one-token requests. They are answered, and are in no ledger.
+PROBE = "rolltap-probe"
+_DROPPED_BY_ROUTER = (
+    "logit_bias",
+    "structural_tag",
+    "stream_interval",
+    "return_routed_experts",
+    "routed_experts_start_len",
+    "return_prompt_token_ids",
+)
+
 
 @dataclass
 class Say:
@@ -29,6 +40,10 @@ class Say:
     next_version: str | None = None
     # After this many tokens, move to `next_version` without aborting.
     switch_after: int | None = None
+    # The abort finds it back in the queue, after it was retracted.
+    retracted: bool = False
+    # Tokens that a speculative step leaves after the one that ends the turn.
+    overrun: tuple[int, ...] = ()
     # Edits each output before it is sent, or raises an HTTP error.
     tamper: Callable[[dict], None] | None = None
 
@@ -41,6 +56,8 @@ class Entry:
     logprobs: list[float] = field(default_factory=list)
     versions: list[str] = field(default_factory=list)
     finish: dict | None = None
+    # What it sent after the end of the turn. That is no part of the sample.
+    overrun: tuple[int, ...] = ()
 
     @property
     def prompt(self):
@@ -51,9 +68,32 @@ class Entry:
         return self.request["sampling_params"]
 
 
+@dataclass
+class Setup:
+    """How the server was started, and what stands in front of it."""
+
+    # Before 1.0, replies have no version spans, and `/server_info` no `max_req_len`.
+    release: str = "1.0.1"
+    key: str | None = None
+    adapters: tuple[str, ...] = ()
+    # Slots that EAGLE keeps back from the window.
+    draft_slots: int = 0
+    # As sglang-router 0.3.2: no `/server_info`, and some fields never reach the server.
+    router: bool = False
+    # As 0.5.8, which takes `routed_experts_start_len` and ignores it.
+    ignores_routing_offset: bool = False
+    # Further fields of `/server_info`, such as `dp_size`.
+    flags: dict = field(default_factory=dict)
+
+
 class ScriptedEngine:
-    def __init__(self, tokenizer, *, window=100_000, incremental=False, info_routes=True, port=0):
+    def __init__(self, tokenizer, *, window=100_000, incremental=False, info_routes=True, port=0, **setup):
         self.tokenizer = tokenizer
+        self.setup = Setup(**setup)
+        # Answers for the next requests, as (status, error code), before any is sampled.
+        self.refusals = deque()
+        self.refused = 0
+        self.crashed = False
         # As a vision server: takes the prompt's IDs and its `image_data`, and returns the IDs that it reads.
         self.expand = None
         self.window = window
@@ -97,25 +137,59 @@ class ScriptedEngine:
         return ids
 
     async def _start(self, port):
-        app = web.Application(client_max_size=1 << 30)
-        app.router.add_post("/generate", self._generate)
-        app.router.add_post("/abort_request", self._abort)
-        app.router.add_get("/server_info", self._info)
-        app.router.add_get("/model_info", self._model_info)
-        app.router.add_get("/workers", self._workers)
+        app = web.Application(client_max_size=1 << 30, middlewares=[self._authorize])
+        app.add_routes(self._routes())
         self._runner = web.AppRunner(app, shutdown_timeout=0.05, access_log=None)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", port, backlog=4096).start()
         return self._runner.addresses[0][1]
 
+    def _routes(self):
+        routes = [
+            web.post("/generate", self._generate),
+            web.post("/abort_request", self._abort),
+            web.get("/get_model_info", self._model_info),
+            web.get("/v1/models", self._models),
+            web.get("/workers", self._workers),
+        ]
+        own = [web.get("/server_info", self._info), web.get("/model_info", self._model_info)]
+        return routes if self.setup.router else routes + own
+
+    @web.middleware
+    async def _authorize(self, request, handler):
+        if self.setup.key and request.headers.get("Authorization") != f"Bearer {self.setup.key}":
+            return web.json_response({"error": "Unauthorized"}, status=401)
+        return await handler(request)
+
+    @property
+    def _old(self):
+        return self.setup.release.startswith("0.")
+
+    @property
+    def _max_prompt(self):
+        return self.window - 7 if self._old else self.window - 6 - self.setup.draft_slots
+
     async def _info(self, request):
         if not self.info_routes:
             raise web.HTTPNotFound
-        limits = {"max_req_len": self.window, "max_req_input_len": self.window - 6}
-        return web.json_response({"context_length": self.window, "weight_version": self.version} | limits)
+        info = {"context_length": self.window, "weight_version": self.version, "version": self.setup.release}
+        if self._old:
+            info["max_req_input_len"] = self._max_prompt + 1
+        else:
+            info |= {"max_req_len": self.window, "max_req_input_len": self._max_prompt}
+        if self.setup.draft_slots:
+            info["speculative_algorithm"] = "EAGLE"
+        return web.json_response(info | self.setup.flags)
 
     async def _model_info(self, request):
-        return web.json_response({"has_image_understanding": self.expand is not None})
+        about = {"served_model_name": "base", "weight_version": self.version}
+        return web.json_response({"has_image_understanding": self.expand is not None} | about)
+
+    async def _models(self, request):
+        adapters = (
+            [] if self.setup.router else [{"id": name, "parent": "base"} for name in self.setup.adapters]
+        )
+        return web.json_response({"data": [{"id": "base"}, *adapters]})
 
     async def _workers(self, request):
         """A router's route."""
@@ -127,6 +201,15 @@ class ScriptedEngine:
 
     async def _generate(self, request):
         body = await request.json()
+        if self.setup.router:
+            if body["sampling_params"].get("sampling_seed", 0) < 0:
+                return web.Response(status=422, text="invalid value: expected u64")
+            for name in _DROPPED_BY_ROUTER:
+                body.pop(name, None)
+                body["sampling_params"].pop(name, None)
+        if self.refusals and request.headers.get("X-SMG-Routing-Key") != PROBE:
+            status, code = self.refusals.popleft()
+            return web.json_response({"error": {"message": "Not now", "code": code}}, status=status)
         outputs = self._outputs(body, dict(request.headers))
         if not body.get("stream"):
             output = [output async for output in outputs][-1]
@@ -152,15 +235,18 @@ class ScriptedEngine:
             ids = body["input_ids"] or self.tokenizer.encode(body["text"])
             body = body | {"sent_ids": body["input_ids"], "input_ids": self.expand(ids, body["image_data"])}
         prompt, params = body["input_ids"], body["sampling_params"]
-        if len(prompt) > self.window - 6 or len(prompt) + params["max_new_tokens"] > self.window:
-            limit = f"This model's maximum context length is {self.window} tokens on this server."
-            yield {"error": {"message": limit, "code": 400}}
+        if reason := self._objection(body):
+            self.refused += headers.get("X-SMG-Routing-Key") != PROBE
+            yield {"error": {"message": reason, "code": 400}}
             return
         entry = Entry(body, headers)
-        self.ledger.append(entry)
-        while self.paused and body["rid"] not in self.aborted:  # noqa: ASYNC110
-            await asyncio.sleep(0.005)
-        say = self._remainders.pop(tuple(prompt), None) or self.script.popleft()
+        if headers.get("X-SMG-Routing-Key") == PROBE:
+            say = Say([int(next(iter(params.get("logit_bias") or [500])))])
+        else:
+            self.ledger.append(entry)
+            while self.paused and body["rid"] not in self.aborted:  # noqa: ASYNC110
+                await asyncio.sleep(0.005)
+            say = self._remainders.pop(tuple(prompt), None) or self._next_say(entry)
         end = self.tokenizer.convert_tokens_to_ids(say.end or self.tokenizer.eos_token)
         ids = [*(self.odd_ids(say.text) if isinstance(say.text, str) else say.text), end]
         sent = 0
@@ -168,6 +254,7 @@ class ScriptedEngine:
             count = len(entry.ids)
             while count == say.hold_after and not say.release.is_set() and body["rid"] not in self.aborted:  # noqa: ASYNC110
                 await asyncio.sleep(0.005)
+            stamp = self.version
             if count in (say.abort_after, say.switch_after):
                 self.version = say.next_version or self.version
             if count == say.abort_after and not params.get("json_schema"):
@@ -177,13 +264,50 @@ class ScriptedEngine:
                 entry.finish = {"type": "abort", "message": "Aborted", "status_code": None}
             else:
                 self._sample(entry, ids[count])
-            due = len(entry.ids) == say.hold_after or self.random.random() < 0.6
+            due = len(entry.ids) in (1, say.hold_after) or self.random.random() < 0.6
             if entry.finish or (body.get("stream") and due):
+                if entry.finish and entry.finish["type"] == "stop" and say.overrun:
+                    entry.overrun, entry.finish = say.overrun, {"type": "length"}
                 output = self._output(entry, sent if self.incremental else 0)
+                if count == say.abort_after:
+                    output = self._retracted(entry) if say.retracted else output
+                    # The abort comes before the update.
+                    output["meta_info"]["weight_version"] = stamp
                 sent = len(entry.ids)
                 if say.tamper:
                     say.tamper(output)
                 yield output
+
+    def _next_say(self, entry):
+        return self.script.popleft()
+
+    def _objection(self, body):
+        """Why SGLang would refuse a request, in its words."""
+        length, params = len(body["input_ids"]), body["sampling_params"]
+        counted, total = length + self.setup.draft_slots, params["max_new_tokens"]
+        if counted + total > self.window:
+            return (
+                f"Requested token count exceeds the model's maximum context length of {self.window} tokens. "
+                f"You requested a total of {counted + total} tokens: {counted} tokens from the input "
+                f"messages and {total} tokens for the completion."
+            )
+        if length > self._max_prompt:
+            limit = self._max_prompt + self._old
+            return f"Input length ({length} tokens) exceeds the maximum allowed length ({limit} tokens)."
+        if body.get("lora_path") not in (None, *self.setup.adapters):
+            return f"Got LoRA adapter that has never been loaded: {body['lora_path']}"
+        if params.get("stop") and self.setup.flags.get("skip_tokenizer_init"):
+            self.crashed = True
+            return "'NoneType' object has no attribute 'decode'"
+        return None
+
+    def _retracted(self, entry):
+        output = self._output(entry, 0)
+        del output["meta_info"]["prompt_tokens"]
+        output["meta_info"].pop("routed_experts", None)
+        if entry.request.get("stream") and (self._old or self.incremental):
+            output["output_ids"] = entry.ids[-1:]
+        return output
 
     def _sample(self, entry, token_id):
         entry.ids.append(token_id)
@@ -200,31 +324,31 @@ class ScriptedEngine:
             entry.finish = {"type": "length", "length": len(entry.ids)}
 
     def _output(self, entry, start):
-        logprobs = [
-            [value, token_id, None] for value, token_id in zip(entry.logprobs, entry.ids, strict=True)
-        ]
+        ids = [*entry.ids, *entry.overrun]
+        values = entry.logprobs + [-0.5] * len(entry.overrun)
+        logprobs = [[value, token_id, None] for value, token_id in zip(values, ids, strict=True)]
         meta = {
             "finish_reason": entry.finish,
             "prompt_tokens": len(entry.prompt),
-            "completion_tokens": len(entry.ids),
+            "completion_tokens": len(ids),
             "weight_version": self.version,
             "output_token_logprobs": logprobs[start:],
         }
         if count := entry.request.get("top_logprobs_num"):
             others = [[-99.0 - rank, 100 + rank, None] for rank in range(count - 1)]
             meta["output_top_logprobs"] = [[own, *others] for own in logprobs[start:]]
-        if entry.finish:
+        if entry.finish and not self._old:
             meta["weight_versions"], position = [], 0
             for version, run in itertools.groupby(entry.versions):
                 end = position + len(list(run))
                 meta["weight_versions"].append({"version": version, "start": position, "end": end})
                 position = end
-            if entry.request.get("return_routed_experts"):
-                routed = routing([*entry.prompt, *entry.ids], self.ledger.index(entry))
-                wanted = routed[entry.request["routed_experts_start_len"] :]
-                meta["routed_experts"] = base64.b64encode(wanted.tobytes()).decode()
+        if entry.finish and entry.request.get("return_routed_experts"):
+            routed = routing([*entry.prompt, *ids], self.ledger.index(entry) if entry in self.ledger else 0)
+            offset = 0 if self.setup.ignores_routing_offset else entry.request["routed_experts_start_len"]
+            meta["routed_experts"] = base64.b64encode(routed[offset:].tobytes()).decode()
         echo = {"prompt_token_ids": entry.prompt} if entry.request.get("return_prompt_token_ids") else {}
-        return {"output_ids": entry.ids[start:], "meta_info": meta} | echo
+        return {"output_ids": ids[start:], "meta_info": meta} | echo
 
 
 def routing(ids, call):

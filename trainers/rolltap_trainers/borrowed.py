@@ -64,7 +64,7 @@ class BorrowedEngine:
             if len(sampled.experts) < end:
                 raise EngineError(f"{self.name} returned expert routing that does not cover its tokens.")
             routed = np.asarray(sampled.experts[generation.experts_from : end], np.int16)
-            experts, self.expert_shape = routed.ravel(), (routed.shape[1], routed.shape[2])
+            experts, self.expert_shape = routed.reshape(len(routed), -1), (routed.shape[1], routed.shape[2])
         # Some engines give a stop and a length limit the same reason, so the tokens decide.
         aborted = sampled.stop_reason in ("abort", "aborted")
         stopped = bool(ids) and ids[-1] in generation.stop_ids

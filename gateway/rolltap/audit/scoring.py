@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 
 import httpx
 import msgspec
@@ -13,6 +14,7 @@ from msgspec import structs
 from rolltap.chat import Json
 from rolltap.errors import SetupError, missing_extra
 from rolltap.sampling import Sampling
+from rolltap.settings import check_engine_key
 
 _POSITIONS_AT_ONCE = 512
 
@@ -113,19 +115,32 @@ def model_scorer(name: str) -> Scorer:
     return Scorer(score, takes_temperature=True)
 
 
-def engine_scorer(url: str) -> Scorer:
+def engine_scorer(url: str, key: str | None = None, model: str | None = None) -> Scorer:
     """SGLang and vLLM both score a prompt that `/v1/completions` is asked to echo."""
-    route = url.rstrip("/").removesuffix("/v1") + "/v1/completions"
+    check_engine_key(key)
+    base = url.rstrip("/").removesuffix("/v1")
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+    @cache
+    def policy() -> Json:
+        if model is None:
+            return {}
+        listed = httpx.get(f"{base}/v1/models", headers=headers, timeout=60).raise_for_status().json()["data"]
+        is_base = any(one["id"] == model and not one.get("parent") for one in listed)
+        # vLLM reads the first, and SGLang the second.
+        return {"model": model} if is_base else {"model": model, "lora_path": model}
 
     def score(ids: np.ndarray, positions: np.ndarray, temperatures: np.ndarray) -> np.ndarray:
         body = {"prompt": ids[: positions[-1] + 1].tolist(), "echo": True, "logprobs": 1, "max_tokens": 1}
         try:
-            reply = httpx.post(route, json=body | {"temperature": 1}, timeout=600).raise_for_status()
-            values = reply.json()["choices"][0]["logprobs"]["token_logprobs"]
+            body |= {"temperature": 1} | policy()
+            reply = httpx.post(f"{base}/v1/completions", json=body, headers=headers, timeout=600)
+            values = reply.raise_for_status().json()["choices"][0]["logprobs"]["token_logprobs"]
             return np.array([values[position] for position in positions], np.float32)
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
             raise SetupError(
-                f"The engine did not score a row: {error}. Check it, or leave out --engine."
+                f"The engine did not score a row: {error}. Check it, --engine-key and --engine-model, "
+                "or leave out --engine."
             ) from None
 
     return Scorer(score, takes_temperature=False)

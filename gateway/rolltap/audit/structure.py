@@ -8,6 +8,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from rolltap.chat import Json
+from rolltap.sampling import LOGPROB_FLOOR
 from rolltap.store.rows import checksum
 
 # An engine's rounding can put a certain token's logprob just above zero.
@@ -55,9 +56,8 @@ def _row_faults(row: Json) -> Iterator[tuple[str, str]]:
         expected[span] = mask[span].any() and turn["finish_reason"] != "abandoned"
     if (at := _first(mask != expected)) is not None:
         yield "mask", f"position {at} has {mask[at]}, which does not fit the turns"
-    if (
-        at := _first(~(logprobs <= _ROUNDING) | np.isinf(logprobs) | ((mask == 0) & (logprobs != 0)))
-    ) is not None:
+    possible = (logprobs > LOGPROB_FLOOR) & (logprobs <= _ROUNDING)
+    if (at := _first(~possible | ((mask == 0) & (logprobs != 0)))) is not None:
         yield "logprob", f"position {at} has {logprobs[at]:g} under a mask of {mask[at]}"
     for span in row["versions"]:
         versioned[span["start"] : span["end"]] += 1

@@ -1,5 +1,7 @@
 """The `rolltap` command. Each subcommand imports what it needs when it runs, so that help is instant."""
 
+import logging
+import os
 import sys
 from importlib.metadata import version
 from typing import Annotated, Any
@@ -55,6 +57,10 @@ def _root(
     _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
     """Token-exact reinforcement learning data from the agents you already run."""
+    if os.environ.get("ROLLTAP_PORT", "").startswith("tcp://"):
+        # Kubernetes sets it in every pod of a namespace that has a Service named `rolltap`.
+        logging.getLogger("rolltap").warning("ROLLTAP_PORT is a Service's address, and is not used.")
+        del os.environ["ROLLTAP_PORT"]
     if context.invoked_subcommand in _READ_PROJECT_FILE:
         group: Any = context.command
         context.default_map = project_defaults({name: group.commands[name] for name in _READ_PROJECT_FILE})

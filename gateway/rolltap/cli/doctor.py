@@ -10,7 +10,7 @@ from rolltap.errors import SetupError
 from rolltap.settings import Settings
 
 _STYLES = {"ok": "green", "warning": "yellow", "fault": "bold red"}
-# The doctor samples one token at a time, so it need not wait as long as a gateway does.
+# The doctor samples a few tokens at a time, so it need not wait as long as a gateway does.
 _ENGINE_SECONDS = 120
 
 
@@ -18,11 +18,14 @@ def doctor(
     model: options.Model,
     engine: options.Engines = None,
     engine_type: options.EngineKind = Settings.engine_type,
+    engine_key: options.EngineKey = None,
+    engine_model: options.EngineModel = None,
     history: options.HistoryPolicy = Settings.history,
     chat_template: options.ChatTemplate = None,
     tool_format: options.ToolFormat = None,
     max_context: options.MaxContext = None,
     logprob_mode: options.Logprobs = None,
+    routed_experts: options.RoutedExperts = False,
 ) -> None:
     """Show what Rolltap makes of a model, and check its engine. Fails if training would go wrong."""
     from rolltap.cli.display import print_rows, printable
@@ -38,6 +41,9 @@ def doctor(
     settings = Settings(
         model=model,
         engine_type=engine_type,
+        engine_key=engine_key,
+        engine_model=engine_model,
+        routed_experts=routed_experts,
         max_context=max_context,
         logprob_mode=logprob_mode,
         engine_timeout=_ENGINE_SECONDS,

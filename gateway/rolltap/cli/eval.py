@@ -35,6 +35,8 @@ def evaluate(
     ] = None,
     engine: options.Engines = None,
     engine_type: options.EngineKind = Settings.engine_type,
+    engine_key: options.EngineKey = None,
+    engine_model: options.EngineModel = None,
     gateway: Annotated[
         str | None, option("gateway", "The URL of a running `rolltap serve`.", rich_help_panel=MODEL)
     ] = None,
@@ -121,6 +123,8 @@ def evaluate(
                 str(model),
                 engine=engine or None,
                 engine_type=engine_type,
+                engine_key=engine_key,
+                engine_model=engine_model,
                 store=store,
                 journal=journal,
                 history=history,
@@ -138,13 +142,12 @@ def evaluate(
     async def main() -> None:
         async with AsyncExitStack() as stack:
             scoring = await stack.enter_async_context(
-                scoring_for(task_set, evaluator, sandbox, failure_reward)
+                scoring_for(task_set, evaluator, sandbox, failure_reward, start_rate)
             )
             access = await reach_model(stack)
             check_reachable(runner, access.url)
-            digest = fingerprint(
-                task_set.tasks, agent, evaluator, access.model_id, attempts, sampling, turn_budget
-            )
+            policy = access.model_id if engine_model is None else [access.model_id, engine_model]
+            digest = fingerprint(task_set.tasks, agent, evaluator, policy, attempts, sampling, turn_budget)
             name = run_id or interrupted_run(folder, digest) or new_run_id("eval")
             ledger = stack.enter_context(closing(Ledger(folder, name, digest)))
             driver = Driver(runner, access, scoring, concurrency=concurrency, timeout=timeout, ledger=ledger)
@@ -182,6 +185,8 @@ def _one_place(context: typer.Context, places: dict[str, object]) -> str | None:
 def _refuse_unused(context: typer.Context, place: str | None) -> None:
     own_gateway = [
         "engine_type",
+        "engine_key",
+        "engine_model",
         "history",
         "chat_template",
         "tool_format",

@@ -20,6 +20,10 @@ Engines = Annotated[
     option("engine", "An engine's URL; repeat it for more. Without it, the model runs here."),
 ]
 EngineKind = Annotated[EngineType, option("engine-type", "What serves at the engine's URL.")]
+EngineKey = Annotated[str | None, option("engine-key", "The engine's API key, if it has one.")]
+EngineModel = Annotated[
+    str | None, option("engine-model", "The policy's name on the engine, if it is served as a LoRA adapter.")
+]
 Store = Annotated[str, option("store", "The folder for the journal and the shards, or s3://bucket/prefix.")]
 ExistingStore = Annotated[str, typer.Argument(help="The store: a folder, or s3://bucket/prefix.")]
 Journal = Annotated[Path | None, option("journal", "With a store on S3, the local folder for the journal.")]
@@ -38,6 +42,9 @@ FetchImages = Annotated[bool, option("fetch-images", "Download the image URLs th
 Logprobs = Annotated[
     LogprobMode | None,
     option("logprob-mode", "What the engine's logprobs mean, if it is not set up as by default."),
+]
+RoutedExperts = Annotated[
+    bool, option("routed-experts", "Record a mixture-of-experts model's routing, for replay in training.")
 ]
 MaxContext = Annotated[
     int | None, option("max-context", "The context window, if lower than the engine's or not reported.")

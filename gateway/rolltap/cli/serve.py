@@ -14,6 +14,8 @@ def serve(
     model: options.Model,
     engine: options.Engines = None,
     engine_type: options.EngineKind = Settings.engine_type,
+    engine_key: options.EngineKey = None,
+    engine_model: options.EngineModel = None,
     store: options.Store = str(Settings.store),
     journal: options.Journal = None,
     fsync: Annotated[
@@ -33,9 +35,7 @@ def serve(
     fetch_images: options.FetchImages = False,
     max_context: options.MaxContext = None,
     logprob_mode: options.Logprobs = None,
-    routed_experts: Annotated[
-        bool, option("routed-experts", "Record a mixture-of-experts model's routing, for replay in training.")
-    ] = False,
+    routed_experts: options.RoutedExperts = False,
     idle_timeout: Annotated[
         float, option("idle-timeout", "Idle seconds after which a named session expires.")
     ] = Settings.idle_timeout,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rolltap.chat import Json
-from rolltap.cli.options import ExistingStore
+from rolltap.cli.options import EngineKey, EngineModel, ExistingStore
 from rolltap.errors import SetupError
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ def verify(
         str | None, typer.Option(help="Check its tokenizer, and score rows again with it.")
     ] = None,
     engine: Annotated[str | None, typer.Option(help="Score rows again with the engine at this URL.")] = None,
+    engine_key: EngineKey = None,
+    engine_model: EngineModel = None,
     policy_version: Annotated[str | None, typer.Option(help="Score only the tokens of this version.")] = None,
     rows: Annotated[int, typer.Option(help="How many rows to score.", min=1)] = 32,
     tolerance: Annotated[float, typer.Option(help="The mean logprob gap that a row may have.", min=0)] = 0.1,
@@ -44,7 +46,11 @@ def verify(
             print(printable(text))
 
     digest = load_tokenizer(model).vocabulary.digest if model else None
-    scorer = engine_scorer(engine) if engine else model_scorer(model) if model else None
+    scorer = None
+    if engine:
+        scorer = engine_scorer(engine, engine_key, engine_model)
+    elif model:
+        scorer = model_scorer(model)
     rescoring = Rescoring(scorer, policy_version, rows, tolerance) if scorer else None
     audit = Audit(store, lambda row, fork: say("fork", _fork(row, fork)), rescoring)
     audit.run(run_id)

@@ -11,6 +11,9 @@ from rolltap.chat import ShownImage
 from rolltap.engines.spelling import Spelling
 from rolltap.sampling import Alternatives, LogprobMode, Sampling, VersionSpan
 
+# required: it gives every request that has no seed the same one.
+SeedSupport = Literal["applied", "required", "ignored", "unknown"]
+
 
 class EngineInfo(Struct, frozen=True):
     # The most tokens that a prompt and its reply may have together. None if the engine does not say.
@@ -21,6 +24,13 @@ class EngineInfo(Struct, frozen=True):
     # Whether it ends a generation at a stop string. If not, the gateway streams and ends it.
     stop_strings: bool = False
     images: bool = False
+    seeds: SeedSupport = "applied"
+    # It raises a temperature between zero and this one to this one.
+    min_temperature: float = 0
+    # Data-parallel ranks, each with a prefix cache of its own.
+    ranks: int = 1
+    # What may be wrong with how it is set up, each with its fix.
+    warnings: tuple[str, ...] = ()
 
 
 class Generation(Struct, frozen=True):
@@ -58,7 +68,8 @@ class Chunk(Struct, frozen=True):
     finish: Literal["stop", "length", "abort"] | None = None
     # Over all the tokens of this generation so far. Empty if unknown.
     versions: list[VersionSpan] = []
-    # On the last chunk: flat, from `experts_from` up to the last token, which the model has not read.
+    # On the last chunk, shaped (positions, layers * top-k): from `experts_from` up to the last token,
+    # which the model has not read.
     experts: NDArray[np.int16] | None = None
 
 

@@ -4,32 +4,43 @@ import asyncio
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
 import orjson
+from xxhash import xxh3_64_intdigest
 
 from rolltap.engines.base import Generation
+from rolltap.engines.parameters import adjusted
 from rolltap.engines.transport import Exchange, Transport
 from rolltap.errors import (
     ContextOverflow,
+    EngineBusy,
     EngineError,
     EngineUnavailable,
     InvalidRequest,
     RolltapError,
     SetupError,
+    UnsupportedParameter,
 )
 
 T = TypeVar("T")
 
+# The data of a stream's last event.
+DONE = b"[DONE]"
+
 _BRIEF_SECONDS = 10
-_CONTEXT_LIMIT = re.compile(r"maximum (?:context|allowed|model) length\D*(\d+)")
+_CONTEXT_LIMIT = re.compile(r"(?:maximum (?:context|allowed|model)|model's context) length\D*(\d+)")
+# SGLang's count of the prompt, which includes the slots that it keeps for speculation.
+_COUNTED_PROMPT = re.compile(r"(\d+) tokens(?: from the input messages|\) is longer)")
 
 
 class Failure(msgspec.Struct):
     message: str = ""
     code: int | str | None = None
+    param: str | None = None
 
 
 class _Failed(msgspec.Struct):
@@ -37,25 +48,61 @@ class _Failed(msgspec.Struct):
 
 
 class _Model(msgspec.Struct):
+    id: str = ""
     max_model_len: int | None = None
+    # Set on a LoRA adapter.
+    parent: str | None = None
 
 
 class _Models(msgspec.Struct):
     data: list[_Model]
 
 
+@dataclass(frozen=True)
+class ServedModels:
+    """What an engine lists at `/v1/models`."""
+
+    engine: str
+    window: int | None
+    base_names: list[str]
+    adapters: list[str]
+
+    def check(self, wanted: str | None) -> tuple[str, ...]:
+        """Raises unless `wanted` is served. Returns a warning if an adapter may have been meant."""
+        names = self.base_names + self.adapters
+        if wanted is not None and names and wanted not in names:
+            raise EngineError(
+                f"{self.engine} does not serve {wanted!r}. Load it, or choose --engine-model from: "
+                f"{', '.join(names)}."
+            )
+        if wanted is None and self.adapters:
+            return (
+                f"{self.engine} has the adapters {', '.join(self.adapters)}, and the base model is sampled. "
+                "Name the policy with --engine-model.",
+            )
+        return ()
+
+
+def rank_of(session_id: str, ranks: int) -> int:
+    """The data-parallel rank that has a session's prefix cached. Every process computes the same."""
+    return xxh3_64_intdigest(session_id.encode()) % ranks
+
+
 class Connection:
-    def __init__(self, kind: str, url: str) -> None:
+    def __init__(self, kind: str, url: str, key: str | None = None) -> None:
         try:
             address = urlsplit(url.rstrip("/").removesuffix("/v1"))
             if address.scheme not in ("http", "https") or not address.hostname or address.query:
                 raise ValueError
-            self._transport = Transport(address)
+            self._transport = Transport(address, key)
         except ValueError:
             raise SetupError(
                 f"{url!r} is not an engine's URL. Give one like http://127.0.0.1:30000."
             ) from None
+        if key is not None and address.username is not None:
+            raise SetupError("The engine's URL has a user name, and --engine-key is set. Give only one.")
         self.name = f"{kind} at {address._replace(netloc=address.netloc.rpartition('@')[2]).geturl()}"
+        self._key = key
         self._notices: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
@@ -70,6 +117,9 @@ class Connection:
                 # A long prompt is not kept for as long as its reply streams.
                 del data
                 try:
+                    if response.status == 401:
+                        problem = "wants an API key" if self._key is None else "refused the API key"
+                        raise EngineError(f"{self.name} {problem}. Give its --api-key as --engine-key.")
                     yield response
                 finally:
                     self._transport.release(response)
@@ -90,15 +140,20 @@ class Connection:
                 )
         return None
 
-    async def listed_window(self) -> int | None:
-        models = await self.get("/v1/models", _Models)
-        return models.data[0].max_model_len if models and models.data else None
+    async def models(self) -> ServedModels:
+        listed = (await self.get("/v1/models", _Models) or _Models([])).data
+        return ServedModels(
+            self.name,
+            listed[0].max_model_len if listed else None,
+            [model.id for model in listed if model.parent is None],
+            [model.id for model in listed if model.parent is not None],
+        )
 
     def notify(self, path: str, body: object) -> None:
         """POST in the background, whatever comes of it."""
 
         async def post() -> None:
-            with suppress(EngineUnavailable):
+            with suppress(EngineError):
                 async with self.request(path, body, brief=True) as response:
                     await response.read()
 
@@ -106,24 +161,45 @@ class Connection:
         self._notices.add(task)
         task.add_done_callback(self._notices.discard)
 
-    def refusal(self, status: int | str | None, message: str, generation: Generation) -> RolltapError:
-        if status == 400 and (limit := _CONTEXT_LIMIT.search(message)):
-            return ContextOverflow(len(generation.prompt), int(limit[1]))
-        if status == 400 and generation.sampling.json_schema:
-            return InvalidRequest(f"The engine refused the schema: {message}", param="response_format")
-        kind = EngineUnavailable if status in (429, 502, 503, 504) else EngineError
-        return kind(f"{self.name} answered {status}: {message}")
+    async def rejection(self, response: Exchange, generation: Generation) -> RolltapError:
+        """The error that an unsuccessful response stands for."""
+        body = await response.read()
+        try:
+            failure = msgspec.json.decode(body, type=_Failed).error
+        except msgspec.DecodeError:
+            failure = Failure(body[:500].decode(errors="replace"))
+        return self.refusal(response.status, failure, generation)
+
+    def refusal(self, status: int | str | None, failure: Failure, generation: Generation) -> RolltapError:
+        # A proxy's error page may quote the request's headers.
+        message = failure.message.replace(self._key, "[key]") if self._key else failure.message
+        if status == 400 and (error := _callers_fault(message, failure.param, generation)):
+            return error
+        text = f"{self.name} answered {status}: {message}"
+        # The second is a router whose circuit breaker is open, by default for a minute.
+        if status == 429 or failure.code == "no_available_workers":
+            return EngineBusy(text)
+        return EngineUnavailable(text) if status in (502, 503, 504) else EngineError(text)
 
     async def aclose(self) -> None:
         await asyncio.gather(*self._notices)
         self._transport.close()
 
 
-async def error_message(response: Exchange) -> str:
-    body = await response.read()
-    with suppress(msgspec.DecodeError):
-        return msgspec.json.decode(body, type=_Failed).error.message
-    return body[:500].decode(errors="replace")
+def _callers_fault(message: str, param: str | None, generation: Generation) -> InvalidRequest | None:
+    """A 400 is the agent's only if it is about something that the agent asked for."""
+    length = len(generation.prompt)
+    if limit := _CONTEXT_LIMIT.search(message):
+        counted = _COUNTED_PROMPT.search(message)
+        reserved = max(int(counted[1]) - length, 0) if counted else 0
+        return ContextOverflow(length, int(limit[1]) - reserved)
+    # Further on, a message may quote the whole request.
+    words = re.findall(r"\w+", param or message[:200])
+    if name := next((name for name in adjusted(generation.sampling) if name in words), None):
+        return UnsupportedParameter(name, f"the engine says: {message[:200].rstrip('.')}")
+    if generation.sampling.json_schema and "LoRA" not in message:
+        return InvalidRequest(f"The engine refused the schema: {message}", param="response_format")
+    return None
 
 
 async def server_events(response: Exchange) -> AsyncIterator[bytes]:
@@ -136,5 +212,5 @@ async def server_events(response: Exchange) -> AsyncIterator[bytes]:
             partial.clear()
         partial.append(rest)
         for line in lines:
-            if line.startswith(b"data:") and (event := line[5:].strip()) != b"[DONE]":
-                yield event
+            if line.startswith(b"data:"):
+                yield line[5:].strip()

@@ -5,9 +5,18 @@ from typing import Any
 import msgspec
 
 from rolltap.engines.base import Generation
+from rolltap.sampling import Sampling
 
 # The values at which these leave the logits alone.
 UNADJUSTED = {"min_p": 0, "frequency_penalty": 0, "presence_penalty": 0, "repetition_penalty": 1}
+_NEUTRAL = UNADJUSTED | {"temperature": 1, "top_p": 1, "top_k": -1, "stop": (), "logit_bias": {}}
+# vLLM raises a lower temperature to this one, unless it is zero.
+VLLM_MIN_TEMPERATURE = 0.01
+
+
+def adjusted(sampling: Sampling) -> list[str]:
+    """The parameters that are set to something other than their neutral value."""
+    return [name for name, value in sampling.given().items() if _NEUTRAL.get(name, value) != value]
 
 
 def sglang_parameters(generation: Generation) -> dict[str, Any]:

@@ -4,13 +4,13 @@ import asyncio
 import logging
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 from msgspec import structs
 
-from rolltap.engines.base import Chunk, Engine, EngineInfo, Generation
-from rolltap.errors import EngineUnavailable
+from rolltap.engines.base import Chunk, Engine, EngineInfo, Generation, SeedSupport
+from rolltap.errors import EngineBusy, EngineError, EngineUnavailable
 
 logger = logging.getLogger("rolltap")
 
@@ -24,8 +24,14 @@ class _Member:
     engine: Engine
     running: int = 0
     sessions: int = 0
+    # Since it last gave tokens. One may be no more than a connection that had gone stale.
+    failures: int = 0
     # While it is down: the task that waits for it to come back.
     probe: asyncio.Task[None] | None = None
+
+
+def _load(member: _Member) -> tuple[bool, int, int]:
+    return bool(member.probe), member.running, member.sessions
 
 
 class EnginePool:
@@ -44,28 +50,42 @@ class EnginePool:
             infos[0],
             window=min(filter(None, (info.window for info in infos)), default=None),
             max_prompt=min(filter(None, (info.max_prompt for info in infos)), default=None),
+            stop_strings=all(info.stop_strings for info in infos),
             images=all(info.images for info in infos),
+            seeds=_common_seed_support({info.seeds for info in infos}),
+            warnings=tuple(warning for info in infos for warning in info.warnings),
         )
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         untried = list(self._members)
+        member = self._home(hash(generation.session_id), untried)
         while True:
-            member, begun = self._home(hash(generation.session_id), untried), False
-            untried.remove(member)
-            member.running += 1
+            serving, begun = member, False
+            serving.running += 1
             try:
-                async with aclosing(member.engine.generate(generation)) as chunks:
+                async with aclosing(serving.engine.generate(generation)) as chunks:
                     async for chunk in chunks:
                         begun = True
+                        serving.failures = 0
                         yield chunk
                 return
+            except EngineBusy:
+                # Another takes this call, and the session keeps its home.
+                untried.remove(serving)
+                if begun or not untried:
+                    raise
+                member = min(untried, key=_load)
             except EngineUnavailable as error:
-                self._set_aside(member, error)
+                serving.failures += 1
+                if serving.failures > 1 or serving.probe:
+                    self._set_aside(serving, error)
+                    untried.remove(serving)
                 # Once tokens have gone out, it is for the sampler to resume after them.
                 if begun or not untried:
                     raise
+                member = self._home(hash(generation.session_id), untried)
             finally:
-                member.running -= 1
+                serving.running -= 1
 
     async def aclose(self) -> None:
         for member in self._members:
@@ -78,7 +98,7 @@ class EnginePool:
         if member is None or member.probe or member not in candidates:
             if member is not None:
                 member.sessions -= 1
-            member = min(candidates, key=lambda other: (bool(other.probe), other.running, other.sessions))
+            member = min(candidates, key=_load)
             member.sessions += 1
         self._homes[session] = member
         if len(self._homes) > _REMEMBERED_SESSIONS:
@@ -100,7 +120,18 @@ class EnginePool:
     async def _await_return(self, member: _Member) -> None:
         while True:
             await asyncio.sleep(_PROBE_SECONDS)
-            if isinstance(await self._describe(member), EngineInfo):
+            # One that is back without its adapter, say, stays aside.
+            with suppress(EngineError):
+                await member.engine.describe()
                 break
         logger.warning("%s is back.", member.engine.name)
         member.probe = None
+        member.failures = 0
+
+
+def _common_seed_support(kinds: set[SeedSupport]) -> SeedSupport:
+    if len(kinds) == 1:
+        return kinds.pop()
+    if "required" in kinds and kinds != {"required", "applied"}:
+        raise EngineError("Start all the engines with --enable-deterministic-inference, or none of them.")
+    return "required" if "required" in kinds else "unknown"

@@ -1,22 +1,29 @@
 """Samples one whole reply from an engine: checks each chunk, and resumes after aborts."""
 
 import asyncio
+import logging
 import math
+import secrets
 import time
 from collections.abc import Callable
 from contextlib import aclosing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from rolltap.engines.base import Chunk, Engine, Generation
-from rolltap.errors import ContextOverflow, EngineError, EngineUnavailable
-from rolltap.sampling import Alternatives, LogprobMode, VersionSpan
+from rolltap.engines.base import Chunk, Engine, EngineInfo, Generation
+from rolltap.errors import ContextOverflow, EngineBusy, EngineError, EngineUnavailable, UnsupportedParameter
+from rolltap.sampling import GREEDY_BELOW, LOGPROB_FLOOR, Alternatives, LogprobMode, Sampling, VersionSpan
 from rolltap.settings import Settings
 
+logger = logging.getLogger("rolltap")
+
 _RETRY_DELAYS = (0.1, 0.5)
+# Two minutes in all, to outlast a router's circuit breaker.
+_BUSY_DELAYS = (0.1, 0.2, 0.5, 1, *[2] * 60)
+_RESUME_DELAY = 0.05
 
 # Takes a chunk. Returns None to go on, or how many of its tokens complete the reply.
 Consumer = Callable[[Chunk], int | None]
@@ -24,11 +31,25 @@ Consumer = Callable[[Chunk], int | None]
 
 @dataclass(frozen=True)
 class Limits:
+    """What the engine takes, within the gateway's settings and what its refusals have shown."""
+
     window: int
     max_prompt: int
     logprob_mode: LogprobMode
     stop_strings: bool
-    images: bool
+    engine: EngineInfo
+
+    def fit(self, sampling: Sampling) -> Sampling:
+        """The parameters as the engine will apply them."""
+        temperature, seed = sampling.temperature, sampling.seed
+        if temperature:
+            temperature = 0 if temperature < GREEDY_BELOW else max(temperature, self.engine.min_temperature)
+        if seed is not None:
+            # Routers refuse a negative seed, and vLLM takes -1 for none.
+            seed %= 2**63
+        elif self.engine.seeds == "required":
+            seed = secrets.randbits(31)
+        return structs.replace(sampling, temperature=temperature, seed=seed)
 
     def room(self, prompt_tokens: int) -> int:
         if prompt_tokens > self.max_prompt:
@@ -41,6 +62,8 @@ class Limits:
 
 @dataclass
 class Sample:
+    # What the engine is known to have applied.
+    sampling: Sampling
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     alternatives: list[Alternatives] = field(default_factory=list)
@@ -105,6 +128,10 @@ class Sampler:
         self._settings = settings
         self._limits: Limits | None = None
         self._asking = asyncio.Lock()
+        self._warned: set[str] = set()
+        # What refusals have shown, beyond what the engine reports.
+        self._refused_beyond: int | None = None
+        self._refuses_stop_strings = False
 
     async def limits(self) -> Limits:
         if self._limits is None:
@@ -115,17 +142,34 @@ class Sampler:
     async def check(self) -> Limits:
         """Ask the engine whether it is up, and what it takes."""
         info = await self.engine.describe()
-        windows = [window for window in (info.window, self._settings.max_context) if window]
+        self._warn(info)
+        windows = [one for one in (info.window, self._settings.max_context, self._refused_beyond) if one]
         if not windows:
             raise EngineError(f"{self.engine.name} does not report its context window. Set --max-context.")
         window = min(windows)
         max_prompt = min(window - 1, info.max_prompt or window)
         mode = self._settings.logprob_mode or info.logprob_mode
-        self._limits = Limits(window, max_prompt, mode, info.stop_strings, info.images)
+        stop_strings = info.stop_strings and not self._refuses_stop_strings
+        self._limits = Limits(window, max_prompt, mode, stop_strings, info)
         return self._limits
 
+    async def report_setup(self) -> None:
+        """At start-up: log what is wrong with the engine, if it is up already."""
+        try:
+            self._warn(await self.engine.describe())
+        except EngineUnavailable:
+            return
+        except EngineError as error:
+            logger.error("%s", error)
+
+    def _warn(self, info: EngineInfo) -> None:
+        for warning in set(info.warnings) - self._warned:
+            logger.warning("%s", warning)
+            self._warned.add(warning)
+
     async def sample(self, generation: Generation, consume: Consumer) -> Sample:
-        sample, timeout = Sample(), self._settings.engine_timeout
+        limits, timeout = await self.limits(), self._settings.engine_timeout
+        sample = Sample(limits.fit(generation.sampling))
         try:
             async with asyncio.timeout(timeout) as deadline:
                 await self._sample(generation, sample, consume, deadline)
@@ -146,25 +190,41 @@ class Sampler:
                 f"{self.engine.name} did not say which experts it routed the tokens to. SGLang needs "
                 "--enable-return-routed-experts, and a mixture-of-experts model."
             )
+        if limits.engine.seeds in ("ignored", "unknown"):
+            sample.sampling = structs.replace(sample.sampling, seed=None)
         return sample
 
     async def _sample(
         self, first: Generation, sample: Sample, consume: Consumer, deadline: asyncio.Timeout
     ) -> None:
-        limits, budget = await self.limits(), first.sampling.max_tokens or 0
-        generation, retries = first, iter(_RETRY_DELAYS)
+        retries, waits = iter(_RETRY_DELAYS), iter(_BUSY_DELAYS)
         while True:
+            limits = await self.limits()
+            generation = _remainder(first, sample, limits)
+            finish, delay = None, 0.0
             try:
                 finish = await self._attempt(generation, sample, consume, deadline)
-                delay = 0.05
-            except EngineUnavailable:
-                finish, delay = None, next(retries, 0)
-                if not delay:
+            except EngineBusy:
+                if not (delay := next(waits, 0)):
                     raise
+                self.clock.pause(id(sample))
+            except EngineUnavailable:
+                if not (delay := next(retries, 0)):
+                    raise
+            except ContextOverflow as overflow:
+                if not await self._lower_window(overflow.limit, generation, sample):
+                    if not sample.ids:
+                        raise
+                    finish = "length"
+            except UnsupportedParameter as error:
+                if error.param != "stop" or not generation.sampling.stop:
+                    raise
+                self._refuses_stop_strings = True
+                self._limits = replace(await self.limits(), stop_strings=False)
             if finish == "stop" or (sample.ids and sample.ids[-1] in first.stop_ids):
                 return
-            prompt_tokens = len(first.prompt) + len(sample.ids)
-            if finish == "length" or len(sample.ids) >= budget or prompt_tokens > limits.max_prompt:
+            spent = len(sample.ids) >= (sample.sampling.max_tokens or 0)
+            if finish == "length" or spent or len(first.prompt) + len(sample.ids) > limits.max_prompt:
                 sample.truncated = True
                 return
             if sample.ids and first.sampling.json_schema:
@@ -175,16 +235,24 @@ class Sampler:
             if finish == "abort":
                 self.clock.pause(id(sample))
                 sample.resumes += 1
-            generation = structs.replace(
-                first,
-                prompt=np.concatenate([first.prompt, np.array(sample.ids, np.int32)]),
-                sampling=structs.replace(first.sampling, max_tokens=budget - len(sample.ids)),
-                # What an abort left unreported comes from the next prefill.
-                experts_from=None
-                if first.experts_from is None
-                else first.experts_from + sample.routed_positions,
-            )
+                delay = _RESUME_DELAY
             await asyncio.sleep(delay)
+
+    async def _lower_window(self, limit: int, refused: Generation, sample: Sample) -> bool:
+        """If the prompt fitted and only the reply's budget did not, cut that. Returns whether it was so."""
+        length = len(refused.prompt)
+        asked = length + (refused.sampling.max_tokens or 0)
+        # Some releases also refuse a request that fills the window exactly.
+        window = min(limit, asked - 1)
+        if asked < limit or window <= length:
+            return False
+        sample.sampling = structs.replace(sample.sampling, max_tokens=len(sample.ids) + window - length)
+        limits = await self.limits()
+        if window < limits.window:
+            logger.warning("%s takes only %d tokens, so that is the window.", self.engine.name, window)
+            self._refused_beyond = window
+            self._limits = replace(limits, window=window, max_prompt=min(limits.max_prompt, window - 1))
+        return True
 
     async def _attempt(
         self, generation: Generation, sample: Sample, consume: Consumer, deadline: asyncio.Timeout
@@ -193,9 +261,12 @@ class Sampler:
         start, versions, finish, received, complete = len(sample.ids), [], None, 0, False
         try:
             async with aclosing(self.engine.generate(generation)) as chunks:
-                async for chunk in chunks:
-                    self._check(chunk, generation, received)
-                    versions, finish, received = chunk.versions, chunk.finish, received + len(chunk.ids)
+                async for whole in chunks:
+                    chunk = _up_to_stop(whole, generation.stop_ids)
+                    if not complete:
+                        self._check(chunk, generation, received)
+                    versions, finish = chunk.versions or versions, chunk.finish
+                    received += len(whole.ids)
                     # A grammar cannot resume halfway. Nothing has gone out yet, so the reply starts again.
                     restart = finish == "abort" and generation.sampling.json_schema and not generation.stream
                     if restart or complete or not chunk.ids:
@@ -208,21 +279,22 @@ class Sampler:
                     sample.ids += chunk.ids[:count]
                     sample.logprobs += chunk.logprobs[:count]
                     sample.alternatives += chunk.alternatives[:count]
-                    complete = count is not None
-                    # The routing comes only with the last chunk.
-                    if complete and generation.experts_from is None:
+                    complete = count is not None or chunk.ids[-1] in generation.stop_ids
+                    # The engine is going on past the reply's end. Routing comes only with its last chunk.
+                    if (count is not None or chunk is not whole) and generation.experts_from is None:
                         return "stop"
         finally:
             sample.attribute(start, versions)
-        if finish is None:
+        if finish is None and not complete:
             raise EngineUnavailable(f"{self.engine.name} ended its stream in the middle of a reply.")
         if generation.experts_from is not None and chunk.experts is not None and len(sample.ids) > start:
             before = len(generation.prompt) - 1 - generation.experts_from
-            if len(chunk.experts) % (before + received):
-                raise EngineError(f"{self.engine.name} returned expert routing that does not fit its tokens.")
-            sample.experts.append(
-                chunk.experts.reshape(before + received, -1)[: before + len(sample.ids) - start]
-            )
+            if len(chunk.experts) != before + received:
+                raise EngineError(
+                    f"{self.engine.name} returned expert routing that does not fit its tokens: "
+                    f"{len(chunk.experts)} positions for {before + received}. The turn was not recorded."
+                )
+            sample.experts.append(chunk.experts[: before + len(sample.ids) - start])
         return "stop" if complete else finish
 
     def _extend(self, deadline: asyncio.Timeout) -> None:
@@ -235,6 +307,8 @@ class Sampler:
         count = len(chunk.ids)
         if len(chunk.logprobs) != count or not math.isfinite(sum(chunk.logprobs)):
             fault = f"{count} tokens without a finite logprob for each"
+        elif count and min(chunk.logprobs) <= LOGPROB_FLOOR:
+            fault = f"the logprob {min(chunk.logprobs):g}, which stands in for NaN or minus infinity"
         elif generation.alternatives and len(chunk.alternatives) != count:
             fault = "no top logprobs for some tokens"
         elif sampled + count > (generation.sampling.max_tokens or 0):
@@ -244,3 +318,29 @@ class Sampler:
         else:
             return
         raise EngineError(f"{self.engine.name} returned {fault}. The turn was not recorded.")
+
+
+def _remainder(first: Generation, sample: Sample, limits: Limits) -> Generation:
+    """What the engine is asked next: all of the reply, or what an interruption left of it."""
+    sampling = sample.sampling
+    if sampling.stop and not limits.stop_strings:
+        sampling = structs.replace(sampling, stop=None)
+    if not sample.ids:
+        return structs.replace(first, sampling=sampling)
+    return structs.replace(
+        first,
+        prompt=np.concatenate([first.prompt, np.array(sample.ids, np.int32)]),
+        sampling=structs.replace(sampling, max_tokens=(sampling.max_tokens or 0) - len(sample.ids)),
+        # What an abort left unreported comes from the next prefill.
+        experts_from=None if first.experts_from is None else first.experts_from + sample.routed_positions,
+    )
+
+
+def _up_to_stop(chunk: Chunk, stop_ids: frozenset[int]) -> Chunk:
+    """A speculative step can run on past the token that ends the turn."""
+    if stop_ids.isdisjoint(chunk.ids[:-1]):
+        return chunk
+    end = next(at for at, token in enumerate(chunk.ids) if token in stop_ids) + 1
+    return structs.replace(
+        chunk, ids=chunk.ids[:end], logprobs=chunk.logprobs[:end], alternatives=chunk.alternatives[:end]
+    )

@@ -1,165 +1,115 @@
-"""SGLang's `/generate`."""
+"""SGLang's `/generate`, on a server or behind a router."""
 
 import asyncio
-import base64
 import secrets
 from collections.abc import AsyncGenerator
-from typing import Generic, Literal, TypeVar
+from contextlib import aclosing, suppress
+from typing import TypeVar
 
 import msgspec
 import numpy as np
-from msgspec import Raw, Struct
+from msgspec import structs
 
 from rolltap.engines.base import Chunk, EngineInfo, Generation
-from rolltap.engines.http import Connection, Failure, error_message, server_events
+from rolltap.engines.http import DONE, Connection, rank_of, server_events
 from rolltap.engines.parameters import sglang_parameters
-from rolltap.errors import EngineError
+from rolltap.engines.sglang_info import ModelInfo, ServerInfo
+from rolltap.engines.sglang_replies import ReplyReader, decode_output
+from rolltap.errors import ContextOverflow, EngineError, EngineUnavailable, UnsupportedParameter
 from rolltap.pictures import to_data_url
-from rolltap.sampling import Alternatives, VersionSpan
+from rolltap.sampling import Sampling
 
 T = TypeVar("T")
-_EMPTY = Raw(b"[]")
 
-
-class _Logprob(Struct, array_like=True, gc=False):
-    value: float
-    token_id: int
-
-
-class _Finish(Struct):
-    type: Literal["stop", "length", "abort"]
-    message: str | None = None
-    status_code: int | None = None
-
-
-class _Meta(Struct):
-    completion_tokens: int | None = None
-    prompt_tokens: int | None = None
-    finish_reason: _Finish | None = None
-    output_token_logprobs: Raw = _EMPTY
-    output_top_logprobs: Raw = _EMPTY
-    weight_version: str | int | None = None
-    weight_versions: list[VersionSpan] | None = None
-    routed_experts: str | None = None
-
-
-class _Output(Struct):
-    output_ids: Raw = _EMPTY
-    prompt_token_ids: Raw = _EMPTY
-    meta_info: _Meta | None = None
-    error: Failure | None = None
-
-
-class _ServerInfo(Struct):
-    context_length: int | None = None
-    max_req_len: int | None = None
-    max_req_input_len: int | None = None
-    weight_version: str | int | None = None
-
-
-class _ModelInfo(Struct):
-    has_image_understanding: bool = True
-
-
-_decode_output = msgspec.json.Decoder(_Output).decode
-_IDS = msgspec.json.Decoder(list[int])
-_LOGPROBS = msgspec.json.Decoder(list[_Logprob])
-_TOP = msgspec.json.Decoder(list[list[_Logprob]])
-
-
-class _Column(Generic[T]):
-    """One list in a stream's events. SGLang repeats all of it each time, unless started with a flag."""
-
-    def __init__(self, decoder: msgspec.json.Decoder[list[T]]) -> None:
-        self._decode = decoder.decode
-        self._previous = b""
-
-    def fresh(self, raw: Raw, count: int | None) -> list[T]:
-        """The new items. A repeated list is checked against the last one, but not decoded again."""
-        text, seen = bytes(raw), self._previous
-        self._previous = text[:-1]
-        if len(seen) > 1 and text.startswith(seen) and text[len(seen)] in b",]":
-            items = self._decode(b"[" + text[len(seen) :].removeprefix(b","))
-            # A delta can begin like the one before it by chance; then the count does not fit.
-            if len(items) == count:
-                return items
-        return self._decode(text)
-
-
-class _Reader:
-    """Turns one generation's outputs into chunks."""
-
-    def __init__(self, generation: Generation) -> None:
-        self._generation = generation
-        self._ids, self._logprobs, self._top = _Column(_IDS), _Column(_LOGPROBS), _Column(_TOP)
-        self.count = 0
-
-    def read(self, output: _Output, meta: _Meta) -> tuple[list[int], list[float], list[Alternatives]]:
-        if self._generation.images and not self.count:
-            self._check_expansion(output, meta)
-        if meta.prompt_tokens not in (None, len(self._generation.prompt)):
-            raise ValueError(
-                f"it read {meta.prompt_tokens} of the {len(self._generation.prompt)} prompt tokens"
-            )
-        expected = None if meta.completion_tokens is None else meta.completion_tokens - self.count
-        ids = self._ids.fresh(output.output_ids, expected)
-        if len(ids) != expected and (expected is not None or self._generation.stream):
-            raise ValueError(f"its token IDs do not add up to `completion_tokens` ({meta.completion_tokens})")
-        try:
-            entries = self._logprobs.fresh(meta.output_token_logprobs, expected)
-        except msgspec.ValidationError as error:
-            raise ValueError(f"its logprobs are missing or not numbers ({error})") from None
-        if [entry.token_id for entry in entries] != ids:
-            raise ValueError("its logprobs are missing, or do not line up with its token IDs")
-        top = self._top.fresh(meta.output_top_logprobs, expected) if self._generation.alternatives else []
-        self.count += len(ids)
-        return (
-            ids,
-            [entry.value for entry in entries],
-            [[(one.token_id, one.value) for one in row] for row in top],
-        )
-
-    def _check_expansion(self, output: _Output, meta: _Meta) -> None:
-        """With images, SGLang builds the prompt anew. Older releases report only how long it came out."""
-        prompt, read = self._generation.prompt, _IDS.decode(output.prompt_token_ids)
-        length = len(read) or meta.prompt_tokens
-        # A request that is aborted in the queue has read nothing.
-        if length is None and not meta.completion_tokens:
-            return
-        if length != len(prompt):
-            raise ValueError(
-                f"with its images the prompt has {len(prompt)} tokens, and it read {length}. "
-                "Give it the same model and processor settings as the gateway"
-            )
-        if read and not np.array_equal(read, prompt):
-            raise ValueError("it changed the prompt's token IDs while it placed the images")
-        if not read and self._generation.spell:
-            raise ValueError("it does not say which token IDs it made of the prompt. Upgrade it")
+# A request for one token, by which the gateway measures what a server does not report.
+_PROBE = Generation(
+    "rolltap-probe", np.arange(1, 5, dtype=np.int32), Sampling(temperature=0, max_tokens=1), frozenset()
+)
+_BIASED_TOKEN = 77
+_PROBE_SECONDS = 10
+_DROPS_FIELDS = (
+    "drops the field that carries it, as sglang-router 0.3 does. "
+    "Give the gateway each SGLang server as an --engine of its own"
+)
 
 
 class SGLang:
-    def __init__(self, url: str) -> None:
-        self._connection = Connection("SGLang", url)
+    def __init__(self, url: str, key: str | None = None, model: str | None = None) -> None:
+        """`model` is the name under which the policy is served, such as a LoRA adapter's."""
+        self._connection = Connection("SGLang", url, key)
         self.name = self._connection.name
+        self._model = model
+        self._adapter = model
+        self._server = ServerInfo()
+        self._described = False
+        self._probing = asyncio.Lock()
+        self._probed_window: int | None = None
+        self._applies_bias: bool | None = None
+        self._routing_width: int | None = None
+        self._running = 0
+        # For releases whose replies name only the current weights, and not those of each token.
+        self._has_spans = False
         self._version: str | None = None
+        self._version_lookup: asyncio.Task[None] | None = None
+        self._updating = False
 
     async def describe(self) -> EngineInfo:
-        # A router may serve only some of these, and older releases only the alias.
-        info = await self._connection.get("/server_info", _ServerInfo) or await self._connection.get(
-            "/get_server_info", _ServerInfo
+        server = await self._info("server_info", ServerInfo) or ServerInfo()
+        if fault := server.fault():
+            raise EngineError(f"{self.name} {fault}.")
+        model = await self._info("model_info", ModelInfo) or ModelInfo()
+        served = await self._connection.models()
+        # A router lists no adapters. Its workers refuse one that they lack.
+        warnings = served.check(self._model) if server.known else ()
+        is_base = self._model in (model.served_model_name, *served.base_names)
+        self._adapter = None if is_base else self._model
+        self._server = server
+        self._described = True
+        self._note_version(model.weight_version or server.weight_version)
+        window = server.window or served.window
+        # Speculation keeps slots back for its drafts, and no route says how many.
+        if window is None or server.speculative_algorithm or not server.known:
+            window = min(filter(None, (window, await self._probe_window())), default=None)
+        return EngineInfo(
+            window,
+            "temperature",
+            server.max_prompt,
+            # A stop string crashes some releases if they have no tokenizer.
+            stop_strings=server.known and not server.skip_tokenizer_init,
+            images=model.has_image_understanding,
+            seeds=server.seeds,
+            ranks=server.ranks,
+            warnings=warnings,
         )
-        info = info or _ServerInfo()
-        self._note_version(info.weight_version)
-        window = min(filter(None, (info.max_req_len, info.context_length)), default=None)
-        window = window or await self._connection.listed_window()
-        model = await self._connection.get("/model_info", _ModelInfo) or _ModelInfo()
-        images = model.has_image_understanding
-        return EngineInfo(window, "temperature", info.max_req_input_len, stop_strings=True, images=images)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
+        if not self._described:
+            await self.describe()
+        await self._check_support(generation)
+        if not self._has_spans:
+            await self._look_up_version()
+            # A stream's events show which weights took over after an abort.
+            if self._updating and not generation.sampling.json_schema:
+                generation = structs.replace(generation, stream=True)
+        self._running += 1
+        try:
+            async with aclosing(self._generate(generation)) as chunks:
+                async for chunk in chunks:
+                    self._updating = chunk.finish == "abort"
+                    yield chunk
+        finally:
+            self._running -= 1
+
+    async def aclose(self) -> None:
+        if self._version_lookup:
+            self._version_lookup.cancel()
+        await self._connection.aclose()
+
+    async def _generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         # SGLang remembers an abort that arrives early, so a request ID is never used twice.
-        rid, reader, version = secrets.token_hex(16), _Reader(generation), self._version
-        body = _body(generation, rid)
+        rid = secrets.token_hex(16)
+        reader = ReplyReader(generation, self._version, self._routing_width)
+        body = self._body(generation, rid)
         if generation.images:
             body |= await asyncio.to_thread(_with_images, generation)
         headers, running = {"X-SMG-Routing-Key": generation.session_id}, True
@@ -167,49 +117,127 @@ class SGLang:
             async with self._connection.request("/generate", body, headers) as response:
                 if response.status != 200:
                     running = False
-                    raise self._connection.refusal(response.status, await error_message(response), generation)
+                    raise await self._connection.rejection(response, generation)
                 if generation.stream:
                     async for event in server_events(response):
-                        chunk = self._chunk(event, generation, reader, version)
-                        running = running and chunk.finish is None
-                        yield chunk
+                        if event != DONE:
+                            chunk = self._chunk(event, generation, reader)
+                            running = running and chunk.finish is None
+                            yield chunk
                     return
                 data, running = await response.read(), False
-            yield self._chunk(data, generation, reader, version)
+            yield self._chunk(data, generation, reader)
         finally:
             if running:
                 self._connection.notify("/abort_request", {"rid": rid})
 
-    async def aclose(self) -> None:
-        await self._connection.aclose()
+    def _body(self, generation: Generation, rid: str) -> dict[str, object]:
+        body: dict[str, object] = {
+            "rid": rid,
+            "input_ids": generation.spelling.of(generation.prompt),
+            "sampling_params": sglang_parameters(generation),
+            "return_logprob": True,
+            "top_logprobs_num": generation.alternatives,
+            "stream": generation.stream,
+        }
+        if generation.experts_from is not None:
+            body |= {"return_routed_experts": True, "routed_experts_start_len": generation.experts_from}
+        if self._adapter:
+            body["lora_path"] = self._adapter
+        if self._server.ranks > 1:
+            body["routed_dp_rank"] = rank_of(generation.session_id, self._server.ranks)
+        return body
 
-    def _chunk(
-        self, data: bytes, generation: Generation, reader: _Reader, version_before: str | None
-    ) -> Chunk:
+    def _chunk(self, data: bytes, generation: Generation, reader: ReplyReader) -> Chunk:
         try:
-            output = _decode_output(data)
-            if output.error is not None:
-                raise self._connection.refusal(output.error.code, output.error.message, generation)
-            if (meta := output.meta_info) is None:
-                raise ValueError("it has no `meta_info`")
-            finish = meta.finish_reason
-            if finish and finish.type == "abort" and finish.status_code:
-                raise self._connection.refusal(finish.status_code, finish.message or "", generation)
-            ids, logprobs, alternatives = reader.read(output, meta)
-            routed = meta.routed_experts
-            experts = np.frombuffer(base64.b64decode(routed), "<i4").astype(np.int16) if routed else None
+            output = decode_output(data)
+            if failure := output.failure():
+                raise self._connection.refusal(failure.code, failure, generation)
+            chunk = reader.read(output)
         except (msgspec.DecodeError, ValueError) as error:
             raise EngineError(f"The reply of {self.name} was not recorded: {error}.") from None
-        version = self._note_version(meta.weight_version)
-        # Without spans, the current version speaks for every token only if it has not changed meanwhile.
-        spans = meta.weight_versions or (
-            [VersionSpan(0, reader.count, version)] if version == version_before else []
-        )
-        return Chunk(ids, logprobs, alternatives, finish.type if finish else None, spans, experts)
+        self._version = reader.version
+        self._has_spans |= reader.has_spans
+        return chunk
 
-    def _note_version(self, version: str | int | None) -> str | None:
+    async def _info(self, route: str, kind: type[T]) -> T | None:
+        """Routers and older releases have only the alias."""
+        get = self._connection.get
+        return await get(f"/{route}", kind) or await get(f"/get_{route}", kind)
+
+    def _note_version(self, version: str | int | None) -> None:
         self._version = None if version is None else str(version)
-        return self._version
+
+    async def _look_up_version(self) -> None:
+        """Weights change between steps, when no reply would show it. A step's first calls share a look-up."""
+
+        async def look_up() -> None:
+            with suppress(EngineError):
+                if model := await self._info("model_info", ModelInfo):
+                    self._note_version(model.weight_version or self._version)
+            self._version_lookup = None
+
+        if not self._running and self._version_lookup is None:
+            self._version_lookup = asyncio.create_task(look_up())
+        if self._version_lookup is not None:
+            await asyncio.shield(self._version_lookup)
+
+    async def _check_support(self, generation: Generation) -> None:
+        """Refuse what would be accepted and have no effect."""
+        sampling, server = generation.sampling, self._server
+        if sampling.min_p and server.speculative_algorithm and server.before_1_0:
+            raise UnsupportedParameter("min_p", f"{self.name} ignores it under speculative decoding")
+        if (sampling.logit_bias or generation.schema_escape) and not await self._probe_bias():
+            if sampling.logit_bias:
+                reason = f"it is also how `tool_choice: none` is kept, and {self.name} {_DROPS_FIELDS}"
+                raise UnsupportedParameter("logit_bias", reason)
+            raise UnsupportedParameter("response_format", f"beside tools, {self.name} {_DROPS_FIELDS}")
+        if generation.experts_from is not None and self._routing_width is None:
+            await self._probe_routing()
+
+    async def _probe(self, generation: Generation) -> Chunk:
+        async with aclosing(self._generate(generation)) as chunks:
+            chunk = await anext(chunks, None)
+        if chunk is None or chunk.finish == "abort":
+            raise EngineUnavailable(f"{self.name} aborted a request for one token. Retry the call.")
+        return chunk
+
+    async def _probe_window(self) -> int | None:
+        """The refusal of an endless reply names the window. Streamed, it trips no circuit breaker."""
+        if self._probed_window is None:
+            endless = structs.replace(_PROBE, sampling=Sampling(max_tokens=2**30), stream=True)
+            try:
+                async with asyncio.timeout(_PROBE_SECONDS):
+                    await self._probe(endless)
+            except ContextOverflow as overflow:
+                self._probed_window = overflow.limit
+            except TimeoutError:
+                # It is paused. The sampler lowers the window if a call is refused.
+                return None
+        return self._probed_window
+
+    async def _probe_bias(self) -> bool:
+        """Whether a strong bias forces its token."""
+        async with self._probing:
+            if self._applies_bias is None:
+                sampling = _PROBE.sampling.under(Sampling(logit_bias={_BIASED_TOKEN: 100}))
+                chunk = await self._probe(structs.replace(_PROBE, sampling=sampling))
+                self._applies_bias = chunk.ids == [_BIASED_TOKEN]
+        return self._applies_bias
+
+    async def _probe_routing(self) -> None:
+        """The routing comes as a flat list. A prompt of known length shows how much of it a token has."""
+        if self._server.disaggregation_mode == "decode":
+            raise EngineError(f"{self.name} only decodes, so it has no expert routing for the prompt.")
+        async with self._probing:
+            if self._routing_width is None:
+                experts = (await self._probe(structs.replace(_PROBE, experts_from=0))).experts
+                if experts is None or experts.size % len(_PROBE.prompt):
+                    raise EngineError(
+                        f"{self.name} does not return expert routing. SGLang needs a mixture-of-experts "
+                        "model and --enable-return-routed-experts, and sglang-router 0.3 drops the field."
+                    )
+                self._routing_width = experts.size // len(_PROBE.prompt)
 
 
 def _with_images(generation: Generation) -> dict[str, object]:
@@ -219,17 +247,4 @@ def _with_images(generation: Generation) -> dict[str, object]:
         **({"input_ids": None, "text": spell(ids)} if spell else {"input_ids": ids}),
         "image_data": [to_data_url(image.data) for image in generation.images],
         "return_prompt_token_ids": True,
-    }
-
-
-def _body(generation: Generation, rid: str) -> dict[str, object]:
-    routing = {"return_routed_experts": True, "routed_experts_start_len": generation.experts_from}
-    return {
-        **({} if generation.experts_from is None else routing),
-        "rid": rid,
-        "input_ids": generation.spelling.of(generation.prompt),
-        "sampling_params": sglang_parameters(generation),
-        "return_logprob": True,
-        "top_logprobs_num": generation.alternatives,
-        "stream": generation.stream,
     }

@@ -8,6 +8,8 @@ from urllib.parse import SplitResult, quote, unquote
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
+from rolltap.addresses import KEEP_ALIVE
+
 _CONNECT_SECONDS = 10
 # Engines drop a connection that has been idle for 5 s.
 _IDLE_SECONDS = 4
@@ -55,6 +57,8 @@ class Exchange(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        for option in KEEP_ALIVE:
+            transport.get_extra_info("socket").setsockopt(*option)
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -108,12 +112,14 @@ class Exchange(asyncio.Protocol):
 class Transport:
     """It opens as many connections as are asked for: the engine is the place to queue."""
 
-    def __init__(self, url: SplitResult) -> None:
+    def __init__(self, url: SplitResult, key: str | None) -> None:
         self._secure = url.scheme == "https"
         self._address = url.hostname or "", url.port or (443 if self._secure else 80)
         self._prefix = quote(url.path, safe="/%")
         self._headers = {"Host": url.netloc.rpartition("@")[2], "Content-Type": "application/json"}
-        if url.username is not None:
+        if key is not None:
+            self._headers["Authorization"] = f"Bearer {key}"
+        elif url.username is not None:
             user = unquote(f"{url.username}:{url.password or ''}")
             self._headers["Authorization"] = f"Basic {base64.b64encode(user.encode()).decode()}"
         self._idle: list[Exchange] = []

@@ -1,5 +1,6 @@
 """vLLM's `/inference/v1/generate`, or `/v1/completions` on a server that does not have it."""
 
+import re
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -9,22 +10,33 @@ import msgspec
 from msgspec import Struct
 
 from rolltap.engines.base import Chunk, EngineInfo, Generation
-from rolltap.engines.http import Connection, Failure, error_message, server_events
-from rolltap.engines.parameters import vllm_parameters
+from rolltap.engines.http import DONE, Connection, Failure, rank_of, server_events
+from rolltap.engines.parameters import VLLM_MIN_TEMPERATURE, vllm_parameters
 from rolltap.errors import EngineError
 from rolltap.sampling import Alternatives, VersionSpan
 
 _GENERATE, _COMPLETIONS = "/inference/v1/generate", "/v1/completions"
+_RANK = re.compile(rb'^vllm:num_requests_running\{[^}]*\bengine="(\d+)"', re.MULTILINE)
 
 
 class _Logprob(Struct):
-    token_id: int
     logprob: float
+    # Before 0.32, only `token` names it, as "token_id:7".
+    token_id: int | None = None
+    token: str = ""
     top_logprobs: list["_Logprob"] = []
+
+    @property
+    def id(self) -> int:
+        if self.token_id is not None:
+            return self.token_id
+        if not self.token.startswith("token_id:"):
+            raise ValueError("its logprobs name no token IDs")
+        return int(self.token.removeprefix("token_id:"))
 
 
 class _Logprobs(Struct):
-    # Generate fills the first. Completions fills the others, and names a token "token_id:7".
+    # Generate fills the first. Completions fills the others.
     content: list[_Logprob] | None = None
     tokens: list[str] = []
     token_logprobs: list[float] = []
@@ -35,7 +47,7 @@ class _Logprobs(Struct):
             return self.content
         rows = zip(self.tokens, self.token_logprobs, self.top_logprobs, strict=True)
         return [
-            _Logprob(_id(token), value, [_Logprob(_id(name), other) for name, other in top.items()])
+            _Logprob(value, None, token, [_Logprob(other, None, name) for name, other in top.items()])
             for token, value, top in rows
         ]
 
@@ -65,13 +77,26 @@ _decode_output = msgspec.json.Decoder(_Output).decode
 
 
 class VLLM:
-    def __init__(self, url: str) -> None:
-        self._connection = Connection("vLLM", url)
+    def __init__(self, url: str, key: str | None = None, model: str | None = None) -> None:
+        """`model` is the name under which the policy is served, such as a LoRA adapter's."""
+        self._connection = Connection("vLLM", url, key)
         self.name = self._connection.name
+        self._model = model
         self._route = _GENERATE
+        self._ranks = 1
 
     async def describe(self) -> EngineInfo:
-        return EngineInfo(await self._connection.listed_window(), "raw", stop_strings=True)
+        served = await self._connection.models()
+        warnings = served.check(self._model)
+        self._ranks = await self._count_ranks()
+        return EngineInfo(
+            served.window,
+            "raw",
+            stop_strings=True,
+            min_temperature=VLLM_MIN_TEMPERATURE,
+            ranks=self._ranks,
+            warnings=warnings,
+        )
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         while True:
@@ -86,23 +111,37 @@ class VLLM:
     async def aclose(self) -> None:
         await self._connection.aclose()
 
+    async def _count_ranks(self) -> int:
+        """Only its metrics show them. Ranks that do not count from zero are balanced by something else."""
+        async with self._connection.request("/metrics", brief=True) as reply:
+            ranks = set(map(int, _RANK.findall(await reply.read())))
+        return len(ranks) if ranks and ranks == set(range(len(ranks))) else 1
+
     async def _generate(self, generation: Generation, route: str) -> AsyncGenerator[Chunk, None]:
         request_id, running = secrets.token_hex(16), True
         body = _body(generation, route) | {"request_id": request_id, "stream": generation.stream}
+        if self._model:
+            body["model"] = self._model
+        headers = {"X-Session-ID": generation.session_id}
+        if self._ranks > 1:
+            headers["X-data-parallel-rank"] = str(rank_of(generation.session_id, self._ranks))
         try:
-            async with self._connection.request(
-                route, body, {"X-Session-ID": generation.session_id}
-            ) as reply:
+            async with self._connection.request(route, body, headers) as reply:
                 if reply.status != 200:
                     running = False
-                    if reply.status == 404 and route == _GENERATE:
-                        raise _NoGenerateRoute
-                    raise self._connection.refusal(reply.status, await error_message(reply), generation)
+                    error = await self._connection.rejection(reply, generation)
+                    # A 404 is also the answer for an adapter that is not loaded.
+                    no_route = reply.status in (403, 404) and "does not exist" not in str(error)
+                    raise _NoGenerateRoute if no_route and route == _GENERATE else error
                 if generation.stream:
                     async for event in server_events(reply):
-                        chunk = self._chunk(event, generation)
-                        running = running and chunk.finish is None
-                        yield chunk
+                        # Some releases leave out a last event that has no tokens, as an abort's has.
+                        chunk = (
+                            Chunk([], [], finish="abort") if event == DONE else self._chunk(event, generation)
+                        )
+                        if running:
+                            running = chunk.finish is None
+                            yield chunk
                     return
                 data, running = await reply.read(), False
             yield self._chunk(data, generation)
@@ -116,33 +155,31 @@ class VLLM:
         try:
             output = _decode_output(data)
             if output.error is not None:
-                raise self._connection.refusal(output.error.code, output.error.message, generation)
+                raise self._connection.refusal(output.error.code, output.error, generation)
             if output.usage and output.usage.prompt_tokens not in (None, len(generation.prompt)):
                 raise ValueError(
                     f"it read {output.usage.prompt_tokens} of the {len(generation.prompt)} prompt tokens"
                 )
+            # With --enable-force-include-usage, a stream ends with its usage alone.
+            if generation.stream and output.usage and not output.choices:
+                return Chunk([], [])
             if len(output.choices) != 1:
                 raise ValueError(f"it has {len(output.choices)} choices")
             choice = output.choices[0]
             entries = choice.logprobs.entries() if choice.logprobs else []
-            if (ids := choice.token_ids or []) != [entry.token_id for entry in entries]:
+            if (ids := choice.token_ids or []) != [entry.id for entry in entries]:
                 raise ValueError("its logprobs are missing, or do not line up with its token IDs")
+            count = generation.alternatives
+            top = [_top(entry, count) for entry in entries] if count else []
         except (msgspec.DecodeError, ValueError) as error:
             raise EngineError(f"The reply of {self.name} was not recorded: {error}.") from None
-        top = [_top(entry, generation.alternatives) for entry in entries] if generation.alternatives else []
         logprobs = [entry.logprob for entry in entries]
         return Chunk(ids, logprobs, top, choice.finish_reason, choice.weight_versions or [])
 
 
-def _id(token: str) -> int:
-    if not token.startswith("token_id:"):
-        raise ValueError("its logprobs name no token IDs")
-    return int(token.removeprefix("token_id:"))
-
-
 def _top(entry: _Logprob, count: int) -> Alternatives:
     """vLLM lists the sampled token too, however unlikely it is."""
-    pairs = {other.token_id: other.logprob for other in entry.top_logprobs}
+    pairs = {other.id: other.logprob for other in entry.top_logprobs}
     return sorted(pairs.items(), key=lambda pair: -pair[1])[:count]
 
 

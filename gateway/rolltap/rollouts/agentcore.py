@@ -15,7 +15,7 @@ from botocore.credentials import Credentials
 from botocore.exceptions import BotoCoreError, ClientError
 
 from rolltap.errors import RolltapError, SetupError
-from rolltap.rollouts.endpoints import JSON_HEADERS, SESSION_HEADER, Fault, error_text
+from rolltap.rollouts.endpoints import JSON_HEADERS, SESSION_HEADER, CredentialsUnavailable, Fault, error_text
 
 _SERVICE = "bedrock-agentcore"
 _ARN = re.compile(
@@ -38,6 +38,9 @@ _FIXES = {
 
 
 class AgentCoreEndpoint:
+    has_sessions = True
+    request_limit = 15 * 60.0
+
     def __init__(self, arn: str, *, stand_in: str | None = None) -> None:
         """`stand_in` is the URL of a local data plane, which needs no credentials."""
         parts = _ARN.fullmatch(arn)
@@ -51,6 +54,7 @@ class AgentCoreEndpoint:
         self.url, self._credentials = (
             (stand_in, Credentials("none", "none")) if stand_in else _account(self._region)
         )
+        self._has_signed = False
         self._base = f"{self.url}/runtimes/{quote(parts['runtime'], safe='')}"
 
     async def invocation(self, session_id: str, body: bytes) -> httpx.Request:
@@ -77,6 +81,7 @@ class AgentCoreEndpoint:
     async def _signed(self, action: str, headers: dict[str, str], body: bytes) -> httpx.Request:
         request = AWSRequest("POST", f"{self._base}/{action}{self._query}", headers, body)
         SigV4Auth(await self._current_credentials(), _SERVICE, self._region).add_auth(request)
+        self._has_signed = True
         return httpx.Request("POST", request.url, headers=dict(request.headers), content=body)
 
     async def _current_credentials(self) -> Any:
@@ -86,6 +91,8 @@ class AgentCoreEndpoint:
                 return await asyncio.to_thread(self._credentials.get_frozen_credentials)
             return self._credentials.get_frozen_credentials()
         except (BotoCoreError, ClientError, RuntimeError) as error:
+            if self._has_signed:
+                raise CredentialsUnavailable(f"Cannot renew the AWS credentials: {error}") from None
             raise _no_credentials(error) from None
 
 

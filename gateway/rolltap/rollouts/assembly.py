@@ -51,13 +51,13 @@ def check_reachable(agent: Agent, model_url: str) -> None:
 
 @asynccontextmanager
 async def scoring_for(
-    tasks: TaskSet, evaluator: str | None, sandbox: str | None, failure_reward: float
+    tasks: TaskSet, evaluator: str | None, sandbox: str | None, failure_reward: float, start_rate: float
 ) -> AsyncIterator[Scoring]:
 
     async with AsyncExitStack() as stack:
         run_command: RunCommand | None = None
         if sandbox is not None:
-            run_command = await stack.enter_async_context(command_runner(sandbox))
+            run_command = await stack.enter_async_context(command_runner(sandbox, start_rate))
         yield Scoring(
             choose_grader(tasks, evaluator, run_command),
             evaluator is not None,

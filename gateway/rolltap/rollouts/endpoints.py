@@ -1,5 +1,6 @@
 """Where a container's `/invocations` is reached, and what that place's errors mean."""
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -23,14 +24,23 @@ class Fault:
     may_have_run: bool = False
 
 
+class CredentialsUnavailable(Exception):
+    """Credentials that had worked could not be renewed just now."""
+
+
 class Endpoint(Protocol):
+    # Whether a call starts a session that must be stopped.
+    has_sessions: bool
+    # The seconds after which this place ends a request that is still waiting for its answer.
+    request_limit: float
+
     @property
     def url(self) -> str: ...
 
     async def invocation(self, session_id: str, body: bytes) -> httpx.Request: ...
 
     async def stopping(self, session_id: str) -> httpx.Request | None:
-        """The request that ends a session, if this place has sessions."""
+        """The request that ends a session. None if this place has no sessions."""
 
     def judge(self, response: httpx.Response) -> Fault | RolltapError:
         """What an unsuccessful response means."""
@@ -46,6 +56,9 @@ def error_text(response: httpx.Response) -> str:
 
 class UrlEndpoint:
     """A container that is already running, shared by every rollout."""
+
+    has_sessions = False
+    request_limit = math.inf
 
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/").removesuffix("/invocations") + "/invocations"

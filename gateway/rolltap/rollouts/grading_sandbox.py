@@ -5,15 +5,19 @@ import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
+from rolltap.rollouts.pacing import Rates
 from rolltap.rollouts.sandbox import CommandResult, SandboxClient
 from rolltap.tasks.grading import RunCommand
 
 
 @asynccontextmanager
-async def command_runner(spec: str) -> AsyncIterator[RunCommand]:
+async def command_runner(spec: str, start_rate: float = Rates.start) -> AsyncIterator[RunCommand]:
     """`spec` is an ARN, a URL, or `local` for a process on this machine."""
     async with AsyncExitStack() as stack:
-        client = await _local_sandboxes(stack) if spec == "local" else SandboxClient(spec)
+        if spec == "local":
+            client = await _local_sandboxes(stack)
+        else:
+            client = SandboxClient(spec, start_rate=start_rate)
         await stack.enter_async_context(client)
         # On a crowded machine, a local command would time out through no fault of its own.
         slots = asyncio.Semaphore(os.cpu_count() or 1 if spec == "local" else 1000)

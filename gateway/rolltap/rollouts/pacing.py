@@ -3,12 +3,14 @@
 import asyncio
 import random
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import httpx
 
-from rolltap.addresses import is_loopback_url
+from rolltap.addresses import KEEP_ALIVE, is_loopback_url
 from rolltap.errors import SetupError
 from rolltap.rollouts import defaults
 
@@ -30,17 +32,26 @@ class Rates:
             raise SetupError("The start, poll and stop rates and the poll interval must be above zero.")
 
 
-class RateLimit:
-    """Spaces calls evenly, in the order in which they ask."""
+@dataclass
+class _Schedule:
+    # When the next call may go, by `time.monotonic`.
+    free_at: float = 0.0
 
-    def __init__(self, per_second: float) -> None:
+
+_SHARED_SCHEDULES: defaultdict[str, _Schedule] = defaultdict(_Schedule)
+
+
+class RateLimit:
+    """Spaces calls evenly, in the order in which they ask. Limits `shared_as` one name share their turns."""
+
+    def __init__(self, per_second: float, *, shared_as: str | None = None) -> None:
         self._gap = 1 / per_second
-        self._next = 0.0
+        self._schedule = _Schedule() if shared_as is None else _SHARED_SCHEDULES[shared_as]
 
     async def wait(self) -> None:
         now = time.monotonic()
-        turn = max(now, self._next)
-        self._next = turn + self._gap
+        turn = max(now, self._schedule.free_at)
+        self._schedule.free_at = turn + self._gap
         await asyncio.sleep(turn - now)
 
 
@@ -50,6 +61,13 @@ def backoff(first: float, longest: float) -> Iterator[float]:
     while True:
         yield delay * random.uniform(0.5, 1)
         delay = min(delay * 2, longest)
+
+
+async def _keep_alive(event: str, details: dict[str, Any]) -> None:
+    """httpx's own `socket_options` need a transport, and with one it ignores the proxy variables."""
+    if event == "connection.connect_tcp.complete":
+        for option in KEEP_ALIVE:
+            details["return_value"].get_extra_info("socket").setsockopt(*option)
 
 
 class Connections:
@@ -63,6 +81,7 @@ class Connections:
     async def send(self, request: httpx.Request, *, patience: float | None) -> httpx.Response:
         """`patience` is how many seconds the answer may take. None leaves that to the caller's deadline."""
         request.extensions["timeout"] = httpx.Timeout(30, read=patience).as_dict()
+        request.extensions["trace"] = _keep_alive
         client = (
             self._idle.pop()
             if self._idle

@@ -1,5 +1,6 @@
 """An agent in a container. Its first reply tells which of three protocols it speaks."""
 
+import time
 from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING
@@ -51,9 +52,17 @@ class RemoteAgent:
 
     async def _on_fault(self, job: Job, fault: Fault) -> None:
         """Forbid a retry that could run the agent twice."""
-        job.began = None
+        began, job.began = job.began, None
         if not fault.may_have_run or self._idempotent:
             return
+        limit = self.runtime.endpoint.request_limit
+        # The two clocks start at different moments.
+        if began is not None and time.monotonic() - began > 0.95 * limit:
+            raise InfrastructureFailure(
+                "request_limit",
+                f"AgentCore ends a request after {limit / 60:g} minutes, and this app had not answered. "
+                "Build it on rolltap_agent.AgentCoreRuntimeApp, which is polled, or lower --timeout.",
+            )
         called = await job.has_called()
         if fault.cause == "runtime_client_error":
             # AgentCore reports a failed cold start and a handler's exception alike.

@@ -11,7 +11,7 @@ import msgspec
 
 from rolltap.chat import Json
 from rolltap.errors import SetupError, missing_extra
-from rolltap.rollouts.endpoints import Endpoint, Fault, UrlEndpoint
+from rolltap.rollouts.endpoints import CredentialsUnavailable, Endpoint, Fault, UrlEndpoint
 from rolltap.rollouts.job import AgentFailure, InfrastructureFailure
 from rolltap.rollouts.pacing import Connections, RateLimit, Rates, backoff
 
@@ -57,7 +57,9 @@ class RuntimeClient:
         self.endpoint = endpoint
         self.rates = rates
         self.polls = RateLimit(rates.poll)
-        self._starts, self._stops = RateLimit(rates.start), RateLimit(rates.stop)
+        # AgentCore's quota of new sessions is the account's, so agents and sandboxes draw on one.
+        self._starts = RateLimit(rates.start, shared_as=endpoint.url)
+        self._stops = RateLimit(rates.stop)
         self._connections = Connections(endpoint.url)
         self._reached = False
         # The sessions that may be running. True if a call was cut off, and may yet arrive.
@@ -123,7 +125,7 @@ class RuntimeClient:
 
     async def _stop(self, session_id: str) -> bool:
         """Returns whether this place has sessions to stop."""
-        if await self.endpoint.stopping(session_id) is None:
+        if not self.endpoint.has_sessions:
             return False
 
         async def send() -> httpx.Response:
@@ -148,6 +150,8 @@ class RuntimeClient:
                 response = await send()
             except (httpx.ConnectError, httpx.ConnectTimeout) as error:
                 fault = Fault("unreachable", f"Cannot reach {self.endpoint.url}: {error!r}", attempts=4)
+            except CredentialsUnavailable as error:
+                fault = Fault("credentials_unavailable", str(error), attempts=8)
             except httpx.RequestError as error:
                 fault = Fault(
                     "connection_lost", f"{self.endpoint.url}: {error!r}", attempts=5, may_have_run=True
@@ -173,11 +177,16 @@ class RuntimeClient:
 
 def _decoded(response: httpx.Response) -> Any:
     text = response.text
-    if response.headers.get("content-type", "").startswith("text/event-stream"):
+    streamed = response.headers.get("content-type", "").startswith("text/event-stream")
+    if streamed:
         # A handler that yields streams its values, and the last one is its result.
         text = next((line[5:] for line in reversed(text.split("\n")) if line.startswith("data:")), "")
     try:
         # Python's own decoder takes the NaN that such a handler may send, for the reward check to name.
-        return json.loads(text)
+        result = json.loads(text)
     except (ValueError, RecursionError):
         return text
+    # Its status has gone out by the time it raises, so AWS's SDK ends the stream with this event.
+    if streamed and isinstance(result, dict) and result.keys() == {"error", "error_type", "message"}:
+        raise AgentFailure("agent_error", f"{result['error_type']}: {result['error']}")
+    return result

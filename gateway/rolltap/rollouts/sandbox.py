@@ -69,18 +69,21 @@ class Sandbox:
         await self.stop()
 
     async def _release(self) -> None:
-        if await self._runtime.endpoint.stopping(self.session_id) is None:
+        if not self._runtime.endpoint.has_sessions:
             await self._runtime.call(self.session_id, {"action": "stop"})
         await self._runtime.stop(self.session_id, leftover=True)
 
 
 class SandboxClient:
-    """`target` is the ARN or the URL of a runtime that serves `python -m rolltap_agent.sandbox`."""
+    """`target` is the ARN or the URL of a runtime that serves `python -m rolltap_agent.sandbox`.
 
-    def __init__(self, target: str | Endpoint) -> None:
+    `start_rate` is the sessions started a second, counting this process's agents in the same region.
+    """
+
+    def __init__(self, target: str | Endpoint, *, start_rate: float = Rates.start) -> None:
         endpoint = open_endpoint(target) if isinstance(target, str) else target
         self._target = target if isinstance(target, str) else endpoint.url
-        self._runtime = RuntimeClient(endpoint, Rates(poll_interval=1))
+        self._runtime = RuntimeClient(endpoint, Rates(start_rate, poll_interval=1))
 
     async def start(self) -> Sandbox:
         session_id, started = str(uuid.uuid4()), False

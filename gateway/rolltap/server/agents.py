@@ -71,7 +71,11 @@ class AgentRoutes:
         context = self._context(request, recall)
         chat, answer = wire.decode(body, context)
         listener = await self._service.call(_caller(request, session_id, body, chat, received_at), chat)
-        headers = {SESSION_HEADER: listener.call.session_id} | self._report(context.ignored)
+        call, ignored = listener.call, context.ignored
+
+        def headers() -> dict[str, str]:
+            return {SESSION_HEADER: call.session_id} | self._report(ignored + call.ignored)
+
         return Relay(listener, wire, answer, headers, stream=chat.stream)
 
     async def _count(self, request: Request) -> Response:

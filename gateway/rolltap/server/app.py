@@ -22,8 +22,10 @@ def create_app(service: Service) -> Starlette:
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
         maintenance = asyncio.create_task(service.maintain())
         watch = asyncio.create_task(service.metrics.watch_loop())
+        setup = asyncio.create_task(service.sampler.report_setup())
         yield
         watch.cancel()
+        setup.cancel()
         await service.close()
         await maintenance
         service.store.close()

@@ -1,6 +1,7 @@
 """Relays a call to one connection, as a whole response or as a stream."""
 
 import asyncio
+from collections.abc import Callable
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -19,7 +20,13 @@ class Relay(Response):
     """The status waits for the first event or keep-alive, so that an early failure gets a real one."""
 
     def __init__(
-        self, listener: Listener, wire: WireFormat, answer: Answer, headers: dict[str, str], *, stream: bool
+        self,
+        listener: Listener,
+        wire: WireFormat,
+        answer: Answer,
+        headers: Callable[[], dict[str, str]],
+        *,
+        stream: bool,
     ) -> None:
         self._listener = listener
         self._wire = wire
@@ -53,7 +60,7 @@ class Relay(Response):
             self._listener.leave(answered=isinstance(event, Reply))
 
     def _json(self, body: bytes, status: int) -> Response:
-        return Response(body, status, self._own_headers, "application/json")
+        return Response(body, status, self._own_headers(), "application/json")
 
     async def _outcome(self, send: Send) -> Reply | RolltapError | None:
         """Send deltas and keep-alives. Returns the event that ends the call, or None if the client left."""
@@ -75,7 +82,7 @@ class Relay(Response):
     async def _begin(self, send: Send) -> None:
         if not self._begun:
             self._begun, self.status_code, self.media_type = True, 200, "text/event-stream"
-            self.init_headers(self._own_headers | _STREAM_HEADERS)
+            self.init_headers(self._own_headers() | _STREAM_HEADERS)
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             call = self._listener.call
             await self._write(send, self._answer.begin(call.id, call.prompt_tokens or 0))

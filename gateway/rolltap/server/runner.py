@@ -39,11 +39,13 @@ class Server(uvicorn.Server):
         slot: Slot = ALONE,
     ) -> None:
         if settings.routed_experts and (engine is None or settings.engine_type != "sglang"):
-            raise SetupError("Only SGLang reports expert routing. Use it, or leave out --routed-experts.")
+            raise SetupError("Rolltap reads expert routing only from SGLang. Leave out --routed-experts.")
+        if engine is None and settings.engine_model:
+            raise SetupError("--engine-model names a model on a server. Pass --engine URL, or leave it out.")
         with ExitStack() as on_failure:
             # The port is taken first, so that a clash shows before a model is loaded.
             self._sockets = [on_failure.enter_context(one) for one in sockets or listen(settings)]
-            remote = remote_engines(settings.engine_type, engine) if isinstance(engine, Sequence) else engine
+            remote = remote_engines(settings, engine) if isinstance(engine, Sequence) else engine
             template = load_template(settings.model, settings.chat_template, settings.tool_format)
             if remote is not None:
                 # Beside a model in this process, encoding is too small a part of a turn to matter.

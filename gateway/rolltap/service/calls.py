@@ -23,6 +23,8 @@ class Call:
         self.streamed_tokens = 0
         # Set once the prompt is known to fit the window.
         self.prompt_tokens: int | None = None
+        # The parameters that the engine does not apply.
+        self.ignored: list[str] = []
         self.listeners: set[Listener] = set()
         self.task: asyncio.Task[None] | None = None
         # The turns that it recorded, once it has.

@@ -75,7 +75,7 @@ class Images:
         return structs.replace(request, messages=messages)
 
     async def attach(self, generation: Generation, spans: tuple[ImageSpan, ...]) -> Generation:
-        if not (await self._sampler.limits()).images:
+        if not (await self._sampler.limits()).engine.images:
             raise UnsupportedParameter(
                 "image",
                 f"Rolltap cannot give images to {self._sampler.engine.name}. Use SGLang with a vision "

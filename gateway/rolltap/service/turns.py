@@ -13,7 +13,7 @@ from rolltap.chat import ChatRequest, Choice, Delta, FinishReason, Message, Repl
 from rolltap.engines.base import Chunk, Generation
 from rolltap.engines.sampler import Sample, Sampler
 from rolltap.errors import ContextOverflow
-from rolltap.sampling import NEUTRAL, Alternatives, Sampling
+from rolltap.sampling import NEUTRAL, Alternatives
 from rolltap.service.calls import Call
 from rolltap.service.images import Images
 from rolltap.service.live import LiveSession
@@ -33,7 +33,6 @@ _ALWAYS_ENCODED_CHARACTERS, _MOST_CHARACTERS_A_TOKEN = 1_000_000, 32
 
 @dataclass(frozen=True, slots=True)
 class _Answer:
-    sampling: Sampling
     sample: Sample
     message: Message
     stop_string: str | None
@@ -78,7 +77,7 @@ class Turns:
         before = len(generation.prompt) - len(prompt.ids)
         images = tuple(span.moved(before) for span in prompt.images)
         processor = (await self._images.vision()).processor.settings if images else None
-        mode = (await self._sampler.limits()).logprob_mode if generation.sampling.temperature else "raw"
+        mode = (await self._sampler.limits()).logprob_mode
 
         asked_at = time.perf_counter()
         answers = await self._sample_all(call, request, prompt, generation)
@@ -100,8 +99,8 @@ class Turns:
                 versions=answer.sample.versions,
                 finish_reason=answer.finish_reason,
                 stop_string=answer.stop_string,
-                sampling=msgspec.json.encode(answer.sampling).decode(),
-                logprob_mode=mode,
+                sampling=msgspec.json.encode(answer.sample.sampling).decode(),
+                logprob_mode=mode if answer.sample.sampling.temperature else "raw",
                 started_at=started_at,
                 seconds=time.time() - started_at,
                 request=call.request,
@@ -169,6 +168,8 @@ class Turns:
         before, limits, spec = len(ids) - len(prompt.ids), await self._sampler.limits(), session.spec
         room = limits.room(len(ids))
         sampling = NEUTRAL.under(spec.sampling_defaults, request.sampling, spec.sampling_overrides)
+        if sampling.seed is not None and limits.engine.seeds == "ignored":
+            call.ignored.append("seed")
         experts_from = max(before - 1, 0) if self._settings.routed_experts else None
         generation = Generation(
             session.id, ids, sampling, frozenset(), experts_from=experts_from, spelling=session.spelling
@@ -226,7 +227,7 @@ class Turns:
         message = parser.finish(truncated=sample.truncated)
         if request.stream:
             send(None)
-        return _Answer(sampling, sample, message, parser.stop_string)
+        return _Answer(sample, message, parser.stop_string)
 
     def _logprobs(
         self, ids: list[int], values: list[float], others: list[Alternatives] | None

@@ -28,6 +28,7 @@ _CONFIG = Config(
 )
 _TAIL_BYTES = 1 << 18
 _KEYS_A_REQUEST = 1000
+_PASSING_CODES = ("InternalError", "SlowDown", "ServiceUnavailable", "RequestTimeout", "OperationAborted")
 
 
 class _Conflict(StoreUnavailable):
@@ -111,9 +112,14 @@ class Bucket:
         while some := [{"Key": self._prefix + key} for key in islice(rest, _KEYS_A_REQUEST)]:
             with self._errors():
                 reply = self._client.delete_objects(Bucket=self._bucket, Delete={"Objects": some})
-            if refusals := reply.get("Errors"):
-                key, reason = refusals[0]["Key"], refusals[0]["Code"]
-                raise SetupError(f"S3 did not delete {key}: {reason}. Allow s3:DeleteObject on {self.url}.")
+            # The request succeeds even if some keys fail, so botocore does not retry those.
+            errors = reply.get("Errors", [])
+            for error in errors:
+                if error["Code"] not in _PASSING_CODES:
+                    fix = f"Allow s3:DeleteObject on {self.url}."
+                    raise SetupError(f"S3 did not delete {error['Key']}: {error['Code']}. {fix}")
+            if errors:
+                raise self._outage(f"it did not delete {errors[0]['Key']} ({errors[0]['Code']})")
 
     def map(self, function: Callable[[A], T], items: Iterable[A]) -> Iterator[T]:
         rest = iter(items)
@@ -147,13 +153,13 @@ class Bucket:
                 raise FileNotFoundError(str(error)) from None
             if status in (409, 412):
                 raise _Conflict(f"Someone else was writing to {self.url}: {error}. Retry.") from None
-            passing = status >= 500 or status in (408, 429) or code == "RequestTimeout"
+            passing = status >= 500 or status in (408, 429) or code in _PASSING_CODES
             raise (self._outage if passing else self._refused)(error) from None
 
     def _refused(self, error: Exception) -> SetupError:
         return SetupError(f"Cannot use {self.url}: {error}. Check the bucket, and your AWS credentials.")
 
-    def _outage(self, error: Exception) -> StoreUnavailable:
+    def _outage(self, error: object) -> StoreUnavailable:
         return StoreUnavailable(f"Cannot reach {self.url}: {error}. Retry once S3 is back.")
 
 

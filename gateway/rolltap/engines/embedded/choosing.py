@@ -7,9 +7,7 @@ from llguidance import LLMatcher
 
 from rolltap.engines.base import Generation
 from rolltap.errors import InvalidRequest
-from rolltap.sampling import Alternatives
-
-_GREEDY_BELOW = 1e-6
+from rolltap.sampling import GREEDY_BELOW, LOGPROB_FLOOR, Alternatives
 
 
 class Chooser:
@@ -29,14 +27,14 @@ class Chooser:
     def choose(self, logits: torch.Tensor) -> tuple[int, float, Alternatives]:
         logits = self._adjust(logits.to("cpu", torch.float32, copy=True))
         temperature = self._sampling.temperature or 0
-        greedy = temperature < _GREEDY_BELOW
+        greedy = temperature < GREEDY_BELOW
         logprobs = torch.log_softmax(logits if greedy else logits / temperature, dim=-1)
         token = int(logprobs.argmax()) if greedy else self._draw(logprobs.exp())
         self._counts[token] += 1
         if self._grammar is not None and not self._grammar.consume_token(token):
             raise InvalidRequest(f"The schema failed: {self._grammar.get_error()}", param="response_format")
         top = logprobs.topk(self._alternatives)
-        pairs = zip(top.indices.tolist(), top.values.clamp(min=-9999).tolist(), strict=True)
+        pairs = zip(top.indices.tolist(), top.values.clamp(min=LOGPROB_FLOOR).tolist(), strict=True)
         return token, float(logprobs[token]), list(pairs)
 
     def _adjust(self, logits: torch.Tensor) -> torch.Tensor:

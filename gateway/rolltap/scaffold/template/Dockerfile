@@ -1,5 +1,5 @@
-# AgentCore runs ARM64 images.
-FROM --platform=linux/arm64 python:3.12-slim
+# AgentCore runs ARM64 images. This is AWS's copy of Docker's, as CodeBuild often meets Docker Hub's limits.
+FROM --platform=linux/arm64 public.ecr.aws/docker/library/python:3.12-slim
 WORKDIR /app
 COPY requirements.txt ./
 COPY vendor vendor

@@ -1,0 +1,178 @@
+"""Reads SGLang's replies and stream events, and checks them against what was asked."""
+
+import base64
+from typing import Generic, Literal, TypeVar
+
+import msgspec
+import numpy as np
+from msgspec import Raw, Struct
+
+from rolltap.engines.base import Chunk, Generation
+from rolltap.engines.http import Failure
+from rolltap.sampling import Alternatives, VersionSpan
+
+T = TypeVar("T")
+_EMPTY = Raw(b"[]")
+
+
+class _Logprob(Struct, array_like=True, gc=False):
+    value: float
+    token_id: int
+
+
+class _Finish(Struct):
+    type: Literal["stop", "length", "abort"]
+    message: str | None = None
+    status_code: int | None = None
+
+
+class _Meta(Struct):
+    completion_tokens: int | None = None
+    prompt_tokens: int | None = None
+    finish_reason: _Finish | None = None
+    output_token_logprobs: Raw = _EMPTY
+    output_top_logprobs: Raw = _EMPTY
+    weight_version: str | int | None = None
+    weight_versions: list[VersionSpan] | None = None
+    routed_experts: str | None = None
+
+
+class Output(Struct):
+    output_ids: Raw = _EMPTY
+    prompt_token_ids: Raw = _EMPTY
+    meta_info: _Meta | None = None
+    error: Failure | None = None
+
+    def failure(self) -> Failure | None:
+        """The scheduler reports its refusals as aborts with a status."""
+        finish = self.meta_info and self.meta_info.finish_reason
+        if finish and finish.type == "abort" and finish.status_code:
+            return Failure(finish.message or "", finish.status_code)
+        return self.error
+
+
+decode_output = msgspec.json.Decoder(Output).decode
+_IDS = msgspec.json.Decoder(list[int])
+_LOGPROBS = msgspec.json.Decoder(list[_Logprob])
+_TOP = msgspec.json.Decoder(list[list[_Logprob]])
+
+
+class _Column(Generic[T]):
+    """One list in a stream's events. SGLang repeats all of it each time, unless started with a flag."""
+
+    def __init__(self, decoder: msgspec.json.Decoder[list[T]]) -> None:
+        self._decode = decoder.decode
+        self._previous = b""
+
+    def fresh(self, raw: Raw, count: int | None) -> list[T]:
+        """The new items. A repeated list is checked against the last one, but not decoded again."""
+        text, seen = bytes(raw), self._previous
+        self._previous = text[:-1]
+        if len(seen) > 1 and text.startswith(seen) and text[len(seen)] in b",]":
+            items = self._decode(b"[" + text[len(seen) :].removeprefix(b","))
+            # A delta can begin like the one before it by chance; then the count does not fit.
+            if len(items) == count:
+                return items
+        return self._decode(text)
+
+
+class ReplyReader:
+    """Turns one generation's outputs into chunks. Raises ValueError for one that cannot be recorded."""
+
+    def __init__(self, generation: Generation, version: str | None, routing_width: int | None) -> None:
+        """`version` is the engine's from before the request. Without `routing_width`, routing is one row."""
+        self._generation = generation
+        self._routing_width = routing_width
+        self._ids = _Column(_IDS)
+        self._logprobs = _Column(_LOGPROBS)
+        self._top = _Column(_TOP)
+        self._count = 0
+        self._spans: list[VersionSpan] = []
+        self.version = version
+        self.has_spans = False
+
+    def read(self, output: Output) -> Chunk:
+        if (meta := output.meta_info) is None:
+            raise ValueError("it has no `meta_info`")
+        self._check_prompt(output, meta)
+        finish = meta.finish_reason.type if meta.finish_reason else None
+        ids, logprobs, alternatives = self._tokens(output, meta, aborted=finish == "abort")
+        versions = self._versions(meta, len(ids))
+        self._count += len(ids)
+        return Chunk(ids, logprobs, alternatives, finish, versions, self._experts(meta))
+
+    def _tokens(
+        self, output: Output, meta: _Meta, *, aborted: bool
+    ) -> tuple[list[int], list[float], list[Alternatives]]:
+        total = meta.completion_tokens
+        expected = None if total is None else total - self._count
+        ids = self._ids.fresh(output.output_ids, expected)
+        try:
+            entries = self._logprobs.fresh(meta.output_token_logprobs, expected)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"its logprobs are missing or not numbers ({error})") from None
+        top = self._top.fresh(meta.output_top_logprobs, expected) if self._generation.alternatives else []
+        if aborted and total:
+            # A request that is aborted while retracted repeats its last ID alone, with all its logprobs.
+            everything = _LOGPROBS.decode(meta.output_token_logprobs)
+            if len(everything) == total and _IDS.decode(output.output_ids) == [everything[-1].token_id]:
+                entries = everything[self._count :]
+                ids = [entry.token_id for entry in entries]
+                top = top[len(top) - len(entries) :]
+        if len(ids) != expected and (expected is not None or self._generation.stream):
+            raise ValueError(f"its token IDs do not add up to `completion_tokens` ({total})")
+        if [entry.token_id for entry in entries] != ids:
+            raise ValueError("its logprobs are missing, or do not line up with its token IDs")
+        alternatives = [[(one.token_id, one.value) for one in row] for row in top]
+        return ids, [entry.value for entry in entries], alternatives
+
+    def _versions(self, meta: _Meta, fresh: int) -> list[VersionSpan]:
+        previous = self.version
+        self.version = None if meta.weight_version is None else str(meta.weight_version)
+        if meta.weight_versions:
+            self.has_spans = True
+            return meta.weight_versions
+        # The version is that of now. It speaks for tokens if it has not changed, or for a lone first token.
+        if fresh and (self.version == previous or self._count + fresh == 1):
+            spans, start = self._spans, self._count
+            if spans and (spans[-1].end, spans[-1].version) == (start, self.version):
+                start = spans[-1].start
+                spans = spans[:-1]
+            self._spans = [*spans, VersionSpan(start, self._count + fresh, self.version)]
+        return self._spans
+
+    def _experts(self, meta: _Meta) -> np.ndarray | None:
+        if not meta.routed_experts:
+            return None
+        values = np.frombuffer(base64.b64decode(meta.routed_experts), "<i4").astype(np.int16)
+        width = self._routing_width or len(values)
+        if len(values) % width:
+            raise ValueError(f"its expert routing does not fit {width} experts a token")
+        return values.reshape(-1, width)
+
+    def _check_prompt(self, output: Output, meta: _Meta) -> None:
+        length = len(self._generation.prompt)
+        if self._generation.images and not self._count:
+            self._check_expansion(output, meta)
+        if meta.prompt_tokens not in (None, length):
+            raise ValueError(f"it read {meta.prompt_tokens} of the {length} prompt tokens")
+
+    def _check_expansion(self, output: Output, meta: _Meta) -> None:
+        """With images, SGLang builds the prompt anew. Older releases report only how long it came out."""
+        prompt, read = self._generation.prompt, _IDS.decode(output.prompt_token_ids)
+        length = len(read) or meta.prompt_tokens
+        # A request that is aborted in the queue has read nothing.
+        if length is None and not meta.completion_tokens:
+            return
+        if length != len(prompt):
+            raise ValueError(
+                f"with its images the prompt has {len(prompt)} tokens, and it read {length}. "
+                "Give it the same model and processor settings as the gateway"
+            )
+        if read and not np.array_equal(read, prompt):
+            raise ValueError("it changed the prompt's token IDs while it placed the images")
+        if not read and self._generation.spell:
+            raise ValueError(
+                "it does not say which token IDs it made of the prompt. Upgrade it, and call it "
+                "without sglang-router, which drops the field that asks for them"
+            )
