@@ -5,7 +5,7 @@ COPY agent agent
 COPY gateway gateway
 COPY trainers trainers
 RUN python -m venv /opt/rolltap \
-    && /opt/rolltap/bin/pip install --no-cache-dir --constraint constraints.txt .
+    && /opt/rolltap/bin/pip install --no-cache-dir --constraint constraints.txt '.[aws]'
 
 FROM python:3.12-slim
 RUN useradd --create-home --uid 1000 rolltap \

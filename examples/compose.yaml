@@ -6,6 +6,9 @@ services:
     command: >-
       python3 -m sglang.launch_server --model-path ${MODEL:-Qwen/Qwen3-0.6B}
       --host 0.0.0.0 --port 30000 --incremental-streaming-output
+    environment:
+      # For a gated model.
+      - HF_TOKEN
     ipc: host
     volumes:
       - models:/root/.cache/huggingface
@@ -20,6 +23,7 @@ services:
   rolltap:
     build: ..
     environment:
+      HF_TOKEN:
       ROLLTAP_MODEL: ${MODEL:-Qwen/Qwen3-0.6B}
       ROLLTAP_ENGINE: http://sglang:30000
       ROLLTAP_ADMIN_KEY: ${ROLLTAP_ADMIN_KEY:?choose an admin key}

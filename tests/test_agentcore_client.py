@@ -191,7 +191,9 @@ async def test_a_failed_renewal_of_credentials_is_tried_again(rig, plane, monkey
 
 
 @pytest.mark.parametrize("status", [424, 504])
-async def test_a_plain_app_that_agentcore_cuts_off_is_excluded_and_not_run_again(rig, plane, monkeypatch, status):
+async def test_a_plain_app_that_agentcore_cuts_off_is_excluded_and_not_run_again(
+    rig, plane, monkeypatch, status
+):
     monkeypatch.setattr(AgentCoreEndpoint, "request_limit", 0)
     plane.script["start"] = [status]
     assert outcomes(await drive(rig, ARN)) == [("excluded", "request_limit", None)]

@@ -63,7 +63,8 @@ def test_the_loop_runs_on_the_current_sdk(monkeypatch, tmp_path):
         for kind in (tinker.ServiceClient, tinker.TrainingClient, tinker.SamplingClient)
     )
     served = tinker.types.SupportedModel(model_name=models.SMOLLM2, max_context_length=500)
-    service.get_server_capabilities.return_value = SimpleNamespace(supported_models=[served])
+    rest = service.create_rest_client.return_value = create_autospec(tinker.RestClient, instance=True)
+    rest.get_server_capabilities.return_value = ready(SimpleNamespace(supported_models=[served]))
     resume = service.create_training_client_from_state_with_optimizer
     service.create_lora_training_client.return_value = resume.return_value = ready(trainer)
     trainer.save_weights_and_get_sampling_client.return_value = ready(sampler)

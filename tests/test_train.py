@@ -116,7 +116,6 @@ def test_a_step_with_no_usable_group_is_skipped_with_the_reason(command, tmp_pat
         ("--backend tinker --lora-rank 0", "only LoRA"),
         ("--backend tinker --tinker-url http://127.0.0.1:9", "Cannot reach Tinker"),
         ("--backend verl --by-label", "verl cannot honour --by-label"),
-        ("--backend verl --estimator rloo", "takes the estimators"),
         ("--backend verl", r"\[verl\]"),
         ("--backend slime --lora-rank 8", "full weights"),
         ("--estimator best", "no estimator"),

@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Installs a trainer, or Ray, on a CPU, for tests, unless it is there already. Needs Python 3.11 on x86_64.
-#   verl    verl 0.9.1 beside Rolltap, and SkyRL's generator code in DIR/skyrl
-#   tinker  SkyRL's Tinker server on JAX, with the Tinker SDK that it speaks, beside Rolltap
-#   ray     Ray Serve beside Rolltap
-# One line of SkyRL is changed: on Python 3.11, its TypedDict must come from typing_extensions.
-# Usage: environments.sh verl|tinker|ray DIR
+# Installs a trainer, or Ray, beside Rolltap, for tests on a CPU, unless it is there already. Needs x86_64.
+#   verl    verl 0.9.1
+#   skyrl   SkyRL 0.5.0 with its Tinker server on JAX, and the Tinker SDK that it asks for. Needs Python 3.12.
+#   slime   what slime's and Megatron's checkouts import, with the SGLang that slime pins and PyPI's router
+#   ray     Ray Serve
+# Usage: environments.sh verl|skyrl|slime|ray DIR
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 kind=$1 dir=$2
@@ -13,22 +13,37 @@ stamp=$(cat "$0" "$root/pyproject.toml" | sha256sum)$root
 [ "$(cat "$dir/installed" 2>/dev/null)" != "$stamp" ] || exit 0
 
 install() { "$py" -m pip install --quiet --no-compile --disable-pip-version-check "$@"; }
-mend_skyrl() { sed -i -E '/^from typing import /{s/, TypedDict//;s/$/\nfrom typing_extensions import TypedDict/}' "$1"; }
 
-"${PYTHON:-python3}" -m venv "$dir/venv"
+python312() {
+  for candidate in python3.12 "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.12*/bin/python; do
+    "$candidate" -c pass 2>/dev/null && echo "$candidate" && return
+  done
+  echo "SkyRL needs Python 3.12. Put python3.12 on the PATH." >&2
+  return 1
+}
+
+python=${PYTHON:-python3}
+[ "$kind" != skyrl ] || python=$(python312)
+"$python" -m venv "$dir/venv"
 case $kind in
 verl)
   install torch==2.13.0 verl==0.9.1 transformers==5.10.4 ray==2.61.0 --editable "${root}[verl]" pytest pytest-asyncio
-  install --no-deps --upgrade --target "$dir/skyrl" skyrl==0.3.0 skyrl-gym==0.4.0 loguru==0.8.0 jaxtyping==0.3.11 wadler-lindig==0.1.8
-  mend_skyrl "$dir/skyrl/skyrl/tinker/types.py"
   ;;
-tinker)
-  install torch==2.13.0 'skyrl[tinker,jax]==0.3.0' tinker==0.24.1 jax==0.10.2 flax==0.12.8 uv --editable "${root}[tinker]" pytest pytest-asyncio
-  mend_skyrl "$dir"/venv/lib/python3*/site-packages/skyrl/tinker/types.py
+skyrl)
+  # The packages after `uv` are those of its training extra that need no GPU.
+  install 'skyrl[tinker,jax]==0.5.0' tinker==0.27.2 torch==2.14.1 jax==0.12.2 flax==0.12.12 uv \
+    skyrl-gym==0.4.0 ray==2.57.0 hydra-core==1.3.4 jaxtyping loguru pybase64 tensordict torchdata \
+    --editable "${root}[tinker]" pytest pytest-asyncio
+  ;;
+slime)
+  install torch==2.13.0 transformers==5.10.4 'ray[default]==2.61.0' --editable "$root" pytest pytest-asyncio \
+    sglang-router==0.3.2 accelerate datasets dill einops ipython omegaconf openai partial-json-parser psutil \
+    pybase64 pylatexenc pyzmq sentencepiece tensorboard triton wandb
+  install --no-deps sglang==0.5.15.post1 torchvision==0.28.0
   ;;
 ray)
   install 'ray[serve]==2.61.0' --editable "${root}[ray]" openai psutil pytest pytest-asyncio
   ;;
-*) echo "usage: $0 verl|tinker|ray DIR" >&2 && exit 2 ;;
+*) echo "usage: $0 verl|skyrl|slime|ray DIR" >&2 && exit 2 ;;
 esac
 echo "$stamp" >"$dir/installed"

@@ -47,8 +47,12 @@ def test_verl(check):
     assert check("on_verl", "verl") == 0
 
 
+def test_verl_trains(check):
+    assert check("on_verl_training", "verl") == 0
+
+
 def test_skyrl(check):
-    assert check("on_skyrl", "verl", CACHE / "verl/skyrl") == 0
+    assert check("on_skyrl", "skyrl") == 0
 
 
 def test_replicas_on_ray(check):
@@ -56,9 +60,16 @@ def test_replicas_on_ray(check):
 
 
 def test_tinker_on_skyrls_server(check):
-    assert check("on_tinker", "tinker") == 0
+    assert check("on_tinker", "skyrl") == 0
 
 
-@pytest.mark.skipif("SLIME_DIR" not in os.environ, reason="set SLIME_DIR to a checkout of slime")
+@pytest.mark.skipif(
+    not {"SLIME_DIR", "MEGATRON_DIR"} <= os.environ.keys(),
+    reason="set SLIME_DIR and MEGATRON_DIR to checkouts of slime and Megatron-LM",
+)
 def test_slime(check):
-    assert check("on_slime", "verl", os.environ["SLIME_DIR"], SLIME_DIR=os.environ["SLIME_DIR"]) == 0
+    checkouts = {name: os.environ[name] for name in ("SLIME_DIR", "MEGATRON_DIR")}
+    # For its stubs of SGLang's kernels.
+    subprocess.run(["bash", ROOT / "tests/real/sglang-cpu.sh", "install", CACHE / "sglang"], check=True)
+    paths = (*checkouts.values(), CACHE / "sglang/shim")
+    assert check("on_slime", "slime", *paths, TORCHDYNAMO_DISABLE=1, **checkouts) == 0

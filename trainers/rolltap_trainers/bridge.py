@@ -126,7 +126,9 @@ class Bridge:
             check_tasks(agent, tasks.tasks)
             graded = replace(tasks, grader=config.grader or tasks.grader or fitting_grader(tasks.tasks))
             scoring = await stack.enter_async_context(
-                scoring_for(graded, config.evaluator, config.sandbox, config.failure_reward, config.start_rate)
+                scoring_for(
+                    graded, config.evaluator, config.sandbox, config.failure_reward, config.start_rate
+                )
             )
             self.gateway = await stack.enter_async_context(
                 await asyncio.to_thread(self._reach, engine, gateway_settings)

@@ -48,6 +48,17 @@ class Plan:
         return self.learning_rate or (1e-4 if lora else 1e-6)
 
 
+def model_window(model: str) -> int | None:
+    """The context window in the model's configuration. None if that cannot be read here."""
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
+    except (OSError, ValueError):
+        return None
+    return getattr(config, "max_position_embeddings", None)
+
+
 class Backend(Protocol):
     """A backend's `train` module."""
 

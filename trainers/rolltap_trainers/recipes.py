@@ -13,13 +13,13 @@ from rolltap.chat import Json
 from rolltap.errors import SetupError
 from rolltap.rollouts.ledger import run_folder
 from rolltap.store.objects import on_s3
-from rolltap_trainers.plan import Plan
+from rolltap_trainers.plan import Plan, model_window
 from rolltap_trainers.runs import run_fingerprint
 
 SCRIPT = "train.sh"
 DEFAULT_CONTEXT = 16384
 # The flags of `rolltap train` that only its own loop can honour.
-OWN_LOOP_FLAGS = frozenset({"by_label", "keep_uniform", "tinker_url", "admin_key"})
+OWN_LOOP_FLAGS = frozenset({"by_label", "tinker_url", "admin_key"})
 
 
 def recipe_folder(plan: Plan, backend: str) -> Path:
@@ -32,9 +32,8 @@ def shim_keys(plan: Plan, folder: Path) -> Json:
     """The shim's configuration. Ray's workers start in other folders, so its paths are absolute."""
     keys: Json = json.loads(msgspec.json.encode(plan.rollouts))
     for name in ("agent", "evaluator", "tool_format"):
-        source, _, function = keys.get(name, "").rpartition(":")
-        if source.endswith(".py"):
-            keys[name] = f"{Path(source).absolute()}:{function}"
+        if name in keys:
+            keys[name] = anywhere(keys[name])
     if "chat_template" in keys:
         keys["chat_template"] = str(Path(keys["chat_template"]).absolute())
     grader = {"grader": plan.tasks.grader} if plan.tasks.grader else {}
@@ -43,6 +42,19 @@ def shim_keys(plan: Plan, folder: Path) -> Json:
     if "journal" in keys:
         keys["journal"] = str(Path(keys["journal"]).absolute())
     return keys | grader | {"run_id": folder.name}
+
+
+def anywhere(spec: str) -> str:
+    """A `file.py:function` that can be loaded from any folder. Other names stay as they are."""
+    source, _, function = spec.rpartition(":")
+    return f"{Path(source).absolute()}:{function}" if source.endswith(".py") else spec
+
+
+def context_length(plan: Plan) -> int:
+    """The engines refuse to start with more than the model's own window."""
+    if plan.rollouts.max_context:
+        return plan.rollouts.max_context
+    return min(DEFAULT_CONTEXT, model_window(plan.model) or DEFAULT_CONTEXT)
 
 
 def model_path(plan: Plan) -> str:

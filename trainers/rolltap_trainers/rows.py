@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from rolltap.chat import ImageSpan, Json, ShownImage
 from rolltap.client import GatewayClient
 from rolltap.errors import SetupError
-from rolltap.sampling import VersionSpan
+from rolltap.sampling import LOGPROB_FLOOR, VersionSpan
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,11 @@ def rows_of(table: pa.Table) -> list[Row]:
         if not len(ids) == len(mask) == len(logprobs) or mask[:1].any():
             raise SetupError(
                 f"A row of session {fields['session_id']} is damaged: its arrays do not line up."
+            )
+        if not (logprobs > LOGPROB_FLOOR).all():
+            raise SetupError(
+                f"A row of session {fields['session_id']} has a logprob that stands in for NaN or minus "
+                "infinity. Leave out the sessions that `rolltap verify` names."
             )
         fields["versions"] = [VersionSpan(**span) for span in fields["versions"]]
         if (routed := table["routed_experts"][index]).is_valid:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from rolltap.sessions.records import SCORED
-from rolltap_trainers.estimators import Estimator, advantages, groups_of
+from rolltap_trainers.estimators import Estimator
+from rolltap_trainers.objective import weigh
 from rolltap_trainers.rows import Row, check_tokenizer, rows_of
 
 
@@ -54,29 +55,21 @@ def select(
     ballots = table.drop_columns(["token_ids", "loss_mask", "logprobs", "messages", "routed_experts"]).take(
         pa.array([row.index for row in voters], pa.int64())
     )
-    groups = groups_of(ballots, by_label=by_label)
-    uniform = {index for group in groups if len(set(group.votes)) == 1 for own in group.rows for index in own}
+    heads = [row if max_length is None else row.head(max_length) for row in voters]
+    counts = [row.trained_tokens for row in heads]
+    weighting = weigh(ballots, counts, estimator, by_label=by_label, keep_uniform=keep_uniform)
 
     kept, cut = [], 0
-    for position, (whole, advantage) in enumerate(
-        zip(voters, advantages(ballots, estimator, by_label=by_label), strict=True)
-    ):
-        row = whole if max_length is None else whole.head(max_length)
-        # Without a baseline, equal rewards still carry a signal.
-        if position in uniform and not (keep_uniform or advantage):
+    for at, (whole, row) in enumerate(zip(voters, heads, strict=True)):
+        if weighting.uniform[at]:
             dropped["uniform_group"] += 1
-        elif not row.trained_tokens:
+        elif not counts[at]:
             dropped["too_long" if whole.trained_tokens else "nothing_sampled"] += 1
         else:
             cut += len(row.token_ids) < len(whole.token_ids)
-            kept.append(replace(row, advantage=float(advantage)))
-
-    tokens: Counter[str] = Counter()
-    for row in kept:
-        tokens[row.session_id] += row.trained_tokens
-    return Selection(
-        [replace(row, weight=1 / (len(tokens) * tokens[row.session_id])) for row in kept], dropped, cut
-    )
+            advantage, weight = float(weighting.advantages[at]), float(weighting.weights[at])
+            kept.append(replace(row, advantage=advantage, weight=weight))
+    return Selection(kept, dropped, cut)
 
 
 def _is_stale(row: Row, oldest: int) -> bool:

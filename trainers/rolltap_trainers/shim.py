@@ -172,10 +172,15 @@ def task_of(payload: object, prompt: object, answer: object, name: object = None
     return Task(task_id, fields, f"The task {text:.80}")
 
 
+def masked_routing(layers: int, top_k: int) -> NDArray[np.int16]:
+    """For a filler's one position. Trainers refuse a token that goes to one expert twice."""
+    return np.tile(np.arange(top_k, dtype=np.int16), (1, layers, 1))
+
+
 def expert_array(row: Row, layers: int, top_k: int) -> NDArray[np.int16]:
-    """Shaped (positions, layers, top-k). A filler's one position, which is masked, gets the first experts."""
+    """Shaped (positions, layers, top-k)."""
     if not row.trained_tokens:
-        return np.tile(np.arange(top_k, dtype=np.int16), (1, layers, 1))
+        return masked_routing(layers, top_k)
     if row.experts is None:
         raise SetupError("These rows have no expert routing. Start the gateway with --routed-experts.")
     if row.experts.shape[1] != layers * top_k:

@@ -1,20 +1,25 @@
 """A generator for SkyRL, in front of its own inference engines."""
 
 import asyncio
+import logging
 from statistics import fmean
 from typing import Any
 
 import ray
-from skyrl.backends.skyrl_train.inference_servers.utils import resolve_policy_model_name
+from skyrl.backends.skyrl_train.inference_servers import utils as servers
 from skyrl.train.generators.base import GeneratorInterface
 
 from rolltap.chat import Json
 from rolltap.engines.base import EngineInfo, Generation
-from rolltap.engines.parameters import vllm_parameters
+from rolltap.engines.parameters import VLLM_MIN_TEMPERATURE, vllm_parameters
 from rolltap.errors import SetupError
 from rolltap_trainers.borrowed import BorrowedEngine, Sampled
 from rolltap_trainers.bridge import RolloutConfig
 from rolltap_trainers.shim import Played, Shim, expert_array, task_of
+
+logger = logging.getLogger("rolltap")
+
+_DEFAULT_INPUT_LENGTH = 512
 
 
 class RolltapGenerator(GeneratorInterface):  # type: ignore[misc]
@@ -26,10 +31,22 @@ class RolltapGenerator(GeneratorInterface):  # type: ignore[misc]
         self._cfg, self._client = cfg, inference_engine_client
         self._routing = cfg.generator.inference_engine.enable_return_routed_experts
         window = cfg.generator.max_input_length + cfg.generator.sampling_params.max_generate_length
-        processed = (
-            cfg.generator.inference_engine.engine_init_kwargs.get("logprobs_mode") == "processed_logprobs"
+        engine_flags = cfg.generator.inference_engine.engine_init_kwargs
+        # From 0.5, SkyRL fixes what its logprobs mean.
+        mode = getattr(servers, "VLLM_LOGPROBS_MODE", engine_flags.get("logprobs_mode"))
+        info = EngineInfo(
+            window,
+            "processed" if mode == "processed_logprobs" else "raw",
+            stop_strings=not engine_flags.get("skip_tokenizer_init"),
+            min_temperature=VLLM_MIN_TEMPERATURE,
         )
-        info = EngineInfo(window, "processed" if processed else "raw")
+        if cfg.generator.max_input_length <= _DEFAULT_INPUT_LENGTH:
+            logger.warning("A conversation may have %d tokens. Raise generator.max_input_length.", window)
+        if (reduction := cfg.trainer.algorithm.loss_reduction) == "sequence_mean":
+            logger.warning(
+                "With loss_reduction=%s, a rollout weighs more the more rows it has. Use prompt_mean.",
+                reduction,
+            )
         self._engine = BorrowedEngine("SkyRL's engine", info, self._sample)
         config, model = RolloutConfig.parse(keys, "RolltapGenerator"), cfg.trainer.policy.model.path
         self._shim = Shim(
@@ -63,7 +80,7 @@ class RolltapGenerator(GeneratorInterface):  # type: ignore[misc]
                     "is_last_step": row is rows[-1],
                 }
                 if self._routing:
-                    record["rollout_expert_indices"] = expert_array(row, *self._engine.expert_shape).tolist()
+                    record["rollout_expert_indices"] = expert_array(row, *self._engine.expert_shape)
                 records.append(record)
         metrics = {
             "rolltap/excluded": sum(not played.rollout.counts for played in everyone),
@@ -104,7 +121,7 @@ class RolltapGenerator(GeneratorInterface):  # type: ignore[misc]
             # Keeps new weights from reading what old ones cached.
             "cache_salt": str(before),
         }
-        output = await self._client.generate(request, model=resolve_policy_model_name(self._cfg))
+        output = await self._client.generate(request, model=servers.resolve_policy_model_name(self._cfg))
         ids, logprobs, reason, experts = (
             (output.get(key) or [None])[0]
             for key in ("response_ids", "response_logprobs", "stop_reasons", "rollout_expert_indices")

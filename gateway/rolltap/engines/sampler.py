@@ -258,7 +258,8 @@ class Sampler:
         self, generation: Generation, sample: Sample, consume: Consumer, deadline: asyncio.Timeout
     ) -> str | None:
         """Run one generation into `sample`, and return how it finished."""
-        start, versions, finish, received, complete = len(sample.ids), [], None, 0, False
+        start, finish, received, complete = len(sample.ids), None, 0, False
+        versions: list[VersionSpan] = []
         try:
             async with aclosing(self.engine.generate(generation)) as chunks:
                 async for whole in chunks:

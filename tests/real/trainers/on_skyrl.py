@@ -39,7 +39,7 @@ def test_a_batch_reaches_skyrls_advantages(engine, tmp_path, experts):  # noqa: 
         ids, logprobs, reason = await generate(
             engine, prompt, params | {"max_new_tokens": params["max_tokens"]}
         )
-        routed = [routing(prompt + ids, 0).tolist()] if experts else None
+        routed = [routing(prompt + ids, 0)] if experts else None
         return {
             "response_ids": [ids],
             "response_logprobs": [logprobs],
@@ -70,11 +70,11 @@ def test_a_batch_reaches_skyrls_advantages(engine, tmp_path, experts):  # noqa: 
     judge(rows, engine.ledger)
     assert client.finish_session.await_count == 6
     assert output["rollout_metrics"] == {"rolltap/excluded": 1, "rolltap/failed": 2, "rolltap/rows_cut": 0}
-    assert {span["version"] for row in rolltap.read(tmp_path).to_pylist() for span in row["versions"]} == {
-        "4"
-    }
+    stored = rolltap.read(tmp_path).to_pylist()
+    assert {span["version"] for row in stored for span in row["versions"]} == {"4"}
+    assert {turn["logprob_mode"] for row in stored for turn in row["turns"]} == {"processed"}
     for row, routed in zip(rows, output["rollout_expert_indices"], strict=True) if experts else ():
-        assert routed == routing(row["token_ids"], 0).tolist() or not any(row["loss_mask"])
+        assert routed.tolist() == routing(row["token_ids"], 0).tolist() or not any(row["loss_mask"])
 
     trainer = RayPPOTrainer.__new__(RayPPOTrainer)
     trainer.cfg, trainer.tokenizer, trainer.all_metrics = cfg, engine.tokenizer, {}

@@ -1,4 +1,4 @@
-"""`rolltap train --backend tinker`, with SDK 0.24, against SkyRL's Tinker server on JAX."""
+"""`rolltap train --backend tinker`, against SkyRL's Tinker server on JAX."""
 
 import json
 import sys

@@ -19,6 +19,7 @@ _TOOLKIT_SESSIONS = ("AgentCoreHttpSession", "AgentCoreS3Session")
 _REFUSED = {
     "partial_rollout": "an agent cannot be put aside halfway",
     "group_rm": "rewards come from the agent or the evaluator",
+    "log_passrate": "it asserts that a rollout has one row",
 }
 
 
@@ -29,6 +30,10 @@ def read_config(args: Namespace) -> RolloutConfig:
     if args.rollout_top_p != 1:
         raise SetupError(
             "Leave --rollout-top-p at 1: slime would need each token's nucleus, which is not recorded."
+        )
+    if getattr(args, "rollout_top_k", -1) > 0:
+        raise SetupError(
+            "Leave --rollout-top-k at -1: slime's loss would not know which tokens were cut off."
         )
     if not args.custom_reward_post_process_path:
         raise SetupError(

@@ -12,13 +12,23 @@ from rolltap.errors import SetupError
 from rolltap.processor import load_processor
 from rolltap.tasks.task import Task
 from rolltap_trainers.estimators import advantages, groups_of
+from rolltap_trainers.objective import TrainerRow, reward_table, weigh
 from rolltap_trainers.rows import Row
 from rolltap_trainers.shim import Played, Shim, expert_array, task_of
 from rolltap_trainers.slime.config import estimator_of, read_config
+from rolltap_trainers.slime.padding import padding
 
 _ABORT_POLL_SECONDS = 0.05
 
 _shims: dict[str, Shim] = {}
+
+
+class _Rollout(list[Any]):
+    """A rollout's samples. slime's fully asynchronous loop sorts by `index`, even when it is given a list."""
+
+    def __init__(self, samples: list[Any]) -> None:
+        super().__init__(samples)
+        self.index = samples[0].index  # type: ignore[method-assign]
 
 
 async def generate(
@@ -43,7 +53,7 @@ async def generate(
         unwanted = playing.cancel()
     if unwanted:
         sample.status = sample.Status.ABORTED
-        return [sample]
+        return _Rollout([sample])
     played = playing.result()
     # slime's evaluation takes the mean over samples.
     rows = played.rows_or_filler()[: 1 if evaluation else None]
@@ -51,18 +61,34 @@ async def generate(
     for one, row in zip(samples, rows, strict=True):
         if row.images and not evaluation:
             one.multimodal_train_inputs = await asyncio.to_thread(_pixels, args, row)
-    return samples
+    return _Rollout(samples)
 
 
 def normalize_rewards(args: Namespace, samples: list[Any]) -> tuple[list[float], list[float]]:
-    """For `--custom-reward-post-process-path`: each sample's reward, and its advantage."""
-    table = _ballots(args, samples)
-    return table["reward"].to_pylist(), advantages(table, estimator_of(args)).tolist()
+    """For `--custom-reward-post-process-path`: each sample's reward, and its advantage.
+
+    It also appends padding to `samples`: this is the one hook that every slime loop gives its whole batch.
+    """
+    table, estimator = _rewards(samples), estimator_of(args)
+    keep_uniform = getattr(args, "rolltap_keep_uniform", None)
+    if keep_uniform is None:
+        values = advantages(table, estimator)
+    else:
+        tokens = [0 if sample.remove_sample else sum(sample.loss_mask) for sample in samples]
+        weighting = weigh(table, tokens, estimator, keep_uniform=keep_uniform)
+        for sample, weight in zip(samples, weighting.weights, strict=True):
+            sample.remove_sample = not weight
+        # slime divides by all its rollouts, and the objective by those that are trained.
+        trained = {sample.rollout_id for sample in samples if not sample.remove_sample}
+        values = weighting.advantages * len({sample.rollout_id for sample in samples}) / max(len(trained), 1)
+    added = padding(args, samples)
+    samples += added
+    return [float(sample.reward) for sample in samples], values.tolist() + [0.0] * len(added)
 
 
 def keep_group(args: Namespace, samples: list[list[Any]], **_: Any) -> bool:
     """For `--dynamic-sampling-filter-path`: whether a group's rewards differ."""
-    table = _ballots(args, [sample for rollout in samples for sample in rollout])
+    table = _rewards([sample for rollout in samples for sample in rollout])
     return any(len(set(group.votes)) > 1 for group in groups_of(table))
 
 
@@ -115,18 +141,12 @@ def _pixels(args: Namespace, row: Row) -> dict[str, Any]:
     return load_processor(args.hf_checkpoint).pixels(row.token_ids, row.shown_images())
 
 
-def _ballots(args: Namespace, samples: list[Any]) -> pa.Table:
-    return pa.Table.from_pylist(
-        [
-            {
-                "session_id": str(sample.index),
-                "group_id": str(sample.group_index),
-                "run_id": None,
-                "split": None,
-                "label": sample.metadata.get("rolltap", {}).get("label"),
-                "reward": float(sample.reward),
-                "status": "excluded" if sample.status.value == "aborted" else sample.status.value,
-            }
-            for sample in samples
-        ]
-    )
+def _rewards(samples: list[Any]) -> pa.Table:
+    rows = []
+    for sample in samples:
+        status = "excluded" if sample.status.value == "aborted" else sample.status.value
+        label = sample.metadata.get("rolltap", {}).get("label")
+        rows.append(
+            TrainerRow(str(sample.index), str(sample.group_index), float(sample.reward), status, label)
+        )
+    return reward_table(rows)

@@ -1,5 +1,6 @@
 """`rolltap train --backend slime`: writes slime's data, configuration and command, and launches it."""
 
+import logging
 import shlex
 from pathlib import Path
 
@@ -10,14 +11,25 @@ from rolltap.tasks.task import TaskSet
 from rolltap_trainers import recipes
 from rolltap_trainers.plan import Plan
 
-REFUSED = recipes.OWN_LOOP_FLAGS | {"gradient_checkpointing"}
+logger = logging.getLogger("rolltap")
+
+REFUSED = recipes.OWN_LOOP_FLAGS
 
 _PREAMBLE = """\
 : "${SLIME_DIR:?Set SLIME_DIR to a checkout of slime}"
 : "${MODEL_TYPE:?Set MODEL_TYPE to a name in its scripts/models, such as qwen3-0.6B}"
+# slime's image installs only a part of Megatron as a package.
+: "${MEGATRON_DIR:=$HOME/Megatron-LM}"
+if [ -d "$MEGATRON_DIR/megatron" ]; then
+    export PYTHONPATH=$MEGATRON_DIR:$PYTHONPATH
+elif ! python3 -c 'import megatron.training' 2>/dev/null; then
+    echo "Set MEGATRON_DIR to a checkout of Megatron-LM." >&2
+    exit 1
+fi
 source "$SLIME_DIR/scripts/models/$MODEL_TYPE.sh"
 export CUDA_DEVICE_MAX_CONNECTIONS=1
 """
+_COMMAND = 'python3 -m rolltap_trainers.slime "$SLIME_DIR/train.py" "${MODEL_ARGS[@]}"'
 
 
 def run(plan: Plan) -> None:
@@ -26,11 +38,20 @@ def run(plan: Plan) -> None:
     if not (plan.dry_run or Path(plan.model).is_dir()):
         raise SetupError(f"slime needs the model in a folder: hf download {plan.model} --local-dir FOLDER")
     folder = recipes.recipe_folder(plan, "slime")
-    config = {"rolltap": recipes.shim_keys(plan, folder), "rolltap_estimator": plan.estimator}
+    if plan.kl:
+        logger.warning(
+            "slime averages the KL term over all of a step's rollouts, and other backends over those that are "
+            "trained. With uniform groups or excluded rollouts, --kl weighs less here by their share."
+        )
+    config = {
+        "rolltap": recipes.shim_keys(plan, folder),
+        "rolltap_estimator": recipes.anywhere(plan.estimator),
+        "rolltap_keep_uniform": plan.keep_uniform,
+    }
     files = {"config.yaml": yaml.safe_dump(config), "train.jsonl": _data(plan.tasks)}
     if plan.val_tasks.tasks:
         files["validation.jsonl"] = _data(plan.val_tasks)
-    lines = ['python3 "$SLIME_DIR/train.py" "${MODEL_ARGS[@]}"', *map(shlex.join, _flags(plan, folder))]
+    lines = [_COMMAND, *map(shlex.join, _flags(plan, folder))]
     recipes.Recipe(folder, files, recipes.script(_PREAMBLE, lines)).launch(plan.dry_run)
 
 
@@ -49,7 +70,7 @@ def _flags(plan: Plan, folder: Path) -> list[list[str]]:
         "custom-generate-function-path": "rolltap_trainers.slime.generate",
         "custom-reward-post-process-path": "rolltap_trainers.slime.normalize_rewards",
         "custom-config-path": folder / "config.yaml",
-        "router-policy": "consistent_hashing",
+        "router-policy": "manual",
         "hf-checkpoint": model,
         "ref-load": model,
         "load": checkpoints,
@@ -67,7 +88,7 @@ def _flags(plan: Plan, folder: Path) -> list[list[str]]:
         "num-steps-per-rollout": 1,
         "rollout-temperature": plan.temperature,
         "rollout-max-response-len": plan.max_tokens,
-        "sglang-context-length": plan.rollouts.max_context or recipes.DEFAULT_CONTEXT,
+        "sglang-context-length": recipes.context_length(plan),
         "advantage-estimator": "grpo",
         "use-rollout-logprobs": True,
         "eps-clip": plan.clip,
@@ -78,6 +99,10 @@ def _flags(plan: Plan, folder: Path) -> list[list[str]]:
         "hidden-dropout": 0,
         "use-dynamic-batch-size": True,
         "max-tokens-per-gpu": plan.micro_batch_tokens,
+        # A row may be several times as long as a micro-batch.
+        "recompute-granularity": "full",
+        "recompute-method": "uniform",
+        "recompute-num-layers": 1,
         "colocate": True,
         "actor-num-gpus-per-node": plan.gpus,
         "num-gpus-per-node": plan.gpus,

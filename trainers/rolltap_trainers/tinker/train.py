@@ -10,13 +10,14 @@ from typing import Any
 import httpx
 import numpy as np
 import tinker
+from tinker.lib.public_interfaces.rest_client import RestClient
 
 from rolltap.errors import SetupError
 from rolltap.interrupts import run_to_the_end
 from rolltap.plugins import call
 from rolltap_trainers.loop import train
 from rolltap_trainers.metrics import Metrics, gap_metrics
-from rolltap_trainers.plan import DEFAULT_LORA_RANK, Plan
+from rolltap_trainers.plan import DEFAULT_LORA_RANK, Plan, model_window
 from rolltap_trainers.rows import Row
 from rolltap_trainers.tinker.datums import datum
 from rolltap_trainers.tinker.engine import SDK_ERRORS, TinkerEngine
@@ -43,13 +44,15 @@ class TinkerLearner:
 
     async def begin(self, checkpoint: Path | None, step: int) -> None:
         plan, service = self._plan, await _ask(self._connect)
-        served = {
-            model.model_name: model
-            for model in (await _ask(service.get_server_capabilities)).supported_models
-        }
+        # Newer SDKs have moved the question to their REST client.
+        moved = hasattr(RestClient, "get_server_capabilities")
+        capabilities = await _ask(
+            (service.create_rest_client() if moved else service).get_server_capabilities
+        )
+        served = {model.model_name: model for model in capabilities.supported_models}
         if plan.model not in served:
             raise SetupError(f"Tinker does not serve {plan.model}. Choose --model from {', '.join(served)}.")
-        self.engine.window = served[plan.model].max_context_length or _window_of(plan.model)
+        self.engine.window = served[plan.model].max_context_length or model_window(plan.model)
         if checkpoint is None:
             rank = plan.lora_rank or DEFAULT_LORA_RANK
             create = partial(service.create_lora_training_client, plan.model, rank, plan.seed)
@@ -115,10 +118,3 @@ async def _ask(request: Callable[[], Any]) -> Any:
         return await call(wait)
     except SDK_ERRORS as error:
         raise SetupError(f"Tinker refused: {error}") from error
-
-
-def _window_of(model: str) -> int | None:
-    from transformers import AutoConfig
-
-    config = AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
-    return getattr(config, "max_position_embeddings", None)

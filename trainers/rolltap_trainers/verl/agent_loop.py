@@ -1,27 +1,36 @@
 """verl's agent loop. Each of its worker processes gets one gateway, in front of verl's own servers."""
 
 import asyncio
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import ray
+import transfer_queue as tq
 from omegaconf import OmegaConf
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput
 
 from rolltap import pictures
 from rolltap.chat import Json
-from rolltap.engines.base import EngineInfo, Generation
-from rolltap.engines.parameters import sglang_parameters, vllm_parameters
-from rolltap.errors import SetupError, UnsupportedParameter
+from rolltap.engines.base import EngineInfo, Generation, SeedSupport
+from rolltap.engines.parameters import VLLM_MIN_TEMPERATURE, sglang_parameters, vllm_parameters
+from rolltap.errors import InvalidRequest, RolltapError, SetupError, UnsupportedParameter
 from rolltap.sampling import LogprobMode
 from rolltap_trainers.borrowed import BorrowedEngine, Sampled, version_range
 from rolltap_trainers.bridge import RolloutConfig
 from rolltap_trainers.rows import Row
 from rolltap_trainers.shim import Played, Shim, expert_array, task_of
+from rolltap_trainers.verl.checks import sglang_before
+
+# The partition of verl's transfer queue in which a broken set-up is reported to the trainer.
+ERROR_PARTITION = "rolltap_errors"
 
 _shims: dict[RolloutConfig, tuple[Shim, BorrowedEngine]] = {}
 # The rollouts of each prompt that are under way. verl starts them together, in one process.
 _groups: dict[str, list[asyncio.Future[Played]]] = {}
+
+
+class EmptyGroup(RolltapError):
+    """verl can replace a group that raised, and stops at one that finished with no rows."""
 
 
 class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
@@ -31,10 +40,21 @@ class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         if not self.config.trainer.use_v1:
             raise SetupError("Set trainer.use_v1=true: only that trainer takes several rows for a rollout.")
-        keys = OmegaConf.to_container(OmegaConf.create(rolltap or {}), resolve=True)
-        self._keys = RolloutConfig.parse(keys, "`rolltap` in verl's agent loop file")
+        self._given = OmegaConf.to_container(OmegaConf.create(rolltap or {}), resolve=True)
+
+    @cached_property
+    def _keys(self) -> RolloutConfig:
+        return RolloutConfig.parse(self._given, "`rolltap` in verl's agent loop file")
 
     async def run(self, sampling_params: Json, **row: Any) -> list[AgentLoopOutput]:
+        try:
+            return await self._rollout(sampling_params, row)
+        except SetupError as error:
+            if "rolltap" in self.config:
+                await tq.async_kv_put("error", ERROR_PARTITION, tag={"message": str(error)})
+            raise
+
+    async def _rollout(self, sampling_params: Json, row: Json) -> list[AgentLoopOutput]:
         extra, step, uid = row.get("extra_info") or {}, int(row["global_steps"]), row["uid"]
         answer = (row.get("reward_model") or {}).get("ground_truth")
         task = task_of(row.get("payload"), row.get("raw_prompt"), answer, extra.get("task_id"))
@@ -53,9 +73,12 @@ class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
         finally:
             _groups.pop(uid, None)
 
-        # verl would give a group's only survivor a baseline of 0.
-        voters = sum(isinstance(other, Played) and other.rollout.counts for other in ended)
-        if not played.rollout.counts or (training and voters == 1 < len(group)):
+        scored = sum(isinstance(other, Played) and other.rollout.counts for other in ended)
+        # verl's own estimator would give a group's only survivor a baseline of 0.
+        lonely = training and scored == 1 < len(group) and "estimator" not in self.config.get("rolltap", {})
+        if training and (lonely or not scored) and own is group[0]:
+            raise EmptyGroup(f"Too few rollouts of {task.id} were scored to train on. The rest are excluded.")
+        if lonely or not played.rollout.counts:
             return []
         if len(played.rows) > 1 and self.config.algorithm.adv_estimator != "grpo":
             raise SetupError("Set algorithm.adv_estimator=grpo: the others count each row as a rollout.")
@@ -70,7 +93,7 @@ class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
         if row.images and not self._takes_images():
             raise SetupError(
                 "These rows have images, which Rolltap gives verl only for Qwen-VL and GLM-V models. "
-                "If this is one, verl's log says why it could not load the processor."
+                "With SGLang, it needs 0.5.15 or later. If all that holds, verl's log says why it could not load the processor."
             )
         images = [pictures.decode(image.data) for image in row.shown_images()]
         return AgentLoopOutput(
@@ -95,22 +118,17 @@ class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
 
     def _takes_images(self) -> bool:
         """With no processor verl would train without the pixels. Other families it expands twice."""
-        return hasattr(self.processor, "get_rope_index")
+        # Older SGLang decodes a prompt with images and encodes it again, so it would read other IDs.
+        encodes_again = self.rollout_config.name == "sglang" and sglang_before("0.5.15")
+        return hasattr(self.processor, "get_rope_index") and not encodes_again
 
     def _shim_and_engine(self) -> tuple[Shim, BorrowedEngine]:
         if self._keys not in _shims:
             rollout, model = self.rollout_config, self.config.actor_rollout_ref.model
             if rollout.name not in ("sglang", "vllm"):
                 raise SetupError(f"Set rollout.name to sglang or vllm. Rolltap does not know {rollout.name}.")
-            mode: LogprobMode = "processed" if rollout.logprobs_mode == "processed_logprobs" else "raw"
-            # verl's SGLang server keeps one position back.
-            window = (rollout.max_model_len or rollout.prompt_length + rollout.response_length) - 1
-            info = EngineInfo(
-                window, "temperature" if rollout.name == "sglang" else mode, images=self._takes_images()
-            )
-            engine = BorrowedEngine(
-                "verl's server", info, partial(_sample, self.server_manager, rollout.name)
-            )
+            info = _engine_info(rollout, images=self._takes_images())
+            engine = BorrowedEngine("verl's server", info, partial(_sample, self.server_manager, rollout))
             shim = Shim(
                 self._keys,
                 model.tokenizer_path or model.path,
@@ -122,17 +140,45 @@ class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
         return _shims[self._keys]
 
 
-async def _sample(server_manager: Any, kind: str, generation: Generation) -> Sampled:
-    params = sglang_parameters(generation) if kind == "sglang" else vllm_parameters(generation)
-    if "structured_outputs" in params:
+def _engine_info(rollout: Any, *, images: bool) -> EngineInfo:
+    # verl's SGLang server keeps one position back.
+    window = (rollout.max_model_len or rollout.prompt_length + rollout.response_length) - 1
+    if rollout.name == "vllm":
+        mode: LogprobMode = "processed" if rollout.logprobs_mode == "processed_logprobs" else "raw"
+        return EngineInfo(
+            window, mode, stop_strings=True, images=images, min_temperature=VLLM_MIN_TEMPERATURE
+        )
+    flags = (rollout.engine_kwargs or {}).get("sglang") or {}
+    seeds: SeedSupport = "required" if flags.get("enable_deterministic_inference") else "unknown"
+    # A stop string crashes an SGLang that has no tokenizer.
+    stop_strings = not rollout.skip_tokenizer_init
+    return EngineInfo(window, "temperature", stop_strings=stop_strings, images=images, seeds=seeds)
+
+
+async def _sample(server_manager: Any, rollout: Any, generation: Generation) -> Sampled:
+    schema = generation.sampling.json_schema
+    if schema and rollout.name == "vllm":
         raise UnsupportedParameter("response_format", "verl's vLLM server takes no schema")
+    if schema and rollout.skip_tokenizer_init:
+        raise UnsupportedParameter(
+            "response_format",
+            "verl's SGLang needs actor_rollout_ref.rollout.skip_tokenizer_init=false for it",
+        )
+    params = sglang_parameters(generation) if rollout.name == "sglang" else vllm_parameters(generation)
     images = [await asyncio.to_thread(pictures.decode, image.data) for image in generation.images]
-    # A constant request ID keeps a session on one server.
-    output = await server_manager.generate(
-        generation.session_id,
-        prompt_ids=generation.unexpanded(),
-        image_data=images or None,
-        sampling_params=params | {"logprobs": True},
-    )
+    try:
+        # A constant request ID keeps a session on one server.
+        output = await server_manager.generate(
+            generation.session_id,
+            prompt_ids=generation.unexpanded(),
+            image_data=images or None,
+            sampling_params=params | {"logprobs": True},
+        )
+    except ValueError as error:
+        # This is how SGLang refuses a request, and Ray keeps the type.
+        if not schema:
+            raise
+        reason = getattr(error, "cause", error)
+        raise InvalidRequest(f"The engine refused the schema: {reason}", param="response_format") from None
     versions = (output.extra_fields.get("min_global_steps"), output.extra_fields.get("max_global_steps"))
     return Sampled(output.token_ids, output.log_probs, output.stop_reason, versions, output.routed_experts)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import yaml
 
-from rolltap.errors import SetupError, missing_extra
+from rolltap.errors import missing_extra
 from rolltap.tasks.task import Task
 from rolltap_trainers import recipes
 from rolltap_trainers.plan import Plan
@@ -17,8 +17,6 @@ REFUSED = recipes.OWN_LOOP_FLAGS
 
 
 def run(plan: Plan) -> None:
-    if plan.estimator not in ("grpo", "grpo-no-std"):
-        raise SetupError("--backend verl takes the estimators grpo and grpo-no-std: its others count rows.")
     if not plan.dry_run and find_spec("verl") is None:
         raise missing_extra("verl", "Training with --backend verl")
     folder = recipes.recipe_folder(plan, "verl")
@@ -34,7 +32,7 @@ def run(plan: Plan) -> None:
         "validation.jsonl": _data(plan.val_tasks.tasks or plan.tasks.tasks[:1], "validation"),
     }
     overrides = [shlex.quote(f"{name}={_hydra(value)}") for name, value in _overrides(plan, folder).items()]
-    lines = [f"{shlex.quote(sys.executable)} -m verl.trainer.main_ppo", *overrides]
+    lines = [f"{shlex.quote(sys.executable)} -m rolltap_trainers.verl", *overrides]
     recipes.Recipe(folder, files, recipes.script("", lines)).launch(plan.dry_run)
 
 
@@ -61,14 +59,15 @@ def _hydra(value: object) -> str:
 
 
 def _overrides(plan: Plan, folder: Path) -> dict[str, object]:
-    context, rank = plan.rollouts.max_context or recipes.DEFAULT_CONTEXT, plan.lora_rank or 0
+    context, rank = recipes.context_length(plan), plan.lora_rank or 0
     validating = bool(plan.val_tasks.tasks)
     loggers = ["console", *["tensorboard"] * plan.tensorboard, *["wandb"] * bool(plan.wandb_project)]
     sections: dict[str, dict[str, object]] = {
+        "+rolltap": {"estimator": recipes.anywhere(plan.estimator), "keep_uniform": plan.keep_uniform},
         "algorithm": {
             "adv_estimator": "grpo",
-            "norm_adv_by_std_in_grpo": plan.estimator == "grpo",
-            "rollout_correction.rollout_is": "token",
+            # The recorded logprobs are PPO's old policy.
+            "rollout_correction.bypass_mode": True,
         },
         "data": {
             "train_files": folder / "train.jsonl",
@@ -86,20 +85,26 @@ def _overrides(plan: Plan, folder: Path) -> dict[str, object]:
         },
         "actor_rollout_ref.actor": {
             "optim.lr": plan.rate(lora=rank > 0),
+            "optim.weight_decay": 0,
             "ppo_mini_batch_size": plan.groups,
             "use_dynamic_bsz": True,
             # verl cannot take a row that is longer than this.
             "ppo_max_token_len_per_gpu": max(plan.micro_batch_tokens, plan.rollouts.max_length or context),
             "clip_ratio_low": plan.clip,
             "clip_ratio_high": plan.clip,
+            # verl's third clip, which plain PPO does not have.
+            "clip_ratio_c": 10**9,
             "use_kl_loss": plan.kl > 0,
             "kl_loss_coef": plan.kl,
-            "loss_agg_mode": "token-mean",
+            "loss_agg_mode": "token-sum",
             "checkpoint.save_contents": ["model", "optimizer", "extra", "hf_model"],
         },
         "actor_rollout_ref.rollout": {
             "name": "sglang",
             "load_format": "safetensors",
+            # Without a tokenizer the engine has no stop strings and no grammars.
+            "skip_tokenizer_init": False,
+            "calculate_log_probs": True,
             "n": plan.group_size,
             "temperature": plan.temperature,
             "max_model_len": context,
@@ -112,12 +117,14 @@ def _overrides(plan: Plan, folder: Path) -> dict[str, object]:
         },
         "trainer": {
             "use_v1": True,
+            "v1.sampler.sync_refill_failed_groups": True,
             "n_gpus_per_node": plan.gpus,
             "total_training_steps": plan.steps,
             "total_epochs": plan.steps,
             "val_before_train": validating,
             "test_freq": plan.val_every if validating else -1,
             "save_freq": plan.save_every,
+            "max_actor_ckpt_to_keep": 2,
             "default_local_dir": (plan.output or folder / "checkpoints").absolute(),
             "logger": loggers,
             "project_name": plan.wandb_project or "rolltap",

@@ -1,0 +1,100 @@
+"""Real SGLang with an API key and a LoRA adapter, alone and behind PyPI's sglang-router."""
+
+import httpx
+import openai
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
+
+import rolltap
+from tests.real.conftest import router, sglang_server
+from tests.support import models
+from tests.support.rig import ask, user
+from tests.test_doctor import doctor
+from tests.test_verify import verify
+
+pytestmark = pytest.mark.real
+
+KEY = "engine-secret"
+POLICY = ["--engine-key", KEY, "--engine-model", "policy"]
+
+
+@pytest.fixture(scope="module")
+def adapted(tmp_path_factory):
+    """SmolLM2 with a random adapter, and the adapter's folder."""
+    folder = tmp_path_factory.mktemp("adapter")
+    torch.manual_seed(0)
+    lora = LoraConfig(r=4, lora_alpha=1, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(models.SMOLLM2, dtype=torch.float32), lora)
+    model.save_pretrained(folder)
+    return model.eval(), folder
+
+
+@pytest.fixture(scope="module")
+def server(adapted, tmp_path_factory):
+    flags = ["--enable-lora", "--lora-backend", "torch_native", "--lora-paths", f"policy={adapted[1]}"]
+    with sglang_server(tmp_path_factory.mktemp("sglang"), *flags, "--api-key", KEY) as url:
+        yield url
+
+
+@pytest.fixture(scope="module")
+def routed(server, tmp_path_factory):
+    """With the policy of slime's recipe, and a circuit breaker that closes sooner than by default."""
+    flags = ["--policy", "manual", "--api-key", KEY, "--cb-timeout-duration-secs", 5]
+    with router(tmp_path_factory.mktemp("router"), server, *flags) as url:
+        yield url
+
+
+def gateway_for(url, store):
+    return rolltap.Gateway(models.SMOLLM2, engine=url, store=store, engine_key=KEY, engine_model="policy")
+
+
+def client_of(gateway):
+    return openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="rollout-1", max_retries=0)
+
+
+@pytest.mark.parametrize("place", ["server", "routed"])
+def test_the_adapter_is_what_samples(adapted, place, request, tmp_path):
+    url, messages = request.getfixturevalue(place), []
+    with gateway_for(url, tmp_path) as gateway, client_of(gateway) as client:
+        # The second asks for all the room in the window, which a router does not report.
+        for options in ({"max_tokens": 8}, {"stream": True, "stop": " "}):
+            messages.append(user("Name a colour."))
+            messages.append(ask(client, messages, **options)[0]["message"])
+        httpx.post(f"{gateway.url}/sessions/rollout-1/finish", json={"reward": 1}).raise_for_status()
+    [row] = rolltap.read(tmp_path).to_pylist()
+    assert {span["version"] for span in row["versions"]} == {"default"}
+    assert models.forward_gap(adapted[0], row) < 1e-3 < models.forward_gap(models.causal_lm(models.SMOLLM2), row)
+    if place == "server":
+        report, passed = verify(tmp_path, "--engine", url, *POLICY, "--tolerance", 1e-3)
+        assert passed, report
+
+
+def test_the_doctor_names_the_key_and_the_adapter(server):
+    report, passed = doctor("--engine", server)
+    assert not passed and "--engine-key" in report
+    report, passed = doctor("--engine", server, "--engine-key", KEY, "--engine-model", "other")
+    assert not passed and "choose --engine-model from: smol, policy" in report
+    report, passed = doctor("--engine", server, *POLICY)
+    assert passed and "warning" not in report and KEY not in report, report
+
+
+def test_what_the_router_drops_is_refused_and_the_doctor_says_so(routed, tmp_path):
+    with (
+        gateway_for(routed, tmp_path) as gateway,
+        client_of(gateway) as client,
+        pytest.raises(openai.BadRequestError, match="sglang-router"),
+    ):
+        ask(client, [user("go")], logit_bias={"5": 100})
+    report, passed = doctor("--engine", routed, *POLICY)
+    assert passed and "window of 2,048" in report and "logit_bias calls with it get a 400" in report, report
+
+
+def test_an_open_circuit_breaker_is_waited_out(routed, tmp_path):
+    too_long = {"input_ids": [1], "sampling_params": {"max_new_tokens": 10**6}}
+    with gateway_for(routed, tmp_path) as gateway, client_of(gateway) as client:
+        headers = {"Authorization": f"Bearer {KEY}"}
+        statuses = {httpx.post(f"{routed}/generate", json=too_long, headers=headers).status_code for _ in range(11)}
+        assert statuses == {400, 503}
+        assert ask(client, [user("go")], max_tokens=2)[0]["message"]["content"]

@@ -1,0 +1,68 @@
+"""What would otherwise fail in a Ray worker, or train wrongly, once the GPUs are taken."""
+
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+from typing import Any
+
+from packaging.version import Version
+
+from rolltap.errors import SetupError
+from rolltap_trainers.estimators import resolve
+
+
+def sglang_before(release: str) -> bool:
+    try:
+        return Version(version("sglang")) < Version(release)
+    except PackageNotFoundError:
+        return False
+
+
+def check_config(config: Any, *, critic: bool) -> None:
+    actor = config.actor_rollout_ref.actor
+    if critic or not config.trainer.use_v1:
+        raise SetupError("This launcher takes trainer.use_v1=true and no critic. Use verl's own for those.")
+    if "estimator" not in config.rolltap:
+        return
+    resolve(config.rolltap.estimator)
+    conflicts = {
+        "actor.loss_agg_mode": actor.loss_agg_mode != "token-sum",
+        "actor.policy_loss.loss_mode": actor.policy_loss.loss_mode not in ("vanilla", "cispo"),
+        "actor.entropy_coeff": actor.entropy_coeff != 0,
+        "algorithm.adv_estimator": config.algorithm.adv_estimator != "grpo",
+        "algorithm.use_kl_in_reward": config.algorithm.use_kl_in_reward,
+        "distillation.enabled": config.distillation.enabled,
+    }
+    for name, conflicting in conflicts.items():
+        if conflicting:
+            raise SetupError(
+                f"This {name} does not go with Rolltap's loss weighting. For verl's own advantages and "
+                "weighting, also pass ~rolltap.estimator, and choose actor_rollout_ref.actor.loss_agg_mode."
+            )
+
+
+def check_packages(config: Any) -> None:
+    model, rollout = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
+    install = f"pip install 'verl[{rollout.name},fsdp]=={version('verl')}'"
+    attention = (model.override_config or {}).get("attn_implementation", "flash_attention_2")
+    missing = []
+    if rollout.name in ("sglang", "vllm") and find_spec(rollout.name) is None:
+        missing.append(f"its inference engine, {rollout.name}")
+    if (attention == "flash_attention_2" or model.use_remove_padding) and find_spec("flash_attn") is None:
+        missing.append("flash-attn")
+    if missing:
+        raise SetupError(f"verl needs {' and '.join(missing)}. Run in verl's image, or: {install}")
+    if find_spec("trl") is not None and not _trl_has_value_head():
+        raise SetupError(
+            f"verl cannot load a model beside trl {version('trl')}. Uninstall trl, or: {install}"
+        )
+    if rollout.enable_rollout_routing_replay and rollout.name == "sglang" and sglang_before("0.5.13"):
+        raise SetupError(
+            "verl cannot read the expert routing of its pinned SGLang. Pass actor_rollout_ref.rollout.name=vllm."
+        )
+
+
+def _trl_has_value_head() -> bool:
+    """verl imports this class whenever trl is installed."""
+    import trl
+
+    return hasattr(trl, "AutoModelForCausalLMWithValueHead") or find_spec("trl.experimental.ppo") is not None

@@ -1,0 +1,137 @@
+"""verl's trainer, for batches whose number of rows varies with how often the agent forks."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import ray
+import torch
+import transfer_queue as tq
+from tensordict import TensorDict
+from verl.trainer.main_ppo import TaskRunnerV1
+from verl.trainer.ppo.core_algos import kl_penalty
+from verl.trainer.ppo.v1 import trainer_base
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.metric import AggregationType, Metric
+from verl.workers.utils.losses import ppo_loss
+from verl.workers.utils.padding import no_padding_2_padding
+
+from rolltap.chat import Json
+from rolltap.errors import SetupError
+from rolltap_trainers.objective import TrainerRow, reward_table, weigh
+from rolltap_trainers.verl.agent_loop import ERROR_PARTITION
+
+
+class RolloutTrainer(trainer_base.PPOTrainer):  # type: ignore[misc]
+    """Goes in front of any of verl's trainer modes. The `rolltap` section of the config sets its objective."""
+
+    _has_signal = True
+
+    def _setup(self) -> None:
+        super()._setup()
+        workers = self.actor_rollout_wg
+        workers.update_actor = partial(self._update_in_fixed_steps, workers.update_actor)
+        if "estimator" in self.config.rolltap:
+            actor = omega_conf_to_dataclass(self.config.actor_rollout_ref.actor)
+            workers.set_loss_fn(partial(weighted_loss, actor))
+
+    @property
+    def _optimiser_steps(self) -> int:
+        groups = self.config.data.train_batch_size // self.parameter_sync_step
+        return max(int(groups // self.config.actor_rollout_ref.actor.ppo_mini_batch_size), 1)
+
+    def _get_required_batch_multiple(self, dp_size: int) -> int:
+        return dp_size * self._optimiser_steps
+
+    def _update_in_fixed_steps(self, update: Callable[[Any], Any], batch: Any) -> Any:
+        """verl would fix the rows in a mini-batch, and take a further step on those left over."""
+        batch.extra_info["mini_batch_size"] = len(batch) // self._optimiser_steps
+        return update(batch)
+
+    def _compute_advantage(self, batch: Any, metrics: Json) -> Any:
+        batch = super()._compute_advantage(batch, metrics)
+        objective = self.config.rolltap
+        if "estimator" not in objective:
+            return batch
+        data = tq.kv_batch_get(batch.keys, batch.partition_id, select_fields=["response_mask", "rm_scores"])
+        masks = data["response_mask"].unbind()
+        rows = []
+        for key, tag, scores in zip(batch.keys, batch.tags, data["rm_scores"].unbind(), strict=True):
+            group, attempt, _ = key.rsplit("_", 2)
+            status = "excluded" if tag.get("is_padding") else "completed"
+            rows.append(TrainerRow(f"{group}_{attempt}", group, float(scores.sum()), status))
+        weighting = weigh(
+            reward_table(rows),
+            [int(mask.sum()) for mask in masks],
+            objective.estimator,
+            keep_uniform=objective.get("keep_uniform", False),
+        )
+        self._has_signal = bool(weighting.weights.any())
+        metrics["rolltap/rows_trained"] = int((weighting.weights > 0).sum())
+        advantages = _nested(
+            [mask * float(one) for mask, one in zip(masks, weighting.advantages, strict=True)]
+        )
+        # Each mini-batch has its share of the rollouts, and should have a whole mean's weight.
+        weights = torch.tensor(weighting.weights * self._optimiser_steps, dtype=torch.float32)
+        fields = {"advantages": advantages, "returns": advantages, "loss_weight": weights[:, None]}
+        return tq.kv_batch_put(batch.keys, batch.partition_id, fields=TensorDict(fields, len(batch)))
+
+    def _update_actor(self, batch: Any, metrics: Json) -> Any:
+        # With no gradient, Adam would still move the weights by its momentum.
+        return super()._update_actor(batch, metrics) if self._has_signal else batch
+
+    def _add_prompts_to_generate(self, num_prompts: int) -> Any:
+        _raise_reported_error()
+        return super()._add_prompts_to_generate(num_prompts)
+
+    def on_sample_end(self) -> None:
+        _raise_reported_error()
+        super().on_sample_end()
+
+    def _validate(self) -> Any:
+        try:
+            return super()._validate()
+        finally:
+            _raise_reported_error()
+
+
+def weighted_loss(config: Any, model_output: Json, data: Any, dp_group: Any = None) -> tuple[Any, Json]:
+    """verl's policy loss and KL, summed over tokens with each row's `loss_weight`."""
+    weights = torch.stack(data["loss_weight"].unbind())
+    weighted = data.clone(recurse=False)
+    weighted["advantages"] = _nested(
+        [values * weight for values, weight in zip(data["advantages"].unbind(), weights, strict=True)]
+    )
+    loss, metrics = ppo_loss(replace(config, use_kl_loss=False), model_output, weighted, dp_group)
+    if config.use_kl_loss:
+        padded = data.select("response_mask", "ref_log_prob").to_padded_tensor()
+        logprobs = no_padding_2_padding(model_output["log_probs"], data)
+        divergence = kl_penalty(logprobs, padded["ref_log_prob"], config.kl_loss_type)
+        # The ranks' gradients are averaged.
+        kl = (divergence * padded["response_mask"] * weights).sum() * data["dp_size"]
+        loss = loss + config.kl_loss_coef * kl
+        metrics["kl_loss"] = Metric(value=kl, aggregation=AggregationType.SUM)
+    return loss, metrics
+
+
+def _nested(rows: list[torch.Tensor]) -> torch.Tensor:
+    return torch.nested.as_nested_tensor(rows, layout=torch.jagged)
+
+
+def _raise_reported_error() -> None:
+    """verl logs what an agent loop raises, and goes on without the rollout."""
+    for tag in tq.kv_list(ERROR_PARTITION).get(ERROR_PARTITION, {}).values():
+        raise SetupError(tag["message"])
+
+
+class _TaskRunner(TaskRunnerV1.__ray_actor_class__):  # type: ignore[misc]
+    def run(self, config: Any) -> None:
+        # verl compares the mode's name with "sync" in many places, so the name has to stay.
+        mode = config.trainer.v1.trainer_mode
+        bases = (RolloutTrainer, trainer_base.get_trainer_cls(mode))
+        trainer_base.TRAINER_REGISTRY[mode] = type("RolltapTrainer", bases, {})
+        super().run(config)
+
+
+TaskRunner = ray.remote(_TaskRunner)
