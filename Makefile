@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-real test-slow test-clients lint fuzz bench constraints
+.PHONY: demo test test-real test-slow test-image test-clients lint fuzz bench constraints
 
 demo: .venv/.demo
 	$(BIN)/rolltap demo
@@ -17,6 +17,9 @@ test-real: .venv/.dev
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow --durations 5
+
+test-image: .venv/.dev
+	$(BIN)/pytest -m image
 
 # Everything is fetched first, because the tests run with no network but loopback.
 test-clients: .venv/.dev

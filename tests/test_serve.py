@@ -51,3 +51,9 @@ def test_a_bad_start_is_one_clear_line(flags, words, tmp_path):
     assert done.returncode == 1
     assert words in line
     assert list(tmp_path.iterdir()) == []
+
+
+def test_the_variable_that_a_kubernetes_service_sets_is_not_taken_for_a_port(tmp_path):
+    environment = os.environ | {"ROLLTAP_PORT": "tcp://10.0.0.7:8100"}
+    done = run_cli("serve", "--model", models.SMOLLM2, "--host", "0.0.0.0", cwd=tmp_path, env=environment)
+    assert "is not used" in done.stderr and "--admin-key" in done.stderr

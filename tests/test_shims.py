@@ -1,6 +1,7 @@
 """What the shims do without their trainers. tests/real runs them inside those."""
 
 from argparse import Namespace
+from collections import Counter
 from contextlib import closing
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from rolltap.errors import SetupError
 from rolltap_trainers.bridge import RolloutConfig
 from rolltap_trainers.shim import Shim, task_of
+from rolltap_trainers.slime import normalize_rewards
 from rolltap_trainers.slime.config import estimator_of, read_config
 from tests.support import models, trainees
 from tests.support.rig import user
@@ -36,6 +38,8 @@ def test_a_config_file_of_agentcore_rl_toolkit_is_understood():
         ({"partial_rollout": True}, "--partial-rollout"),
         ({"group_rm": True}, "--group-rm"),
         ({"rollout_top_p": 0.9}, "--rollout-top-p"),
+        ({"rollout_top_k": 20}, "--rollout-top-k"),
+        ({"log_passrate": True}, "--log-passrate"),
         ({"custom_reward_post_process_path": None}, "normalize_rewards"),
         ({"rolltap": {"agnet": "x"}}, "unknown field `agnet`"),
         ({"rolltap": "x"}, "must hold keys"),
@@ -60,6 +64,67 @@ def test_slime_settings_that_would_go_wrong_are_refused(values, message):
 def test_slimes_flags_choose_the_estimator(values, estimator):
     flags = {"advantage_estimator": "grpo", "rewards_normalization": True, "grpo_std_normalization": True}
     assert estimator_of(Namespace(**flags | values)) == estimator
+
+
+def slime_sample(rollout, reward, tokens):
+    return Namespace(
+        index=rollout,
+        rollout_id=rollout,
+        group_index=rollout // 2,
+        reward=reward,
+        status=Namespace(value="completed"),
+        metadata={},
+        loss_mask=[1] * tokens,
+        remove_sample=False,
+        teacher_log_probs=None,
+        rollout_routed_experts=None,
+    )
+
+
+def slime_layout(**values):
+    sizes = {
+        "actor_num_nodes": 1,
+        "actor_num_gpus_per_node": 8,
+        "tensor_model_parallel_size": 1,
+        "pipeline_model_parallel_size": 1,
+        "context_parallel_size": 1,
+        "virtual_pipeline_model_parallel_size": None,
+        "microbatch_group_size_per_vp_stage": None,
+        "use_dynamic_batch_size": True,
+        "global_batch_size": 4,
+    }
+    return Namespace(rolltap_estimator="grpo-no-std", **sizes | values)
+
+
+@pytest.mark.parametrize(
+    ("layout", "sizes"),
+    [
+        ({"actor_num_gpus_per_node": 1}, [5]),
+        ({}, [8]),
+        ({"actor_num_nodes": 2, "tensor_model_parallel_size": 2, "context_parallel_size": 2}, [8]),
+        ({"actor_num_gpus_per_node": 2, "global_batch_size": 2}, [4, 2]),
+        ({"actor_num_gpus_per_node": 2, "use_dynamic_batch_size": False, "micro_batch_size": 3}, [6]),
+        ({"pipeline_model_parallel_size": 2, "virtual_pipeline_model_parallel_size": 2}, [8]),
+    ],
+)
+def test_each_of_slimes_steps_is_padded_with_masked_samples_of_its_own_rollouts(layout, sizes):
+    args = slime_layout(**layout)
+    samples = [slime_sample(*one) for one in [(0, 1, 3), (0, 1, 5), (1, 0, 2), (2, 0, 4), (3, 1, 4)]]
+    rewards, values = normalize_rewards(args, samples)
+    steps = Counter(sample.rollout_id // args.global_batch_size for sample in samples)
+    assert list(steps.values()) == sizes and len(rewards) == len(samples)
+    assert values == [0.5, 0.5, -0.5, -0.5, 0.5] + [0] * (len(samples) - 5)
+    assert {sample.rollout_id for sample in samples} == {0, 1, 2, 3}
+    assert [sum(sample.loss_mask) for sample in samples] == [3, 5, 2, 4, 4] + [0] * (len(samples) - 5)
+
+
+def test_slimes_mean_over_all_rollouts_becomes_one_over_those_that_are_trained():
+    samples = [slime_sample(rollout, reward, 2) for rollout, reward in enumerate([1, 0, 1, 1])]
+    _, values = normalize_rewards(
+        slime_layout(actor_num_gpus_per_node=1, rolltap_keep_uniform=False), samples
+    )
+    assert values == [1, -1, 0, 0]
+    assert [sample.remove_sample for sample in samples] == [False, False, True, True]
 
 
 def test_a_row_becomes_a_task():

@@ -13,6 +13,7 @@ import rolltap
 from rolltap.cli import app
 from rolltap.errors import SetupError
 from rolltap.store.rows import checksum
+from rolltap_trainers import select
 from tests.support.rig import WEIGH, Rig, ask, assistant, tool, user
 
 
@@ -88,6 +89,7 @@ def test_a_sound_store_passes_and_its_forks_are_explained(forked):
         ("logprob", shift("logprobs", -1)),
         ("logprob", set_first_turn(0, 1, float("nan"))),
         ("logprob", set_first_turn(0, 1, 0.5)),
+        ("logprob", set_first_turn(0, 1, -9999)),
         ("token", lambda rows: rows[0]["token_ids"].__setitem__(3, -1)),
         ("turns", lambda rows: rows[0]["turns"].pop()),
         ("versions", lambda rows: rows[0]["versions"].pop()),
@@ -103,6 +105,12 @@ def test_a_sound_store_passes_and_its_forks_are_explained(forked):
 def test_a_planted_fault_is_found(forked, tmp_path, kind, change):
     report, passed = verify(plant(forked, tmp_path / "store", change))
     assert not passed and f"fault, {kind}:" in report
+
+
+def test_a_stand_in_logprob_in_an_older_store_is_never_selected(forked, tmp_path):
+    rows = rolltap.read(plant(forked, tmp_path / "store", set_first_turn(0, 1, -9999)))
+    with pytest.raises(SetupError, match="stands in for NaN"):
+        select(rows, "reinforce")
 
 
 def test_a_shift_of_the_tokens_on_the_disk_is_found_without_a_model(forked, tmp_path):

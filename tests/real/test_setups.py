@@ -65,7 +65,9 @@ def test_the_adapter_is_what_samples(adapted, place, request, tmp_path):
         httpx.post(f"{gateway.url}/sessions/rollout-1/finish", json={"reward": 1}).raise_for_status()
     [row] = rolltap.read(tmp_path).to_pylist()
     assert {span["version"] for span in row["versions"]} == {"default"}
-    assert models.forward_gap(adapted[0], row) < 1e-3 < models.forward_gap(models.causal_lm(models.SMOLLM2), row)
+    assert (
+        models.forward_gap(adapted[0], row) < 1e-3 < models.forward_gap(models.causal_lm(models.SMOLLM2), row)
+    )
     if place == "server":
         report, passed = verify(tmp_path, "--engine", url, *POLICY, "--tolerance", 1e-3)
         assert passed, report
@@ -95,6 +97,8 @@ def test_an_open_circuit_breaker_is_waited_out(routed, tmp_path):
     too_long = {"input_ids": [1], "sampling_params": {"max_new_tokens": 10**6}}
     with gateway_for(routed, tmp_path) as gateway, client_of(gateway) as client:
         headers = {"Authorization": f"Bearer {KEY}"}
-        statuses = {httpx.post(f"{routed}/generate", json=too_long, headers=headers).status_code for _ in range(11)}
+        statuses = {
+            httpx.post(f"{routed}/generate", json=too_long, headers=headers).status_code for _ in range(11)
+        }
         assert statuses == {400, 503}
         assert ask(client, [user("go")], max_tokens=2)[0]["message"]["content"]

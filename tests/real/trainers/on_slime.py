@@ -32,7 +32,12 @@ from tests.support.processes import ROOT, running
 from tests.support.scripted import Say, judge, routing
 
 # slime compares the model's configuration with MODEL_TYPE's flags. No weights are loaded.
-QWEN3_06B = {"hidden_size": 1024, "num_attention_heads": 16, "num_hidden_layers": 28, "intermediate_size": 3072}
+QWEN3_06B = {
+    "hidden_size": 1024,
+    "num_attention_heads": 16,
+    "num_hidden_layers": 28,
+    "intermediate_size": 3072,
+}
 QWEN3_06B |= {"rope_parameters": {"rope_type": "default", "rope_theta": 10**6}, "layer_types": None}
 QWEN3_06B |= {"max_position_embeddings": 40960}
 
@@ -40,7 +45,9 @@ QWEN3_06B |= {"max_position_embeddings": 40960}
 @pytest.fixture
 def model(tmp_path):
     folder = Path(shutil.copytree(MODEL, tmp_path / "model"))
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | QWEN3_06B))
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | QWEN3_06B)
+    )
     return folder
 
 
@@ -271,7 +278,9 @@ def slimes_gradient(args, data, table):
                 "loss_masks": masks,
                 "rollout_mask_sums": column("rollout_mask_sums"),
                 "rollout_log_probs": column("rollout_log_probs"),
-                "advantages": [one.expand_as(mask) for one, mask in zip(column("rewards"), masks, strict=True)],
+                "advantages": [
+                    one.expand_as(mask) for one, mask in zip(column("rewards"), masks, strict=True)
+                ],
             }
             logits = table[torch.cat(tokens) % len(table)][None]
             loss, *_ = loss_function(args, batch, len(rank), args.global_batch_size, logits)
@@ -351,5 +360,7 @@ def test_the_script_finds_megatron_as_in_slimes_image_and_tells_rays_workers(mod
     start = ["ray", "start", "--head", "--block", "--include-dashboard=false"]
     with running(start, env=variables | {"PYTHONUNBUFFERED": "1"}, stdout=subprocess.PIPE) as ray:
         assert any("Ray runtime started" in line for line in ray.stdout)
-        printed = subprocess.check_output([folder / "train.sh"], env=variables | {"RAY_ADDRESS": "auto"}, text=True)
+        printed = subprocess.check_output(
+            [folder / "train.sh"], env=variables | {"RAY_ADDRESS": "auto"}, text=True
+        )
     assert f"worker has {home}/Megatron-LM/megatron" in printed

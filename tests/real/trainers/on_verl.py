@@ -5,6 +5,7 @@ import subprocess
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
+import httpx
 import numpy as np
 import pytest
 import torch
@@ -30,6 +31,7 @@ PLANS = {
     "lonely": [[1, 0], "excluded", "excluded"],
     "crash": [[1, 1], "crash", "crash"],
 }
+BAD_SCHEMA = '{"type":"nonsense"}'
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +42,10 @@ def recipe_config(tmp_path_factory):
     printed = subprocess.run(
         [folder / "train.sh", "--cfg", "job"], stdout=subprocess.PIPE, text=True, check=True
     )
-    return OmegaConf.create(printed.stdout[printed.stdout.index("model_engine:") :]), folder.parent.parent
+    config = OmegaConf.create(printed.stdout[printed.stdout.index("model_engine:") :])
+    # As under verl's own launcher. on_verl_training.py runs Rolltap's.
+    del config["rolltap"]
+    return config, folder.parent.parent
 
 
 def client_for(config, scripted, routes):
@@ -48,6 +53,8 @@ def client_for(config, scripted, routes):
 
     async def serve(prompt_ids, sampling_params, image_data=None, **_):
         assert sampling_params.pop("logprobs") is True
+        if sampling_params.get("json_schema") == BAD_SCHEMA:
+            raise ValueError("Invalid grammar request")
         ids, logprobs, reason = await generate(scripted, prompt_ids, sampling_params, image_data)
         steps = 7 if scripted.version == "default" or reason == "abort" else int(scripted.version)
         experts = routing(prompt_ids + ids, 0)
@@ -95,9 +102,8 @@ def play(recipe_config, engine, monkeypatch):  # noqa: F811
                 await worker._run_prompt(
                     prompt | {"uid": uid, "global_steps": 7, "agent_name": "rolltap"}, params, trajectory
                 )
-        assert {call.kwargs["tag"]["status"] for call in queue.async_kv_put.await_args_list} == {
-            "running",
-            "finished",
+        run.statuses = {
+            call.kwargs["key"]: call.kwargs["tag"]["status"] for call in queue.async_kv_put.await_args_list
         }
         puts = [call.kwargs for call in queue.async_kv_batch_put.await_args_list]
         return [
@@ -126,6 +132,8 @@ async def test_rows_are_exact_and_each_rollout_votes_once(play, engine):  # noqa
     judge([as_row(*(one[name].tolist() for name in names)) for one in fields], engine.ledger)
     assert {(tag["min_global_steps"], tag["max_global_steps"]) for tag in tags} == {(7, 7)}
     assert (len(play.routes), len(set(play.routes))) == (10, 3)
+    # verl replaces a group that failed.
+    assert play.statuses == {"split": "finished", "lonely": "failure", "crash": "finished"}
 
     mask, rewards = (
         pad_sequence([one[name] for one in fields], True) for name in ("response_mask", "rm_scores")
@@ -150,6 +158,54 @@ async def test_an_abort_is_resumed_and_the_versions_span_it(play, engine, recipe
     assert {(row["split"], row["run_id"], row["step"]) for row in rows} == {("validation", "r", 7)}
 
 
+async def asks_for(task, config):
+    async with httpx.AsyncClient() as http:
+        body = {"messages": [{"role": "user", "content": "What is lit?"}]} | task["fields"]
+        reply = await http.post(f"{config.base_url}/chat/completions", json=body, timeout=60)
+    asks_for.replies.append(reply)
+    return {"reward": 1}
+
+
+async def replies_to(play, tmp_path, fields, *, skip_tokenizer_init):
+    play.config.actor_rollout_ref.rollout.skip_tokenizer_init = skip_tokenizer_init
+    asks_for.replies = []
+    await play(one_task(play, tmp_path, {"fields": fields}, agent=f"{__name__}:asks_for"))
+    assert len(asks_for.replies) == 3
+    return asks_for.replies
+
+
+def one_task(play, folder, task, **keys):
+    """Gives the agent loop these keys, and returns a data file."""
+    agent = play.config.actor_rollout_ref.rollout.agent
+    loops = OmegaConf.load(agent.agent_loop_config_path)
+    loops[0].rolltap = {"store": str(folder / "store")} | keys
+    agent.agent_loop_config_path = str(folder / "loops.yaml")
+    OmegaConf.save(loops, agent.agent_loop_config_path)
+    record = {"prompt": [{"role": "user", "content": "-"}], "payload": json.dumps(task)}
+    (folder / "task.jsonl").write_text(json.dumps(record | {"extra_info": {"task_id": "t"}}))
+    return str(folder / "task.jsonl")
+
+
+@pytest.mark.parametrize("skip", [False, True])
+async def test_a_stop_string_reaches_only_an_engine_with_a_tokenizer(play, engine, tmp_path, skip):  # noqa: F811
+    replies = await replies_to(play, tmp_path, {"stop": " was"}, skip_tokenizer_init=skip)
+    assert {reply.json()["choices"][0]["message"]["content"] for reply in replies} == {"a lantern"}
+    assert {"stop" in entry.params for entry in engine.ledger} == {not skip}
+
+
+@pytest.mark.parametrize(("skip", "words"), [(False, "Invalid grammar"), (True, "skip_tokenizer_init=false")])
+async def test_a_schema_that_the_engine_cannot_take_is_a_400(play, tmp_path, skip, words):
+    wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": json.loads(BAD_SCHEMA)}}
+    for reply in await replies_to(play, tmp_path, {"response_format": wanted}, skip_tokenizer_init=skip):
+        assert reply.status_code == 400 and words in reply.text
+
+
+def test_a_missing_engine_and_kernel_are_named_before_launch(recipe_config):
+    done = subprocess.run([recipe_config[1] / "runs/r/train.sh"], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "verl needs its inference engine, sglang and flash-attn" in done.stderr
+
+
 async def test_expert_routing_reaches_verl(play):
     played = await play(play.config.data.train_files, ["crash"], routing_replay=True)
     assert {one["routed_experts"].shape[1:] for _, one, _ in played} == {(2, 2)}
@@ -162,16 +218,9 @@ async def test_expert_routing_reaches_verl(play):
 async def test_images_reach_verls_server_and_its_trainer(play, engine, tmp_path, monkeypatch):  # noqa: F811
     # verl's own way to load a processor needs torchvision, for videos.
     monkeypatch.setattr(AutoProcessor, "from_pretrained", lambda name, **_: processor._without_video(name))
-    pad, rollout = see(engine), play.config.actor_rollout_ref.rollout
+    pad = see(engine)
     play.config.actor_rollout_ref.model.path = QWEN
-    loops = OmegaConf.load(rollout.agent.agent_loop_config_path)
-    loops[0].rolltap = {"store": str(tmp_path / "store")}
-    rollout.agent.agent_loop_config_path = str(tmp_path / "loops.yaml")
-    OmegaConf.save(loops, rollout.agent.agent_loop_config_path)
-    record = {"prompt": [{"role": "user", "content": "-"}], "payload": json.dumps(SEEING_TASK)}
-    (tmp_path / "seeing.jsonl").write_text(json.dumps(record | {"extra_info": {"task_id": "t"}}))
-
-    fields = [one for _, one, _ in await play(str(tmp_path / "seeing.jsonl"))]
+    fields = [one for _, one, _ in await play(one_task(play, tmp_path, SEEING_TASK))]
     names = ("prompts", "responses", "response_mask", "rollout_log_probs")
     judge([as_row(*(one[name].tolist() for name in names)) for one in fields], engine.ledger)
     assert len(fields) == 3

@@ -50,11 +50,15 @@ ON_CPU = [
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("verl")
-    flags = f"--groups 3 --group-size 3 --gpus 2 --steps 5 --max-tokens 6 --kl {KL} --temperature {TEMPERATURE}"
+    flags = (
+        f"--groups 3 --group-size 3 --gpus 2 --steps 5 --max-tokens 6 --kl {KL} --temperature {TEMPERATURE}"
+    )
     flags += " --learning-rate 0.002 --agent tests.support.trainees:forking"
     recipe = write_recipe("verl", PLANS, folder, *flags.split())
     loops = recipe / "agent_loop.yaml"
-    loops.write_text(re.sub(r"_target_: .*", "_target_: tests.real.trainers.verl_scenes.Scenes", loops.read_text()))
+    loops.write_text(
+        re.sub(r"_target_: .*", "_target_: tests.real.trainers.verl_scenes.Scenes", loops.read_text())
+    )
     # The launcher looks for the engine's package.
     (folder / "packages/sglang").mkdir(parents=True)
     (folder / "steps").mkdir()

@@ -40,8 +40,8 @@ def run(plan: Plan) -> None:
     folder = recipes.recipe_folder(plan, "slime")
     if plan.kl:
         logger.warning(
-            "slime averages the KL term over all of a step's rollouts, and other backends over those that are "
-            "trained. With uniform groups or excluded rollouts, --kl weighs less here by their share."
+            "slime averages the KL term over all of a step's rollouts, and other backends over those that "
+            "are trained. With uniform groups or excluded rollouts, --kl weighs less here by their share."
         )
     config = {
         "rolltap": recipes.shim_keys(plan, folder),

@@ -93,7 +93,8 @@ class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
         if row.images and not self._takes_images():
             raise SetupError(
                 "These rows have images, which Rolltap gives verl only for Qwen-VL and GLM-V models. "
-                "With SGLang, it needs 0.5.15 or later. If all that holds, verl's log says why it could not load the processor."
+                "With SGLang, it needs 0.5.15 or later. "
+                "If all that holds, verl's log says why it could not load the processor."
             )
         images = [pictures.decode(image.data) for image in row.shown_images()]
         return AgentLoopOutput(

@@ -57,7 +57,8 @@ def check_packages(config: Any) -> None:
         )
     if rollout.enable_rollout_routing_replay and rollout.name == "sglang" and sglang_before("0.5.13"):
         raise SetupError(
-            "verl cannot read the expert routing of its pinned SGLang. Pass actor_rollout_ref.rollout.name=vllm."
+            "verl cannot read the expert routing of its pinned SGLang. "
+            "Pass actor_rollout_ref.rollout.name=vllm."
         )
 
 

@@ -24,7 +24,7 @@ from rolltap_trainers.verl.agent_loop import ERROR_PARTITION
 
 
 class RolloutTrainer(trainer_base.PPOTrainer):  # type: ignore[misc]
-    """Goes in front of any of verl's trainer modes. The `rolltap` section of the config sets its objective."""
+    """Goes in front of any of verl's trainer modes. The config's `rolltap` section sets its objective."""
 
     _has_signal = True
 
