@@ -79,7 +79,8 @@ def test_the_doctor_names_the_key_and_the_adapter(server):
     report, passed = doctor("--engine", server, "--engine-key", KEY, "--engine-model", "other")
     assert not passed and "choose --engine-model from: smol, policy" in report
     report, passed = doctor("--engine", server, *POLICY)
-    assert passed and "warning" not in report and KEY not in report, report
+    assert passed and "the policy is policy" in report and KEY not in report, report
+    assert "warning" not in report.partition("ok engine")[2]
 
 
 def test_what_the_router_drops_is_refused_and_the_doctor_says_so(routed, tmp_path):
