@@ -357,6 +357,7 @@ def test_the_script_finds_megatron_as_in_slimes_image_and_tells_rays_workers(mod
     variables |= {"HOME": str(home), "SLIME_DIR": str(checkout), "MODEL_TYPE": "qwen3-0.6B"}
     variables["PYTHONPATH"] = os.environ["PYTHONPATH"].replace(os.environ["MEGATRON_DIR"], "")
     folder = write_recipe("slime", {"one": [[1, 1]]}, tmp_path, "--groups", 1, "--model", model)
+    variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(16).hex()}
     start = ["ray", "start", "--head", "--block", "--include-dashboard=false"]
     with running(start, env=variables | {"PYTHONUNBUFFERED": "1"}, stdout=subprocess.PIPE) as ray:
         assert any("Ray runtime started" in line for line in ray.stdout)
