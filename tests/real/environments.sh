@@ -31,7 +31,7 @@ verl)
   ;;
 skyrl)
   # The packages after `uv` are those of its training extra that need no GPU.
-  install 'skyrl[tinker,jax]==0.5.0' tinker==0.27.2 torch==2.14.1 jax==0.12.2 flax==0.12.12 uv \
+  install 'skyrl[tinker,jax]==0.5.0' tinker==0.27.2 torch==2.14.1 jax==0.11.2 flax==0.12.12 uv \
     skyrl-gym==0.4.0 ray==2.57.0 hydra-core==1.3.4 jaxtyping loguru pybase64 tensordict torchdata \
     --editable "${root}[tinker]" pytest pytest-asyncio
   ;;

@@ -29,6 +29,7 @@ def server(tmp_path):
                 httpx.get(f"http://127.0.0.1:{port}/api/v1/healthz").raise_for_status()
                 break
             time.sleep(1)
+        assert process.poll() is None
         yield f"http://127.0.0.1:{port}"
 
 
