@@ -1,37 +1,89 @@
-"""An engine on SGLang's wire. Usage: python -m bench.engine PORT REPLIES.json
+"""An engine on SGLang's wire, with its default flags. Usage: python -m bench.engine PORT REPLIES.json
 
-It answers at once, or under /slow in five seconds. Under /cumulative it streams as SGLang does by default,
-and under /paced at a GPU's speed.
+It answers at once. Words in the URL's path change that:
+    /paced     100 tokens a second, as on a GPU
+    /long      replies as long as `max_new_tokens`
+    /deltas    as with --incremental-streaming-output
+    /unasked   `stream_interval` is ignored, as behind sglang-router
 """
 
 import asyncio
+import base64
 import gc
 import itertools
 import json
 import random
 import sys
-from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
+import msgspec
+import numpy as np
 import uvloop
 from aiohttp import web
 
-SLOW_SECONDS = 5
-TOKENS_A_SECOND = 50
+TOKENS_A_SECOND = 100
+LAYERS, EXPERTS = 48, 8
 # For the replies in which vLLM would list the prompt's IDs, which this engine does not work out.
 _BYTES_A_TOKEN = 4.6
 
 
-def _generated(text: str, ids: list[int]) -> bytes:
-    meta = {
-        "finish_reason": {"type": "stop", "matched": ids[-1]},
-        "completion_tokens": len(ids),
-        "output_token_logprobs": [[-random.random(), token_id, None] for token_id in ids],
-        "weight_version": "default",
-        "weight_versions": [{"version": "default", "start": 0, "end": len(ids)}],
-    }
-    return json.dumps({"text": text, "output_ids": ids, "meta_info": meta}).encode()
+class _Parameters(msgspec.Struct):
+    max_new_tokens: int
+    stream_interval: int = 1
+
+
+class _Request(msgspec.Struct):
+    input_ids: msgspec.Raw
+    sampling_params: _Parameters
+    stream: bool = False
+    routed_experts_start_len: int | None = None
+
+
+class _List:
+    """Any slice of a list as JSON, without writing its items again."""
+
+    def __init__(self, items: list[object]) -> None:
+        texts = [msgspec.json.encode(item) + b"," for item in items]
+        self._text = b"".join(texts)
+        self._offsets = [0, *itertools.accumulate(map(len, texts))]
+
+    def between(self, start: int, end: int) -> msgspec.Raw:
+        return msgspec.Raw(b"[%s]" % self._text[self._offsets[start] : self._offsets[end] - 1])
+
+
+class _Reply:
+    def __init__(self, text: str, ids: list[int], finish: str) -> None:
+        self.count = len(ids)
+        self._text = text
+        self._finish = finish
+        self._ids = _List([*ids])
+        self._logprobs = _List([[-random.random(), token, None] for token in ids])
+
+    def output(self, start: int, end: int, experts: str | None = None) -> bytes:
+        """With the fields that SGLang 1.0.1 sends."""
+        meta: dict[str, object] = {
+            "id": "65add6b238d446dbbd7566fbb686612a",
+            "finish_reason": None,
+            "weight_version": "default",
+            "num_retractions": 0,
+            "input_token_logprobs": [],
+            "output_token_logprobs": self._logprobs.between(start, end),
+            "output_token_logprobs_length": end,
+            "reasoning_tokens": 0,
+            "completion_tokens": end,
+            "cached_tokens": 0,
+            "cached_tokens_details": {"device": 0, "host": 0},
+            "dp_rank": None,
+        }
+        if end == self.count:
+            meta["finish_reason"] = {"type": self._finish}
+            meta["weight_versions"] = [{"version": "default", "start": 0, "end": end}]
+            meta["routed_experts"] = experts
+        length = len(self._text)
+        text = self._text[length * start // self.count : length * end // self.count]
+        return msgspec.json.encode({"text": text, "output_ids": self._ids.between(start, end), "meta_info": meta})
 
 
 def _completion(text: str, ids: list[int] | None = None) -> bytes:
@@ -40,59 +92,72 @@ def _completion(text: str, ids: list[int] | None = None) -> bytes:
     message = {"role": "assistant", "content": None, "reasoning_content": text, "tool_calls": [call]}
     logprobs = [{"token": "word", "logprob": -random.random()} for _ in ids or ()]
     tokens = {"token_ids": ids, "logprobs": {"content": logprobs}} if ids else {}
-    return json.dumps({"choices": [{"message": message, "finish_reason": "tool_calls", **tokens}]}).encode()
+    choice = {"index": 0, "message": message, "finish_reason": "tool_calls", **tokens}
+    return json.dumps({"id": "chatcmpl-0", "model": "m", "choices": [choice]}).encode()
 
 
-def _events(count: int, *, cumulative: bool) -> Iterator[bytes]:
-    ids = logprobs = b""
-    for done in range(1, count + 1):
-        token, comma = 1000 + done % 5000, b"," * (cumulative and done > 1)
-        ids = ids * cumulative + comma + b"%d" % token
-        logprobs = logprobs * cumulative + comma + b"[-%.12f,%d,null]" % (random.random(), token)
-        finish = b'{"type":"length"}' if done == count else b"null"
-        meta = b'{"finish_reason":%s,"completion_tokens":%d,"output_token_logprobs":[%s]}' % (
-            finish,
-            done,
-            logprobs,
-        )
-        yield b'data: {"output_ids":[%s],"meta_info":%s}\n\n' % (ids, meta)
+def _routing(asked: _Request, reply: _Reply) -> str | None:
+    if asked.routed_experts_start_len is None:
+        return None
+    positions = bytes(asked.input_ids).count(b",") + reply.count - asked.routed_experts_start_len
+    experts = np.random.default_rng(0).integers(0, 128, positions * LAYERS * EXPERTS, "<i4")
+    return base64.b64encode(experts.data).decode()
+
+
+def _bursts(count: int, interval: int) -> Iterator[tuple[int, int]]:
+    return itertools.pairwise([0, *range(1, count, interval), count])
 
 
 def _json(body: bytes) -> web.Response:
     return web.Response(body=body, content_type="application/json")
 
 
+async def _sampling(request: web.Request, began: float, tokens: int) -> None:
+    if "/paced" in request.path:
+        await asyncio.sleep(began + tokens / TOKENS_A_SECOND - asyncio.get_running_loop().time())
+
+
 def main(port: int, replies: list[tuple[str, list[int]]]) -> None:
-    generated = itertools.cycle([_generated(*reply) for reply in replies])
-    relayed = itertools.cycle([_completion(text) for text, _ in replies])
-    with_ids = itertools.cycle([_completion(*reply) for reply in replies])
-    calls: Counter[str] = Counter()
+    generated = itertools.cycle([_Reply(text, ids, "stop") for text, ids in replies])
+    relayed = itertools.cycle([(_completion(text), len(ids)) for text, ids in replies])
+    with_ids = itertools.cycle([(_completion(text, ids), len(ids)) for text, ids in replies])
+    calls = {"now": 0, "peak": 0}
+
+    @cache
+    def long_reply(count: int) -> _Reply:
+        return _Reply("word " * count, [1000 + at % 5000 for at in range(count)], "length")
 
     async def generate(request: web.Request) -> web.StreamResponse:
-        body = await request.read()
-        if request.path.startswith("/slow"):
-            calls["now"] += 1
-            calls["peak"] = max(calls["peak"], calls["now"])
-            await asyncio.sleep(SLOW_SECONDS)
-            calls["now"] -= 1
-        if b'"stream":true' not in body[-100:]:
-            return _json(next(generated))
+        began = asyncio.get_running_loop().time()
+        asked = msgspec.json.decode(await request.read(), type=_Request)
+        limit = asked.sampling_params.max_new_tokens
+        reply = long_reply(limit) if "/long" in request.path or limit == 1 else next(generated)
+        if not asked.stream:
+            await _sampling(request, began, reply.count)
+            return _json(reply.output(0, reply.count, _routing(asked, reply)))
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
-        count = json.loads(body)["sampling_params"]["max_new_tokens"]
-        paced = request.path.startswith("/paced")
-        for event in _events(count, cumulative=request.path.startswith("/cumulative")):
-            await response.write(event)
-            if paced:
-                await asyncio.sleep(1 / TOKENS_A_SECOND)
+        calls["now"] += 1
+        calls["peak"] = max(calls.values())
+        interval = 1 if "/unasked" in request.path else asked.sampling_params.stream_interval
+        for start, end in _bursts(reply.count, interval):
+            await _sampling(request, began, end)
+            await response.write(b"data: %s\n\n" % reply.output(start if "/deltas" in request.path else 0, end))
+        calls["now"] -= 1
+        await response.write(b"data: [DONE]\n\n")
         return response
 
     async def chat(request: web.Request) -> web.Response:
+        began = asyncio.get_running_loop().time()
         body = await request.read()
-        if request.path == "/chat":
-            return _json(next(relayed))
-        prompt = b"12345," * int(len(body) / _BYTES_A_TOKEN)
-        return _json(b'{"prompt_token_ids":[%s],%s' % (prompt[:-1], next(with_ids)[1:]))
+        if request.path.endswith("/chat"):
+            reply, count = next(relayed)
+        else:
+            reply, count = next(with_ids)
+            prompt = b"12345," * int(len(body) / _BYTES_A_TOKEN)
+            reply = b'{"prompt_token_ids":[%s],%s' % (prompt[:-1], reply[1:])
+        await _sampling(request, began, count)
+        return _json(reply)
 
     async def info(request: web.Request) -> web.Response:
         return web.json_response({"context_length": 1_000_000, "peak": calls["peak"]})
@@ -100,8 +165,8 @@ def main(port: int, replies: list[tuple[str, list[int]]]) -> None:
     app = web.Application(client_max_size=1 << 30)
     app.add_routes(
         [
-            *(web.post(f"{mode}/generate", generate) for mode in ("", "/slow", "/cumulative", "/paced")),
-            *(web.post(path, chat) for path in ("/chat", "/v1/chat/completions")),
+            web.post("/{modes:.*}generate", generate),
+            web.post("/{modes:.*}chat{rest:.*}", chat),
             web.get("/{any:.*}", info),
         ]
     )

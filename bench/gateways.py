@@ -1,4 +1,4 @@
-"""The gateways that are compared, in front of one scripted engine, and the agent that calls them."""
+"""The gateways that are compared, in front of one scripted engine."""
 
 import json
 import sys
@@ -7,16 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
-from typing import Any
 
 import aiohttp
-import orjson
 import psutil
 
 from bench import workload
 from bench.servers import python_of, serve
 
-NAMES = ["rolltap", "peer-linear", "peer-tree", "rllm", "relay"]
+NAMES = ["rolltap", "peer-linear", "peer-tree", "rllm", "openenv", "relay"]
 
 
 @dataclass(frozen=True)
@@ -31,43 +29,8 @@ class Served:
         return aiohttp.ClientSession(self.url, connector=connector, headers=headers, raise_for_status=True)
 
     async def flush(self, http: aiohttp.ClientSession) -> None:
-        await http.post("/admin/flush" if self.name == "rllm" else "/flush")
-
-
-class Rollout:
-    """One tool loop."""
-
-    def __init__(self, served: Served, name: str, system: str, *, drop_reasoning: bool = False) -> None:
-        self.name = name
-        self.messages: list[Any] = [
-            {"role": "system", "content": system},
-            {"role": "user", "content": f"Fix bug {name}."},
-        ]
-        self._kept = ["role", "content", "tool_calls"] + ([] if drop_reasoning else ["reasoning_content"])
-        self._is_rllm = served.name == "rllm"
-
-    async def turn(self, http: aiohttp.ClientSession, output: str, tools: list[Any] = workload.TOOLS) -> None:
-        body = {"model": "m", "messages": self.messages, "max_tokens": 1024} | (
-            {"tools": tools} if tools else {}
-        )
-        path = f"/sessions/{self.name}" * self._is_rllm + "/v1/chat/completions"
-        async with http.post(
-            path, data=orjson.dumps(body), headers={"Authorization": f"Bearer {self.name}"}
-        ) as answer:
-            reply = orjson.loads(await answer.read())["choices"][0]["message"]
-        if tools:
-            self.messages.append({key: reply[key] for key in self._kept})
-            self.messages.append(
-                {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": output}
-            )
-
-    async def finish(self, http: aiohttp.ClientSession) -> dict[str, int]:
-        """rLLM's gateway has no such call: its trainer builds rows from the traces."""
-        if self._is_rllm:
-            return {}
-        async with http.post(f"/sessions/{self.name}/finish", json={"reward": 1}) as answer:
-            summary: dict[str, int] = orjson.loads(await answer.read())
-        return summary
+        if self.name != "openenv":
+            await http.post("/admin/flush" if self.name == "rllm" else "/flush")
 
 
 @dataclass(frozen=True)
@@ -97,6 +60,9 @@ class Bench:
                 port,
                 *flags,
             ]
+        if name == "openenv":
+            flags = ["--llm-url", engine, "--model", "m", "--capture-level", "tokens", "--allow-unregistered"]
+            return [python_of("openenv"), "-m", "openenv.core.harness.capture.server", "--port", port, *flags]
         if name == "relay":
             return [python_of("plain"), Path(__file__).with_name("relay.py"), port, engine]
         mode = name.removeprefix("peer-")

@@ -1,9 +1,12 @@
-"""Rolltap under load: long streams, a crowd of slow calls, one huge prompt, and many sessions in a row."""
+"""Rolltap under load: long streams, a crowd of them, workers, expert routing, a huge prompt, and churn."""
 
 import asyncio
 import gc
+import itertools
+import re
 import time
-from typing import Annotated
+from statistics import median
+from typing import Annotated, Any
 
 import aiohttp
 import numpy as np
@@ -12,72 +15,168 @@ import typer
 import uvloop
 
 from bench import workload
-from bench.engine import SLOW_SECONDS, TOKENS_A_SECOND
-from bench.gateways import Bench, Rollout, engine_with
+from bench.agents import Rollout
+from bench.engine import EXPERTS, LAYERS, TOKENS_A_SECOND
+from bench.gateways import Bench, Served, engine_with
 from bench.servers import cpu_seconds
 from rolltap.cli.options import raise_file_limit
+from rolltap.slots import slot_of
 
-OPEN_SESSIONS, CALLS, ROUNDS = 5000, 2000, 4
+CALLS, CALL_SECONDS, ROUNDS = 2000, 10, 5
 HUGE_PROMPTS, HUGE_TOKENS = 5, 200_000
 CHURNED = 100_000
-PACED_STREAMS, PACED_TOKENS = 64, 500
+TURNS = 40
 
 
-async def _stream(http: aiohttp.ClientSession, tokens: int, delay: float = 0) -> None:
-    await asyncio.sleep(delay)
-    body = {"messages": [{"role": "user", "content": "Go."}], "stream": True, "max_tokens": tokens}
-    async with http.post("/v1/chat/completions", json=body) as answer:
-        if b'"finish_reason":"length"' not in await answer.read():
-            raise SystemExit("A stream did not reach its end.")
+async def _stream(http: aiohttp.ClientSession, name: str, messages: list[Any], tokens: int) -> bytes:
+    body = orjson.dumps({"messages": messages, "stream": True, "max_tokens": tokens})
+    async with http.post(f"/sessions/{name}/v1/chat/completions", data=body) as answer:
+        events = await answer.read()
+    if b'"finish_reason":"length"' not in events[-500:]:
+        raise SystemExit("A stream did not reach its end.")
+    return events
 
 
 async def streams(bench: Bench, load: workload.Workload) -> None:
-    for mode in ("", "/cumulative"):
-        with bench.gateway("rolltap", mode=mode) as served:
+    """At a GPU's pace, so that no burst waits for another."""
+    names = (f"stream-{number}" for number in itertools.count())
+
+    async def stream(tokens: int, delay: float) -> None:
+        await asyncio.sleep(delay)
+        await _stream(http, next(names), [{"role": "user", "content": "Go."}], tokens)
+
+    for mode in ("", "/deltas"):
+        with bench.gateway("rolltap", mode=f"/paced/long{mode}") as served:
             async with served.client() as http:
-                costs = {}
-                for tokens in (100, 1000, 2000, 4000, 8000):
+                await asyncio.gather(*(stream(tokens, 0) for tokens in (200, 200)))
+                costs = []
+                # The same number of streams at once, so that the idle process weighs alike in both.
+                for tokens in (1000, 16000):
                     cpu = cpu_seconds(served.process)
-                    await _stream(http, tokens)
-                    costs[tokens] = (cpu_seconds(served.process) - cpu) * 1e6 / tokens
-        figures = ", ".join(f"{cost:.0f} at {tokens:,}" for tokens, cost in costs.items() if tokens > 100)
-        print(f"streaming, {mode[1:] or 'deltas'}: CPU µs a token: {figures}")
-
-
-async def paced(bench: Bench, load: workload.Workload) -> None:
-    """Each token arrives by itself, where in `streams` many wait to be read at once."""
-    with bench.gateway("rolltap", mode="/paced") as served:
-        async with served.client() as http:
-            await _stream(http, 10)
-            cpu = cpu_seconds(served.process)
-            await asyncio.gather(*(_stream(http, PACED_TOKENS, i / 1000) for i in range(PACED_STREAMS)))
-            cost = (cpu_seconds(served.process) - cpu) * 1e6 / (PACED_STREAMS * PACED_TOKENS)
-    print(f"{PACED_STREAMS} streams of {TOKENS_A_SECOND} tokens a second: CPU µs a token: {cost:.0f}")
+                    await asyncio.gather(*(stream(tokens, at / 50) for at in range(64)))
+                    costs.append((cpu_seconds(served.process) - cpu) * 1e6 / (64 * tokens))
+        print(f"{mode[1:] or 'cumulative'}: CPU µs a token: {costs[0]:.1f} at 1,000, {costs[1]:.1f} at 16,000")
 
 
 async def crowd(bench: Bench, load: workload.Workload) -> None:
     added: list[float] = []
 
-    async def keep_calling(rollout: Rollout, number: int) -> None:
-        await asyncio.sleep(SLOW_SECONDS * number / CALLS)
+    async def keep_calling(number: int) -> None:
+        await asyncio.sleep(CALL_SECONDS * number / CALLS)
+        messages = [{"role": "system", "content": load.system}]
         for turn in range(ROUNDS):
+            output = load.tool_outputs[(number * ROUNDS + turn) % len(load.tool_outputs)]
+            messages.append({"role": "user", "content": output})
             began = time.perf_counter()
-            await rollout.turn(http, load.tool_outputs[(number * ROUNDS + turn) % len(load.tool_outputs)])
-            added.append((time.perf_counter() - began - SLOW_SECONDS) * 1000)
+            events = await _stream(http, f"rollout-{number}", messages, CALL_SECONDS * TOKENS_A_SECOND)
+            added.append((time.perf_counter() - began - CALL_SECONDS) * 1000)
+            deltas = (orjson.loads(line[6:])["choices"][0]["delta"] for line in events.split(b"\n\n")[:-2])
+            messages.append({"role": "assistant", "content": "".join(one.get("content", "") for one in deltas)})
 
-    with bench.gateway("rolltap", mode="/slow") as served:
+    async def busy_share() -> float:
+        """While all the calls are in flight."""
+        await asyncio.sleep(CALL_SECONDS)
+        cpu, seconds = cpu_seconds(served.process), CALL_SECONDS * (ROUNDS - 1)
+        await asyncio.sleep(seconds)
+        return (cpu_seconds(served.process) - cpu) / seconds
+
+    with bench.gateway("rolltap", mode="/paced/long") as served:
         async with served.client() as http, aiohttp.ClientSession() as direct:
-            rollouts = [Rollout(served, f"rollout-{number}", load.system) for number in range(OPEN_SESSIONS)]
-            for start in range(0, OPEN_SESSIONS, 1000):
-                await asyncio.gather(
-                    *(rollout.turn(http, "ok") for rollout in rollouts[start : start + 1000])
-                )
-            await asyncio.gather(*map(keep_calling, rollouts, range(CALLS)))
+            await _stream(http, "warm-up", [{"role": "user", "content": load.system}], 200)
+            share = asyncio.create_task(busy_share())
+            await asyncio.gather(*map(keep_calling, range(CALLS)))
             peak = (await (await direct.get(f"{bench.engine}/server_info")).json())["peak"]
-        median, p99 = np.percentile(added, [50, 99])
-        print(f"crowd: {len(added):,} calls, none failed; the engine saw {peak:,} at once")
+        middle, p99 = np.percentile(added, [50, 99])
         memory = served.process.memory_info().rss / 1e6
-        print(f"  added ms: median {median:.1f}, p99 {p99:.1f}; RSS {memory:.0f} MB")
+        print(f"crowd: {len(added):,} calls, none failed; the engine saw {peak:,} at once")
+        print(f"  added ms: median {middle:.1f}, p99 {p99:.1f}; {await share:.0%} of a core; RSS {memory:.0f} MB")
+
+
+async def _pairs_cost(served: Served, load: workload.Workload, pairs: list[list[Rollout]]) -> float:
+    """CPU ms a turn, where each pair of loops takes turns on one connection."""
+    outputs = itertools.cycle(load.tool_outputs)
+
+    async def play(pair: list[Rollout]) -> None:
+        async with served.client() as http:
+            for rollout in pair * TURNS:
+                await rollout.turn(http, next(outputs))
+
+    cpu = cpu_seconds(served.process)
+    await asyncio.gather(*map(play, pairs))
+    return (cpu_seconds(served.process) - cpu) * 1000 / (2 * TURNS * len(pairs))
+
+
+async def workers(bench: Bench, load: workload.Workload) -> None:
+    """A connection follows its session. So a turn is forwarded if the last was for the other worker."""
+    names = (f"rollout-{number}" for number in itertools.count())
+
+    def rollout(worker: int | None) -> Rollout:
+        one = Rollout(served, next(name for name in names if worker in (None, slot_of(name, 2))), load.system)
+        one.key = "EMPTY" if worker is None else one.name
+        return one
+
+    async def turns() -> list[float]:
+        async with served.client() as http, http.get("/metrics") as answer:
+            return list(map(float, re.findall(r"^rolltap_turns_total\S* (\S+)", await answer.text(), re.M)))
+
+    kinds = {"direct": [(0, 0), (1, 1)], "forwarded": [(0, 1), (1, 0)], "keyless": [(None, None)] * 2}
+    costs: dict[str, list[float]] = {kind: [] for kind in kinds}
+    with bench.gateway("rolltap", "--workers", 2) as served:
+        for kind in [*kinds] * 4:
+            before = await turns()
+            pairs = [list(map(rollout, pair)) for pair in kinds[kind] * 8]  # type: ignore[operator]
+            costs[kind].append(await _pairs_cost(served, load, pairs))
+        shares = [f"{now - then:.0f}" for now, then in zip(await turns(), before, strict=True)]
+    # The first round warms up.
+    print("workers: CPU ms a turn:", ", ".join(f"{kind} {median(costs[kind][1:]):.2f}" for kind in kinds))
+    print(f"  keyless turns by worker: {', '.join(shares)}")
+
+
+async def replicas(bench: Bench, load: workload.Workload) -> None:
+    """One loop at a time, so that its latency is not a queue's. Ray's processes count towards the CPU."""
+    for name in ("rolltap", "ray"):
+        with bench.gateway(name) as served:
+            await _pairs_cost(served, load, [[Rollout(served, f"warm-up-{at}", load.system) for at in (0, 1)]])
+            began = time.perf_counter()
+            costs = [
+                await _pairs_cost(served, load, [[Rollout(served, f"r-{number}-{at}", load.system) for at in (0, 1)]])
+                for number in range(5)
+            ]
+            latency = (time.perf_counter() - began) * 1000 / (5 * 2 * TURNS)
+        print(f"{name}: CPU ms a turn {median(costs):.2f}, ms from request to request {latency:.2f}")
+
+
+async def routing(bench: Bench, load: workload.Workload) -> None:
+    """Early and late turns add as many tokens, so they should cost the same."""
+    with bench.gateway("rolltap", "--routed-experts") as served:
+        async with served.client() as http:
+            await Rollout(served, "warm-up", load.system).turn(http, "")
+            for passages in (1, 2, 4):
+                rollouts = [Rollout(served, f"rollout-{passages}-{at}", load.system) for at in range(4)]
+                outputs, marks = itertools.cycle(load.tool_outputs), []
+                for _ in range(TURNS + 1):
+                    marks.append(cpu_seconds(served.process))
+                    for one in rollouts:
+                        await one.turn(http, "".join(itertools.islice(outputs, passages)))
+                cpu = cpu_seconds(served.process)
+                tokens = [(await one.finish(http))["total_tokens"] for one in rollouts][0]
+                await served.flush(http)
+                publishing = (cpu_seconds(served.process) - cpu) * 1000 / (4 * len(marks))
+                early, late = ((marks[at + 10] - marks[at]) * 1000 / 40 for at in (1, TURNS - 10))
+                print(
+                    f"routing of {LAYERS} x {EXPERTS}, {tokens // len(marks):,} new tokens a turn: CPU ms a turn "
+                    f"{early:.1f} early, {late:.1f} late, and {publishing:.1f} more to publish"
+                )
+
+
+async def start(bench: Bench, load: workload.Workload) -> None:
+    seconds, sizes = [], []
+    for _ in range(3):
+        began = time.perf_counter()
+        with bench.gateway("rolltap") as served:
+            seconds.append(time.perf_counter() - began)
+            sizes.append(served.process.memory_info().rss / 1e6)
+    print(f"start: ready in {median(seconds):.1f} s, with an RSS of {median(sizes):.0f} MB")
 
 
 async def huge(bench: Bench, load: workload.Workload) -> None:
@@ -120,7 +219,7 @@ async def churn(bench: Bench, load: workload.Workload) -> None:
     print(f"{CHURNED:,} sessions: RSS in MB after each tenth: {', '.join(sizes)}")
 
 
-_MEASURES = {measure.__name__: measure for measure in (streams, paced, crowd, huge, churn)}
+_MEASURES = {measure.__name__: measure for measure in (streams, crowd, workers, replicas, routing, start, huge, churn)}
 
 
 def main(measures: Annotated[list[str] | None, typer.Argument(help=", ".join(_MEASURES))] = None) -> None:

@@ -14,12 +14,12 @@ from starlette.routing import Route
 
 @asynccontextmanager
 async def lifespan(app: Starlette) -> AsyncIterator[dict[str, aiohttp.ClientSession]]:
-    async with aiohttp.ClientSession(sys.argv[2], connector=aiohttp.TCPConnector(limit=0)) as engine:
+    async with aiohttp.ClientSession(f"{sys.argv[2]}/", connector=aiohttp.TCPConnector(limit=0)) as engine:
         yield {"engine": engine}
 
 
 async def relay(request: Request) -> Response:
-    async with request.state.engine.post("/chat", data=await request.body()) as response:
+    async with request.state.engine.post("chat", data=await request.body()) as response:
         return Response(await response.read(), media_type="application/json")
 
 

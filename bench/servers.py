@@ -18,6 +18,7 @@ _INSTALLS = {
     "plain": ["--constraint", str(ROOT / "constraints.txt"), "--editable", str(ROOT)],
     "peer": ["agentcore-rl-toolkit[gateway]==0.2.0", "transformers==5.12.1"],
     "rllm": ["rllm-model-gateway"],
+    "openenv": ["openenv==0.10.0"],
 }
 
 # From a port to the command that serves on it.
@@ -45,7 +46,7 @@ def free_port() -> int:
 @contextmanager
 def serve(command: Command) -> Iterator[tuple[psutil.Process, str]]:
     port = free_port()
-    url, environment = f"http://127.0.0.1:{port}", os.environ | {"TRANSFORMERS_VERBOSITY": "error"}
+    url, environment = f"http://127.0.0.1:{port}", os.environ | {"TRANSFORMERS_VERBOSITY": "error", "DO_NOT_TRACK": "1", "GRADIO_ANALYTICS_ENABLED": "False"}
     with subprocess.Popen(
         list(map(str, command(port))), stdout=subprocess.DEVNULL, env=environment
     ) as process:
@@ -53,18 +54,18 @@ def serve(command: Command) -> Iterator[tuple[psutil.Process, str]]:
             while not _is_up(url):
                 if process.poll() is not None:
                     raise SystemExit(f"{process.args!r} exited with {process.returncode}")
-                time.sleep(0.2)
+                time.sleep(0.05)
             yield psutil.Process(process.pid), url
         finally:
             process.terminate()
 
 
 def cpu_seconds(process: psutil.Process) -> float:
-    """User and system time of all its threads, from the clock that Linux keeps for each process."""
-    return time.clock_gettime(~process.pid << 3 | 2)
+    """User and system time, with its children's, from the clock that Linux keeps for each process."""
+    return sum(time.clock_gettime(~one.pid << 3 | 2) for one in (process, *process.children(recursive=True)))
 
 
 def _is_up(url: str) -> bool:
     with suppress(httpx.TransportError):
-        return httpx.get(f"{url}/healthz").status_code in (200, 404)
+        return httpx.get(f"{url}/healthz").status_code in (200, 404, 405)
     return False

@@ -1,16 +1,18 @@
-"""What a turn costs in each gateway: in tool loops, in short chats, and as the context grows."""
+"""What a turn costs in each gateway: in tool loops, streamed and not, in short chats, and as the context grows."""
 
 import asyncio
 import itertools
 import random
 from collections.abc import Callable, Coroutine
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
 from bench import workload
-from bench.gateways import NAMES, Rollout, Served, engine_with
+from bench.agents import MessagesRollout, ResponsesRollout, Rollout
+from bench.gateways import NAMES, Served, engine_with
 from bench.report import Figures, Runs, draw, show
 from bench.servers import cpu_seconds
 
@@ -21,20 +23,28 @@ MEMORY_STEP = 80_000_000
 GROWTH_SESSIONS, EARLY, LATE = 4, range(22, 62), range(430, 470)
 
 
-async def loops(served: Served, load: workload.Workload, *, drop_reasoning: bool = False) -> Figures:
-    outputs = iter(load.tool_outputs)
+async def loops(
+    served: Served, load: workload.Workload, agent: type[Rollout] = Rollout, **options: bool
+) -> Figures:
+    outputs = itertools.cycle(load.tool_outputs)
 
-    async def play(name: str) -> Rollout:
-        rollout = Rollout(served, name, load.system, drop_reasoning=drop_reasoning)
-        for _ in range(TURNS):
+    async def play(name: str, turns: int, delay: float) -> Rollout:
+        rollout = agent(served, name, load.system, **options)
+        await asyncio.sleep(delay)
+        for _ in range(turns):
             await rollout.turn(http, next(outputs))
         return rollout
 
     async with served.client() as http:
-        await (await play("warm-up")).finish(http)
+        for rollout in await asyncio.gather(*(play(f"warm-up-{index}", 3, 0) for index in range(SESSIONS))):
+            await rollout.finish(http)
         await served.flush(http)
         cpu = cpu_seconds(served.process)
-        rollouts = await asyncio.gather(*(play(f"rollout-{index}") for index in range(SESSIONS)))
+        # Streams that kept in step would share each wake-up, which real ones do not.
+        spacing = 2 / SESSIONS if options.get("stream") else 0
+        rollouts = await asyncio.gather(
+            *(play(f"rollout-{index}", TURNS, index * spacing) for index in range(SESSIONS))
+        )
         summaries = await asyncio.gather(*(rollout.finish(http) for rollout in rollouts))
         await served.flush(http)
     figures = {"CPU ms a turn": (cpu_seconds(served.process) - cpu) * 1000 / (SESSIONS * TURNS)}
@@ -42,10 +52,6 @@ async def loops(served: Served, load: workload.Workload, *, drop_reasoning: bool
         tokens = sum(summary["total_tokens"] for summary in summaries)
         figures |= {"rows a session": rows / SESSIONS, "tokens in them": tokens / SESSIONS}
     return figures
-
-
-async def dropped(served: Served, load: workload.Workload) -> Figures:
-    return await loops(served, load, drop_reasoning=True)
 
 
 async def memory(served: Served, load: workload.Workload) -> Figures:
@@ -101,13 +107,25 @@ async def growth(served: Served, load: workload.Workload) -> Figures:
     return {"CPU ms a turn": early, "at ten times the context": late, "times as much": late / early}
 
 
-Measure = Callable[[Served, workload.Workload], Coroutine[None, None, Figures]]
-_MEASURES: dict[str, tuple[Measure, list[str]]] = {
-    "loops": (loops, NAMES),
-    "dropped": (dropped, ["rolltap", "peer-linear"]),
-    "memory": (memory, ["rolltap", "peer-linear"]),
-    "short": (short, NAMES),
-    "growth": (growth, ["rolltap", "relay"]),
+class Measure(NamedTuple):
+    take: Callable[[Served, workload.Workload], Coroutine[None, None, Figures]]
+    gateways: list[str]
+    # As in bench/engine.py.
+    engine_mode: str = ""
+
+
+_PAIR = ["rolltap", "peer-linear"]
+_MEASURES = {
+    "streamed": Measure(partial(loops, stream=True), [*_PAIR, "openenv"], "/paced"),
+    "messages": Measure(partial(loops, agent=MessagesRollout, stream=True), _PAIR, "/paced"),
+    "responses": Measure(partial(loops, agent=ResponsesRollout, stream=True), ["rolltap"], "/paced"),
+    "router": Measure(partial(loops, stream=True), ["rolltap"], "/paced/unasked"),
+    "paced": Measure(loops, ["rolltap", "relay"], "/paced"),
+    "loops": Measure(loops, NAMES),
+    "dropped": Measure(partial(loops, drop_reasoning=True), _PAIR),
+    "memory": Measure(memory, _PAIR),
+    "short": Measure(short, NAMES),
+    "growth": Measure(growth, ["rolltap", "relay"]),
 }
 
 
@@ -121,10 +139,10 @@ def main(
     measured: dict[str, Runs] = {}
     with engine_with(load.replies) as bench:
         for title in measures or _MEASURES:
-            measure, names = _MEASURES[title]
+            measure, names, mode = _MEASURES[title]
             runs = measured[title] = {name: [] for name in only or names}
             for name in [*runs] * rounds:
-                with bench.gateway(name) as served:
+                with bench.gateway(name, mode=mode) as served:
                     runs[name].append(asyncio.run(measure(served, load)))
             show(title, runs)
     if plot:

@@ -21,7 +21,8 @@ from playwright.sync_api import Browser, sync_playwright
 
 import rolltap
 from bench import workload
-from bench.gateways import Rollout, Served, engine_with
+from bench.agents import Rollout
+from bench.gateways import Served, engine_with
 from bench.servers import serve
 from rolltap.sessions.records import Outcome, SessionSummary
 from rolltap.store.catalog import Catalog

@@ -53,6 +53,7 @@ class GatewayClient:
         sampling_overrides: Mapping[str, Any] | None = None,
         turn_budget: int | None = None,
         token_budget: int | None = None,
+        stream_interval: int | None = None,
     ) -> SessionHandle:
         body = {
             "session_id": session_id,
@@ -68,6 +69,9 @@ class GatewayClient:
             "turn_budget": turn_budget,
             "token_budget": token_budget,
         }
+        # An older gateway refuses a field that it does not know.
+        if stream_interval is not None:
+            body["stream_interval"] = stream_interval
         return msgspec.json.decode(await self._request("POST", "/sessions", body), type=SessionHandle)
 
     async def finish_session(

@@ -39,6 +39,7 @@ class Settings:
     max_context: int | None = None
     logprob_mode: LogprobMode | None = None
     routed_experts: bool = False
+    stream_interval: int = 128
     idle_timeout: float = 3600
     conversation_timeout: float = 60
     engine_timeout: float = 1800
@@ -60,7 +61,7 @@ class Settings:
             if getattr(self, name) not in allowed:
                 raise SetupError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}.")
         timeouts = ("idle_timeout", "conversation_timeout", "engine_timeout")
-        for name in ("max_context", "max_body", "max_sessions", "max_calls", *timeouts):
+        for name in ("max_context", "max_body", "max_sessions", "max_calls", "stream_interval", *timeouts):
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise SetupError(f"{name} must be above zero, not {value}.")
         check_engine_key(self.engine_key)

@@ -54,9 +54,9 @@ class Served:
 @pytest.fixture(scope="session")
 def gateway(sglang, tmp_path_factory):
     store = tmp_path_factory.mktemp("store")
-    with serving(
-        "--model", models.SMOLLM2, "--engine", sglang, "--store", store, "--disconnect-grace", 0.1
-    ) as (_, url):
+    # Replies here are short, and should still have several bursts.
+    flags = ["--disconnect-grace", 0.1, "--stream-interval", 4]
+    with serving("--model", models.SMOLLM2, "--engine", sglang, "--store", store, *flags) as (_, url):
         yield url, store
 
 
@@ -82,6 +82,21 @@ def test_three_turns_are_one_row_that_a_forward_pass_reproduces(served, stream, 
     print(f"largest logprob gap: {gap:.1e}")
     assert len(row["turns"]) == 3
     assert gap < 1e-3
+
+
+@pytest.mark.parametrize("stop", [None, "ran"])
+def test_the_reply_and_the_row_are_the_same_at_every_interval(gateway, stop):
+    replies, rows = [], []
+    for interval in (1, 3, 128):
+        served = Served(*gateway, f"rollout-{time.time_ns()}")
+        httpx.post(f"{served.url}/sessions", json={"session_id": served.name, "stream_interval": interval})
+        with served.client as client:
+            replies += ask(client, [user("What is the capital of France?")], temperature=0, stop=stop, stream=True)
+        rows += served.finish()
+    assert [reply["message"]["content"] for reply in replies] == ["The capital of F" if stop else ANSWER] * 3
+    for row in rows[1:]:
+        assert (row["token_ids"], row["loss_mask"]) == (rows[0]["token_ids"], rows[0]["loss_mask"])
+        assert row["logprobs"] == pytest.approx(rows[0]["logprobs"], abs=1e-4)
 
 
 def test_a_weight_update_is_resumed_and_versioned(served, sglang):

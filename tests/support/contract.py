@@ -1,12 +1,13 @@
 """What the gateway relies on in an engine. Every engine must pass, the scripted one included."""
 
 import asyncio
+from itertools import accumulate
 
 import numpy as np
 import pytest
 from msgspec import structs
 
-from rolltap.engines.base import Generation
+from rolltap.engines.base import Generation, join_chunks
 from rolltap.errors import ContextOverflow
 from rolltap.sampling import Sampling
 from tests.support import models
@@ -69,6 +70,16 @@ class EngineContract:
         assert [row[0] for row in sample.alternatives] == list(zip(sample.ids, sample.logprobs, strict=True))
         assert {len(row) for row in sample.alternatives} == {2}
 
+    async def test_bursts_hold_the_same_tokens_as_single_events(self, engine):
+        single = await collect(engine, generation(stream=True))
+        request = structs.replace(generation(stream=True), stream_interval=3)
+        chunks = [chunk async for chunk in engine.generate(request)]
+        # Bursts that wait for the reader are joined, so each ends where one of the engine's does.
+        ends = list(accumulate(len(chunk.ids) for chunk in chunks))
+        assert all(end % 3 == 1 for end in ends[:-1])
+        joined = join_chunks(chunks)
+        assert (joined.ids, len(joined.logprobs), joined.finish) == (single.ids, len(single.ids), "stop")
+
     async def test_concurrent_generations_do_not_mix(self, engine):
         samples = await asyncio.gather(
             *(collect(engine, generation(max_tokens=count)) for count in (2, 5, 3))
@@ -78,8 +89,9 @@ class EngineContract:
 
 
 class SGLangContract(EngineContract):
-    async def test_a_stop_string_leaves_its_tokens_in(self, engine):
-        sample = await collect(engine, generation(stop=("is P",)))
+    async def test_a_stop_string_leaves_its_tokens_in(self, engine, stream):
+        request = generation(stop=("is P",), stream=stream)
+        sample = await collect(engine, structs.replace(request, stream_interval=128))
         assert sample.finish == "stop"
         assert "is P" in text(sample.ids)
         assert "is P" not in text(sample.ids[:-1])

@@ -149,6 +149,10 @@ class Rig:
     def summary(self, session_id="s1"):
         return self.http.get(f"/sessions/{session_id}").json()
 
+    def rows(self, session_id="s1"):
+        reply = self.http.get(f"/sessions/{session_id}/rows").raise_for_status()
+        return pa.ipc.open_stream(reply.content).read_all().to_pylist()
+
     def shard_rows(self):
         """Every published row, read with plain pyarrow."""
         self.http.post("/flush").raise_for_status()

@@ -119,6 +119,13 @@ class ScriptedEngine:
         self.script.extend(says)
         return says[-1]
 
+    def reset(self):
+        """The same script now gives the same logprobs and versions again."""
+        self.version = "default"
+        self.ledger.clear()
+        self._remainders.clear()
+        self._serial = itertools.count(1)
+
     def close(self):
         if self._thread.is_alive():
             asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
@@ -264,7 +271,10 @@ class ScriptedEngine:
                 entry.finish = {"type": "abort", "message": "Aborted", "status_code": None}
             else:
                 self._sample(entry, ids[count])
-            due = len(entry.ids) in (1, say.hold_after) or self.random.random() < 0.6
+            interval = params.get("stream_interval") or 1
+            # Outputs that wait for the socket are merged.
+            due = len(entry.ids) - sent >= interval and (interval > 1 or self.random.random() < 0.6)
+            due = due or len(entry.ids) in (1, say.hold_after)
             if entry.finish or (body.get("stream") and due):
                 if entry.finish and entry.finish["type"] == "stop" and say.overrun:
                     entry.overrun, entry.finish = say.overrun, {"type": "length"}

@@ -57,6 +57,8 @@ class ScriptedVLLM(ScriptedEngine):
             status, message, param = refusal
             error = {"message": message, "code": status, "param": param}
             return web.json_response({"error": error}, status=status)
+        if self.minor < 32:
+            params.pop("stream_interval", None)
         # The ledger and the script go by SGLang's names.
         asked = body | {
             "rid": body["request_id"],

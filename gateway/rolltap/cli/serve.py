@@ -36,6 +36,9 @@ def serve(
     max_context: options.MaxContext = None,
     logprob_mode: options.Logprobs = None,
     routed_experts: options.RoutedExperts = False,
+    stream_interval: Annotated[
+        int, option("stream-interval", "Tokens in each burst of a stream, after its first token.", min=1)
+    ] = Settings.stream_interval,
     idle_timeout: Annotated[
         float, option("idle-timeout", "Idle seconds after which a named session expires.")
     ] = Settings.idle_timeout,

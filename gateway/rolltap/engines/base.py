@@ -4,11 +4,10 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Literal, Protocol
 
 import numpy as np
-from msgspec import Struct, field
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from rolltap.chat import ShownImage
-from rolltap.engines.spelling import Spelling
 from rolltap.sampling import Alternatives, LogprobMode, Sampling, VersionSpan
 
 # required: it gives every request that has no seed the same one.
@@ -48,7 +47,8 @@ class Generation(Struct, frozen=True):
     images: tuple[ShownImage, ...] = ()
     # Set where an image is cut into tiles, which SGLang can place only in text: turns IDs into that text.
     spell: Callable[[list[int]], str] | None = None
-    spelling: Spelling = field(default_factory=Spelling)
+    # In a stream, the first token comes at once and the rest in bursts of about this many.
+    stream_interval: int = 1
 
     def unexpanded(self) -> list[int]:
         """The prompt with each image's stand-in, for an engine that runs the processor itself."""
@@ -71,6 +71,20 @@ class Chunk(Struct, frozen=True):
     # On the last chunk, shaped (positions, layers * top-k): from `experts_from` up to the last token,
     # which the model has not read.
     experts: NDArray[np.int16] | None = None
+
+
+def join_chunks(chunks: list[Chunk]) -> Chunk:
+    """Consecutive chunks of one generation, as one."""
+    if len(chunks) == 1:
+        return chunks[0]
+    return Chunk(
+        [token for chunk in chunks for token in chunk.ids],
+        [logprob for chunk in chunks for logprob in chunk.logprobs],
+        [row for chunk in chunks for row in chunk.alternatives],
+        chunks[-1].finish,
+        next((chunk.versions for chunk in reversed(chunks) if chunk.versions), []),
+        chunks[-1].experts,
+    )
 
 
 class Engine(Protocol):

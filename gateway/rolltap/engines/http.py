@@ -28,9 +28,6 @@ from rolltap.errors import (
 
 T = TypeVar("T")
 
-# The data of a stream's last event.
-DONE = b"[DONE]"
-
 _BRIEF_SECONDS = 10
 _CONTEXT_LIMIT = re.compile(r"(?:maximum (?:context|allowed|model)|model's context) length\D*(\d+)")
 # SGLang's count of the prompt, which includes the slots that it keeps for speculation.
@@ -200,17 +197,3 @@ def _callers_fault(message: str, param: str | None, generation: Generation) -> I
     if generation.sampling.json_schema and "LoRA" not in message:
         return InvalidRequest(f"The engine refused the schema: {message}", param="response_format")
     return None
-
-
-async def server_events(response: Exchange) -> AsyncIterator[bytes]:
-    """The data of each server-sent event, however long its line."""
-    partial: list[bytes] = []
-    async for data in response.chunks():
-        *lines, rest = data.split(b"\n")
-        if lines:
-            lines[0] = b"".join([*partial, lines[0]])
-            partial.clear()
-        partial.append(rest)
-        for line in lines:
-            if line.startswith(b"data:"):
-                yield line[5:].strip()

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from functools import partial
 from typing import TypeVar
 
 import msgspec
@@ -11,10 +12,11 @@ import numpy as np
 from msgspec import structs
 
 from rolltap.engines.base import Chunk, EngineInfo, Generation
-from rolltap.engines.http import DONE, Connection, rank_of, server_events
+from rolltap.engines.http import Connection, rank_of
 from rolltap.engines.parameters import sglang_parameters
 from rolltap.engines.sglang_info import ModelInfo, ServerInfo
 from rolltap.engines.sglang_replies import ReplyReader, decode_output
+from rolltap.engines.streams import DONE, bursts
 from rolltap.errors import ContextOverflow, EngineError, EngineUnavailable, UnsupportedParameter
 from rolltap.pictures import to_data_url
 from rolltap.sampling import Sampling
@@ -119,11 +121,10 @@ class SGLang:
                     running = False
                     raise await self._connection.rejection(response, generation)
                 if generation.stream:
-                    async for event in server_events(response):
-                        if event != DONE:
-                            chunk = self._chunk(event, generation, reader)
-                            running = running and chunk.finish is None
-                            yield chunk
+                    read = partial(self._chunks, generation, reader)
+                    async for chunk in bursts(response, read, generation.stream_interval):
+                        running = chunk.finish is None
+                        yield chunk
                     return
                 data, running = await response.read(), False
             yield self._chunk(data, generation, reader)
@@ -132,10 +133,13 @@ class SGLang:
                 self._connection.notify("/abort_request", {"rid": rid})
 
     def _body(self, generation: Generation, rid: str) -> dict[str, object]:
+        params = sglang_parameters(generation)
+        if generation.stream:
+            params["stream_interval"] = generation.stream_interval
         body: dict[str, object] = {
             "rid": rid,
-            "input_ids": generation.spelling.of(generation.prompt),
-            "sampling_params": sglang_parameters(generation),
+            "input_ids": generation.prompt,
+            "sampling_params": params,
             "return_logprob": True,
             "top_logprobs_num": generation.alternatives,
             "stream": generation.stream,
@@ -147,6 +151,12 @@ class SGLang:
         if self._server.ranks > 1:
             body["routed_dp_rank"] = rank_of(generation.session_id, self._server.ranks)
         return body
+
+    def _chunks(self, generation: Generation, reader: ReplyReader, events: list[bytes]) -> list[Chunk]:
+        outputs = [event for event in events if event != DONE]
+        if reader.cumulative:
+            outputs = outputs[-1:]
+        return [self._chunk(output, generation, reader) for output in outputs]
 
     def _chunk(self, data: bytes, generation: Generation, reader: ReplyReader) -> Chunk:
         try:

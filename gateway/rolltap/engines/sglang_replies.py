@@ -63,6 +63,7 @@ class _Column(Generic[T]):
     def __init__(self, decoder: msgspec.json.Decoder[list[T]]) -> None:
         self._decode = decoder.decode
         self._previous = b""
+        self.repeats = False
 
     def fresh(self, raw: Raw, count: int | None) -> list[T]:
         """The new items. A repeated list is checked against the last one, but not decoded again."""
@@ -72,6 +73,7 @@ class _Column(Generic[T]):
             items = self._decode(b"[" + text[len(seen) :].removeprefix(b","))
             # A delta can begin like the one before it by chance; then the count does not fit.
             if len(items) == count:
+                self.repeats = True
                 return items
         return self._decode(text)
 
@@ -90,6 +92,11 @@ class ReplyReader:
         self._spans: list[VersionSpan] = []
         self.version = version
         self.has_spans = False
+
+    @property
+    def cumulative(self) -> bool:
+        """Whether each event has been found to hold all the earlier ones."""
+        return self._logprobs.repeats
 
     def read(self, output: Output) -> Chunk:
         if (meta := output.meta_info) is None:

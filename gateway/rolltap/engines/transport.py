@@ -52,6 +52,15 @@ class Exchange(asyncio.Protocol):
     async def read(self) -> bytes:
         return self._take() if self._complete else b"".join([chunk async for chunk in self.chunks()])
 
+    async def pause(self, seconds: float) -> None:
+        """Leave what arrives meanwhile with the kernel, which costs this process nothing."""
+        if self._complete or self._parts or self._transport.is_closing():
+            return
+        self._transport.pause_reading()
+        await asyncio.sleep(seconds)
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
+
     def close(self) -> None:
         self._transport.abort()
 

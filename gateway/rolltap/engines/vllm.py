@@ -4,14 +4,16 @@ import re
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
 
 from rolltap.engines.base import Chunk, EngineInfo, Generation
-from rolltap.engines.http import DONE, Connection, Failure, rank_of, server_events
+from rolltap.engines.http import Connection, Failure, rank_of
 from rolltap.engines.parameters import VLLM_MIN_TEMPERATURE, vllm_parameters
+from rolltap.engines.streams import DONE, bursts
 from rolltap.errors import EngineError
 from rolltap.sampling import Alternatives, VersionSpan
 
@@ -134,14 +136,10 @@ class VLLM:
                     no_route = reply.status in (403, 404) and "does not exist" not in str(error)
                     raise _NoGenerateRoute if no_route and route == _GENERATE else error
                 if generation.stream:
-                    async for event in server_events(reply):
-                        # Some releases leave out a last event that has no tokens, as an abort's has.
-                        chunk = (
-                            Chunk([], [], finish="abort") if event == DONE else self._chunk(event, generation)
-                        )
-                        if running:
-                            running = chunk.finish is None
-                            yield chunk
+                    read = partial(self._chunks, generation)
+                    async for chunk in bursts(reply, read, generation.stream_interval):
+                        running = chunk.finish is None
+                        yield chunk
                     return
                 data, running = await reply.read(), False
             yield self._chunk(data, generation)
@@ -150,6 +148,15 @@ class VLLM:
             if running and route == _GENERATE:
                 names = {"request_ids": [f"generate-tokens-{request_id}"]}
                 self._connection.notify("/inference/v1/abort_requests", names)
+
+    def _chunks(self, generation: Generation, events: list[bytes]) -> list[Chunk]:
+        chunks = []
+        for event in events:
+            # Some releases leave out a last event that has no tokens, as an abort's has.
+            chunks.append(Chunk([], [], finish="abort") if event == DONE else self._chunk(event, generation))
+            if chunks[-1].finish:
+                break
+        return chunks
 
     def _chunk(self, data: bytes, generation: Generation) -> Chunk:
         try:
@@ -185,11 +192,12 @@ def _top(entry: _Logprob, count: int) -> Alternatives:
 
 def _body(generation: Generation, route: str) -> dict[str, Any]:
     params = vllm_parameters(generation) | {"logprobs": generation.alternatives}
-    ids = generation.spelling.of(generation.prompt)
+    if generation.stream:
+        params["stream_interval"] = generation.stream_interval
     if route == _GENERATE:
-        return {"token_ids": ids, "sampling_params": params}
+        return {"token_ids": generation.prompt, "sampling_params": params}
     return params | {
-        "prompt": ids,
+        "prompt": generation.prompt,
         "return_token_ids": True,
         "return_tokens_as_token_ids": True,
     }

@@ -2,7 +2,6 @@
 
 import asyncio
 
-from rolltap.engines.spelling import Spelling
 from rolltap.errors import BudgetSpent
 from rolltap.service.calls import Call
 from rolltap.sessions.records import Opened
@@ -13,7 +12,6 @@ class LiveSession(Session):
     def __init__(self, opened: Opened) -> None:
         super().__init__(opened)
         self.calls: list[Call] = []
-        self.spelling = Spelling()
         # False while a session that a key has opened on first use has nothing to record yet.
         self.journaled = True
         self.last_active = 0.0

@@ -7,6 +7,9 @@ from rolltap.engines.base import Generation
 from rolltap.engines.sampler import Limits
 from rolltap.templates.template import Template
 
+# An engine that cannot find stop strings samples on to the end of the burst in which one falls.
+_INTERVAL_WITH_STOPS = 8
+
 
 def steer(template: Template, generation: Generation, request: ChatRequest, limits: Limits) -> Generation:
     """Add what ends the turn, and what `tool_choice` and `parallel_tool_calls` ask of sampling."""
@@ -25,11 +28,14 @@ def steer(template: Template, generation: Generation, request: ChatRequest, limi
             stop_ids |= {added[calls.closer]}
         elif single and calls.closer:
             sampling = structs.replace(sampling, stop=(*(sampling.stop or ()), calls.closer))
+    gateway_stops = bool(sampling.stop) and not limits.stop_strings
+    interval = generation.stream_interval
     return structs.replace(
         generation,
         sampling=sampling,
         stop_ids=stop_ids,
-        stream=request.stream or bool(sampling.stop and not limits.stop_strings),
+        stream=request.stream or gateway_stops,
+        stream_interval=min(interval, _INTERVAL_WITH_STOPS) if gateway_stops else interval,
         alternatives=request.logprobs or 0,
         schema_escape=escape,
     )

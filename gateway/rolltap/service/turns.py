@@ -171,8 +171,9 @@ class Turns:
         if sampling.seed is not None and limits.engine.seeds == "ignored":
             call.ignored.append("seed")
         experts_from = max(before - 1, 0) if self._settings.routed_experts else None
+        interval = spec.stream_interval or self._settings.stream_interval
         generation = Generation(
-            session.id, ids, sampling, frozenset(), experts_from=experts_from, spelling=session.spelling
+            session.id, ids, sampling, frozenset(), experts_from=experts_from, stream_interval=interval
         )
         if shown := (*(parent.images if parent else ()), *(span.moved(before) for span in prompt.images)):
             generation = await self._images.attach(generation, shown)

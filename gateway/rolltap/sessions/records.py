@@ -36,6 +36,7 @@ class SessionSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     sampling_overrides: Sampling | None = None
     turn_budget: Positive | None = None
     token_budget: Positive | None = None
+    stream_interval: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

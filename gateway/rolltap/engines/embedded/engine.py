@@ -59,7 +59,7 @@ class _Sequence:
             self.send("stop", version)
         elif len(self.ids) == self.generation.sampling.max_tokens:
             self.send("length", version)
-        elif self.generation.stream:
+        elif self.generation.stream and (len(self.ids) - 1) % self.generation.stream_interval == 0:
             self.send(None, version)
 
     def send(self, finish: Literal["stop", "length", "abort"] | None, version: str) -> None:
