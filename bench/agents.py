@@ -64,7 +64,9 @@ class Rollout:
         reply = response["choices"][0]["message"]
         kept = ["content", "tool_calls"] + ([] if self._drop_reasoning else ["reasoning_content"])
         self.messages.append({"role": "assistant"} | {key: reply[key] for key in kept})
-        self.messages.append({"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": output})
+        self.messages.append(
+            {"role": "tool", "tool_call_id": reply["tool_calls"][0]["id"], "content": output}
+        )
 
 
 class MessagesRollout(Rollout):

@@ -83,7 +83,9 @@ class _Reply:
             meta["routed_experts"] = experts
         length = len(self._text)
         text = self._text[length * start // self.count : length * end // self.count]
-        return msgspec.json.encode({"text": text, "output_ids": self._ids.between(start, end), "meta_info": meta})
+        return msgspec.json.encode(
+            {"text": text, "output_ids": self._ids.between(start, end), "meta_info": meta}
+        )
 
 
 def _completion(text: str, ids: list[int] | None = None) -> bytes:
@@ -142,7 +144,9 @@ def main(port: int, replies: list[tuple[str, list[int]]]) -> None:
         interval = 1 if "/unasked" in request.path else asked.sampling_params.stream_interval
         for start, end in _bursts(reply.count, interval):
             await _sampling(request, began, end)
-            await response.write(b"data: %s\n\n" % reply.output(start if "/deltas" in request.path else 0, end))
+            await response.write(
+                b"data: %s\n\n" % reply.output(start if "/deltas" in request.path else 0, end)
+            )
         calls["now"] -= 1
         await response.write(b"data: [DONE]\n\n")
         return response

@@ -45,8 +45,10 @@ class Bench:
 
     def _command(self, name: str, port: int, engine: str) -> list[object]:
         model, template, store = workload.MODEL, workload.template_path(), mkdtemp(dir=self.folder)
-        if name == "rolltap":
+        if name in ("rolltap", "ray"):
             flags = ["--model", model, "--chat-template", template, "--engine", engine, "--store", store]
+            if name == "ray":
+                return [python_of("on-ray"), Path(__file__).with_name("on_ray.py"), "--port", port, *flags]
             return [python_of("plain"), "-m", "rolltap", "serve", "--port", port, *flags]
         if name == "rllm":
             flags = ["--worker", f"{engine}/v1", "--db-path", f"{store}/traces.db", "--log-level", "WARNING"]

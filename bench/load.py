@@ -55,7 +55,9 @@ async def streams(bench: Bench, load: workload.Workload) -> None:
                     cpu = cpu_seconds(served.process)
                     await asyncio.gather(*(stream(tokens, at / 50) for at in range(64)))
                     costs.append((cpu_seconds(served.process) - cpu) * 1e6 / (64 * tokens))
-        print(f"{mode[1:] or 'cumulative'}: CPU µs a token: {costs[0]:.1f} at 1,000, {costs[1]:.1f} at 16,000")
+        print(
+            f"{mode[1:] or 'cumulative'}: CPU µs a token: {costs[0]:.1f} at 1,000, {costs[1]:.1f} at 16,000"
+        )
 
 
 async def crowd(bench: Bench, load: workload.Workload) -> None:
@@ -71,7 +73,9 @@ async def crowd(bench: Bench, load: workload.Workload) -> None:
             events = await _stream(http, f"rollout-{number}", messages, CALL_SECONDS * TOKENS_A_SECOND)
             added.append((time.perf_counter() - began - CALL_SECONDS) * 1000)
             deltas = (orjson.loads(line[6:])["choices"][0]["delta"] for line in events.split(b"\n\n")[:-2])
-            messages.append({"role": "assistant", "content": "".join(one.get("content", "") for one in deltas)})
+            messages.append(
+                {"role": "assistant", "content": "".join(one.get("content", "") for one in deltas)}
+            )
 
     async def busy_share() -> float:
         """While all the calls are in flight."""
@@ -89,7 +93,9 @@ async def crowd(bench: Bench, load: workload.Workload) -> None:
         middle, p99 = np.percentile(added, [50, 99])
         memory = served.process.memory_info().rss / 1e6
         print(f"crowd: {len(added):,} calls, none failed; the engine saw {peak:,} at once")
-        print(f"  added ms: median {middle:.1f}, p99 {p99:.1f}; {await share:.0%} of a core; RSS {memory:.0f} MB")
+        print(
+            f"  added ms: median {middle:.1f}, p99 {p99:.1f}; {await share:.0%} of a core; RSS {memory:.0f} MB"
+        )
 
 
 async def _pairs_cost(served: Served, load: workload.Workload, pairs: list[list[Rollout]]) -> float:
@@ -136,10 +142,14 @@ async def replicas(bench: Bench, load: workload.Workload) -> None:
     """One loop at a time, so that its latency is not a queue's. Ray's processes count towards the CPU."""
     for name in ("rolltap", "ray"):
         with bench.gateway(name) as served:
-            await _pairs_cost(served, load, [[Rollout(served, f"warm-up-{at}", load.system) for at in (0, 1)]])
+            await _pairs_cost(
+                served, load, [[Rollout(served, f"warm-up-{at}", load.system) for at in (0, 1)]]
+            )
             began = time.perf_counter()
             costs = [
-                await _pairs_cost(served, load, [[Rollout(served, f"r-{number}-{at}", load.system) for at in (0, 1)]])
+                await _pairs_cost(
+                    served, load, [[Rollout(served, f"r-{number}-{at}", load.system) for at in (0, 1)]]
+                )
                 for number in range(5)
             ]
             latency = (time.perf_counter() - began) * 1000 / (5 * 2 * TURNS)
@@ -159,13 +169,13 @@ async def routing(bench: Bench, load: workload.Workload) -> None:
                     for one in rollouts:
                         await one.turn(http, "".join(itertools.islice(outputs, passages)))
                 cpu = cpu_seconds(served.process)
-                tokens = [(await one.finish(http))["total_tokens"] for one in rollouts][0]
+                tokens = median([(await one.finish(http))["total_tokens"] for one in rollouts])
                 await served.flush(http)
                 publishing = (cpu_seconds(served.process) - cpu) * 1000 / (4 * len(marks))
                 early, late = ((marks[at + 10] - marks[at]) * 1000 / 40 for at in (1, TURNS - 10))
                 print(
-                    f"routing of {LAYERS} x {EXPERTS}, {tokens // len(marks):,} new tokens a turn: CPU ms a turn "
-                    f"{early:.1f} early, {late:.1f} late, and {publishing:.1f} more to publish"
+                    f"routing of {LAYERS} x {EXPERTS}, {tokens / len(marks):,.0f} new tokens a turn: "
+                    f"CPU ms a turn {early:.1f} early, {late:.1f} late, and {publishing:.1f} more to publish"
                 )
 
 
@@ -219,7 +229,9 @@ async def churn(bench: Bench, load: workload.Workload) -> None:
     print(f"{CHURNED:,} sessions: RSS in MB after each tenth: {', '.join(sizes)}")
 
 
-_MEASURES = {measure.__name__: measure for measure in (streams, crowd, workers, replicas, routing, start, huge, churn)}
+_MEASURES = {
+    measure.__name__: measure for measure in (streams, crowd, workers, replicas, routing, start, huge, churn)
+}
 
 
 def main(measures: Annotated[list[str] | None, typer.Argument(help=", ".join(_MEASURES))] = None) -> None:

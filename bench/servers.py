@@ -18,6 +18,7 @@ _INSTALLS = {
     "plain": ["--constraint", str(ROOT / "constraints.txt"), "--editable", str(ROOT)],
     "peer": ["agentcore-rl-toolkit[gateway]==0.2.0", "transformers==5.12.1"],
     "rllm": ["rllm-model-gateway"],
+    "on-ray": ["--constraint", str(ROOT / "constraints.txt"), "--editable", f"{ROOT}[ray]"],
     "openenv": ["openenv==0.10.0"],
 }
 
@@ -29,7 +30,7 @@ def python_of(name: str) -> Path:
     """Each gateway runs from a plain install of its own."""
     folder, stamp = (
         CACHE / name,
-        repr(_INSTALLS[name]) + (ROOT / "pyproject.toml").read_text() * (name == "plain"),
+        repr(_INSTALLS[name]) + (ROOT / "pyproject.toml").read_text() * (name in ("plain", "on-ray")),
     )
     if not (folder / "installed").exists() or (folder / "installed").read_text() != stamp:
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
@@ -46,7 +47,16 @@ def free_port() -> int:
 @contextmanager
 def serve(command: Command) -> Iterator[tuple[psutil.Process, str]]:
     port = free_port()
-    url, environment = f"http://127.0.0.1:{port}", os.environ | {"TRANSFORMERS_VERBOSITY": "error", "DO_NOT_TRACK": "1", "GRADIO_ANALYTICS_ENABLED": "False"}
+    url, environment = (
+        f"http://127.0.0.1:{port}",
+        os.environ
+        | {
+            "TRANSFORMERS_VERBOSITY": "error",
+            "DO_NOT_TRACK": "1",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "GRADIO_ANALYTICS_ENABLED": "False",
+        },
+    )
     with subprocess.Popen(
         list(map(str, command(port))), stdout=subprocess.DEVNULL, env=environment
     ) as process:

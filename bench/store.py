@@ -79,7 +79,13 @@ def _fill(store: Path, shards: int, sessions: int, tokens: int) -> None:
                 SessionSummary(name, "g", "completed", None, 1, 1, 1, 1, tokens, []) for name in names
             )
             with pa.OSFile(str(draft), "wb") as file:
-                write_shard(file, rows, [sessions], [Receipt(one, Outcome(1), 0) for one in summaries])
+                write_shard(
+                    file,
+                    rows.schema,
+                    rows.to_batches(),
+                    [sessions],
+                    [Receipt(one, Outcome(1), 0) for one in summaries],
+                )
             catalog.publish(Shard(_WRITERS[index % len(_WRITERS)], number, number), draft, [step])
             draft.unlink()
 

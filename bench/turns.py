@@ -1,4 +1,4 @@
-"""What a turn costs in each gateway: in tool loops, streamed and not, in short chats, and as the context grows."""
+"""What a turn costs in each gateway: in tool loops, streamed and not, in short chats, and in long ones."""
 
 import asyncio
 import itertools

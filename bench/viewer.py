@@ -185,7 +185,13 @@ def _fill(store: Path, sessions: int) -> None:
                 for name in names
             )
             with pa.OSFile(str(draft), "wb") as file:
-                write_shard(file, rows, [_SHARD_SESSIONS], [Receipt(one, Outcome(1), 0) for one in summaries])
+                write_shard(
+                    file,
+                    rows.schema,
+                    rows.to_batches(),
+                    [_SHARD_SESSIONS],
+                    [Receipt(one, Outcome(1), 0) for one in summaries],
+                )
             number = index // len(_WRITERS) + 1
             catalog.publish(Shard(_WRITERS[index % len(_WRITERS)], number, number), draft, [step])
             draft.unlink()

@@ -21,9 +21,9 @@ ENGINES = {
     "vllm 0.24": {"engine_type": "vllm", "engine": {"release": "0.24.0"}},
 }
 
-texts = st.lists(st.sampled_from(["lantern", " 🧭", "\n\n", " 日本語", " Obs", "ervation:", " lit"]), max_size=12).map(
-    "".join
-)
+texts = st.lists(
+    st.sampled_from(["lantern", " 🧭", "\n\n", " 日本語", " Obs", "ervation:", " lit"]), max_size=12
+).map("".join)
 bodies = texts | st.builds(lambda text, item: text + call_text(item=item), texts, texts)
 
 
@@ -72,7 +72,9 @@ def test_the_reply_and_the_row_are_the_same_at_every_interval(
         assert play(shared_rig, say, interval, stop=stop, max_tokens=max_tokens, stream=True) == whole
 
 
-@pytest.mark.parametrize(("flag", "own", "asked"), [({}, None, 128), ({"stream_interval": 1}, None, 1), ({}, 5, 5)])
+@pytest.mark.parametrize(
+    ("flag", "own", "asked"), [({}, None, 128), ({"stream_interval": 1}, None, 1), ({}, 5, 5)]
+)
 def test_the_flag_and_the_session_set_what_the_engine_is_asked(make_rig, flag, own, asked):
     rig = make_rig(**flag)
     rig.open(stream_interval=own)

@@ -192,7 +192,7 @@ def test_an_engine_that_names_no_window_needs_max_context(make_rig):
     assert "--max-context" in unknown.post(GO).json()["error"]["message"]
     rig = make_rig(engine={"info_routes": False}, max_context=50)
     rig.say("ok")
-    rig.chat([user("go")])
+    rig.chat([user("go")], "s2")
     assert len(rig.ledger[0].prompt) + rig.ledger[0].params["max_new_tokens"] == 50
 
 

@@ -20,7 +20,7 @@ from rolltap.sessions.session import Session
 from rolltap.settings import Settings
 from rolltap.slots import ALONE
 from rolltap.store.replay import Replay
-from rolltap.store.rows import to_batch
+from rolltap.store.rows import to_batches
 from rolltap.templates.parser import Parser
 from tests.support import conformance
 from tests.support.rig import WEIGH, call_text, think
@@ -291,6 +291,6 @@ def test_journals(edits):
         # Only a header that reads as a later release's, or as nobody's, may stop the reading.
         assert "Upgrade" in str(error) or "not written by Rolltap" in str(error)
         return
-    to_batch(sessions.values())
+    list(to_batches(sessions.values()))
     for name, session in sessions.items():
         assert all(node.turn == whole[name].nodes[node.turn.index].turn for node in session.nodes)

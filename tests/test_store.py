@@ -102,7 +102,8 @@ def test_writers_share_a_store_and_adopt_only_unheld_journals(make_rig):
     first, second = make_rig(), make_rig()
     histories = {name: one_turn(rig, name) for name, rig in (("s1", first), ("s2", second))}
     third = make_rig()
-    assert third.http.get("/sessions/s1").status_code == 404
+    # It is passed on, and not adopted.
+    assert third.summary()["turns"] == 1 and len(list((first.store / "journal").iterdir())) == 3
     first.stop()
     second.stop()
     third.stop()
@@ -118,7 +119,7 @@ def test_writers_share_a_store_and_adopt_only_unheld_journals(make_rig):
     assert [len(row["turns"]) for row in rows] == [2, 2]
     for row, rig, later in zip(rows, (first, second), third.ledger, strict=True):
         judge([row], [*rig.ledger, later])
-    wait_until(lambda: first.summary().get("status") == "completed")
+    assert first.summary()["status"] == "completed"
 
 
 def test_a_journal_from_another_template_is_left_alone(make_rig, caplog):
@@ -126,7 +127,8 @@ def test_a_journal_from_another_template_is_left_alone(make_rig, caplog):
     one_turn(rig, "s1")
     rig.stop()
     other = make_rig("qwen2_5")
-    assert other.http.get("/sessions/s1").status_code == 404
+    for refusal in (other.http.get("/sessions/s1"), other.post({"messages": [user("go")]})):
+        assert refusal.status_code == 503 and "another tokenizer or template" in refusal.text
     assert "another tokenizer or chat template" in caplog.text
     rig.start()
     assert len(rig.finish()) == 1

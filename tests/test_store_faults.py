@@ -92,7 +92,7 @@ def test_a_newer_journal_is_refused_and_not_taken_for_damage(tmp_path, produce, 
         produce(tmp_path)
 
 
-@pytest.mark.parametrize("target", [(outbox.Outbox, "__init__"), (journal.Journal, "release")])
+@pytest.mark.parametrize("target", [(outbox.Outbox, "__init__"), (journal.Journal, "recover")])
 def test_a_start_that_fails_leaves_the_journals_to_the_next(tmp_path, produce, monkeypatch, target):
     producer = produce(tmp_path)
     producer.open("s1")

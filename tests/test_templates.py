@@ -5,11 +5,11 @@ import orjson
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from rolltap.engines.spelling import Spelling
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
 from rolltap.chat import ChatRequest, Message
-from rolltap.engines.spelling import Spelling
 from rolltap.errors import SetupError
 from rolltap.templates import samples
 from rolltap.templates.arguments import typed_arguments

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
+from xxhash import xxh3_128_digest
 
 from rolltap.errors import InvalidRequest
 from rolltap.sampling import Sampling
@@ -132,6 +133,18 @@ def join_parts(parts: Iterable[str | Image]) -> tuple[str, tuple[Image, ...]]:
     return content, tuple(images)
 
 
+def _number(text: str) -> int | float:
+    value = float(text)
+    return int(value) if value.is_integer() else value
+
+
+_decode_numbers_alike = msgspec.json.Decoder(float_hook=_number).decode
+
+
+def _meaning(text: str) -> bytes:
+    return xxh3_128_digest(msgspec.json.encode(_decode_numbers_alike(text), order="sorted"))
+
+
 class Setup(Struct, frozen=True, omit_defaults=True, weakref=True, dict=True):
     """What a template needs besides the messages, as JSON."""
 
@@ -145,6 +158,11 @@ class Setup(Struct, frozen=True, omit_defaults=True, weakref=True, dict=True):
     @cached_property
     def arguments(self) -> Json:
         return msgspec.json.decode(self.arguments_json, type=Json)
+
+    @cached_property
+    def meaning(self) -> tuple[bytes, bytes]:
+        """Digests of the tools and the arguments, whatever their spacing, key order or `2.0` for `2`."""
+        return _meaning(self.tools_json), _meaning(self.arguments_json)
 
     @cached_property
     def schemas(self) -> dict[str, Json]:
@@ -209,7 +227,7 @@ def same_json(a: object, b: object) -> bool:
 
 
 def same_setup(a: Setup, b: Setup) -> bool:
-    return a == b or (same_json(a.tools, b.tools) and same_json(a.arguments, b.arguments))
+    return a == b or a.meaning == b.meaning
 
 
 def _same_call(a: ToolCall, b: ToolCall) -> bool:

@@ -13,7 +13,7 @@ class RolltapError(Exception):
 
     @property
     def headers(self) -> dict[str, str]:
-        return {"Retry-After": "1"} if self.status == 429 else {}
+        return {"Retry-After": "1"} if self.status in (429, 503) else {}
 
 
 class SetupError(RolltapError):
@@ -91,7 +91,10 @@ class SessionNotFound(RolltapError):
     code = "session_not_found"
 
     def __init__(self, session_id: str) -> None:
-        super().__init__(f"There is no session {session_id!r}. Open one with POST /sessions.")
+        super().__init__(
+            f"There is no session {session_id!r}. Open one with POST /sessions: an API key that looks like "
+            "a secret or a placeholder opens none."
+        )
 
 
 class ImageNotFound(RolltapError):
@@ -109,7 +112,18 @@ class SessionClosed(RolltapError):
     code = "session_finished"
 
     def __init__(self, session_id: str) -> None:
-        super().__init__(f"Session {session_id!r} has finished and takes no more calls. Use a new session.")
+        super().__init__(
+            f"Session {session_id!r} has finished and takes no more calls. Use a new session. "
+            "If this is an app's fixed API key, which should name no session, serve with --ignore-keys."
+        )
+
+
+class SessionElsewhere(RolltapError):
+    status = 503
+    code = "session_elsewhere"
+
+    def __init__(self, session_id: str, advice: str = "Retry, or call that gateway.") -> None:
+        super().__init__(f"Session {session_id!r} is held by another gateway on this store. {advice}")
 
 
 class EngineError(RolltapError):
@@ -136,6 +150,14 @@ class StoreUnavailable(RolltapError):
 class GatewayUnreachable(RolltapError):
     status = 503
     code = "gateway_unreachable"
+
+
+class GatewayStopping(RolltapError):
+    status = 503
+    code = "gateway_stopping"
+
+    def __init__(self) -> None:
+        super().__init__("The gateway is stopping. Retry: the session carries on after a restart.")
 
 
 def missing_extra(extra: str, purpose: str) -> SetupError:

@@ -33,6 +33,7 @@ class Settings:
     history: History = "append"
     admin_key: str | None = field(default=None, repr=False)
     open: bool = False
+    ignore_keys: bool = False
     chat_template: str | Path | None = None
     tool_format: str | None = None
     fetch_images: bool = False
@@ -65,5 +66,7 @@ class Settings:
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise SetupError(f"{name} must be above zero, not {value}.")
         check_engine_key(self.engine_key)
+        if self.ignore_keys and self.admin_key is not None:
+            raise SetupError("With --admin-key, agents need their minted keys. Leave out --ignore-keys.")
         if self.admin_key == "":
             raise SetupError("The admin key is empty. Give it a value, or leave it out.")

@@ -91,7 +91,9 @@ def test_the_reply_and_the_row_are_the_same_at_every_interval(gateway, stop):
         served = Served(*gateway, f"rollout-{time.time_ns()}")
         httpx.post(f"{served.url}/sessions", json={"session_id": served.name, "stream_interval": interval})
         with served.client as client:
-            replies += ask(client, [user("What is the capital of France?")], temperature=0, stop=stop, stream=True)
+            replies += ask(
+                client, [user("What is the capital of France?")], temperature=0, stop=stop, stream=True
+            )
         rows += served.finish()
     assert [reply["message"]["content"] for reply in replies] == ["The capital of F" if stop else ANSWER] * 3
     for row in rows[1:]:

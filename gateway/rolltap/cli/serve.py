@@ -30,6 +30,9 @@ def serve(
         str | None, option("admin-key", "Guards the session routes; agents then need minted keys.")
     ] = None,
     open: Annotated[bool, option("open", "Listen beyond loopback without an admin key.")] = False,
+    ignore_keys: Annotated[
+        bool, option("ignore-keys", "API keys name no session: for an app with one fixed key.")
+    ] = False,
     chat_template: options.ChatTemplate = None,
     tool_format: options.ToolFormat = None,
     fetch_images: options.FetchImages = False,

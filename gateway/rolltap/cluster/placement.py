@@ -6,65 +6,95 @@ from contextlib import suppress
 
 import msgspec
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
 
 from rolltap.errors import Unauthorized
-from rolltap.server.keys import Keys, names_nothing
-from rolltap.service.registry import Registry
-from rolltap.slots import Slot, slot_of
-
-STRAYS = "/internal/strays"
+from rolltap.protocols.responses.chain import reply_id_of
+from rolltap.server.keys import Keys
+from rolltap.settings import Settings
+from rolltap.slots import home_of, slot_of
 
 _AGENT_PATH = re.compile(r"(?:/sessions/([^/]+))?/v1/")
 _SESSION_PATH = re.compile(r"/sessions/([^/]+)")
+_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class _Opening(msgspec.Struct):
     session_id: str | None = None
 
 
-def home_of(session_id: str | None, count: int) -> int:
-    """Keyless conversations are told apart by their content, so one gateway must see them all."""
-    return 0 if session_id is None or names_nothing(session_id) else slot_of(session_id, count)
+class _Part(msgspec.Struct):
+    text: str | None = None
 
 
-def strays_route(registry: Registry, slot: Slot, admin_key: str | None) -> Route:
-    """Tells the routers which sessions a gateway has that they would look for elsewhere."""
+class _Message(msgspec.Struct):
+    role: str | None = None
+    content: str | list[_Part] | None = None
 
-    async def strays(request: Request) -> Response:
-        Keys(admin_key, registry.knows).require_admin(request)
-        return JSONResponse([name for name in registry.open_ids() if home_of(name, slot.of) != slot.number])
 
-    return Route(STRAYS, strays)
+class _Conversation(msgspec.Struct):
+    """What the three APIs' requests have in common."""
+
+    messages: list[msgspec.Raw] = []
+    input: str | list[msgspec.Raw] | None = None
+    previous_response_id: str | None = None
 
 
 class Placement:
-    def __init__(self, count: int, admin_key: str | None) -> None:
-        # The sessions that are open away from their home, because the count has changed since they began.
+    def __init__(self, count: int, settings: Settings, *, spread_keyless: bool) -> None:
+        """Spreading needs a shared journal folder, which says whether a placeholder names a session."""
+        # The sessions that are away from their home, because the count has changed since they began.
         self.strays: dict[str, int] = {}
         self._count = count
-        self._keys = Keys(admin_key, lambda _: True)
+        self._keys = Keys(settings, lambda _: False)
+        self._spread_keyless = spread_keyless
         self._turns = itertools.cycle(range(count))
 
-    def owner(self, request: Request, body: bytes) -> int | None:
-        """None if any gateway can answer."""
+    def owner(self, request: Request, body: bytes | None = None) -> int | None:
+        """None if any gateway can answer, or if only the body, which is not given, could tell."""
         path = request.scope["path"]
         if agent := _AGENT_PATH.match(path):
-            with suppress(Unauthorized):
-                return self._of(
-                    self._keys.session_named(Request({**request.scope, "path_params": {"key": agent[1]}}))
-                )
-        elif session := _SESSION_PATH.match(path):
+            try:
+                session_id = self._keys.session_named(request, agent[1])
+            except Unauthorized:
+                return None
+            return self._of_conversation(body) if session_id is None else self._of(session_id)
+        if session := _SESSION_PATH.match(path):
             return self._of(session[1])
-        elif path.startswith("/ui"):
+        if path.startswith("/ui"):
             # Or each would start a process to read the store.
             return 0
-        elif path == "/sessions":
-            with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        if path == "/sessions" and body is not None:
+            with suppress(*_UNREADABLE):
                 name = msgspec.json.decode(body or b"{}", type=_Opening).session_id
                 return next(self._turns) if name is None else self._of(name)
         return None
 
-    def _of(self, session_id: str | None) -> int:
-        return self.strays.get(session_id or "", home_of(session_id, self._count))
+    def _of(self, session_id: str) -> int:
+        return self.strays.get(session_id, home_of(session_id, self._count))
+
+    def _of_conversation(self, body: bytes | None) -> int | None:
+        if not self._spread_keyless:
+            return 0
+        if body is None:
+            return None
+        try:
+            return slot_of(_conversation_key(body), self._count)
+        except _UNREADABLE:
+            return None
+
+
+def _conversation_key(body: bytes) -> str:
+    """What stays the same from turn to turn: the first question, or a reply ID, which leads to its worker."""
+    conversation = msgspec.json.decode(body, type=_Conversation)
+    if conversation.previous_response_id:
+        return reply_id_of(conversation.previous_response_id)
+    if isinstance(conversation.input, str):
+        return conversation.input
+    # A question comes early, and later items may be of any shape.
+    for raw in (conversation.messages or conversation.input or [])[:20]:
+        message = msgspec.json.decode(raw, type=_Message)
+        if message.role == "user" and isinstance(message.content, list):
+            return "\n".join(part.text for part in message.content if part.text)
+        if message.role == "user":
+            return str(message.content or "")
+    return ""

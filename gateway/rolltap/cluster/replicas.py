@@ -21,12 +21,12 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 from starlette.types import ASGIApp
 
-from rolltap.cluster.peers import RESTART_SECONDS, client
-from rolltap.cluster.placement import strays_route
+from rolltap.cluster.placement import Placement
 from rolltap.cluster.router import Router
 from rolltap.errors import RolltapError, SetupError
 from rolltap.logs import configure_logging
 from rolltap.server.guard import Guard
+from rolltap.server.peers import RESTART_SECONDS, client
 from rolltap.server.runner import Server
 from rolltap.server.sockets import check_exposure
 from rolltap.settings import Settings
@@ -51,7 +51,6 @@ class Replica:
         except RolltapError as error:
             self._url.set_exception(error)
             return
-        self._server.app.routes.append(strays_route(self._server.service.registry, slot, settings.admin_key))
         self._server.tune_process()
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
@@ -95,7 +94,9 @@ class _Replicas:
 
 def _ingress(settings: Settings, actors: list[Any], nodes: int) -> Any:
     def application() -> ASGIApp:
-        return Starlette(routes=[Mount("", Guard(Router(_Replicas(actors), settings.admin_key), settings))])
+        placement = Placement(len(actors), settings, spread_keyless=False)
+        router = Router(_Replicas(actors), placement, settings.admin_key)
+        return Starlette(routes=[Mount("", Guard(router, settings))])
 
     deployment = serve.deployment(
         serve.ingress(application)(),

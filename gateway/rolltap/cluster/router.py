@@ -1,8 +1,6 @@
 """The application at the shared address. It passes each request to the gateway that has its session."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Any
 
 import aiohttp
 import msgspec
@@ -11,20 +9,35 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rolltap.cluster.merging import MERGES, Merge
-from rolltap.cluster.peers import Headers, Peers, request_peer
-from rolltap.cluster.placement import STRAYS, Placement
+from rolltap.cluster.placement import Placement
 from rolltap.errors import RolltapError
 from rolltap.server.app import error_response
-
-_PER_CONNECTION = {b"connection", b"keep-alive", b"transfer-encoding", b"te", b"upgrade", b"expect", b"date"}
+from rolltap.server.control import STRAYS
+from rolltap.server.headers import REPLY_ID_HEADER
+from rolltap.server.peers import (
+    Headers,
+    Peers,
+    headers_of,
+    request_peer,
+    send_on,
+    target_of,
+    until_disconnect,
+)
+from rolltap.slots import Slot
 
 
 class Router:
-    def __init__(self, peers: Peers, admin_key: str | None, local: tuple[int, ASGIApp] | None = None) -> None:
+    def __init__(
+        self,
+        peers: Peers,
+        placement: Placement,
+        admin_key: str | None,
+        local: tuple[int, ASGIApp] | None = None,
+    ) -> None:
         """`local` is the gateway in this process, with its number."""
         self._peers = peers
         self._local = local
-        self._placement = Placement(peers.count, admin_key)
+        self._placement = placement
         self._as_admin: Headers = [("authorization", f"Bearer {admin_key}")] if admin_key else []
         self._knows_strays = False
         self._asking = asyncio.Lock()
@@ -32,39 +45,34 @@ class Router:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
+            # A connection that is handed to its worker needs no second look.
+            if self._local and self._knows_strays and self._placement.owner(request) == self._local[0]:
+                return await self._local[1](scope, receive, send)
             body = await request.body()
             if merge := MERGES.get(scope["path"]):
                 return await (await self._ask_all(request, merge))(scope, receive, send)
             if scope["path"].startswith("/images/"):
                 # Until its session is published, an image may be on one machine only.
-                answers = await self._from_each(request.method, _target(request), _headers(request))
+                answers = await self._from_each(request.method, target_of(request), headers_of(request))
                 return await min(answers, key=lambda answer: answer.status_code)(scope, receive, send)
             await self._learn_strays()
             owner = self._placement.owner(request, body)
             if self._local and owner in (None, self._local[0]):
                 return await self._local[1](scope, _replaying(body, receive), send)
-            await _until_disconnect(self._forward(owner or 0, request, body, send), receive)
+            await until_disconnect(self._forward(owner or 0, request, body, send), receive)
         except (RolltapError, ClientDisconnect) as error:
             await (await error_response(request, error))(scope, receive, send)
 
     async def _forward(self, number: int, request: Request, body: bytes, send: Send) -> None:
+        # If the gateway dies, this tells the call's own turn from an earlier answer to the same request.
+        headers = [(REPLY_ID_HEADER, Slot(number, self._peers.count).new_reply_id()), *headers_of(request)]
         async with request_peer(
-            self._peers, number, request.method, _target(request), _headers(request), body
+            self._peers, number, request.method, target_of(request), headers, body
         ) as reply:
-            headers = [
-                (name, value) for name, value in reply.raw_headers if name.lower() not in _PER_CONNECTION
-            ]
-            await send({"type": "http.response.start", "status": reply.status, "headers": headers})
-            try:
-                async for data in reply.content.iter_any():
-                    await send({"type": "http.response.body", "body": data, "more_body": True})
-            except aiohttp.ClientError:
-                # Left unfinished, the response breaks off for the client too, which then knows to retry.
-                return
-            await send({"type": "http.response.body"})
+            await send_on(reply, send)
 
     async def _ask_all(self, request: Request, merge: Merge) -> Response:
-        answers = await self._from_each(request.method, _target(request), _headers(request))
+        answers = await self._from_each(request.method, target_of(request), headers_of(request))
         failed = next((answer for answer in answers if answer.status_code != 200), None)
         bodies = [bytes(answer.body) for answer in answers]
         return failed or Response(merge(bodies) if all(bodies) else b"", media_type=answers[0].media_type)
@@ -82,7 +90,7 @@ class Router:
         return await asyncio.gather(*map(ask, range(self._peers.count)))
 
     async def _learn_strays(self) -> None:
-        """Once is enough: a session strays only at start-up, and a restarted gateway gets its own back."""
+        """Once is enough: what a gateway adopts later, the others on its machine pass on to it."""
         if self._knows_strays:
             return
         async with self._asking:
@@ -92,20 +100,6 @@ class Router:
                 self._knows_strays = True
 
 
-def _target(request: Request) -> str:
-    query = request.scope["query_string"]
-    return str((request.scope["raw_path"] + (b"?" + query if query else b"")).decode("latin-1"))
-
-
-def _headers(request: Request) -> Headers:
-    # aiohttp writes UTF-8, and sets the length itself.
-    return [
-        (name.decode("latin-1"), value.decode(errors="backslashreplace"))
-        for name, value in request.scope["headers"]
-        if name not in _PER_CONNECTION and name != b"content-length"
-    ]
-
-
 def _replaying(body: bytes, receive: Receive) -> Receive:
     unread = [{"type": "http.request", "body": body}]
 
@@ -113,20 +107,3 @@ def _replaying(body: bytes, receive: Receive) -> Receive:
         return unread.pop() if unread else await receive()
 
     return replay
-
-
-async def _until_disconnect(work: Coroutine[Any, Any, None], receive: Receive) -> None:
-    """A client that leaves must be seen to leave by the gateway, which then aborts its generation."""
-
-    async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    working, watching = asyncio.create_task(work), asyncio.create_task(watch())
-    try:
-        await asyncio.wait([working, watching], return_when="FIRST_COMPLETED")
-    finally:
-        working.cancel()
-        watching.cancel()
-    if working.done():
-        working.result()

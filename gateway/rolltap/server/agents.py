@@ -1,6 +1,7 @@
 """The routes that agents call."""
 
 import logging
+import re
 import time
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
@@ -17,14 +18,15 @@ from rolltap.protocols.chat_completions import ChatCompletions
 from rolltap.protocols.messages import Messages
 from rolltap.protocols.quirks import is_claude_code, label_of
 from rolltap.protocols.responses import Responses
+from rolltap.server.elsewhere import held_elsewhere
+from rolltap.server.headers import IGNORED_HEADER, REPLY_ID_HEADER, RESENT_HEADER, SESSION_HEADER
 from rolltap.server.keys import Keys
 from rolltap.server.relay import Relay
 from rolltap.service.service import Caller, Service
 
 logger = logging.getLogger("rolltap")
 
-SESSION_HEADER = "X-Rolltap-Session"
-IGNORED_HEADER = "X-Rolltap-Ignored"
+_is_reply_id = re.compile(r"[0-9a-f]{24}").fullmatch
 _CHAT, _MESSAGES, _RESPONSES = ChatCompletions(), Messages(), Responses()
 
 
@@ -43,10 +45,10 @@ class AgentRoutes:
 
     def routes(self, version: str) -> list[Route]:
         endpoints: list[tuple[str, str, Callable[[Request], Awaitable[Response]]]] = [
-            ("POST", "/chat/completions", partial(self._complete, _CHAT)),
-            ("POST", "/responses", partial(self._complete, _RESPONSES)),
-            ("POST", "/messages", partial(self._complete, _MESSAGES)),
-            ("POST", "/messages/count_tokens", self._count),
+            ("POST", "/chat/completions", self._in_session(partial(self._complete, _CHAT))),
+            ("POST", "/responses", self._in_session(partial(self._complete, _RESPONSES))),
+            ("POST", "/messages", self._in_session(partial(self._complete, _MESSAGES))),
+            ("POST", "/messages/count_tokens", self._in_session(self._count)),
             ("GET", "/models", self._models),
             ("GET", "/models/{model:path}", self._models),
         ]
@@ -56,9 +58,21 @@ class AgentRoutes:
             for prefix in ("", "/sessions/{key}")
         ]
 
-    async def _complete(self, wire: WireFormat, request: Request) -> Response:
-        session_id = self._session_of(request)
+    def _in_session(
+        self, endpoint: Callable[[Request, str | None], Awaitable[Response]]
+    ) -> Callable[[Request], Awaitable[Response]]:
+        async def located(request: Request) -> Response:
+            session_id = self._keys.session_named(request, request.path_params.get("key"))
+            if response := await held_elsewhere(self._service, session_id, request):
+                return response
+            # A minted key is dead once its session has ended, and is refused before the body is read.
+            if session_id is not None and self._service.settings.admin_key is not None:
+                self._service.registry.usable(session_id)
+            return await endpoint(request, session_id)
 
+        return located
+
+    async def _complete(self, wire: WireFormat, request: Request, session_id: str | None) -> Response:
         def recall(reply_id: str) -> list[Message] | None:
             nonlocal session_id
             if found := self._service.registry.recall(session_id, reply_id):
@@ -78,16 +92,18 @@ class AgentRoutes:
 
         return Relay(listener, wire, answer, headers, stream=chat.stream)
 
-    async def _count(self, request: Request) -> Response:
-        session_id = self._session_of(request)
+    async def _count(self, request: Request, session_id: str | None) -> Response:
         body = await _body(request)
         chat = _MESSAGES.decode_count(body, self._context(request, lambda _: None))
         count = await self._service.count(_caller(request, session_id, body, chat, time.perf_counter()), chat)
         return JSONResponse({"input_tokens": count})
 
     async def _models(self, request: Request) -> Response:
-        if not self._keys.is_admin(request):
-            self._session_of(request)
+        if self._keys.is_admin(request):
+            return await self._listing(request, None)
+        return await self._in_session(self._listing)(request)
+
+    async def _listing(self, request: Request, session_id: str | None) -> Response:
         name = self._service.settings.model
         model: Json = {"id": name, "object": "model", "created": self._started, "owned_by": "rolltap"}
         listing: Json = {"object": "list"}
@@ -96,13 +112,6 @@ class AgentRoutes:
             model = {"id": name, "type": "model", "display_name": name, "created_at": created}
             listing = {"has_more": False, "first_id": name, "last_id": name}
         return JSONResponse(model if "model" in request.path_params else listing | {"data": [model]})
-
-    def _session_of(self, request: Request) -> str | None:
-        """A minted key is dead once its session has ended, and is refused before the body is read."""
-        session_id = self._keys.session_named(request)
-        if session_id is not None and self._service.settings.admin_key is not None:
-            self._service.registry.usable(session_id)
-        return session_id
 
     def _context(self, request: Request, recall: Callable[[str], list[Message] | None]) -> Context:
         return Context(self._service.settings.model, request.headers, self._service.takes_effort, recall)
@@ -137,4 +146,6 @@ def _caller(
         label=label or label_of(headers, chat),
         tidies_calls=is_claude_code(headers),
         received_at=received_at,
+        reply_id=reply_id if _is_reply_id(reply_id := headers.get(REPLY_ID_HEADER, "")) else None,
+        resent=RESENT_HEADER in headers,
     )

@@ -30,7 +30,7 @@ def create_app(service: Service) -> Starlette:
         await maintenance
         service.store.close()
 
-    keys = Keys(service.settings.admin_key, service.registry.knows)
+    keys = Keys(service.settings, service.registry.knows)
     settings, vocabulary = service.settings, service.template.vocabulary
     viewer = viewer_routes(settings.store, settings.journal, lambda model: vocabulary, keys.require_admin)
     agents = AgentRoutes(service, keys)

@@ -8,16 +8,19 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any, cast
 
 import uvicorn
 import uvloop
+from starlette.types import ASGIApp
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from rolltap.engines.base import Engine
 from rolltap.engines.remote import remote_engines
 from rolltap.errors import SetupError, missing_extra
 from rolltap.server.app import create_app
 from rolltap.server.guard import Guard
-from rolltap.server.sockets import BACKLOG, listen, url_of
+from rolltap.server.sockets import BACKLOG, listen, listen_privately, remove_private_address, url_of
 from rolltap.service.service import Service
 from rolltap.settings import Settings
 from rolltap.slots import ALONE, Slot
@@ -26,7 +29,7 @@ from rolltap.templates.loading import load_template
 # URLs, an engine in this process, or None for the embedded one.
 Engines = str | Sequence[str] | Engine | None
 
-_DRAIN_SECONDS = 20
+DRAIN_SECONDS = 20
 
 
 class Server(uvicorn.Server):
@@ -37,7 +40,10 @@ class Server(uvicorn.Server):
         *,
         sockets: Sequence[socket.socket] = (),
         slot: Slot = ALONE,
+        front: Callable[[ASGIApp], ASGIApp] | None = None,
+        http: Callable[..., asyncio.BaseProtocol] = HttpToolsProtocol,
     ) -> None:
+        """`front` wraps the gateway's application, and `http` makes each connection's protocol."""
         if settings.routed_experts and (engine is None or settings.engine_type != "sglang"):
             raise SetupError("Rolltap reads expert routing only from SGLang. Leave out --routed-experts.")
         if engine is None and settings.engine_model:
@@ -53,12 +59,15 @@ class Server(uvicorn.Server):
             self.service = Service(settings, template, remote or _embedded(settings.model), slot)
             on_failure.pop_all()
         self.url = url_of(self._sockets[0])
+        self._sockets += listen_privately(self.service.store.name)
+        # A gateway that is killed leaves its socket behind.
+        for writer in self.service.store.adopted:
+            remove_private_address(writer)
         self.app = create_app(self.service)
-        self.guard = Guard(self.app, settings)
         self._on_ready: Callable[[], None] | None = None
         config = uvicorn.Config(
-            self.guard,
-            http="httptools",
+            Guard(front(self.app) if front else self.app, settings),
+            http=cast(Any, http),
             ws="none",
             lifespan="on",
             # Paths can hold keys.
@@ -68,7 +77,7 @@ class Server(uvicorn.Server):
             backlog=BACKLOG,
             # Longer than clients keep theirs, or they would reuse a connection just as it closes.
             timeout_keep_alive=120,
-            timeout_graceful_shutdown=_DRAIN_SECONDS,
+            timeout_graceful_shutdown=DRAIN_SECONDS + 5,
         )
         super().__init__(config)
 
@@ -88,6 +97,15 @@ class Server(uvicorn.Server):
         await super().startup(sockets)
         if self._on_ready is not None:
             self._on_ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.service.stopping = True
+        remove_private_address(self.service.store.name)
+        deadline = asyncio.get_running_loop().call_later(DRAIN_SECONDS, self.service.fail_running_calls)
+        try:
+            await super().shutdown(sockets)
+        finally:
+            deadline.cancel()
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:

@@ -1,11 +1,16 @@
 """The addresses that a gateway listens on."""
 
+import logging
 import os
 import socket
+from contextlib import suppress
+from pathlib import Path
 
 from rolltap.addresses import is_loopback
 from rolltap.errors import SetupError
 from rolltap.settings import Settings
+
+logger = logging.getLogger("rolltap")
 
 BACKLOG = 4096
 
@@ -47,3 +52,21 @@ def url_of(listening: socket.socket) -> str:
     host, port = listening.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def private_address(writer: str) -> str:
+    """Where other gateways on this machine reach a writer. They may each have another TMPDIR."""
+    return f"/tmp/rolltap-{writer}.sock"
+
+
+def listen_privately(writer: str) -> list[socket.socket]:
+    try:
+        return [socket.create_server(private_address(writer), family=socket.AF_UNIX, backlog=BACKLOG)]
+    except OSError as error:
+        logger.info("Other gateways on this store cannot pass calls on to this one: %s", error)
+        return []
+
+
+def remove_private_address(writer: str) -> None:
+    with suppress(OSError):
+        Path(private_address(writer)).unlink()

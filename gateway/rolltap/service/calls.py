@@ -1,28 +1,41 @@
 """A call in progress. It outlives any one connection, so that a retry can join it."""
 
 import asyncio
-import secrets
 from collections.abc import Callable
+from typing import Literal
 
 from rolltap.chat import Delta, Reply
 from rolltap.errors import RolltapError
 
 # A call emits any number of deltas, then one reply or one error.
 CallEvent = Delta | Reply | RolltapError
+# It leaves `running` once. `abandoned` means that nobody was listening when it was given up.
+CallState = Literal["running", "answered", "failed", "abandoned"]
 
 
 class Call:
+    """The service owns it, and alone changes its state. Connections only listen."""
+
     def __init__(
-        self, session_id: str, request: bytes, on_desertion: Callable[["Call"], None], received_at: float
+        self,
+        reply_id: str,
+        session_id: str,
+        request: bytes,
+        on_desertion: Callable[["Call"], None],
+        received_at: float,
     ) -> None:
         """`on_desertion` is called when the last listener leaves and none has had the reply."""
-        self.id = secrets.token_hex(12)
+        self.id = reply_id
         self.session_id = session_id
         self.request = request
         self.received_at = received_at
+        self.state: CallState = "running"
+        self.label = ""
         self.streamed_tokens = 0
         # Set once the prompt is known to fit the window.
         self.prompt_tokens: int | None = None
+        # While the engine has it: since when it has had no token, by the sampler's clock.
+        self.waiting_since: float | None = None
         # The parameters that the engine does not apply.
         self.ignored: list[str] = []
         self.listeners: set[Listener] = set()
@@ -35,16 +48,28 @@ class Call:
         self.grace: asyncio.TimerHandle | None = None
         self.events: list[CallEvent] = []
         self._on_desertion = on_desertion
-        self._answered = False
+        self._received = False
 
     @property
     def deserted(self) -> bool:
-        return not self.listeners and not self._answered
+        return not self.listeners and not self._received
 
-    def emit(self, event: CallEvent) -> None:
-        self.events.append(event)
-        for listener in self.listeners:
-            listener.wake()
+    def stream(self, delta: Delta) -> None:
+        if self.state == "running":
+            self._emit(delta)
+
+    def answer(self, reply: Reply) -> None:
+        self.state = "answered"
+        self._emit(reply)
+
+    def fail(self, error: RolltapError) -> None:
+        if self.state == "running":
+            self._stop("failed")
+            self._emit(error)
+
+    def abandon(self) -> None:
+        if self.state == "running":
+            self._stop("abandoned")
 
     def listen(self) -> "Listener":
         """Follow the call from its beginning."""
@@ -54,16 +79,22 @@ class Call:
         self.listeners.add(listener)
         return listener
 
-    def cancel(self, error: RolltapError | None = None) -> None:
-        if self.task is not None and self.task.cancel() and error is not None:
-            self.emit(error)
-
     def drop(self, listener: "Listener", *, answered: bool) -> None:
         if listener in self.listeners:
             self.listeners.remove(listener)
-            self._answered = self._answered or answered
+            self._received = self._received or answered
             if self.deserted:
                 self._on_desertion(self)
+
+    def _stop(self, state: CallState) -> None:
+        self.state = state
+        if self.task is not None:
+            self.task.cancel()
+
+    def _emit(self, event: CallEvent) -> None:
+        self.events.append(event)
+        for listener in self.listeners:
+            listener.wake()
 
 
 class Listener:

@@ -15,8 +15,6 @@ class LiveSession(Session):
         # False while a session that a key has opened on first use has nothing to record yet.
         self.journaled = True
         self.last_active = 0.0
-        # The requests whose latest call gave no reply: a retry must not get an older one.
-        self.unanswered: set[bytes] = set()
         # What went out in streams that were then dropped. It is in no turn, but it counts as spent.
         self._forfeited_turns = self._forfeited_tokens = 0
 
@@ -24,10 +22,10 @@ class LiveSession(Session):
         self._forfeited_turns += call.reserved_turns
         self._forfeited_tokens += call.streamed_tokens
 
-    def replayable(self, request: bytes, choices: int) -> list[Node]:
+    def replayable(self, request: bytes) -> list[Node]:
         """The turns of the latest call with this request, unless the agent has gone on from them."""
-        nodes = [node for node in self.nodes if node.turn.request == request][-choices:]
-        return [] if request in self.unanswered or any(node.continuations for node in nodes) else nodes
+        nodes = self.answers.get(request, [])
+        return [] if any(node.continuations for node in nodes) else nodes
 
     async def reserve(self, call: Call, choices: int, max_tokens: int) -> int:
         """Set aside part of the budgets for a call, and return how many tokens each choice may sample."""

@@ -1,11 +1,11 @@
 """Opens, finds, finishes and expires sessions. Each change is journaled before it applies."""
 
+import logging
 import re
 import time
 from collections.abc import Callable
 
 import msgspec
-import pyarrow as pa
 from msgspec import structs
 
 from rolltap.chat import ChatRequest, same_json
@@ -15,6 +15,7 @@ from rolltap.errors import (
     RolltapError,
     SessionClosed,
     SessionConflict,
+    SessionElsewhere,
     SessionNotFound,
 )
 from rolltap.service.live import LiveSession
@@ -30,13 +31,17 @@ from rolltap.sessions.records import (
     Sealed,
     SessionSpec,
     SessionSummary,
+    Setback,
     Status,
 )
 from rolltap.sessions.session import Node, Session
 from rolltap.settings import Settings
-from rolltap.slots import Slot
+from rolltap.slots import Slot, home_of
 from rolltap.store.writer import StoreWriter
 
+logger = logging.getLogger("rolltap")
+
+_WARNED_LABELS = 100
 _is_session_id = re.compile(SESSION_ID_PATTERN).match
 
 
@@ -49,15 +54,28 @@ class Registry:
         self._settings = settings
         self._clock = clock
         self._slot = slot
-        self._open = {session.id: session for session in store.recover(LiveSession)}
+        self._open: dict[str, LiveSession] = {}
+        self._unused_labels: set[str] = set()
         self.conversations = Conversations()
-        for session in self._open.values():
-            session.last_active = clock()
-            if session.opened.anonymous:
-                self.conversations.add(session, session.nodes)
+        self._take_over(store.recover(LiveSession))
+
+    def adopt(self, writer: str | None = None) -> None:
+        """Take over a writer's sessions if it has stopped, or by default those of this one's predecessors."""
+        self._take_over(self.store.adopt(LiveSession, writer))
+
+    def holder(self, session_id: str) -> str | None:
+        """Who has a session, if that is another gateway."""
+        return None if session_id in self._open else self.store.holder(session_id)
 
     def knows(self, session_id: str) -> bool:
-        return session_id in self._open or self.store.has_ended(session_id)
+        return session_id in self._open or self.store.has_ended(session_id) or bool(self.holder(session_id))
+
+    def strays(self) -> list[str]:
+        names = [*self._open, *self.store.sealed_ids()]
+        return [name for name in names if home_of(name, self._slot.of) != self._slot.number]
+
+    def get(self, session_id: str) -> LiveSession | None:
+        return self._open.get(session_id)
 
     def open_ids(self) -> list[str]:
         return list(self._open)
@@ -87,8 +105,8 @@ class Registry:
         """The session that an agent's key names. Without an admin key, it opens on first use."""
         return self.usable(session_id) or self._start(session_id, SessionSpec(), anonymous=False)
 
-    def unnamed(self, request: ChatRequest, retry_of: bytes | None) -> LiveSession:
-        """The session of the conversation that a request belongs to, or a new one."""
+    def unnamed(self, request: ChatRequest, retry_of: bytes | str | None) -> LiveSession:
+        """The session of a request's conversation, or a new one. `retry_of` is a request or a reply ID."""
         found = self.conversations.answered(retry_of) if retry_of else None
         found = found or self.conversations.continued(request.messages, request.setup)
         return (
@@ -153,12 +171,11 @@ class Registry:
             return receipt.summary
         raise SessionNotFound(session_id)
 
-    def rows(self, session_id: str) -> pa.Table:
-        session = self._open.get(session_id)
-        table = self.store.table(session) if session else self.store.rows(session_id)
-        if table is None:
+    def in_memory(self, session_id: str) -> Session:
+        session = self._open.get(session_id) or self.store.sealed(session_id)
+        if session is None:
             raise SessionNotFound(session_id)
-        return table
+        return session
 
     def expire(self, *, closing: bool = False) -> None:
         """Seal idle sessions. Nobody else will finish an anonymous one, so for it this is the normal end."""
@@ -176,9 +193,22 @@ class Registry:
             return session
         if self.store.has_ended(session_id):
             raise SessionClosed(session_id)
+        if self.store.holder(session_id):
+            raise SessionElsewhere(session_id)
         if self._settings.admin_key is not None:
             raise SessionNotFound(session_id)
         return None
+
+    def _take_over(self, sessions: list[LiveSession]) -> None:
+        for session in sessions:
+            # Calls were lost or refused meanwhile, and only its agent can know whether any was its own.
+            session.apply(
+                Setback(session.id, "excluded", "gateway_restarted", time.time(), only_if_failed=True)
+            )
+            session.last_active = self._clock()
+            self._open[session.id] = session
+            if session.opened.anonymous:
+                self.conversations.add(session, session.nodes)
 
     def _start(self, session_id: str, spec: SessionSpec, *, anonymous: bool) -> LiveSession:
         if not _is_session_id(session_id):
@@ -207,6 +237,13 @@ class Registry:
         self._close(session)
         summary = summarize(session)
         self.metrics.finished(session, status, summary.rows)
+        unused = set(summary.unused_labels) - self._unused_labels
+        if unused and len(self._unused_labels) < _WARNED_LABELS:
+            logger.warning(
+                "A finish has rewards for %.200s, which no row of its session has as its label.",
+                sorted(unused),
+            )
+            self._unused_labels |= unused
         return summary
 
     def _close(self, session: LiveSession) -> None:
@@ -214,7 +251,7 @@ class Registry:
         if session.opened.anonymous:
             self.conversations.remove(session)
         for call in session.calls:
-            call.cancel(SessionClosed(session.id))
+            call.fail(SessionClosed(session.id))
 
     def _absent(self, session_id: str) -> RolltapError:
         if self.store.has_ended(session_id):

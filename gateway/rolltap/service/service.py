@@ -2,16 +2,25 @@
 
 import asyncio
 import logging
-import sqlite3
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 
 from rolltap.chat import ChatRequest
 from rolltap.engines.base import Engine
 from rolltap.engines.sampler import Sampler
-from rolltap.errors import LimitReached, Overloaded, RolltapError, StoreUnavailable, UnsupportedParameter
+from rolltap.errors import (
+    GatewayStopping,
+    LimitReached,
+    Overloaded,
+    RolltapError,
+    SessionClosed,
+    SessionElsewhere,
+    StoreUnavailable,
+    UnsupportedParameter,
+)
 from rolltap.logs import current_session
 from rolltap.service.calls import Call, Listener
 from rolltap.service.live import LiveSession
@@ -19,7 +28,7 @@ from rolltap.service.metrics import Metrics
 from rolltap.service.registry import Registry
 from rolltap.service.turns import Turns
 from rolltap.sessions.matching import Match, find_parent
-from rolltap.sessions.records import Delivery, Setback
+from rolltap.sessions.records import MAIN_LABEL, SIDE_LABEL, Delivery, Outcome, SessionSummary, Setback
 from rolltap.sessions.session import Node, Session
 from rolltap.settings import Settings
 from rolltap.slots import Slot
@@ -31,6 +40,7 @@ logger = logging.getLogger("rolltap")
 
 _TICK_SECONDS = 1
 _CALLS_A_SESSION = 256
+_LEAST_STALL_SECONDS = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +55,27 @@ class Caller:
     tidies_calls: bool
     # By `time.perf_counter`, once its body was in.
     received_at: float
+    # Chosen by a router, which says so if it has had to send the request again.
+    reply_id: str | None = None
+    resent: bool = False
+
+    @property
+    def retry_of(self) -> bytes | str | None:
+        """What names the call that this one may repeat."""
+        if self.may_be_retry:
+            return self.request
+        return self.reply_id if self.resent else None
+
+    def earlier_answer(self, session: LiveSession) -> list[Node]:
+        if self.may_be_retry:
+            return session.replayable(self.request)
+        if self.retry_of is None:
+            return []
+        return [
+            node
+            for node in session.nodes
+            if (node.turn.reply_id, node.turn.request) == (self.reply_id, self.request)
+        ]
 
     def place(self, session: Session, request: ChatRequest) -> Match:
         return find_parent(session, request.messages, request.setup, by_call_id=self.tidies_calls)
@@ -64,6 +95,10 @@ class Service:
         self._turns = Turns(template, self.sampler, self.registry, settings)
         self._running: dict[tuple[str | None, bytes], list[Call]] = {}
         self._call_count = 0
+        self._slot = slot
+        # Whether it has been told to stop, and whether its time for running calls is up.
+        self.stopping = False
+        self._drained = False
         self._closing = asyncio.Event()
         gauge = self.metrics.gauge
         gauge("open_sessions", "Sessions that are open.", lambda: len(self.registry.open_ids()))
@@ -76,17 +111,20 @@ class Service:
 
     async def call(self, caller: Caller, request: ChatRequest) -> Listener:
         request = await self._turns.resolve(self.template.admit(request))
-        key = (caller.session_id, caller.request)
-        if caller.may_be_retry and (running := self._running.get(key)):
-            # Of several alike, the one whose client has gone is the one being retried.
-            return max(reversed(running), key=lambda call: not call.listeners).listen()
+        if running := self._joinable(caller):
+            return running.listen()
+        if self._drained:
+            raise GatewayStopping
 
         if caller.session_id is None:
-            session = self.registry.unnamed(request, caller.request if caller.may_be_retry else None)
+            session = self.registry.unnamed(request, caller.retry_of)
         else:
             session = self.registry.named(caller.session_id)
-        call = Call(session.id, caller.request, partial(self._deserted, session), caller.received_at)
-        if caller.may_be_retry and (nodes := session.replayable(caller.request, request.n)):
+        reply_id = caller.reply_id or self._slot.new_reply_id()
+        call = Call(
+            reply_id, session.id, caller.request, partial(self._deserted, session), caller.received_at
+        )
+        if nodes := caller.earlier_answer(session):
             first = nodes[0].turn
             call.id, call.prompt_tokens = first.reply_id or call.id, nodes[0].length - first.sampled_count
             self._turns.deliver(call, request, nodes, streamed=False)
@@ -94,17 +132,27 @@ class Service:
             self.registry.touch(session)
             return call.listen()
 
-        self._check_room(session)
         match = caller.place(session, request)
+        call.label = caller.label or (match.parent.turn.label if match.parent else MAIN_LABEL)
+        self._supersede(session, call)
+        self._check_room(session, call)
         if match.parent:
             match.parent.continuations += 1
         current_session.set(session.id)
-        call.task = asyncio.create_task(self._turns.take(session, call, request, match, caller.label))
+        key = (caller.session_id, caller.request)
+        call.task = asyncio.create_task(self._turns.take(session, call, request, match))
         call.task.add_done_callback(partial(self._settle, session, call, key, match.parent))
         session.calls.append(call)
         self._call_count += 1
         self._running.setdefault(key, []).append(call)
         return call.listen()
+
+    def finish(self, session_id: str, outcome: Outcome) -> SessionSummary:
+        if session := self.registry.get(session_id):
+            for call in session.calls:
+                if call.listeners:
+                    self._note_stall(session, call)
+        return self.registry.finish(session_id, outcome)
 
     async def count(self, caller: Caller, request: ChatRequest) -> int:
         """The length of the prompt that a call with this request would have. It opens no session."""
@@ -120,27 +168,49 @@ class Service:
         return True
 
     async def maintain(self) -> None:
-        """Expire and publish sessions until `close` is called, then once more."""
-        while not self._closing.is_set():
+        """Adopt, expire and publish sessions until `close` is called, then once more."""
+        closing = False
+        while not closing:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._closing.wait(), _TICK_SECONDS)
-            try:
-                self.registry.expire(closing=self._closing.is_set())
+            # Read before the pass, so that a stop in the middle of one is followed by another.
+            closing = self._closing.is_set()
+            with _logging_errors():
+                self.registry.adopt()
+            with _logging_errors():
+                self.registry.expire(closing=closing)
+            with _logging_errors():
                 await self.store.publish()
                 self.store.catch_up()
-            except (RolltapError, OSError, sqlite3.Error) as error:
-                logger.error("%s", error)
+
+    def fail_running_calls(self) -> None:
+        """At the end of a drain."""
+        self._drained = True
+        for call in self._calls():
+            if call.state == "running" and (session := self.registry.get(call.session_id)):
+                self._fail(session, call, GatewayStopping())
 
     async def close(self) -> None:
         """Abort the calls that are still running, and end `maintain`."""
-        tasks = [call.task for calls in self._running.values() for call in calls if call.task]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        self.fail_running_calls()
+        await asyncio.gather(*(call.task for call in self._calls() if call.task), return_exceptions=True)
         await self.sampler.engine.aclose()
         self._closing.set()
 
-    def _check_room(self, session: LiveSession) -> None:
+    def _calls(self) -> list[Call]:
+        return [call for calls in self._running.values() for call in calls]
+
+    def _joinable(self, caller: Caller) -> Call | None:
+        alike = self._running.get((caller.session_id, caller.request), ()) if caller.retry_of else ()
+        calls = [
+            call
+            for call in reversed(alike)
+            if call.state in ("running", "answered") and (caller.may_be_retry or call.id == caller.reply_id)
+        ]
+        # Of several alike, the one whose client has gone is the one being retried.
+        return max(calls, key=lambda call: not call.listeners, default=None)
+
+    def _check_room(self, session: LiveSession, call: Call) -> None:
         if len(session.calls) >= _CALLS_A_SESSION:
             raise Overloaded(f"This session has {_CALLS_A_SESSION} calls running. Retry when one has ended.")
         if self._call_count >= self.settings.max_calls:
@@ -148,7 +218,7 @@ class Service:
             self.metrics.failures.labels(error.code).inc()
             # The crowd is not this agent's doing.
             if session.journaled:
-                self._note(session, Setback(session.id, "excluded", error.code, time.time()))
+                self._note_outage(session, call, error.code)
             self.registry.touch(session)
             raise error
 
@@ -167,16 +237,16 @@ class Service:
             del self._running[key]
         if parent:
             parent.continuations -= 1
-        if call.turns:
-            session.unanswered.discard(call.request)
-            if call.deserted:
-                self._note_delivery(session, call, delivered=False)
-        else:
-            session.unanswered.add(call.request)
-            if task.cancelled() and call.streamed_tokens:
-                session.forfeit(call)
-            if not task.cancelled() and (error := task.exception()):
-                self._fail(session, call, error)
+        error = None if task.cancelled() else task.exception()
+        if call.state == "running":
+            self._fail(session, call, error or GatewayStopping())
+        if call.state == "answered" and call.deserted:
+            self._note_delivery(session, call, delivered=False)
+        if call.state == "abandoned" and call.streamed_tokens:
+            session.forfeit(call)
+        # A like call may have been answered meanwhile, and a retry of this one must not get that.
+        if call.state != "answered" and not self._running.get(key):
+            self._supersede(session, call)
         self.registry.touch(session)
 
     def _fail(self, session: LiveSession, call: Call, error: BaseException) -> None:
@@ -188,20 +258,42 @@ class Service:
         elif error.status >= 500:
             logger.warning("A call failed: %s", error)
         self.metrics.failures.labels(error.code).inc()
-        fault, limit = error.status >= 500, isinstance(error, LimitReached)
-        # A first call that fails opens no session, unless an outage must be held against a named one.
-        matters = session.journaled or (fault and not session.opened.anonymous)
-        if (fault or limit) and matters and call.listeners:
-            self._note(
-                session, Setback(session.id, "excluded" if fault else "truncated", error.code, time.time())
-            )
-        call.emit(error)
+        if call.listeners and error.status >= 500:
+            self._note_outage(session, call, error.code)
+        elif call.listeners and isinstance(error, LimitReached) and session.journaled:
+            self._note(session, Setback(session.id, "truncated", error.code, time.time()))
+        call.fail(error)
 
     def _deserted(self, session: LiveSession, call: Call) -> None:
-        if call.turns:
+        if call.state == "answered":
             self._note_delivery(session, call, delivered=False)
-        elif call.task is not None and not call.task.done():
-            call.grace = asyncio.get_running_loop().call_later(self.settings.disconnect_grace, call.cancel)
+        elif call.state == "running":
+            self._note_stall(session, call)
+            call.grace = asyncio.get_running_loop().call_later(self.settings.disconnect_grace, call.abandon)
+
+    def _note_stall(self, session: LiveSession, call: Call) -> None:
+        """An agent gives up on a call, or is given up on. If the engine was silent, that is an outage."""
+        if call.state != "running" or call.waiting_since is None:
+            return
+        silence = self.sampler.clock.now() - call.waiting_since
+        if silence > max(2 * self._turns.longest_wait, _LEAST_STALL_SECONDS):
+            self._note_outage(session, call, "engine_stalled")
+        elif silence > (time.time() - session.opened.at) / 2:
+            self._note_outage(session, call, "engine_stalled", only_if_failed=True)
+
+    def _note_outage(
+        self, session: LiveSession, call: Call, cause: str, *, only_if_failed: bool = False
+    ) -> None:
+        # A first call that fails opens no session, unless an outage must be held against a named one.
+        if session.journaled or not session.opened.anonymous:
+            only_if_failed = only_if_failed or call.label == SIDE_LABEL
+            self._note(session, Setback(session.id, "excluded", cause, time.time(), only_if_failed))
+
+    def _supersede(self, session: LiveSession, call: Call) -> None:
+        """Journal that an earlier answer to the same request is not this call's."""
+        if nodes := session.answers.get(call.request):
+            first = nodes[0]
+            self._note(session, Delivery(session.id, [first.turn.index], first.delivered, superseded=True))
 
     def _note_delivery(self, session: LiveSession, call: Call, *, delivered: bool) -> None:
         nodes = [session.nodes[index] for index in call.turns]
@@ -215,7 +307,17 @@ class Service:
             return
         try:
             self.registry.record(session, event)
-        except StoreUnavailable as error:
+        except (StoreUnavailable, SessionElsewhere, SessionClosed) as error:
             # Nobody is waiting on this record, and it still holds for as long as this process lives.
             logger.error("%s", error)
             session.apply(event)
+
+
+@contextmanager
+def _logging_errors() -> Iterator[None]:
+    try:
+        yield
+    except RolltapError as error:
+        logger.error("%s", error)
+    except Exception:  # The boundary of the background work, which must go on.
+        logger.exception("Background work failed, and will be tried again")

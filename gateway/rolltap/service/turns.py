@@ -12,7 +12,7 @@ from msgspec import structs
 from rolltap.chat import ChatRequest, Choice, Delta, FinishReason, Message, Reply, TokenLogprob
 from rolltap.engines.base import Chunk, Generation
 from rolltap.engines.sampler import Sample, Sampler
-from rolltap.errors import ContextOverflow
+from rolltap.errors import ContextOverflow, InvalidRequest
 from rolltap.sampling import NEUTRAL, Alternatives
 from rolltap.service.calls import Call
 from rolltap.service.images import Images
@@ -20,7 +20,7 @@ from rolltap.service.live import LiveSession
 from rolltap.service.registry import Registry
 from rolltap.service.steering import steer
 from rolltap.sessions.matching import Match
-from rolltap.sessions.records import MAIN_LABEL, Recorded, Turn
+from rolltap.sessions.records import Recorded, Turn
 from rolltap.sessions.session import Node
 from rolltap.settings import Settings
 from rolltap.templates.template import Prompt, Template
@@ -29,6 +29,11 @@ from rolltap.templates.template import Prompt, Template
 _OFF_LOOP_CHARACTERS = 20_000
 # Longer text that cannot fit the window is refused unread, since encoding takes many times its size.
 _ALWAYS_ENCODED_CHARACTERS, _MOST_CHARACTERS_A_TOKEN = 1_000_000, 32
+# About what a template writes around a message or a call.
+_MARKUP_CHARACTERS = 20
+_PROMPT_TOKENS_AT_ONCE = 2_000_000
+# Each choice's turn keeps its parameters, schema and stop strings included.
+_MOST_SAMPLING_BYTES = 4_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,11 +52,10 @@ def _packed(kind: str, values: list[int] | list[float]) -> bytes:
 
 
 def _characters(message: Message) -> int:
-    return (
-        len(message.content)
-        + len(message.reasoning)
-        + sum(len(call.arguments) for call in message.tool_calls)
-    )
+    texts = [message.content, message.reasoning, message.name, message.tool_call_id]
+    for call in message.tool_calls:
+        texts += [call.id, call.name, call.arguments]
+    return sum(map(len, texts)) + _MARKUP_CHARACTERS * (1 + len(message.tool_calls))
 
 
 class Turns:
@@ -60,6 +64,8 @@ class Turns:
         self._sampler = sampler
         self._registry = registry
         self._settings = settings
+        # The longest that a call has waited for tokens, and got them.
+        self.longest_wait = 0.0
         self._images = Images(template, sampler, registry.store.path, settings)
 
     async def resolve(self, request: ChatRequest) -> ChatRequest:
@@ -68,9 +74,7 @@ class Turns:
             return await self._images.resolve(request)
         return request
 
-    async def take(
-        self, session: LiveSession, call: Call, request: ChatRequest, match: Match, label: str | None
-    ) -> None:
+    async def take(self, session: LiveSession, call: Call, request: ChatRequest, match: Match) -> None:
         started_at, parent = time.time(), match.parent
         prompt = await self._prompt(request, match)
         generation = await self._generation(session, call, request, prompt, parent)
@@ -80,6 +84,7 @@ class Turns:
         mode = (await self._sampler.limits()).logprob_mode
 
         asked_at = time.perf_counter()
+        call.waiting_since = self._sampler.clock.now()
         answers = await self._sample_all(call, request, prompt, generation)
         in_engine = time.perf_counter() - asked_at
 
@@ -87,11 +92,11 @@ class Turns:
             Turn(
                 index=len(session.nodes) + choice,
                 parent=parent.turn.index if parent else None,
-                setup=None if parent else request.setup,
-                messages=request.messages[match.start :],
+                setup=None if parent or choice else request.setup,
+                messages=[] if choice else request.messages[match.start :],
                 reply=answer.message,
-                label=label or (parent.turn.label if parent else MAIN_LABEL),
-                prompt=generation.prompt[before:].tobytes(),
+                label=call.label,
+                prompt=b"" if choice else generation.prompt[before:].tobytes(),
                 standalone=prompt.standalone,
                 sampled=_packed("i", answer.sample.ids),
                 logprobs=_packed("f", answer.sample.logprobs),
@@ -109,6 +114,7 @@ class Turns:
                 experts=b"".join(part.astype("<i2").tobytes() for part in answer.sample.experts),
                 images=images,
                 processor=processor,
+                shares_request=choice > 0,
             )
             for choice, answer in enumerate(answers)
         ]
@@ -132,11 +138,11 @@ class Turns:
                 ids, values = np.frombuffer(turn.sampled, "<i4"), np.frombuffer(turn.logprobs, "<f4")
                 logprobs = self._logprobs(ids.tolist(), values.tolist(), turn.alternatives)
             if request.stream and not streamed:
-                call.emit(Delta(index, turn.reply.content, turn.reply.reasoning, logprobs))
+                call.stream(Delta(index, turn.reply.content, turn.reply.reasoning, logprobs))
             choices.append(Choice(turn.reply, turn.finish_reason, logprobs, turn.stop_string))
         call.turns = [node.turn.index for node in nodes]
         prompt_tokens = nodes[0].length - nodes[0].turn.sampled_count
-        call.emit(Reply(choices, prompt_tokens, sum(node.turn.sampled_count for node in nodes)))
+        call.answer(Reply(choices, prompt_tokens, sum(node.turn.sampled_count for node in nodes)))
 
     async def _prompt(self, request: ChatRequest, match: Match) -> Prompt:
         appending = self._settings.history == "append"
@@ -145,9 +151,9 @@ class Turns:
         rendered = request.messages[
             match.start if appending and self._template.renderer.traits.window else 0 :
         ]
-        size = sum(map(_characters, rendered)) + (
-            0 if parent and appending else len(request.setup.tools_json)
-        )
+        size = sum(map(_characters, rendered))
+        if not (parent and appending):
+            size += len(request.setup.tools_json)
         if size > _ALWAYS_ENCODED_CHARACTERS:
             window = (await self._sampler.limits()).window
             if size > window * _MOST_CHARACTERS_A_TOKEN:
@@ -155,7 +161,8 @@ class Turns:
         if any(message.images for message in request.messages[match.start if appending else 0 :]):
             vision = await self._images.vision()
             return await asyncio.to_thread(vision.prompt, build, request, parent, match.start)
-        if size > _OFF_LOOP_CHARACTERS:
+        # Template arguments take time to prepare, but may never reach the prompt.
+        if size + len(request.setup.arguments_json) > _OFF_LOOP_CHARACTERS:
             return await asyncio.to_thread(build, request, parent, match.start)
         return build(request, parent, match.start)
 
@@ -168,6 +175,11 @@ class Turns:
         before, limits, spec = len(ids) - len(prompt.ids), await self._sampler.limits(), session.spec
         room = limits.room(len(ids))
         sampling = NEUTRAL.under(spec.sampling_defaults, request.sampling, spec.sampling_overrides)
+        if len(msgspec.json.encode(sampling)) * request.n > _MOST_SAMPLING_BYTES:
+            raise InvalidRequest(
+                f"The sampling parameters, times `n`, take more than {_MOST_SAMPLING_BYTES:,} bytes. "
+                "Shorten the schema, the stop strings or the logit bias."
+            )
         if sampling.seed is not None and limits.engine.seeds == "ignored":
             call.ignored.append("seed")
         experts_from = max(before - 1, 0) if self._settings.routed_experts else None
@@ -187,9 +199,14 @@ class Turns:
     ) -> list[_Answer]:
         if request.n == 1:
             return [await self._sample(call, request, prompt, generation, 0)]
-        tasks = [
-            asyncio.create_task(self._sample(call, request, prompt, generation, i)) for i in range(request.n)
-        ]
+        # Each choice sends the engine its own copy of the prompt.
+        slots = asyncio.Semaphore(max(_PROMPT_TOKENS_AT_ONCE // len(generation.prompt), 1))
+
+        async def sample(choice: int) -> _Answer:
+            async with slots:
+                return await self._sample(call, request, prompt, generation, choice)
+
+        tasks = [asyncio.create_task(sample(choice)) for choice in range(request.n)]
         try:
             return await asyncio.gather(*tasks)
         finally:
@@ -208,9 +225,10 @@ class Turns:
         def send(logprobs: list[TokenLogprob] | None) -> None:
             content, reasoning = parser.take()
             if content or reasoning or logprobs:
-                call.emit(Delta(choice, content, reasoning, logprobs))
+                call.stream(Delta(choice, content, reasoning, logprobs))
 
         def consume(chunk: Chunk) -> int | None:
+            self._note_tokens(call)
             count = parser.feed(chunk.ids)
             if request.stream:
                 call.streamed_tokens += count
@@ -229,6 +247,11 @@ class Turns:
         if request.stream:
             send(None)
         return _Answer(sample, message, parser.stop_string)
+
+    def _note_tokens(self, call: Call) -> None:
+        now = self._sampler.clock.now()
+        self.longest_wait = max(self.longest_wait, now - (call.waiting_since or now))
+        call.waiting_since = now
 
     def _logprobs(
         self, ids: list[int], values: list[float], others: list[Alternatives] | None

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from rolltap.chat import same_json
 from rolltap.sessions.matching import replay_all
 from rolltap.sessions.records import MAIN_LABEL, SessionSummary
 from rolltap.sessions.session import Node, Session
@@ -41,15 +40,17 @@ def branches(session: Session) -> list[Branch]:
     # A shared turn is trained in the first row that holds it, so the rows that matter most go first.
     ends.sort(key=lambda node: (not node.delivered, node.turn.label != MAIN_LABEL))
     found: list[Branch] = []
-    placed: set[Node] = set()
+    placed = _Placed()
     trained: set[Node] = set()
     for end in ends:
         nodes = end.lineage()
         own = {node for node in nodes if node.delivered and node.turn.label == end.turn.label} - trained
-        first = next((node for node in nodes if node not in placed), None)
-        fork = None if not found else _fork(session, first, placed) if first else "label_changed"
+        fork: Fork | None = None
+        if found:
+            placed.add(found[-1].nodes)
+            first = next((node for node in nodes if node not in placed.nodes), None)
+            fork = _fork(first, placed.likest_sibling(first)) if first else "label_changed"
         found.append(Branch(nodes, own, fork))
-        placed.update(nodes)
         trained |= own
     return found
 
@@ -57,6 +58,7 @@ def branches(session: Session) -> list[Branch]:
 def summarize(session: Session) -> SessionSummary:
     seal, ends = session.seal, row_ends(session)
     turns = sorted((node.turn for node in session.nodes), key=lambda turn: turn.started_at)
+    labels = {node.turn.label for node in ends} or {MAIN_LABEL}
     return SessionSummary(
         session_id=session.id,
         group_id=session.spec.group_id,
@@ -68,6 +70,7 @@ def summarize(session: Session) -> SessionSummary:
         sampled_tokens=session.sampled_tokens,
         total_tokens=sum(node.length for node in ends),
         versions=list(dict.fromkeys(span.version for turn in turns for span in turn.versions)),
+        unused_labels=sorted((session.outcome.rewards or {}).keys() - labels),
     )
 
 
@@ -76,18 +79,51 @@ def _is_extended(session: Session, node: Node) -> bool:
     return any(not child.turn.standalone and child.turn.label == node.turn.label for child in children)
 
 
-def _fork(session: Session, node: Node, placed: set[Node]) -> Fork:
+class _Placed:
+    """The turns in the rows so far, by their parent and by the messages that they add."""
+
+    def __init__(self) -> None:
+        self.nodes: set[Node] = set()
+        # The first with these messages, under each setup and under None for any.
+        self._first: dict[tuple[int, object], Node] = {}
+
+    def add(self, nodes: list[Node]) -> None:
+        for node in nodes:
+            if node not in self.nodes:
+                self.nodes.add(node)
+                key = _prefix_keys(node)[-1]
+                self._first.setdefault((key, None), node)
+                self._first.setdefault((key, node.setup.meaning), node)
+
+    def likest_sibling(self, node: Node) -> Node | None:
+        """One whose messages this turn's begin with, and if possible with its setup."""
+        keys = _prefix_keys(node)
+        for setup in (node.setup.meaning, None):
+            if siblings := [self._first[key, setup] for key in keys if (key, setup) in self._first]:
+                return min(siblings, key=lambda sibling: sibling.turn.index)
+        return None
+
+
+def _prefix_keys(node: Node) -> list[int]:
+    """A hash of its parent and of each start of its messages, the empty one first."""
+    keys = [hash(("parent", node.turn.parent))]
+    for message in node.turn.messages:
+        calls = tuple(call.name for call in message.tool_calls)
+        content = message.content.strip() if message.role == "assistant" else message.content
+        keys.append(hash((keys[-1], message.role, content, message.name, message.images, calls)))
+    return keys
+
+
+def _fork(node: Node, sibling: Node | None) -> Fork:
     """Why a turn is in none of the earlier rows, judged by the sibling in them that is most like it."""
-    siblings = [other for other in session.children[node.turn.parent] if other in placed]
     messages = node.turn.messages
-    for other in sorted(siblings, key=lambda other: other.setup != node.setup):
-        if not replay_all(messages[: len(other.turn.messages)], other.turn.messages):
-            continue
-        if not same_json(node.setup.tools, other.setup.tools):
+    if sibling and replay_all(messages[: len(sibling.turn.messages)], sibling.turn.messages):
+        (tools, arguments), (other_tools, other_arguments) = node.setup.meaning, sibling.setup.meaning
+        if tools != other_tools:
             return "tools_changed"
-        if not same_json(node.setup.arguments, other.setup.arguments):
+        if arguments != other_arguments:
             return "template_arguments_changed"
-        rest = messages[len(other.turn.messages) :]
+        rest = messages[len(sibling.turn.messages) :]
         if not rest:
             return "resample"
         return "edited_reply" if rest[0].role == "assistant" else "edited_history"

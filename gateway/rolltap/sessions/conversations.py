@@ -16,6 +16,12 @@ def _keys(node: Node) -> set[int | bytes | str]:
     return {turn.request, turn.reply_id, *(_fingerprint(question, reply) for reply in readings(turn))}
 
 
+def _has_all(node: Node, messages: list[Message]) -> bool:
+    """Whether a turn's conversation holds all that the users and tools of these messages said."""
+    said = {message.content for message in node.conversation()}
+    return all(message.content in said for message in messages if message.role in ("user", "tool"))
+
+
 class Conversations:
     def __init__(self) -> None:
         self._turns: dict[int | bytes | str, dict[Node, Session]] = {}
@@ -32,7 +38,7 @@ class Conversations:
                 if not self._turns[key]:
                     del self._turns[key]
 
-    def answered(self, request: bytes) -> Session | None:
+    def answered(self, request: bytes | str) -> Session | None:
         """The latest session to have answered this very request, with nothing after it."""
         turns = reversed(self._turns.get(request, {}).items())
         return next((session for node, session in turns if not node.continuations), None)
@@ -48,7 +54,11 @@ class Conversations:
             echo = without_note(messages[index])
             turns = self._turns.get(_fingerprint(messages[index - 1], echo), {})
             issuers = [session for node, session in turns.items() if has_issued_ids(echo, node)]
-            if sessions := issuers or list(turns.values()):
+            # Strangers can end alike, as when both thank a tool for the same result.
+            sessions = issuers or [
+                session for node, session in turns.items() if _has_all(node, messages[:index])
+            ]
+            if sessions:
                 return max(
                     reversed(sessions), key=lambda session: find_parent(session, messages, setup).rank()
                 )

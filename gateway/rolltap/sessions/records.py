@@ -15,6 +15,8 @@ SCORED = ("completed", "truncated", "failed")
 MAIN_LABEL = "main"
 # Titles, probes and the like, which are no part of the task.
 SIDE_LABEL = "side"
+# The cause that says only that an agent raised.
+AGENT_ERROR = "agent_error"
 
 # IDs go into URL paths and headers as they are.
 SESSION_ID_PATTERN = r"\A[A-Za-z0-9_][A-Za-z0-9_.:@+=~-]{0,255}\Z"
@@ -70,6 +72,8 @@ class SessionSummary(Struct, frozen=True):
     total_tokens: int
     # The policy versions that sampled its tokens, oldest first. None is unknown.
     versions: list[str | None]
+    # The labels that were given a reward, and that none of its rows has.
+    unused_labels: list[str] = []
 
 
 class Rendered(Struct, frozen=True):
@@ -116,6 +120,8 @@ class Turn(Struct, frozen=True, omit_defaults=True, kw_only=True):
     # The images in `prompt`, by their positions in the whole sequence, and the settings that placed them.
     images: tuple[ImageSpan, ...] = ()
     processor: str | None = None  # JSON
+    # A later choice of one call. Its setup, messages and prompt are the first choice's, and journaled there.
+    shares_request: bool = False
 
     @property
     def sampled_count(self) -> int:
@@ -148,6 +154,8 @@ class Delivery(_Event, frozen=True):
 
     turns: list[int]
     delivered: bool
+    # Their request has been made anew, so a retry of it must not get them.
+    superseded: bool = False
 
 
 class Setback(_Event, frozen=True):
@@ -156,6 +164,8 @@ class Setback(_Event, frozen=True):
     status: Literal["excluded", "truncated"]
     cause: str
     at: float
+    # The agent may have done without what it missed, so this counts only if it then fails.
+    only_if_failed: bool = False
 
 
 class Sealed(_Event, frozen=True):

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
+from msgspec import structs
 
 from rolltap.chat import ImageSpan, Message, Setup
 from rolltap.sessions.records import (
+    AGENT_ERROR,
     MAIN_LABEL,
     SIDE_LABEL,
     Delivery,
@@ -75,32 +77,50 @@ class Session:
         self.sampled_tokens = 0
         self.last_match: Trail | None = None
         self.setback: Setback | None = None
+        # An outage that explains a failure, if there is one.
+        self.suspicion: Setback | None = None
+        # For each request, the turns that a retry of it would get.
+        self.answers: dict[bytes, list[Node]] = {}
         self.seal: Sealed | None = None
-
-    @property
-    def outcome(self) -> Outcome:
-        return msgspec.json.decode(self.seal.outcome, type=Outcome) if self.seal else Outcome()
+        self.outcome = Outcome()
 
     def apply(self, event: Event) -> None:
         match event:
             case Recorded():
+                first = event.turns[0]
                 for turn in event.turns:
+                    if turn.shares_request:
+                        turn = structs.replace(
+                            turn, setup=first.setup, messages=first.messages, prompt=first.prompt
+                        )
                     self._add(turn)
+                self.answers[first.request] = self.nodes[-len(event.turns) :]
+            case Delivery(superseded=True):
+                self.answers.pop(self.nodes[event.turns[0]].turn.request, None)
             case Delivery():
                 for index in event.turns:
                     self.nodes[index].delivered = event.delivered
+            case Setback(only_if_failed=True):
+                self.suspicion = event
             case Setback():
                 if event.status == "excluded" or not (self.setback and self.setback.status == "excluded"):
                     self.setback = event
             case Sealed():
                 self.seal = event
+                self.outcome = msgspec.json.decode(event.outcome, type=Outcome)
 
     def verdict(self, outcome: Outcome) -> tuple[Status, str | None]:
         """The status and cause with which this outcome finishes the session."""
         setback = self.setback
+        if outcome.status == "excluded":
+            return "excluded", outcome.cause
         # An outage must not become a penalty, whatever the agent made of it.
-        if setback and setback.status == "excluded" and outcome.status != "excluded":
+        if setback and setback.status == "excluded":
             return "excluded", setback.cause
+        if outcome.status == "failed" and setback:
+            return "failed", setback.cause if outcome.cause in (None, AGENT_ERROR) else outcome.cause
+        if outcome.status == "failed" and self.suspicion:
+            return "excluded", self.suspicion.cause
         if outcome.status is not None:
             return outcome.status, outcome.cause
         if setback:
@@ -126,3 +146,5 @@ class Session:
         self.sampled_tokens += turn.sampled_count
         if self.setback and turn.label != SIDE_LABEL and turn.started_at >= self.setback.at:
             self.setback = None
+        if self.suspicion and turn.started_at >= self.suspicion.at:
+            self.suspicion = None

@@ -35,27 +35,33 @@ class EndedIndex:
         self._writes = sqlite3.connect(path, check_same_thread=False)
         self._writes.executescript(_TABLES)
         self._reads = sqlite3.connect(path, check_same_thread=False)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     @classmethod
-    def inherit(cls, folder: Path) -> "EndedIndex":
-        """A journal's index, made of those of the journals that it has adopted."""
-        others = sorted(folder.glob(f"*/**/{INDEX_NAME}"), key=lambda path: path.stat().st_size)
-        for path in others:
+    def inherit(cls, folder: Path, adopted: list[Path]) -> "EndedIndex":
+        """A journal's index. The largest adopted one is moved, so that a restart stays quick as it grows."""
+        others = [path for one in adopted if (path := one / INDEX_NAME).exists()]
+        if largest := max(others, key=lambda path: path.stat().st_size, default=None):
             # This folds the write-ahead log into the file.
-            cls(path).close()
-        # The largest is moved and not copied, so that a restart does not slow down as the store grows.
-        if others and not any(others[-1].parent.glob(f"{INDEX_NAME}-*")):
-            others.pop().rename(folder / INDEX_NAME)
-        self = cls(folder / INDEX_NAME)
-        for path in others:
+            cls(largest).close()
+            if not any(largest.parent.glob(f"{INDEX_NAME}-*")):
+                largest.rename(folder / INDEX_NAME)
+        return cls(folder / INDEX_NAME)
+
+    def absorb(self, adopted: Path) -> None:
+        """Add the index of an adopted journal, if it has one."""
+        if not (path := adopted / INDEX_NAME).exists():
+            return
+        # A start that failed may have left it without its tables.
+        EndedIndex(path).close()
+        with self._lock:
             self._writes.execute("ATTACH ? AS other", (str(path),))
-            with self._transaction(durable=True) as db:
-                db.execute("INSERT OR IGNORE INTO main.ended SELECT * FROM other.ended")
-                db.execute(f"INSERT INTO main.seen SELECT * FROM other.seen WHERE true {_KEEP_LATEST}")
-            self._writes.execute("DETACH other")
-            path.unlink()
-        return self
+            try:
+                with self._transaction(durable=True) as db:
+                    db.execute("INSERT OR IGNORE INTO main.ended SELECT * FROM other.ended")
+                    db.execute(f"INSERT INTO main.seen SELECT * FROM other.seen WHERE true {_KEEP_LATEST}")
+            finally:
+                self._writes.execute("DETACH other")
 
     def add_shard(self, shard: Shard, receipts: list[Receipt], *, durable: bool) -> None:
         stem = shard.stem

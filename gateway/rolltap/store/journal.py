@@ -1,20 +1,22 @@
-"""One writer's journal: a locked folder of segments, which also holds the journals that it has adopted."""
+"""One writer's journal: a locked folder of segments, which those of the journals that it adopts join."""
 
 import fcntl
 import logging
 import os
 import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+from rolltap.errors import SetupError
 from rolltap.sessions.records import Event, Opened
 from rolltap.slots import Slot
+from rolltap.store.claims import Claims
 from rolltap.store.objects import make_folder, sync
 from rolltap.store.outbox import OUTBOX
-from rolltap.store.replay import Replay, S, segment_paths, writer_folders
+from rolltap.store.replay import Replay, S, journaled_in, origin_of, writer_folders
 from rolltap.store.schema import Provenance
 from rolltap.store.segments import SegmentWriter, segment_provenance
 
@@ -22,6 +24,8 @@ logger = logging.getLogger("rolltap")
 
 SEGMENT_BYTES = 32 << 20
 _SLOT = "slot-"
+# In a journal whose sessions all have claims. Those of the first release have none.
+_CLAIMED = "claimed"
 
 
 def _lock(folder: Path) -> int | None:
@@ -45,6 +49,18 @@ def _slot_number(folder: Path) -> int:
     return 0
 
 
+def _nested(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if path.is_dir() and path.name != OUTBOX]
+
+
+def _provenances(folder: Path) -> Iterator[Provenance]:
+    """By descriptor, because the first release nested journals deeper than a path may be long."""
+    for parent, _, names, fd in os.fwalk(folder):
+        for name in names:
+            if name.endswith(".arrows") and (provenance := segment_provenance(Path(parent, name), fd)):
+                yield provenance
+
+
 class Journal:
     def __init__(self, store: Path, provenance: Provenance, *, fsync: bool, slot: Slot) -> None:
         # Shards are read in the order of their names, which a restart within a second must not upset.
@@ -58,6 +74,7 @@ class Journal:
         make_folder(draft)
         self._lock = _lock(draft)
         (draft / f"{_SLOT}{slot.number}").touch()
+        (draft / _CLAIMED).touch()
         sync(draft)
         draft.rename(self.folder)
         sync(self.folder.parent)
@@ -65,38 +82,83 @@ class Journal:
         self._count = 0
         # For each segment, the sessions in it that are not in a shard yet.
         self._needed: dict[Path, set[str]] = {}
+        # Adopted segments that have not been replayed.
+        self._unread: list[Path] = []
+        # Adopted segments are numbered downwards, so that they sort before this writer's own.
+        self._oldest = 100_000_000
+        self.adopted: list[str] = []
+        self.claims = Claims(store, self.writer)
+        self.claims.make_folders()
+        # The writers whose journals have another tokenizer or template, with their models.
+        self.foreign: dict[str, str] = {}
 
-    def adopt_orphans(self) -> None:
-        """Take over this slot's unheld journals. One rename moves each, so a crash cannot split it."""
+    def adopt_orphans(self) -> list[str]:
+        """Take over this slot's unheld journals. Returns the writers that still hold theirs."""
+        held = []
         for folder in writer_folders(self.folder.parent.parent):
-            # Another slot's lock is not even tried, or its owner could find it taken and pass it by.
-            if _slot_number(folder) % self._slot.of != self._slot.number:
+            if folder == self.folder or _slot_number(folder) % self._slot.of != self._slot.number:
                 continue
-            if folder == self.folder or (fd := _lock(folder)) is None:
-                continue
-            try:
-                origins = filter(None, map(segment_provenance, segment_paths(folder)))
-                if other := next((o for o in origins if not o.same_tokens(self._provenance)), None):
-                    logger.warning(
-                        "Left %s alone: it was written with another tokenizer or chat template (model %s). "
-                        "Serve that one on this store to finish its sessions.",
-                        folder,
-                        other.model,
-                    )
-                elif folder.exists():
-                    folder.rename(self.folder / folder.name)
-            finally:
-                os.close(fd)
+            if not self.adopt(folder.name):
+                held.append(folder.name)
+                self._claim_for(folder)
+        return held
+
+    def adopt(self, writer: str) -> bool:
+        """Take a journal if nobody holds it. One rename moves it, so a crash cannot split it."""
+        folder = self.folder.with_name(writer)
+        if writer in self.foreign or (fd := _lock(folder)) is None:
+            return False
+        try:
+            if not folder.exists():
+                return False
+            if other := next(
+                (one for one in _provenances(folder) if not one.same_tokens(self._provenance)), None
+            ):
+                self.foreign[writer] = other.model
+                logger.warning(
+                    "Left %s alone: it was written with another tokenizer or chat template (model %s). "
+                    "Serve that one on this store to finish its sessions.",
+                    folder,
+                    other.model,
+                )
+                return False
+            self.claims.bequeath(writer, self.writer)
+            folder.rename(self.folder / writer)
+            self.adopted.append(writer)
+            return True
+        finally:
+            os.close(fd)
+
+    def flatten(self) -> list[Path]:
+        """Move the adopted journals' segments in with this one's. Returns the folders that they leave.
+
+        The newest go first, so that after a crash what lies deeper is still what is older.
+        """
+        pending = _nested(self.folder)
+        while pending:
+            folder = pending.pop()
+            for path in sorted(folder.glob("*.arrows"), reverse=True):
+                self._oldest -= 1
+                name = "_".join([f"0-{self._oldest:08d}", *origin_of(path)])
+                self._unread.append(path.rename(self.folder / name))
+            for child in _nested(folder):
+                if self.claims.heir(child.name) is None:
+                    self.claims.bequeath(child.name, folder.name)
+                pending.append(child.rename(self.folder / child.name))
+        sync(self.folder)
+        return _nested(self.folder)
 
     def recover(self, kind: type[S], ended: Callable[[Opened], bool]) -> list[S]:
-        """The adopted journals' sessions that are not in a shard yet."""
-        replay = Replay(kind, ended)
-        for path in segment_paths(self.folder):
+        """The sessions that have been adopted since the last call, and are not in a shard yet."""
+        replay = Replay(kind, ended, self.claims.has_held)
+        for path in sorted(self._unread):
             replay.read(path)
         if replay.faults:
             self._keep_aside(replay)
-        self._needed = replay.needed
-        self.release(set())
+        for session_id in replay.sessions:
+            self.claims.take(session_id)
+        self._needed |= replay.needed
+        self._unread.clear()
         return list(replay.sessions.values())
 
     def append(self, event: Event) -> None:
@@ -121,9 +183,6 @@ class Journal:
                 self._close_segment()
             path.unlink()
             del self._needed[path]
-        for adopted in [path for path in self.folder.iterdir() if path.is_dir() and path.name != OUTBOX]:
-            if not any(path.is_relative_to(adopted) for path in self._needed):
-                shutil.rmtree(adopted)
 
     def size(self) -> int:
         return sum(path.stat().st_size for path in self._needed)
@@ -134,14 +193,26 @@ class Journal:
             os.close(self._lock)
             self._lock = None
 
+    def _claim_for(self, folder: Path) -> None:
+        """Keep the names in a journal of the first release from being opened anew."""
+        if not (folder / _CLAIMED).exists():
+            try:
+                sessions = journaled_in(folder)[1]
+            except SetupError as error:
+                logger.warning("%s", error)
+                return
+            for session in sessions:
+                self.claims.take(session.id, folder.name)
+
     def _keep_aside(self, replay: Replay[S]) -> None:
         """Copy every segment, since the excluded sessions' later records may be in any of them."""
         aside = self.folder.parent.parent / "damaged"
-        for path in replay.needed:
-            make_folder(aside / path.parent.name)
-            sync(Path(shutil.copy(path, aside / path.parent.name)))
+        copies = {path: aside.joinpath(*origin_of(path)) for path in self._unread}
+        for path, copy in copies.items():
+            make_folder(copy.parent)
+            sync(Path(shutil.copy(path, copy)))
         for path, fault in replay.faults:
-            logger.error("The journal file %s %s.", aside / path.parent.name / path.name, fault)
+            logger.error("The journal file %s %s.", copies[path], fault)
         logger.error(
             "The journal is kept in %s. Sessions that began in the lost part are only there. "
             "These may have lost a record, and finish as excluded: %s",

@@ -94,7 +94,7 @@ def _replace(catalog: Catalog, run: list[Piece]) -> None:
         receipts |= {(one.summary.session_id, one.opened_at): one for one in file.receipts()}
     whole, rows = Shard(shards[0].writer, shards[0].first, shards[-1].last), pa.concat_tables(tables)
     sink = pa.BufferOutputStream()
-    write_shard(sink, rows, parts, list(receipts.values()))
+    write_shard(sink, rows.schema, rows.combine_chunks().to_batches(), parts, list(receipts.values()))
 
     # In this order, the rows can be found at every moment.
     catalog.objects.put(key_of(whole), sink.getvalue().to_pybytes())

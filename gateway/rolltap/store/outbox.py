@@ -1,14 +1,15 @@
 """Shards that are written but not published yet. They wait in the journal's folder, and outlast a crash."""
 
 import logging
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 
-from rolltap.store.catalog import Catalog, images_of, latest, steps_of
+from rolltap.store.catalog import Catalog, images_of, steps_of
 from rolltap.store.objects import make_folder, mapped, sync, whole_file
 from rolltap.store.shards import SUFFIX, Receipt, Shard, ShardFile, write_shard
 
@@ -26,14 +27,25 @@ class Outbox:
         self._folder = journal / OUTBOX
         self._catalog = catalog
         make_folder(self._folder)
-        for path in list(journal.glob(f"*/**/{OUTBOX}/*{SUFFIX}")):
+        self._next: dict[str, int] = {}
+        self._last: dict[str, int] = {}
+        # The writers whose next shard may be published already, by an attempt that was cut short.
+        self._doubtful: set[str] = set()
+
+    def absorb(self, adopted: list[Path]) -> list[Shard]:
+        """Take the shards that wait in adopted journals. Each must then be admitted."""
+        for path in [path for folder in adopted for path in folder.glob(f"{OUTBOX}/*{SUFFIX}")]:
             path.rename(self._folder / path.name)
         sync(self._folder)
-        found = [Shard.named(path.name) for path in self._folder.glob(f"*{SUFFIX}")]
-        self._next = {shard.writer: shard.first for shard in sorted(found, reverse=True)}
-        self._last = latest(found)
-        # The writers whose next shard may be published already, by an attempt that was cut short.
-        self._doubtful = set(self._last)
+        found = sorted(Shard.named(path.name) for path in self._folder.glob(f"*{SUFFIX}"))
+        own = self._folder.parent.name
+        new = [
+            shard for shard in found if shard.writer != own and shard.last > self._last.get(shard.writer, 0)
+        ]
+        for shard in new:
+            self._next.setdefault(shard.writer, shard.first)
+            self._doubtful.add(shard.writer)
+        return new
 
     def waiting(self) -> Iterator[Shard]:
         """In the order in which they must be delivered."""
@@ -45,12 +57,16 @@ class Outbox:
     def load(self, shard: Shard) -> ShardFile:
         return _load(self._path(shard))
 
-    def write(self, shard: Shard, rows: pa.Table, receipts: list[Receipt]) -> None:
+    def write(
+        self, shard: Shard, schema: pa.Schema, batches: Iterable[pa.RecordBatch], receipts: list[Receipt]
+    ) -> None:
         with (
             whole_file(self._path(shard), self._folder / "draft") as draft,
             pa.OSFile(str(draft), "wb") as file,
         ):
-            write_shard(file, rows, [rows.num_rows], receipts)
+            # A session with no sequence still has a record.
+            count = sum(max(receipt.summary.rows, 1) for receipt in receipts)
+            write_shard(file, schema, batches, [count], receipts)
 
     def sync(self) -> None:
         sync(self._folder)
@@ -87,6 +103,15 @@ def unpublished(folder: Path) -> Iterator[tuple[Shard, ShardFile]]:
     for path in sorted(folder.glob(f"journal/**/{OUTBOX}/*{SUFFIX}")):
         with suppress(FileNotFoundError):
             yield Shard.named(path.name), _load(path)
+
+
+def oldest_unpublished(folder: Path) -> float:
+    """When the oldest shard that waits in any journal was written, or else now."""
+    times = [time.time()]
+    for path in folder.glob(f"journal/*/{OUTBOX}/*{SUFFIX}"):
+        with suppress(FileNotFoundError):
+            times.append(path.stat().st_mtime)
+    return min(times)
 
 
 def _load(path: Path) -> ShardFile:

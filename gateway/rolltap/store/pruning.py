@@ -102,7 +102,7 @@ def _prune_shards(catalog: Catalog, rule: Rule, pruned: Pruned, dry_run: bool) -
 
 def _unpublished_images(folder: Path) -> set[str]:
     while True:
-        writers = writer_folders(folder)
+        before = _adoptions(folder)
         digests = {
             image.digest
             for _, sessions in journaled_sessions(folder)
@@ -112,9 +112,13 @@ def _unpublished_images(folder: Path) -> set[str]:
             for image in message.images
         }
         digests.update(*(images_of(file.rows()) for _, file in unpublished(folder)))
-        # A gateway that starts moves the journals that it adopts.
-        if writer_folders(folder) == writers:
+        if _adoptions(folder) == before:
             return digests
+
+
+def _adoptions(folder: Path) -> list[Path]:
+    """It changes whenever a gateway moves a journal, or a part of one."""
+    return sorted([*writer_folders(folder), *folder.glob("journal/*/0-*"), *folder.glob("journal/*/*/lock")])
 
 
 def _prune_images(objects: Objects, needed: set[str], dry_run: bool) -> int:

@@ -14,7 +14,7 @@ from rolltap.errors import SetupError, StoreUnavailable
 from rolltap.store.catalog import Catalog, Cursor, key_of, latest
 from rolltap.store.outbox import unpublished
 from rolltap.store.replay import journaled_sessions
-from rolltap.store.rows import to_batch
+from rolltap.store.rows import to_table
 from rolltap.store.schema import ROWS
 from rolltap.store.shards import Shard, ShardFile
 from rolltap.store.tables import Filters, join, matches, narrow
@@ -149,6 +149,6 @@ def _with_open(folder: Path, catalog: Catalog, filters: Filters) -> pa.Table:
     names = pa.array([session.id for _, sessions in journals for session in sessions], pa.string())
     finished = set(ids.filter(pc.is_in(ids, names)).to_pylist())
     for provenance, sessions in journals:
-        batch = to_batch(session for session in sessions if session.id not in finished)
-        tables.append(narrow(pa.Table.from_batches([batch], provenance.stamp(ROWS)), filters))
+        unpublished_sessions = (session for session in sessions if session.id not in finished)
+        tables.append(narrow(to_table(unpublished_sessions, provenance), filters))
     return join(tables)

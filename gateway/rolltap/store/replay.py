@@ -1,13 +1,16 @@
 """Rebuilds sessions from a journal's segments, and from what is left of damaged ones."""
 
+import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Generic, TypeVar
 
+from rolltap.errors import SetupError
 from rolltap.sessions.records import Delivery, Event, Opened, Recorded, Sealed
 from rolltap.sessions.session import Session
+from rolltap.store.claims import Claims
 from rolltap.store.index import ended_among
 from rolltap.store.schema import Provenance
 from rolltap.store.segments import Damage, read_segment, segment_provenance
@@ -20,17 +23,27 @@ def writer_folders(store: Path) -> list[Path]:
 
 
 def segment_paths(folder: Path) -> list[Path]:
-    """A journal's segments, oldest first. Adopted journals lie deeper, and are older than their adopter."""
+    """A journal's segments, oldest first. What lies deeper was adopted, and is older."""
     return sorted(folder.rglob("*.arrows"), key=lambda path: (-len(path.parts), path))
+
+
+def origin_of(segment: Path) -> tuple[str, str]:
+    """Who wrote a segment, and under what name. An adopted one is called 0-ORDER_WRITER_NAME."""
+    *_, writer, name = (segment.parent.name, *segment.name.split("_"))
+    return writer, name
 
 
 class Replay(Generic[S]):
     """The sessions that have not ended. Of the others, any part may have been deleted."""
 
-    def __init__(self, kind: type[S], ended: Callable[[Opened], bool]) -> None:
+    def __init__(
+        self, kind: type[S], ended: Callable[[Opened], bool], has_held: Callable[[str, str], bool]
+    ) -> None:
+        """`has_held(writer, opener)` says whether a writer may have records of another's sessions."""
         self._kind = kind
         self._ended = ended
-        self._origins: dict[str, Path] = {}
+        self._has_held = has_held
+        self._openers: dict[str, str] = {}
         self.sessions: dict[str, S] = {}
         # For each segment, the sessions whose state depends on it.
         self.needed: dict[Path, set[str]] = {}
@@ -39,18 +52,19 @@ class Replay(Generic[S]):
         self.excluded: list[str] = []
 
     def read(self, path: Path, *, live: bool = False) -> None:
+        writer = origin_of(path)[0]
         self.needed[path] = set()
         for event in read_segment(path, live=live):
             if isinstance(event, Damage):
                 self.faults.append((path, f"is damaged at byte {event.position}"))
                 # The lost record may be that of any session that this writer had open.
                 for session in self.sessions.values():
-                    if self._origins[session.id].is_relative_to(path.parent):
+                    if self._has_held(writer, self._openers[session.id]):
                         self._exclude(session, path)
             elif isinstance(event, Opened):
                 if not self._ended(event):
                     self.sessions[event.session_id] = self._kind(event)
-                    self._origins[event.session_id] = path.parent
+                    self._openers[event.session_id] = writer
                     self.needed[path].add(event.session_id)
             elif (known := self.sessions.get(event.session_id)) and not known.seal:
                 self.needed[path].add(known.id)
@@ -69,16 +83,30 @@ class Replay(Generic[S]):
 
 def journaled_sessions(store: Path) -> Iterator[tuple[Provenance, list[Session]]]:
     """From outside, the sessions that each writer has not put in a shard yet."""
-    for folder in writer_folders(store):
-        provenance, replay = None, Replay(Session, lambda opened: False)
+    for provenance, sessions in map(journaled_in, writer_folders(store)):
+        if provenance:
+            yield provenance, sessions
+
+
+def journaled_in(folder: Path) -> tuple[Provenance | None, list[Session]]:
+    claims = Claims(folder.parent.parent, folder.name)
+    provenance, replay = None, Replay(Session, lambda opened: False, claims.has_held)
+    try:
         for path in segment_paths(folder):
             # A segment goes once all its sessions are in shards.
             with suppress(FileNotFoundError):
                 provenance = segment_provenance(path) or provenance
                 replay.read(path, live=True)
-        if provenance:
-            ended = ended_among(folder, set(replay.sessions))
-            yield provenance, [session for session in replay.sessions.values() if session.id not in ended]
+        ended = ended_among(folder, set(replay.sessions)) if provenance else set()
+    except FileNotFoundError:
+        # It has been adopted meanwhile.
+        return None, []
+    except (OSError, sqlite3.OperationalError) as error:
+        raise SetupError(
+            f"Cannot read the journal {folder}: {getattr(error, 'strerror', error)}. If its folders are nested "
+            "many deep, start a gateway on the store once, which flattens them."
+        ) from None
+    return provenance, [session for session in replay.sessions.values() if session.id not in ended]
 
 
 def follows(session: Session, event: Event) -> bool:

@@ -1,6 +1,7 @@
 """Sessions as Arrow rows."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 import msgspec
 import numpy as np
@@ -11,7 +12,10 @@ from rolltap.chat import Json
 from rolltap.sessions.branches import Branch, branches
 from rolltap.sessions.records import MAIN_LABEL
 from rolltap.sessions.session import Session
-from rolltap.store.schema import ROWS
+from rolltap.store.schema import ROWS, Provenance
+
+# Rows repeat what their session holds once, so this bounds the memory that building them takes.
+BATCH_BYTES = 16 << 20
 
 
 def checksum(token_ids: np.ndarray, loss_mask: np.ndarray, logprobs: np.ndarray) -> int:
@@ -22,8 +26,36 @@ def checksum(token_ids: np.ndarray, loss_mask: np.ndarray, logprobs: np.ndarray)
     return digest.intdigest()
 
 
-def to_batch(sessions: Iterable[Session]) -> pa.RecordBatch:
-    return pa.RecordBatch.from_pylist([row for session in sessions for row in _rows(session)], schema=ROWS)
+def to_batches(sessions: Iterable[Session]) -> Iterator[pa.RecordBatch]:
+    """The rows as the sessions stand now. Each batch is built only when it is asked for."""
+    return _batched(chain.from_iterable([_rows(session) for session in sessions]))
+
+
+def to_table(sessions: Iterable[Session], provenance: Provenance) -> pa.Table:
+    return pa.Table.from_batches(to_batches(sessions), provenance.stamp(ROWS))
+
+
+def _batched(rows: Iterable[Json]) -> Iterator[pa.RecordBatch]:
+    batch: list[Json] = []
+    size = 0
+    for row in rows:
+        batch.append(row)
+        size += _size(row)
+        if size >= BATCH_BYTES:
+            yield pa.RecordBatch.from_pylist(batch, schema=ROWS)
+            batch, size = [], 0
+    if batch:
+        yield pa.RecordBatch.from_pylist(batch, schema=ROWS)
+
+
+def _size(value: object) -> int:
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    if isinstance(value, list):
+        return sum(map(_size, value))
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    return len(value) if isinstance(value, str) else 8
 
 
 def _rows(session: Session) -> Iterator[Json]:
@@ -42,9 +74,11 @@ def _rows(session: Session) -> Iterator[Json]:
         "finished_at": _microseconds(seal.at) if seal else None,
         "metadata": _json((spec.metadata or {}) | (outcome.metadata or {})),
     }
-    for index, columns in enumerate([_sequence(branch) for branch in found] or [_NO_SEQUENCE]):
-        reward = (outcome.rewards or {}).get(columns["label"], outcome.reward)
-        yield shared | columns | {"row": index, "reward": reward}
+    rewards = outcome.rewards or {}
+    return (
+        shared | columns | {"row": index, "reward": rewards.get(columns["label"], outcome.reward)}
+        for index, columns in enumerate(map(_sequence, found) if found else [_NO_SEQUENCE])
+    )
 
 
 _NO_SEQUENCE: Json = {

@@ -86,9 +86,10 @@ class SegmentWriter:
         os.close(self._fd)
 
 
-def segment_provenance(path: Path) -> Provenance | None:
+def segment_provenance(path: Path, folder_fd: int | None = None) -> Provenance | None:
     """None if its header is damaged."""
-    with path.open("rb") as file:
+    fd = os.open(path if folder_fd is None else path.name, os.O_RDONLY, dir_fd=folder_fd)
+    with os.fdopen(fd, "rb") as file:
         try:
             schema = pa.ipc.open_stream(file.read(_HEADER_BYTES)).schema
             return Provenance.of(schema, path)

@@ -17,7 +17,7 @@ from rolltap.store.schema import Provenance
 
 SUFFIX = ".arrow"
 
-# On the first record batch, which has all the rows: how many came with each of the writer's numbers.
+# On the first record batch: how many rows came with each of the writer's numbers.
 _PARTS = b"rolltap.parts"
 # On a last, empty batch, so that neither rows nor receipts need be read to get at the other.
 _RECEIPTS = b"rolltap.receipts"
@@ -73,11 +73,18 @@ class Receipt(msgspec.Struct, frozen=True):
         return cls(summarize(session), session.outcome, session.opened.at)
 
 
-def write_shard(sink: pa.NativeFile, rows: pa.Table, parts: list[int], receipts: list[Receipt]) -> None:
-    [batch] = rows.combine_chunks().to_batches()
-    with pa.ipc.new_file(sink, rows.schema) as writer:
-        writer.write_batch(batch, custom_metadata={_PARTS: msgspec.json.encode(parts)})
-        empty = pa.RecordBatch.from_pylist([], rows.schema)
+def write_shard(
+    sink: pa.NativeFile,
+    schema: pa.Schema,
+    batches: Iterable[pa.RecordBatch],
+    parts: list[int],
+    receipts: list[Receipt],
+) -> None:
+    notes = {_PARTS: msgspec.json.encode(parts)}
+    with pa.ipc.new_file(sink, schema) as writer:
+        for index, batch in enumerate(batches):
+            writer.write_batch(batch, custom_metadata=None if index else notes)
+        empty = pa.RecordBatch.from_pylist([], schema)
         writer.write_batch(empty, custom_metadata={_RECEIPTS: msgspec.json.encode(receipts)})
 
 
@@ -94,12 +101,11 @@ class ShardFile:
     def rows(self, skip: int = 0) -> pa.Table:
         """Its rows, but for those of its first `skip` numbers."""
         with self._errors():
-            if self._reader.num_record_batches == 2:
-                batch, metadata = self._reader.get_batch_with_custom_metadata(0)
-                if metadata and _PARTS in metadata:
-                    table = pa.Table.from_batches([batch])
-                    return table.slice(sum(self.parts()[:skip])) if skip else table
-            return self._reader.read_all()
+            count = self._reader.num_record_batches
+            if count < 2 or self._note(0, _PARTS) == b"[]":
+                return self._reader.read_all()
+            table = pa.Table.from_batches(map(self._reader.get_batch, range(count - 1)))
+            return table.slice(sum(self.parts()[:skip])) if skip else table
 
     def columns(self, names: Iterable[str]) -> pa.Table:
         """Those of these columns that it has. From S3, only they are fetched."""

@@ -6,7 +6,9 @@ on a network has threads of its own.
 
 import asyncio
 import logging
+import shutil
 import sqlite3
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,29 +18,31 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltap.errors import RolltapError, SetupError, StoreUnavailable
+from rolltap.errors import RolltapError, SessionClosed, SessionElsewhere, SetupError, StoreUnavailable
 from rolltap.sessions.branches import row_ends
-from rolltap.sessions.records import Event
+from rolltap.sessions.records import Event, Opened
 from rolltap.sessions.session import Session
 from rolltap.slots import ALONE, Slot
 from rolltap.store.catalog import Catalog
 from rolltap.store.chores import Chore
+from rolltap.store.claims import DISCARDED, PUBLISHED
 from rolltap.store.index import EndedIndex
 from rolltap.store.journal import Journal
 from rolltap.store.objects import local_folder, make_folder
-from rolltap.store.outbox import Outbox
+from rolltap.store.outbox import Outbox, oldest_unpublished
 from rolltap.store.ownership import check_owner, claim
 from rolltap.store.replay import S
-from rolltap.store.rows import to_batch
+from rolltap.store.rows import to_batches
 from rolltap.store.schema import ROWS, Provenance
 from rolltap.store.shards import Receipt, Shard
 
 logger = logging.getLogger("rolltap")
 
-# Bounds the memory that one shard takes to build, and keeps Arrow's 32-bit offsets far from overflowing.
+# A reader on S3 downloads whole shards.
 SHARD_TOKENS = 8_000_000
 _NAMES_A_FLUSH = 1000
 _READERS = 4
+_SWEEP_SECONDS = 60
 
 
 class RowsPruned(RolltapError):
@@ -57,7 +61,6 @@ class StoreWriter:
         slot: Slot = ALONE,
     ) -> None:
         self.path = local_folder(store, journal)
-        self._provenance = provenance
         self._fsync = fsync
         self._catalog = Catalog(store)
         self._sealed: dict[str, Session] = {}
@@ -68,6 +71,9 @@ class StoreWriter:
         self._learning = Chore(self._learn, "Other writers' shards are not known yet")
         self._readers = ThreadPoolExecutor(_READERS, "rolltap-store")
         self._prepared = False
+        self._adopting = False
+        self._sweep_at = 0.0
+        self._sweep_before = 0.0
         self._held = ExitStack()
         with self._starting():
             check_owner(self.path, self._catalog)
@@ -77,30 +83,62 @@ class StoreWriter:
                 claim(self.path, self._catalog)
             self._journal = Journal(self.path, provenance, fsync=fsync, slot=slot)
             self._held.callback(self._journal.close)
-            self._journal.adopt_orphans()
-            self._index = EndedIndex.inherit(self._journal.folder)
+            # A predecessor that is still draining is among these.
+            self._held_at_start = self._journal.adopt_orphans()
+            self._index = EndedIndex.inherit(self._journal.folder, self._journal.flatten())
             self._held.callback(self._index.close)
             apart = str(self.path.resolve()) != self._catalog.objects.url
             self._outbox = Outbox(
                 self._journal.folder, self._catalog, self.path / "images" if apart else None
             )
+        self.name = self._journal.writer
+        self.adopted = self._journal.adopted
+        self.schema = provenance.stamp(ROWS)
+        self._claims = self._journal.claims
 
     def recover(self, kind: type[S]) -> list[S]:
-        """Return the open sessions of the journals that nobody held."""
+        """At the start: the open sessions of the journals that nobody held."""
         with self._starting():
-            for shard in self._outbox.waiting():
-                self._index.add_shard(shard, self._outbox.load(shard).receipts(), durable=True)
+            self._absorb()
             if self._prepared:
                 with suppress(StoreUnavailable):
                     self._learn()
-            openings = self._index.openings
-            sessions = self._journal.recover(kind, lambda opened: opened.at in openings(opened.session_id))
-        self._sealed = {session.id: session for session in sessions if session.seal}
-        return [session for session in sessions if not session.seal]
+            return self._replay(kind)
+
+    def adopt(self, kind: type[S], writer: str | None = None) -> list[S]:
+        """Take over a writer's journal if it has let go, or by default those that were held at the start.
+
+        Returns the open sessions that have come with them.
+        """
+        with self._writing():
+            for name in [writer] if writer else self._held_at_start:
+                self._adopting |= self._journal.adopt(name)
+            if not self._adopting:
+                return []
+            self._absorb()
+            sessions = self._replay(kind)
+        self._adopting = False
+        return sessions
+
+    def holder(self, session_id: str) -> str | None:
+        """For a session that is not open here: who else has it, or PUBLISHED if its shard is not read yet."""
+        with self._writing():
+            holder = self._claims.holder(session_id)
+        # An adoption that failed halfway may have more sessions to give.
+        if holder in (None, DISCARDED) or (holder == self.name and not self._adopting):
+            return None
+        return None if self.receipt(session_id) else holder
+
+    def foreign_model(self, writer: str) -> str | None:
+        """The model of a journal that cannot be adopted, as it has another tokenizer or template."""
+        return self._journal.foreign.get(writer)
 
     def append(self, event: Event) -> None:
         with self._writing():
-            self._journal.append(event)
+            if isinstance(event, Opened):
+                self._open(event)
+            else:
+                self._journal.append(event)
 
     def retire(self, session: Session) -> None:
         """Take a sealed session, to go into the next shard."""
@@ -109,10 +147,14 @@ class StoreWriter:
     def discard(self, session: Session) -> None:
         with self._writing():
             self._index.add_discarded(session.id, session.opened.at, durable=self._fsync)
+            self._claims.discard(session.id)
             self._journal.release({session.id})
 
     def has_ended(self, session_id: str) -> bool:
-        return session_id in self._sealed or bool(self._index.openings(session_id))
+        if session_id in self._sealed or self._index.openings(session_id):
+            return True
+        with self._writing():
+            return self._claims.holder(session_id) in (PUBLISHED, DISCARDED)
 
     def receipt(self, session_id: str) -> Receipt | None:
         if session := self._sealed.get(session_id):
@@ -120,10 +162,9 @@ class StoreWriter:
         found = self._index.finished(session_id)
         return found[1] if found else None
 
-    def rows(self, session_id: str) -> pa.Table | None:
-        """A finished session's rows, if they are still in memory."""
-        session = self._sealed.get(session_id)
-        return self.table(session) if session else None
+    def sealed(self, session_id: str) -> Session | None:
+        """A finished session, if it is still in memory."""
+        return self._sealed.get(session_id)
 
     async def shard_rows(self, session_id: str) -> pa.Table | None:
         """A session's rows if they have left memory. If not, it returns without yielding to other tasks."""
@@ -131,9 +172,6 @@ class StoreWriter:
         if found is None:
             return None
         return await asyncio.wrap_future(self._readers.submit(self._read, found[0], session_id))
-
-    def table(self, session: Session) -> pa.Table:
-        return self._table([session])
 
     async def publish(self) -> None:
         """Put every session sealed so far into shards, and start them on their way."""
@@ -157,6 +195,9 @@ class StoreWriter:
     def journal_bytes(self) -> int:
         return self._journal.size()
 
+    def sealed_ids(self) -> list[str]:
+        return list(self._sealed)
+
     def sealed_count(self) -> int:
         return len(self._sealed)
 
@@ -174,6 +215,42 @@ class StoreWriter:
                 self.path,
             )
         self._held.close()
+
+    def _open(self, event: Opened) -> None:
+        holder = self._claims.take(event.session_id)
+        if holder in (PUBLISHED, DISCARDED):
+            raise SessionClosed(event.session_id)
+        if holder != self.name:
+            raise SessionElsewhere(event.session_id)
+        try:
+            self._journal.append(event)
+        except OSError:
+            self._claims.drop(event.session_id)
+            raise
+
+    def _absorb(self) -> None:
+        """Take over the adopted journals' indexes and shards. After a failure it can be done again."""
+        adopted = self._journal.flatten()
+        for folder in adopted:
+            self._index.absorb(folder)
+        for shard in self._outbox.absorb(adopted):
+            self._note_written(shard, self._outbox.load(shard).receipts())
+            self._outbox.admit(shard)
+        for folder in adopted:
+            shutil.rmtree(folder)
+
+    def _replay(self, kind: type[S]) -> list[S]:
+        openings = self._index.openings
+        sessions = self._journal.recover(kind, lambda opened: opened.at in openings(opened.session_id))
+        self._sealed |= {session.id: session for session in sessions if session.seal}
+        # Segments that are left for now go with the next shard.
+        with suppress(OSError):
+            self._journal.release(set())
+        return [session for session in sessions if not session.seal]
+
+    def _note_written(self, shard: Shard, receipts: list[Receipt]) -> None:
+        self._index.add_shard(shard, receipts, durable=True)
+        self._claims.publish(receipt.summary.session_id for receipt in receipts)
 
     async def _stage(self) -> None:
         async with self._staging:
@@ -194,10 +271,10 @@ class StoreWriter:
             receipts = self._outbox.load(shard).receipts()
         except FileNotFoundError:
             receipts = [Receipt.of(session) for session in sessions]
-            self._outbox.write(shard, self._table(sessions), receipts)
+            self._outbox.write(shard, self.schema, to_batches(sessions), receipts)
         # The journal's segments are deleted next, so the shard and its entries must be on the disk first.
         self._outbox.sync()
-        self._index.add_shard(shard, receipts, durable=True)
+        self._note_written(shard, receipts)
         self._index.advance(shard.writer, shard.last)
         return {receipt.summary.session_id for receipt in receipts}
 
@@ -219,6 +296,14 @@ class StoreWriter:
         for writer, last in heads.items():
             if last > seen.get(writer, -1):
                 self._index.advance(writer, last)
+        self._sweep()
+
+    def _sweep(self) -> None:
+        """What was in the store at the last sweep, every running writer has read by now."""
+        if time.monotonic() >= self._sweep_at:
+            self._claims.sweep(self._sweep_before)
+            self._sweep_before = oldest_unpublished(self.path) - _SWEEP_SECONDS
+            self._sweep_at = time.monotonic() + _SWEEP_SECONDS
 
     def _prepare(self) -> None:
         """Make the store, if it is new. S3 may be down at the start, so this can come later."""
@@ -236,10 +321,10 @@ class StoreWriter:
             files = [file for _, _, file in self._catalog.walk([shard], self._catalog.load)]
         if not files:
             raise RowsPruned(f"The rows of session {session_id!r} were pruned. Only its summary is left.")
-        return files[0].rows().filter(pc.field("session_id") == session_id)
-
-    def _table(self, sessions: list[Session]) -> pa.Table:
-        return pa.Table.from_batches([to_batch(sessions)], self._provenance.stamp(ROWS))
+        # A session's rows are adjacent, and a slice copies nothing.
+        rows = files[0].rows()
+        own = pc.equal(rows["session_id"], session_id)
+        return rows.slice(max(pc.index(own, True).as_py(), 0), pc.sum(own, min_count=0).as_py())
 
     @contextmanager
     def _starting(self) -> Iterator[None]:

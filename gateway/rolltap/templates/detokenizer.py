@@ -1,7 +1,9 @@
 """Sampled IDs to text, a few at a time, without ever splitting a character or a stop string."""
 
 import codecs
+from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from itertools import compress, count
 
 from rolltap.templates.vocabulary import Vocabulary
@@ -78,20 +80,49 @@ class Detokenizer:
         return self._utf8.decode(b"", final=True)
 
 
+class _Stops:
+    """Stop strings, indexed so that a token costs the same however many there are."""
+
+    def __init__(self, stops: tuple[str, ...], marks: Marks) -> None:
+        # Each as it may be sampled, and as it was asked for.
+        self.asked = {spelling: stop for stop in stops for spelling in (stop, marks.hide(stop))}
+        self._sorted = sorted(self.asked)
+        self._lengths: dict[str, set[int]] = {}
+        for spelling in self.asked:
+            self._lengths.setdefault(spelling[-1], set()).add(len(spelling))
+
+    def ending_at(self, text: str, end: int) -> list[tuple[int, str]]:
+        """The stop strings that end there, with their starts."""
+        starts = (end - length for length in self._lengths.get(text[end - 1], ()) if length <= end)
+        return [(start, text[start:end]) for start in starts if text[start:end] in self.asked]
+
+    def may_begin(self, text: str) -> bool:
+        at = bisect_left(self._sorted, text)
+        return at < len(self._sorted) and self._sorted[at].startswith(text)
+
+
+_indexed_stops = lru_cache(maxsize=64)(_Stops)
+
+
 class StopScanner:
     """Passes text on up to the first stop string, holding back what may become one."""
 
     def __init__(self, stops: Sequence[str], marks: Marks) -> None:
-        self._stops = {spelling: stop for stop in stops for spelling in (stop, marks.hide(stop))}
+        self._stops = _indexed_stops(tuple(stops), marks)
         self._held = ""
         self.matched: str | None = None
 
     def feed(self, text: str) -> str:
+        seen = len(self._held)
         text = self._held + text
-        position, found = find_first(text, self._stops)
-        self._held = "" if found else text[position:]
+        found = [one for end in range(seen + 1, len(text) + 1) for one in self._stops.ending_at(text, end)]
         if found:
-            self.matched = self._stops[found]
+            position, spelling = min(found)
+            self._held = ""
+            self.matched = self._stops.asked[spelling]
+        else:
+            position = next((at for at in range(len(text)) if self._stops.may_begin(text[at:])), len(text))
+            self._held = text[position:]
         return text[:position]
 
     def flush(self) -> str:

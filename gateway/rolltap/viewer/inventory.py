@@ -16,8 +16,8 @@ from rolltap.errors import SetupError
 from rolltap.sessions.session import Session
 from rolltap.store.catalog import Catalog
 from rolltap.store.outbox import unpublished
-from rolltap.store.rows import to_batch
-from rolltap.store.schema import ROWS, Provenance
+from rolltap.store.rows import to_table
+from rolltap.store.schema import Provenance
 from rolltap.store.shards import Shard, ShardFile, outermost
 from rolltap.viewer import summaries
 from rolltap.viewer.journals import Journals
@@ -115,7 +115,7 @@ class Inventory:
         name = summary["session_id"]
         if summary["shard"] is None:
             session, provenance = self._journaled[name]
-            return pa.Table.from_batches([to_batch([session])], provenance.stamp(ROWS))
+            return to_table([session], provenance)
         shard = Shard.named(summary["shard"])
         with suppress(FileNotFoundError):
             load = self._download if self.remote else self._catalog.load

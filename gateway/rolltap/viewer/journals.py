@@ -40,6 +40,9 @@ class _Tail:
         # A segment goes once all its sessions are in shards, and so may an adopted folder.
         with suppress(FileNotFoundError):
             paths = segment_paths(self._folder)
+            # Adopted segments come in before those that have been read, so all are read again.
+            if any(path.name.startswith("0-") and path not in self._positions for path in paths):
+                self._positions.clear()
             self._positions = {path: self._positions.get(path, 0) for path in paths}
         for path, position in self._positions.items():
             with suppress(FileNotFoundError):

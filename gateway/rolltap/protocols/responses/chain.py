@@ -11,9 +11,13 @@ def response_id(reply_id: str, *, instructed: bool) -> str:
     return f"resp_{reply_id}{instructed:d}"
 
 
+def reply_id_of(response_id: str) -> str:
+    return response_id.removeprefix("resp_")[:-1]
+
+
 def after(previous_id: str, messages: list[Message], context: Context) -> list[Message]:
     """These messages after the conversation that ended with a response, less that one's instructions."""
-    reply_id, flag = previous_id.removeprefix("resp_")[:-1], previous_id[-1]
+    reply_id, flag = reply_id_of(previous_id), previous_id[-1]
     history = context.recall(reply_id) if reply_id and flag in "01" else None
     if history is None:
         raise ResponseNotFound(previous_id)

@@ -1,0 +1,134 @@
+"""Which writer holds each session's name, among the gateways that share a journal folder.
+
+names/open/HASH      the writer that opened it. Made exclusively, so a name has one.
+names/ended/HASH     it is in a shard that other writers may not have read yet, or was discarded
+names/heirs/WRITER   the writer that adopted that one's journal
+"""
+
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from xxhash import xxh3_128_hexdigest
+
+from rolltap.store.objects import make_folder, sync, whole_file
+
+# In place of a writer's name.
+PUBLISHED, DISCARDED = "published", "discarded"
+# A claim is empty between two system calls, or for good after a power cut.
+_EMPTY_SECONDS = 5
+_BEING_MADE = "another process"
+
+
+class Claims:
+    def __init__(self, folder: Path, writer: str) -> None:
+        self._writer = writer
+        self._journals = folder / "journal"
+        self._open, self._ended, self._heirs = (
+            folder / "names" / part for part in ("open", "ended", "heirs")
+        )
+
+    def make_folders(self) -> None:
+        for part in (self._open, self._ended, self._heirs):
+            make_folder(part)
+
+    def holder(self, session_id: str) -> str | None:
+        """The writer whose journal has the session now, PUBLISHED, DISCARDED, or None if the name is free."""
+        name = _file_name(session_id)
+        # In the order in which a claim moves, so that it cannot be missed.
+        writer = _read(f"{self._open}/{name}")
+        if (ended := _read(f"{self._ended}/{name}")) is not None:
+            return DISCARDED if ended == DISCARDED else PUBLISHED
+        if writer == "":
+            with suppress(FileNotFoundError):
+                return (
+                    _BEING_MADE
+                    if time.time() - (self._open / name).stat().st_mtime < _EMPTY_SECONDS
+                    else None
+                )
+        while writer and not (self._journals / writer).is_dir():
+            writer = self.heir(writer)
+        return writer or None
+
+    def take(self, session_id: str, writer: str | None = None) -> str:
+        """Claim a name if it is free, by default for this writer. Returns its holder."""
+        name, writer = _file_name(session_id), writer or self._writer
+        while not _create(f"{self._open}/{name}", writer):
+            if (holder := self.holder(session_id)) is not None:
+                return holder
+            (self._open / name).unlink(missing_ok=True)
+        if _read(f"{self._ended}/{name}") is None:
+            return writer
+        self.drop(session_id)
+        return self.holder(session_id) or self.take(session_id, writer)
+
+    def drop(self, session_id: str) -> None:
+        (self._open / _file_name(session_id)).unlink(missing_ok=True)
+
+    def publish(self, session_ids: Iterable[str]) -> None:
+        for name in map(_file_name, session_ids):
+            with suppress(FileNotFoundError):
+                os.rename(f"{self._open}/{name}", f"{self._ended}/{name}")  # noqa: PTH104
+
+    def discard(self, session_id: str) -> None:
+        """No shard will tell other writers of it, so its mark stays."""
+        _create(f"{self._ended}/{_file_name(session_id)}", DISCARDED)
+        self.drop(session_id)
+
+    def bequeath(self, writer: str, heir: str) -> None:
+        """Call it with that writer's journal locked, before the journal moves."""
+        with whole_file(self._heirs / writer, self._heirs / f".{writer}") as draft:
+            draft.write_text(heir)
+        sync(self._heirs)
+
+    def heir(self, writer: str) -> str | None:
+        return _read(f"{self._heirs}/{writer}")
+
+    def has_held(self, writer: str, opener: str) -> bool:
+        """Whether the sessions that one writer opened have passed through another's hands."""
+        holder: str | None = opener
+        while holder and holder != writer:
+            holder = self.heir(holder)
+        return holder == writer
+
+    def sweep(self, before: float) -> None:
+        """Delete the marks of the sessions that went into shards before this time."""
+        with os.scandir(self._ended) as marks:
+            for mark in marks:
+                with suppress(FileNotFoundError):
+                    if mark.stat().st_ctime < before and _read(mark.path) != DISCARDED:
+                        Path(mark.path).unlink()
+
+
+def _file_name(session_id: str) -> str:
+    return xxh3_128_hexdigest(session_id.encode(errors="replace"))
+
+
+# Each new session passes through these two, and pathlib would take several times as long.
+def _read(path: str) -> str | None:
+    try:
+        fd = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    try:
+        return os.read(fd, 256).decode(errors="replace")
+    finally:
+        os.close(fd)
+
+
+def _create(path: str, text: str) -> bool:
+    """False if it exists."""
+    try:
+        fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644)
+    except FileExistsError:
+        return False
+    try:
+        os.write(fd, text.encode())
+    except OSError:
+        Path(path).unlink()
+        raise
+    finally:
+        os.close(fd)
+    return True
