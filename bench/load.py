@@ -94,7 +94,8 @@ async def crowd(bench: Bench, load: workload.Workload) -> None:
         memory = served.process.memory_info().rss / 1e6
         print(f"crowd: {len(added):,} calls, none failed; the engine saw {peak:,} at once")
         print(
-            f"  added ms: median {middle:.1f}, p99 {p99:.1f}; {await share:.0%} of a core; RSS {memory:.0f} MB"
+            f"  added ms: median {middle:.1f}, p99 {p99:.1f}; {await share:.0%} of a core; "
+            f"RSS {memory:.0f} MB"
         )
 
 
@@ -125,12 +126,16 @@ async def workers(bench: Bench, load: workload.Workload) -> None:
         async with served.client() as http, http.get("/metrics") as answer:
             return list(map(float, re.findall(r"^rolltap_turns_total\S* (\S+)", await answer.text(), re.M)))
 
-    kinds = {"direct": [(0, 0), (1, 1)], "forwarded": [(0, 1), (1, 0)], "keyless": [(None, None)] * 2}
+    kinds: dict[str, list[tuple[int | None, int | None]]] = {
+        "direct": [(0, 0), (1, 1)],
+        "forwarded": [(0, 1), (1, 0)],
+        "keyless": [(None, None)] * 2,
+    }
     costs: dict[str, list[float]] = {kind: [] for kind in kinds}
     with bench.gateway("rolltap", "--workers", 2) as served:
         for kind in [*kinds] * 4:
             before = await turns()
-            pairs = [list(map(rollout, pair)) for pair in kinds[kind] * 8]  # type: ignore[operator]
+            pairs = [list(map(rollout, pair)) for pair in kinds[kind] * 8]
             costs[kind].append(await _pairs_cost(served, load, pairs))
         shares = [f"{now - then:.0f}" for now, then in zip(await turns(), before, strict=True)]
     # The first round warms up.

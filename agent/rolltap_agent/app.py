@@ -16,6 +16,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from rolltap_agent.envelope import KEY, Envelope, completed, read_envelope, reply
+from rolltap_agent.evidence import model_status
 from rolltap_agent.records import Record
 
 # The SDK's own pool has 40 threads and also answers /ping, so long sync handlers must stay out of it.
@@ -99,6 +100,8 @@ class AgentCoreRuntimeApp(BedrockAgentCoreApp):
 
     async def _outcome(self, name: str, payload: Any, context: RequestContext) -> bytes:
         handler = self.handlers["main"]
+        config = payload.get("_config")
+        base_url = config.get("base_url") if isinstance(config, dict) else None
         call = (
             partial(handler, payload, context) if self._takes_context(handler) else partial(handler, payload)
         )
@@ -112,7 +115,13 @@ class AgentCoreRuntimeApp(BedrockAgentCoreApp):
         except BaseException as error:  # Even sys.exit() ends only this invocation.
             self.logger.exception("Invocation %s failed", name)
             message = str(error) if isinstance(error, Exception) else ""
-            return reply(name, "completed", error=message or repr(error))
+            return reply(name, "completed", error=message or repr(error), **_evidence(error, base_url))
+
+
+def _evidence(error: BaseException, base_url: object) -> dict[str, int]:
+    """Lets the driver tell an outage of the model from a failure of the agent."""
+    status = model_status(error, base_url) if isinstance(base_url, str) else None
+    return {} if status is None else {"model_status": status}
 
 
 def _in_thread(call: Callable[[], Any]) -> Any:

@@ -8,11 +8,15 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
 
-import uvloop
-
 logger = logging.getLogger("rolltap")
 
 T = TypeVar("T")
+
+_PATIENCE_SECONDS = 1.0
+
+
+class Interrupted(asyncio.CancelledError):
+    """Raised in code that blocks the event loop after Ctrl-C."""
 
 
 def run_to_the_end(main: Coroutine[Any, Any, T]) -> T:
@@ -22,16 +26,39 @@ def run_to_the_end(main: Coroutine[Any, Any, T]) -> T:
         task, loop = asyncio.current_task(), asyncio.get_running_loop()
         assert task is not None
 
-        def interrupt() -> None:
-            if task.cancelling():
-                os._exit(130)
+        def cancel() -> None:
+            signal.setitimer(signal.ITIMER_REAL, 0)
             logger.warning("Stopping the rollouts that are running. Interrupt again to leave them.")
             task.cancel()
 
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, interrupt)
+        def interrupt(*_: object) -> None:
+            _on_stop(lambda *_: os._exit(130))
+            # Until the loop gets round to `cancel`, whatever is blocking it is broken off.
+            signal.signal(signal.SIGALRM, _break_off)
+            signal.setitimer(signal.ITIMER_REAL, _PATIENCE_SECONDS, _PATIENCE_SECONDS / 10)
+            loop.call_soon_threadsafe(cancel)
+
+        # The loop's own handlers would not run while it is blocked.
+        _on_stop(interrupt)
         return await main
 
-    with suppress(asyncio.CancelledError):
-        return uvloop.run(guarded())
+    before = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
+    try:
+        with suppress(asyncio.CancelledError):
+            return asyncio.run(guarded())
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGINT, before[0])
+        signal.signal(signal.SIGTERM, before[1])
     raise SystemExit(130)
+
+
+def _on_stop(handler: Any) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
+
+
+def _break_off(number: int, frame: Any) -> None:
+    # The loop's own code is left alone.
+    if asyncio.current_task() and not frame.f_globals.get("__name__", "").startswith("asyncio."):
+        raise Interrupted

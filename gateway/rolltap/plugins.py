@@ -7,8 +7,9 @@ import inspect
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -43,25 +44,36 @@ def load_object(spec: str) -> object:
 async def call(
     function: Callable[..., Any], *arguments: object, on_start: Callable[[], None] = lambda: None
 ) -> object:
-    """Await an async function, or run a blocking one once one of a bounded number of threads is free."""
+    """Await an async function, or run a blocking one once one of a bounded number of threads is free.
+
+    `on_start` runs just before the function, on the same thread.
+    """
     if inspect.iscoroutinefunction(function):
         on_start()
         return await function(*arguments)
     async with _slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(THREADS)):
-        on_start()
-        result = await asyncio.wrap_future(_on_thread(function, arguments))
+        result = await asyncio.wrap_future(_on_thread(function, arguments, on_start))
     return await result if inspect.isawaitable(result) else result
 
 
-def _on_thread(function: Callable[..., Any], arguments: tuple[object, ...]) -> Future[Any]:
+def describe(error: BaseException) -> str:
+    """An exception of the user's as one text, even if its own `__str__` raises."""
+    return f"{type(error).__name__}: {traceback.TracebackException(type(error), error, None)}"
+
+
+def _on_thread(
+    function: Callable[..., Any], arguments: tuple[object, ...], on_start: Callable[[], None]
+) -> Future[Any]:
     """A daemon thread, not a pool's: one that hangs past its deadline holds up nothing, not even exit."""
     future: Future[Any] = Future()
     future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
+            on_start()
             future.set_result(function(*arguments))
-        except (SystemExit, StopIteration) as error:
+        except (SystemExit, KeyboardInterrupt, GeneratorExit, StopIteration, CancelledError) as error:
+            # These mean something else to asyncio.
             future.set_exception(RuntimeError(f"it raised {error!r}"))
         except BaseException as error:  # noqa: BLE001 - the thread's boundary: the caller gets it.
             future.set_exception(error)

@@ -29,7 +29,6 @@ from rolltap.rollouts.pacing import Rates, backoff
 from rolltap.settings import History, Settings
 from rolltap.store.objects import local_folder
 from rolltap.store.reader import read
-from rolltap.tasks.graders import fitting_grader
 from rolltap.tasks.task import TaskSet
 from rolltap_trainers.rows import check_tokenizer
 
@@ -124,7 +123,7 @@ class Bridge:
                 config.agent, Rates(config.start_rate, config.poll_rate, config.stop_rate), config.s3_bucket
             )
             check_tasks(agent, tasks.tasks)
-            graded = replace(tasks, grader=config.grader or tasks.grader or fitting_grader(tasks.tasks))
+            graded = replace(tasks, grader=config.grader or tasks.grader)
             scoring = await stack.enter_async_context(
                 scoring_for(
                     graded, config.evaluator, config.sandbox, config.failure_reward, config.start_rate

@@ -1,17 +1,21 @@
 """The training loop of the backends that Rolltap drives itself: sample, select, update, validate, save."""
 
+import asyncio
 import time
+from collections import Counter
+from collections.abc import Coroutine
 from contextlib import AsyncExitStack, aclosing, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from rolltap.engines.base import Engine
-from rolltap.rollouts.attempts import in_groups
-from rolltap.rollouts.ledger import Done
-from rolltap.rollouts.report import summarize_rollouts
+from rolltap.errors import SetupError
+from rolltap.rollouts.attempts import Attempt, Rollout, in_groups
+from rolltap.rollouts.ledger import Done, Stepped
+from rolltap.rollouts.report import Report, require_calls, summarize_rollouts
 from rolltap.tasks.task import Task
 from rolltap_trainers.bridge import ON_POLICY, Bridge
 from rolltap_trainers.metrics import Metrics, Reporter
@@ -19,6 +23,8 @@ from rolltap_trainers.plan import Plan
 from rolltap_trainers.rows import Row, with_images
 from rolltap_trainers.runs import Run
 from rolltap_trainers.selection import select
+
+_STEPS_TO_FIND_A_SIGNAL = 10
 
 
 class Learner(Protocol):
@@ -52,65 +58,137 @@ async def train(plan: Plan, learner: Learner, backend: str) -> None:
         bridge = await Bridge.start(plan.rollouts, plan.model, learner.engine, every_task, run.ledger)
         await stack.enter_async_context(aclosing(bridge))
         await bridge.driver.recover()
+        await asyncio.to_thread(run.abandon_after, first)
         reporter = stack.enter_context(closing(Reporter(plan, run, first)))
-
-        if first == 0 and plan.val_tasks.tasks:
-            reporter.record(0, await _validate(plan, bridge, reporter, run, 0))
-        for step in range(first, plan.steps):
-            metrics, done = await _step(plan, bridge, learner, reporter, run, step), step + 1
-            if plan.val_tasks.tasks and (done % plan.val_every == 0 or done == plan.steps):
-                metrics |= await _validate(plan, bridge, reporter, run, done)
-            reporter.record(done, metrics)
-            if done % plan.save_every == 0 or done == plan.steps:
-                with run.new_checkpoint(done) as folder:
-                    await learner.save(folder)
-
+        await _Loop(plan, learner, bridge, reporter, run, first).run()
         reporter.say(f"Trained model: {await learner.export(run.output)}")
         run.ledger.write(Done())
 
 
-async def _step(
-    plan: Plan, bridge: Bridge, learner: Learner, reporter: Reporter, run: Run, step: int
-) -> Metrics:
-    began = time.monotonic()
-    sampling = ON_POLICY | {"temperature": plan.temperature, "max_tokens": plan.max_tokens}
-    attempts = in_groups(_tasks_of(plan, step), plan.group_size, run.start_id, "train", sampling, step)
-    rollouts, table = await bridge.batch(attempts, reporter.counter("sampling", len(attempts)))
-    selection = select(
-        table,
-        plan.estimator,
-        model=plan.model,
-        by_label=plan.by_label,
-        keep_uniform=plan.keep_uniform,
-        skip_labels=plan.rollouts.skip_labels,
-        oldest_version=step,
-        max_length=plan.rollouts.max_length,
-    )
-    reporter.counter("learning", None)
-    report = summarize_rollouts(rollouts)
-    metrics: Metrics = {
-        "reward": report.mean_reward,
-        "rows": len(selection.rows),
-        "rows_cut": selection.cut,
-        "sampled_tokens": report.sampled_tokens,
-        **{f"dropped/{reason}": count for reason, count in selection.dropped.items()},
-        **{f"{problem.status}/{problem.cause}": problem.count for problem in report.problems},
-        **await learner.update(await with_images(selection.rows, bridge.gateway), step),
-    }
-    if not selection.rows:
-        metrics["skipped"] = ", ".join(
-            f"{reason} ({count})" for reason, count in selection.dropped.most_common()
+class _Loop:
+    """Step N samples from the weights of N updates. Its rows, version and metrics have that number."""
+
+    def __init__(
+        self, plan: Plan, learner: Learner, bridge: Bridge, reporter: Reporter, run: Run, first: int
+    ) -> None:
+        self._plan = plan
+        self._learner = learner
+        self._bridge = bridge
+        self._reporter = reporter
+        self._run = run
+        self._step = first
+        self._saved = first
+        # No checkpoint is saved until something has been learned.
+        self._trained = first > 0
+        self._dropped: Counter[str] = Counter()
+
+    async def run(self) -> None:
+        plan, first = self._plan, self._step
+        try:
+            while self._step < plan.steps:
+                if self._step == first or self._step % plan.val_every == 0:
+                    await self._validate()
+                began = time.monotonic()
+                rows, metrics = await self._sample()
+                await _uninterrupted(self._learn(rows, metrics, began))
+                self._require_signal()
+                if self._step % plan.save_every == 0 or self._step == plan.steps:
+                    await _uninterrupted(self._save())
+            await self._validate()
+        except asyncio.CancelledError:
+            await self._save()
+            await asyncio.to_thread(self._run.abandon_after, self._saved)
+            if self._saved:
+                self._reporter.say(f"Saved at step {self._saved}. The same command resumes from there.")
+            raise
+
+    async def _sample(self) -> tuple[list[Row], Metrics]:
+        plan = self._plan
+        attempts = self._attempts(_tasks_of(plan, self._step), plan.group_size, "train", plan.temperature)
+        rollouts, table = await self._bridge.batch(
+            attempts, self._reporter.counter("sampling", len(attempts))
         )
-    return metrics | {"seconds": time.monotonic() - began}
+        report = self._report(rollouts)
+        selection = select(
+            table,
+            plan.estimator,
+            model=plan.model,
+            by_label=plan.by_label,
+            keep_uniform=plan.keep_uniform,
+            skip_labels=plan.rollouts.skip_labels,
+            oldest_version=self._step,
+            max_length=plan.rollouts.max_length,
+        )
+        self._dropped += selection.dropped
+        metrics: Metrics = {
+            "reward": report.mean_reward,
+            "rows": len(selection.rows),
+            "rows_cut": selection.cut,
+            "sampled_tokens": report.sampled_tokens,
+            **{f"dropped/{reason}": count for reason, count in selection.dropped.items()},
+            **{f"{problem.status}/{problem.cause}": problem.count for problem in report.problems},
+            **{f"unused_label/{label}": count for label, count in report.unused_labels.items()},
+        }
+        if not selection.rows:
+            metrics["skipped"] = _reasons(selection.dropped)
+        return await with_images(selection.rows, self._bridge.gateway), metrics
+
+    async def _learn(self, rows: list[Row], metrics: Metrics, began: float) -> None:
+        self._reporter.counter("learning", None)
+        metrics |= await self._learner.update(rows, self._step)
+        self._reporter.record(self._step, metrics | {"seconds": time.monotonic() - began})
+        self._trained |= bool(rows)
+        self._step += 1
+        self._run.ledger.write(Stepped(self._step))
+
+    async def _validate(self) -> None:
+        plan = self._plan
+        if attempts := self._attempts(plan.val_tasks.tasks, 1, "validation", plan.val_temperature):
+            progress = self._reporter.counter("validating", len(attempts))
+            report = self._report(await self._bridge.driver.run(attempts, progress))
+            self._reporter.record(self._step, {"val_reward": report.mean_reward, "val_scored": report.scored})
+
+    async def _save(self) -> None:
+        if self._trained and self._step > self._saved:
+            with self._run.new_checkpoint(self._step) as folder:
+                await self._learner.save(folder)
+            self._saved = self._step
+
+    def _attempts(self, tasks: list[Task], size: int, split: str, temperature: float) -> list[Attempt]:
+        sampling = ON_POLICY | {"temperature": temperature, "max_tokens": self._plan.max_tokens}
+        return in_groups(tasks, size, self._run.name, split, sampling, self._step, self._run.start_id)
+
+    def _report(self, rollouts: list[Rollout]) -> Report:
+        report = summarize_rollouts(rollouts)
+        if not self._trained:
+            require_calls(report)
+        return report
+
+    def _require_signal(self) -> None:
+        if not self._trained and self._step >= min(_STEPS_TO_FIND_A_SIGNAL, self._plan.steps):
+            advice = (
+                "Each group's rewards were equal: check the reward, try easier tasks, or raise --group-size."
+                if "uniform_group" in self._dropped
+                else "docs/training.md explains each reason."
+            )
+            raise SetupError(
+                f"Nothing was trained in {self._step} steps. The rows were left out as "
+                f"{_reasons(self._dropped)}. {advice}"
+            )
 
 
-async def _validate(plan: Plan, bridge: Bridge, reporter: Reporter, run: Run, step: int) -> Metrics:
-    sampling = ON_POLICY | {"temperature": plan.val_temperature, "max_tokens": plan.max_tokens}
-    attempts = in_groups(plan.val_tasks.tasks, 1, run.start_id, "validation", sampling, step)
-    report = summarize_rollouts(
-        await bridge.driver.run(attempts, reporter.counter("validating", len(attempts)))
-    )
-    return {"val_reward": report.mean_reward, "val_scored": report.scored}
+async def _uninterrupted(work: Coroutine[Any, Any, None]) -> None:
+    """A cancellation waits for it, so that the weights and the step's number never disagree."""
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.shield(task)
+    except asyncio.CancelledError:
+        await task
+        raise
+
+
+def _reasons(dropped: Counter[str]) -> str:
+    return ", ".join(f"{reason} ({count})" for reason, count in dropped.most_common())
 
 
 def _tasks_of(plan: Plan, step: int) -> list[Task]:

@@ -39,9 +39,7 @@ class Reporter:
         self._path = run.folder / "metrics.jsonl"
         # What came after the checkpoint is about to be done again.
         lines = self._path.read_text().split("\n")[:-1] if self._path.exists() and first_step else []
-        self._path.write_text(
-            "".join(f"{line}\n" for line in lines if json.loads(line)["step"] <= first_step)
-        )
+        self._path.write_text("".join(f"{line}\n" for line in lines if json.loads(line)["step"] < first_step))
         verb = "Resuming" if first_step else "Starting"
         self.say(f"{verb} {run.name} at step {first_step}. Metrics: {self._path}")
 
@@ -74,10 +72,10 @@ class Reporter:
         for sink in self._sinks:
             sink(step, {name: value for name, value in metrics.items() if isinstance(value, int | float)})
         shown = [form.format(metrics[name]) for name, form in _SHOWN.items() if metrics.get(name) is not None]
-        troubles = ("rows_cut", "dropped/too_long", "dropped/stale", "excluded/", "failed/")
+        troubles = ("rows_cut", "dropped/too_long", "dropped/stale", "excluded/", "failed/", "unused_label/")
         shown += [f"{name} {value}" for name, value in metrics.items() if value and name.startswith(troubles)]
         self.say("  ".join([f"step {step:>3}", *shown]))
-        self._progress.update(self._steps, completed=step)
+        self._progress.update(self._steps, completed=step + ("rows" in metrics))
 
     def close(self) -> None:
         self._stack.close()
@@ -88,9 +86,7 @@ def _tensorboard(stack: ExitStack, run: Run, first_step: int) -> _Sink:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
         raise SetupError("--tensorboard needs torch and TensorBoard: pip install torch tensorboard") from None
-    writer = stack.enter_context(
-        SummaryWriter(run.folder / "tensorboard", purge_step=first_step + 1 if first_step else None)
-    )
+    writer = stack.enter_context(SummaryWriter(run.folder / "tensorboard", purge_step=first_step))
 
     def write(step: int, values: dict[str, float]) -> None:
         for name, value in values.items():

@@ -1,6 +1,8 @@
 """A launch script and its files, for the trainers that run as programs of their own."""
 
+import itertools
 import json
+import logging
 import os
 import shlex
 import sys
@@ -11,21 +13,35 @@ import msgspec
 
 from rolltap.chat import Json
 from rolltap.errors import SetupError
-from rolltap.rollouts.ledger import run_folder
+from rolltap.rollouts.identity import Identity
+from rolltap.rollouts.ledger import changed_run, run_folder
 from rolltap.store.objects import on_s3
 from rolltap_trainers.plan import Plan, model_window
-from rolltap_trainers.runs import run_fingerprint
+
+logger = logging.getLogger("rolltap")
 
 SCRIPT = "train.sh"
+IDENTITY = "identity.json"
 DEFAULT_CONTEXT = 16384
 # The flags of `rolltap train` that only its own loop can honour.
 OWN_LOOP_FLAGS = frozenset({"by_label", "tinker_url", "admin_key"})
 
 
-def recipe_folder(plan: Plan, backend: str) -> Path:
+def recipe_folder(plan: Plan, backend: str, identity: Identity) -> Path:
     """The same command gets the same folder, where the trainer finds its checkpoints."""
-    name = plan.run_id or f"{backend}-{run_fingerprint(plan, backend)[:12]}"
-    return run_folder(plan.rollouts.folder.absolute(), name)
+    first_name = plan.run_id or f"{backend}-{identity.fingerprint[:12]}"
+    for number in itertools.count(1):
+        name = first_name if number == 1 else f"{first_name}-{number}"
+        folder = run_folder(plan.rollouts.folder.absolute(), name)
+        if not (folder / IDENTITY).exists():
+            break
+        changes = identity.changes_from(msgspec.json.decode((folder / IDENTITY).read_bytes(), type=Identity))
+        if not changes:
+            break
+        if plan.run_id:
+            raise changed_run(name, changes)
+        logger.warning("The run %s is not resumed, as it differs in %s.", name, ", ".join(changes))
+    return folder
 
 
 def shim_keys(plan: Plan, folder: Path) -> Json:
@@ -79,6 +95,7 @@ class Recipe:
     # By name. A dry run shows each whole, but only counts the lines of `.jsonl` data.
     files: dict[str, str]
     script: str
+    identity: Identity
 
     def launch(self, dry_run: bool) -> None:
         """Write the recipe and become its script, so that signals and the exit status are the trainer's."""
@@ -94,6 +111,7 @@ class Recipe:
             self.folder.mkdir(parents=True, exist_ok=True)
             for name, text in files.items():
                 (self.folder / name).write_text(text, encoding="utf-8")
+            (self.folder / IDENTITY).write_bytes(msgspec.json.encode(self.identity))
             script.chmod(0o755)
         except OSError as error:
             raise SetupError(

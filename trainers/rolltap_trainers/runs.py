@@ -6,31 +6,49 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from msgspec import structs
+
 from rolltap.errors import SetupError
-from rolltap.rollouts.ledger import Ledger, fingerprint, interrupted_run, new_run_id
+from rolltap.rollouts.defaults import PLACE_AND_PACE
+from rolltap.rollouts.identity import Identity, identify
+from rolltap.rollouts.ledger import Ledger, interrupted_run, new_run_id
+from rolltap.store.abandoned import abandon
+from rolltap.store.catalog import Catalog
 from rolltap_trainers.plan import Plan
 
 _CHECKPOINTS_KEPT = 2
+# These may change when a run resumes. The number of steps is among them, so that a run can be extended.
+_NO_EFFECT_ON_WEIGHTS = PLACE_AND_PACE | set(
+    "tasks val_tasks rollouts output dry_run gpus tinker_url steps micro_batch_tokens gradient_checkpointing "
+    "val_every val_temperature save_every tensorboard wandb_project".split()
+)
 
 
-def run_fingerprint(plan: Plan, backend: str) -> str:
-    """Names what decides the weights. The number of steps is left out, so that a run can be extended."""
+def run_identity(plan: Plan, backend: str) -> Identity:
+    """Names what decides the weights."""
     data = (plan.model, plan.rollouts.agent, plan.rollouts.evaluator, plan.seed, plan.groups, plan.group_size)
     objective = (plan.lora_rank, plan.learning_rate, plan.estimator, plan.temperature, plan.clip, plan.kl)
-    return fingerprint(plan.tasks.tasks, backend, data, objective)
+    flags = structs.asdict(plan.rollouts) | vars(plan) | {"backend": backend}
+    deciding = {name: value for name, value in flags.items() if name not in _NO_EFFECT_ON_WEIGHTS}
+    return identify(plan.tasks.tasks, (backend, data, objective), deciding)
 
 
 class Run:
     def __init__(self, plan: Plan, backend: str) -> None:
-        store, digest = plan.rollouts.folder, run_fingerprint(plan, backend)
-        self.name = plan.run_id or interrupted_run(store, digest) or new_run_id("train")
-        self.ledger = Ledger(store, self.name, digest)
+        folder, identity = plan.rollouts.folder, run_identity(plan, backend)
+        self.name = plan.run_id or interrupted_run(folder, identity, "train") or new_run_id("train")
+        self.ledger = Ledger(folder, self.name, identity)
         self.folder = self.ledger.path.parent
         self.output = plan.output or self.folder / "model"
+        self._store = plan.rollouts.store
         # A resumed run samples some steps again, and their groups must not mix with the first ones.
         with (self.folder / "starts").open("a") as starts:
             starts.write(".")
             self.start_id = self.name if starts.tell() == 1 else f"{self.name}.{starts.tell()}"
+
+    def abandon_after(self, step: int) -> None:
+        """Note in the store that what was sampled since these weights trains nothing that is kept."""
+        abandon(Catalog(self._store).objects, self.name, self.ledger.sessions_after(step))
 
     def claim_output(self) -> None:
         """Find out now, and not after the training, if the result has no place to go."""

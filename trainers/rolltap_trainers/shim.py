@@ -25,6 +25,7 @@ from rolltap.rollouts.runtime_client import is_remote
 from rolltap.sampling import Sampling
 from rolltap.sessions.records import MAIN_LABEL
 from rolltap.settings import Settings
+from rolltap.tasks.grading import BY_TASK
 from rolltap.tasks.task import Task, TaskSet
 from rolltap_trainers.bridge import ON_POLICY, Bridge, RolloutConfig
 from rolltap_trainers.rows import Row, rows_of, with_images
@@ -124,7 +125,7 @@ class Shim:
     async def _play(self, attempt: Attempt) -> Played:
         if self._bridge is None:
             self._bridge = asyncio.create_task(
-                self._start(tasks=TaskSet("tasks", attempt.split, [attempt.task], None))
+                self._start(tasks=TaskSet("tasks", attempt.split, [attempt.task], BY_TASK))
             )
         bridge = await asyncio.shield(self._bridge)
         rollout, table = await bridge.rollout(attempt)

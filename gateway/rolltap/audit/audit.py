@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltap.audit.forks import Explanation, explain
+from rolltap.audit.forks import Explanation, explanations
 from rolltap.audit.scoring import Gaps, Scorer
 from rolltap.audit.structure import Fault, session_faults
 from rolltap.chat import Json
@@ -54,12 +54,14 @@ class Audit:
         catalog = Catalog.existing(self.store)
         sessions: set[str] = set()
         images: set[str] = set()
+        readable: list[Shard] = []
         for shard, _, table in catalog.walk(catalog.shards(), lambda shard: _load(catalog, shard)):
             if isinstance(table, Fault):
                 self.faults.append(table)
                 continue
             if not (table := table if run_id is None else table.filter(pc.field("run_id") == run_id)):
                 continue
+            readable.append(shard)
             self.counts["shards"] += 1
             self.origins.add(Provenance.of(table.schema, Path(shard.name)))
             images |= images_of(table)
@@ -70,6 +72,7 @@ class Audit:
                     )
                 sessions.add(session_id)
                 self._session(list(rows))
+        self.faults += _index_faults(catalog, readable)
         self.faults += filter(None, map(self._image_fault, sorted(images)))
         models = defaultdict(list)
         for origin in sorted(self.origins):
@@ -84,14 +87,13 @@ class Audit:
         self.counts["sessions"] += 1
         faults = list(session_faults(rows))
         self.faults += faults
-        for index, row in enumerate(rows):
+        for row, fork in zip(rows, [None] * len(rows) if faults else explanations(rows), strict=True):
             self.counts["rows"] += bool(row["rows"])
             self.counts["tokens"] += len(row["token_ids"])
             self.counts["trained"] += int(np.count_nonzero(row["loss_mask"]))
             self.logprob_modes.update(turn["logprob_mode"] for turn in row["turns"])
             self.versions |= dict.fromkeys(span["version"] for span in row["versions"])
-            if index and row["fork"] and not faults:
-                fork = explain(row, rows[:index])
+            if fork and row["fork"]:
                 self.forks[fork.reason] += 1
                 self.fork_costs[fork.reason] += fork.cost
                 self.on_fork(row, fork)
@@ -117,6 +119,14 @@ class Audit:
         except RolltapError as error:
             return Fault("image", digest, str(error))
         return None if sound else Fault("image", digest, "its bytes have changed")
+
+
+def _index_faults(catalog: Catalog, shards: list[Shard]) -> Iterator[Fault]:
+    # A store with no index is read by listing it.
+    for shard, steps in catalog.unmarked(shards if catalog.merged() else []):
+        yield Fault(
+            "index", shard.name, f"a read of step {steps[0]} would miss it; `rolltap merge` mends that"
+        )
 
 
 def _load(catalog: Catalog, shard: Shard) -> pa.Table | Fault:

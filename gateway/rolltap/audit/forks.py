@@ -1,6 +1,7 @@
 """Where a row parts from the earlier rows of its session, and what that costs."""
 
-from collections.abc import Sequence
+from bisect import bisect
+from collections.abc import Iterator, Sequence
 from itertools import compress, count
 from operator import ne
 from typing import NamedTuple
@@ -27,16 +28,40 @@ class Explanation(NamedTuple):
     cost: int
 
 
-def explain(row: Json, earlier_rows: Sequence[Json]) -> Explanation:
-    """Rows are as in a shard. Their token lists may be arrays."""
-    token, other = max(
-        ((_shared(row["token_ids"], other["token_ids"]), other) for other in earlier_rows),
-        key=lambda pair: pair[0],
-    )
+def explanations(rows: Sequence[Json]) -> Iterator[Explanation | None]:
+    """One for each of a session's rows, and None for the first. Their token lists may be arrays."""
+    if len(rows) == 1:
+        yield None
+        return
+    # In sorted order, the sequence that shares most with another is one of its two neighbours.
+    earlier: list[tuple[bytes, int]] = []
+    for index, row in enumerate(rows):
+        entry = np.asarray(row["token_ids"], "<i4").tobytes(), index
+        at = bisect(earlier, entry)
+        neighbours = [
+            (_shared_tokens(entry[0], ids), -other) for ids, other in earlier[max(at - 1, 0) : at + 1]
+        ]
+        earlier.insert(at, entry)
+        if neighbours:
+            token, other = max(neighbours)
+            yield _explain(row, rows[-other], token)
+        else:
+            yield None
+
+
+def _shared_tokens(a: bytes, b: bytes) -> int:
+    count = min(len(a), len(b)) // 4
+    differing = np.frombuffer(a, "<i4", count) != np.frombuffer(b, "<i4", count)
+    return int(differing.argmax()) if differing.any() else count
+
+
+def _explain(row: Json, other: Json, token: int) -> Explanation:
     ours, theirs = (list(map(_as_text, msgspec.json.decode(one["messages"]))) for one in (row, other))
-    message = None if ours == theirs else _shared(ours, theirs)
+    # With other tools or arguments the replies differ too, but that is not why the rows part.
+    by_setup = row["fork"] in ("tools_changed", "template_arguments_changed")
+    message = None if by_setup or ours == theirs else _shared(ours, theirs)
     if row["fork"] == "tools_changed":
-        message, texts = None, [other["tools"], row["tools"]]
+        texts = [other["tools"], row["tools"]]
     else:
         texts = ["".join(one[message : message + 1]) if message is not None else "" for one in (theirs, ours)]
     start = max(_shared(*texts) - _CONTEXT, 0)

@@ -54,7 +54,8 @@ async def _roll_out(model: str, store: Path, attempts: int) -> str:
     from rolltap.rollouts.agents import open_agent
     from rolltap.rollouts.attempts import in_groups
     from rolltap.rollouts.driver import Driver
-    from rolltap.rollouts.ledger import Ledger, fingerprint, new_run_id
+    from rolltap.rollouts.identity import identify
+    from rolltap.rollouts.ledger import Ledger, new_run_id
     from rolltap.rollouts.scoring import Scoring
     from rolltap.tasks.task import Task
 

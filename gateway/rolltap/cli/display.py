@@ -58,6 +58,8 @@ def print_report(console: Console, report: Report, title: str, record: Path) -> 
         lines[f"{problem.status}: {problem.cause}"] = f"{problem.count}{example}"
     if report.silent:
         lines["never called the gateway"] = f"{report.silent}. {report.silent_reason}"
+    for label, count in report.unused_labels.items():
+        lines[f"unused label: {label}"] = f"{count} gave it a reward, and made no call under it"
     table = Table(box=None, show_header=False)
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")

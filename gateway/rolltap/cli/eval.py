@@ -19,6 +19,11 @@ from rolltap.settings import Settings
 if TYPE_CHECKING:
     from rolltap.rollouts.access import GatewayAccess, ProviderAccess
 
+# These may change when a run resumes. The tasks themselves are compared, and not how they were chosen.
+_NO_EFFECT_ON_RESULTS = defaults.PLACE_AND_PACE | set(
+    "tasks limit seed engine engine_type engine_key base_url api_key_env pass_threshold as_json".split()
+)
+
 
 def evaluate(
     context: typer.Context,
@@ -90,9 +95,10 @@ def evaluate(
     from rolltap.rollouts.assembly import check_reachable, listener, scoring_for
     from rolltap.rollouts.attempts import in_groups
     from rolltap.rollouts.driver import Driver
-    from rolltap.rollouts.ledger import Ledger, fingerprint, interrupted_run, new_run_id
+    from rolltap.rollouts.identity import identify
+    from rolltap.rollouts.ledger import Ledger, interrupted_run, new_run_id
     from rolltap.rollouts.pacing import Rates
-    from rolltap.rollouts.report import summarize_rollouts
+    from rolltap.rollouts.report import require_calls, summarize_rollouts
     from rolltap.store.objects import local_folder
     from rolltap.tasks.loading import load_tasks
 
@@ -147,9 +153,14 @@ def evaluate(
             access = await reach_model(stack)
             check_reachable(runner, access.url)
             policy = access.model_id if engine_model is None else [access.model_id, engine_model]
-            digest = fingerprint(task_set.tasks, agent, evaluator, policy, attempts, sampling, turn_budget)
-            name = run_id or interrupted_run(folder, digest) or new_run_id("eval")
-            ledger = stack.enter_context(closing(Ledger(folder, name, digest)))
+            identity = identify(
+                task_set.tasks,
+                (agent, evaluator, policy, attempts, sampling, turn_budget),
+                {name: value for name, value in context.params.items() if name not in _NO_EFFECT_ON_RESULTS}
+                | {"model": access.model_id},
+            )
+            name = run_id or interrupted_run(folder, identity, "eval") or new_run_id("eval")
+            ledger = stack.enter_context(closing(Ledger(folder, name, identity)))
             driver = Driver(runner, access, scoring, concurrency=concurrency, timeout=timeout, ledger=ledger)
             await stack.enter_async_context(aclosing(driver))
             rollouts = await run_attempts(
@@ -168,6 +179,7 @@ def evaluate(
             )
         if not report.scored:
             raise SetupError("No rollout was scored. The report gives the causes.")
+        require_calls(report)
 
     options.raise_file_limit()
     run_to_the_end(main())

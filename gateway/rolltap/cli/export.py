@@ -1,12 +1,15 @@
 """`rolltap export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from rolltap.cli.options import ExistingStore
 from rolltap.errors import SetupError
+
+if TYPE_CHECKING:
+    from rolltap.cli.chats import ChatShaper
 
 
 def export(
@@ -22,6 +25,12 @@ def export(
         bool | None,
         typer.Option("--distinct/--keep-duplicates", help="Each conversation once: the default for chats."),
     ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="Shape chats for this model's template, as TRL's trainers need them.")
+    ] = None,
+    chat_template: Annotated[
+        Path | None, typer.Option(help="A Jinja file, in place of that model's.")
+    ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Write a store's rows as Parquet, or its best conversations as JSON Lines to fine-tune on."""
@@ -34,6 +43,11 @@ def export(
     if output.exists() and not overwrite:
         raise SetupError(f"{output} exists. Choose another name, or pass --overwrite.")
     chats = output.suffix.lower() == ".jsonl"
+    if (model and not chats) or (chat_template and not model):
+        raise SetupError(
+            "--model shapes chats, and --chat-template needs it. Write a .jsonl file with --model."
+        )
+    shape = _shaper(model, chat_template) if model else None
 
     picker = Picker(read(store, run_id=run_id, step=step), store)
     if split or chats:
@@ -56,7 +70,19 @@ def export(
     if not picker.indices:
         splits = ", ".join(sorted({name or "train" for name in picker.table["split"].unique().to_pylist()}))
         raise SetupError(f"No row is left: {left_out}. Widen the filters; for --split, there is {splits}.")
-    (write_chats if chats else write_parquet)(picker, output)
+    if chats:
+        write_chats(picker, output, shape)
+    else:
+        write_parquet(picker, output)
     print(f"Wrote {len(picker.indices)} of {picker.table.num_rows} rows to {output}.")
     if left_out:
         print(f"Left out: {left_out}.")
+    if chats and not model:
+        print("The chats have Chat Completions' shape. For TRL, name the model to train with --model.")
+
+
+def _shaper(model: str, chat_template: Path | None) -> "ChatShaper":
+    from rolltap.cli.chats import ChatShaper
+    from rolltap.templates.loading import load_template
+
+    return ChatShaper(load_template(model, chat_template))

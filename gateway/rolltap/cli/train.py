@@ -48,7 +48,9 @@ def train(
     s3_bucket: shared.S3Bucket = None,
     advertise_url: shared.AdvertiseUrl = None,
     steps: Annotated[int, _learning("steps", "Weight updates.", min=1)] = 100,
-    groups: Annotated[int, _learning("groups", "Tasks in a step.", min=1)] = 8,
+    groups: Annotated[
+        int, _learning("groups", "Tasks in a step; by default no more than there are.", min=1)
+    ] = 8,
     group_size: Annotated[int, _learning("group-size", "Rollouts of each task.", min=1)] = 8,
     temperature: Annotated[
         float, _learning("temperature", "Overrides the agent's.", min=0.01, max=100)
@@ -120,7 +122,10 @@ def train(
         raise SetupError(f"{estimator} compares the rollouts of a group. Give --group-size 2 or more.")
 
     values["tasks"], values["val_tasks"] = training_tasks(tasks, val_tasks, val_size, limit, seed)
-    if groups > (count := len(values["tasks"].tasks)):
+    count = len(values["tasks"].tasks)
+    if not shared.given(context, "groups"):
+        values["groups"] = min(groups, count)
+    elif groups > count:
         raise SetupError(f"A step takes {groups} tasks, and there are {count} to train on. Lower --groups.")
     keys = {name: values.get(name) for name in RolloutConfig.__struct_fields__}
     values["rollouts"] = RolloutConfig.parse(

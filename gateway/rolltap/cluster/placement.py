@@ -45,7 +45,7 @@ class Placement:
         # The sessions that are away from their home, because the count has changed since they began.
         self.strays: dict[str, int] = {}
         self._count = count
-        self._keys = Keys(settings, lambda _: False)
+        self._keys = Keys(settings.admin_key, lambda _: False, ignore_headers=settings.ignore_keys)
         self._spread_keyless = spread_keyless
         self._turns = itertools.cycle(range(count))
 

@@ -33,6 +33,9 @@ class ModelAccess(Protocol):
     async def paused_seconds(self) -> float:
         """How long the engine has been paused in all."""
 
+    def is_outage(self, status: int) -> bool:
+        """Whether a call that ended so was failed by the model's side. 0 is no answer at all."""
+
 
 def _agent_params(attempt: Attempt) -> Json:
     """The parameters that every OpenAI client takes as keywords."""
@@ -100,6 +103,10 @@ class GatewayAccess:
             self._paused = status["paused_seconds"] if status else self._paused
         return self._paused
 
+    def is_outage(self, status: int) -> bool:
+        # The gateway itself knows whether a 429, or a call that the agent gave up on, was its fault.
+        return status == 0 or status >= 500
+
     async def _patiently(self, request: Callable[[], Awaitable[T]]) -> T | None:
         """Make a request, waiting out a restart. None if its session is unknown or has ended otherwise."""
         delays = backoff(0.25, 5)
@@ -142,3 +149,6 @@ class ProviderAccess:
 
     async def paused_seconds(self) -> float:
         return 0
+
+    def is_outage(self, status: int) -> bool:
+        return status in (0, 408, 429) or status >= 500

@@ -36,6 +36,8 @@ class Rollout(Struct, frozen=True, omit_defaults=True):
     sampled_tokens: int | None = None
     total_tokens: int | None = None
     seconds: float = 0
+    # The labels that it gave a reward and never used.
+    unused_labels: tuple[str, ...] = ()
 
     @property
     def counts(self) -> bool:
@@ -44,10 +46,19 @@ class Rollout(Struct, frozen=True, omit_defaults=True):
 
 
 def in_groups(
-    tasks: Iterable[Task], size: int, run_id: str, split: str, sampling: Json | None, step: int | None = None
+    tasks: Iterable[Task],
+    size: int,
+    run_id: str,
+    split: str,
+    sampling: Json | None,
+    step: int | None = None,
+    start_id: str | None = None,
 ) -> list[Attempt]:
-    """`size` attempts at each task. They are adjacent, so that they share the engine's prefix cache."""
-    prefix = run_id if step is None else f"{run_id}/{split}/{step}"
+    """`size` attempts at each task. They are adjacent, so that they share the engine's prefix cache.
+
+    `start_id` keeps the groups of a step that is sampled again apart from the first ones.
+    """
+    prefix = run_id if step is None else f"{start_id or run_id}/{split}/{step}"
     return [
         Attempt(task, run_id, f"{prefix}/{task.id}", index, split, step, sampling)
         for task in tasks

@@ -7,3 +7,9 @@ START_RATE = 25
 POLL_RATE = 500
 STOP_RATE = 100
 TRAINING_CONCURRENCY = 256
+
+# The settings that say only where and how fast a run goes.
+PLACE_AND_PACE = frozenset(
+    "store journal run_id gateway host port admin_key advertise_url sandbox s3_bucket "
+    "concurrency start_rate poll_rate stop_rate".split()
+)

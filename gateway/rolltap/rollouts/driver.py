@@ -12,17 +12,21 @@ from rolltap.errors import RolltapError, SetupError
 from rolltap.rollouts import defaults
 from rolltap.rollouts.access import ModelAccess
 from rolltap.rollouts.attempts import Attempt, Rollout
-from rolltap.rollouts.job import Agent, AgentFailure, InfrastructureFailure, Job, RolloutFailure
+from rolltap.rollouts.job import Agent, AgentFailure, InfrastructureFailure, Job, RolloutFailure, current_job
 from rolltap.rollouts.ledger import Began, Ended, Ledger, Line, Stopped
 from rolltap.rollouts.report import likely_reason
 from rolltap.rollouts.scoring import Scoring, without_key
-from rolltap.sessions.records import Outcome, SessionSummary
+from rolltap.rollouts.stalls import StallClock, metered
+from rolltap.sessions.records import AGENT_ERROR, Outcome, SessionSummary
+from rolltap.tasks.grading import RewardError
 
 logger = logging.getLogger("rolltap")
 
 T = TypeVar("T")
 _INTERRUPTED = Outcome(status="excluded", cause="interrupted")
 _FRUITLESS_IN_A_ROW = 10
+# Seconds for which a blocked loop can set off the time limits in an agent's own code.
+_HARMFUL_STALL = 1
 
 
 class Driver:
@@ -46,6 +50,8 @@ class Driver:
         self._cleanups: set[asyncio.Task[Any]] = set()
         self._running = 0
         self._fruitless = 0
+        self._any_called = False
+        self._stalls = StallClock(warn_after=min(5, timeout / 2))
 
     async def run(
         self, attempts: Sequence[Attempt], on_rollout: Callable[[Rollout], None] | None = None
@@ -67,6 +73,11 @@ class Driver:
             raise errors.exceptions[0] from errors.exceptions[0].__cause__
         finally:
             await self._drain()
+        if len(rollouts) < len(attempts):
+            raise SetupError(
+                f"Only {len(rollouts)} of {len(attempts)} rollouts ran, because something cancelled the "
+                "driver's tasks. An async agent must cancel only its own."
+            )
         return rollouts
 
     async def rollout(self, attempt: Attempt) -> Rollout:
@@ -112,30 +123,88 @@ class Driver:
             session_id, attempt.run_id, attempt.task.fields, config, partial(self._has_called, session_id)
         )
         try:
-            return await self._scoring.of_result(attempt.task.fields, await self._run_agent(job))
+            with self._stalls:
+                return await self._score(job, await self._run_agent(job))
         except RolloutFailure as failure:
             return self._scoring.of_failure(failure, config)
         except SetupError as error:
             raise SetupError(without_key(str(error), config)) from None
 
     async def _run_agent(self, job: Job) -> object:
-        """The agent's result, within a deadline that leaves out queueing and the engine's pauses."""
-        paused_before = await self._access.paused_seconds()
-        running = asyncio.create_task(self._agent.run(job))
+        """The agent's result. A failure is the agent's own only if no evidence points elsewhere."""
+        stalled_before = self._stalls.seconds()
         try:
-            remaining = self._timeout
-            while remaining > 0:
-                if (await asyncio.wait([running], timeout=max(remaining, min(self._timeout, 1))))[0]:
+            result = await self._within_deadline(job)
+        except AgentFailure as failure:
+            if job.outage:
+                raise job.outage from None
+            if (status := failure.model_status) is not None and self._access.is_outage(status):
+                cause = "model_unavailable" if status else "model_unreachable"
+                raise InfrastructureFailure(cause, str(failure)) from None
+            if failure.timed_out and self._stalls.seconds() - stalled_before - job.blocked > _HARMFUL_STALL:
+                raise InfrastructureFailure("driver_stalled", str(failure)) from None
+            raise
+        if job.outage:
+            raise job.outage
+        return result
+
+    async def _within_deadline(self, job: Job) -> object:
+        """The deadline leaves out queueing, the engine's pauses, and others' blocking of the loop."""
+        paused_before = await self._access.paused_seconds()
+        stalled_before = self._stalls.seconds()
+
+        async def remaining() -> float:
+            paused = await self._access.paused_seconds() - paused_before
+            if job.began is None:
+                return self._timeout
+            held_up = max(self._stalls.seconds() - stalled_before - job.blocked, 0)
+            return self._timeout - (time.monotonic() - job.began - paused - held_up)
+
+        running = asyncio.create_task(self._as_job(job))
+        running.add_done_callback(_ignore_result)
+        try:
+            left = self._timeout
+            while left > 0 and not running.done():
+                await asyncio.wait([running], timeout=max(left, min(self._timeout, 1)))
+                # No timer can stop an agent that blocks the loop, so it may be late although it is done.
+                if job.blocked or not running.done():
+                    left = await remaining()
+            if running.done() and not running.cancelled():
+                overran = left <= 0 and job.blocked
+                if not overran or isinstance(running.exception(), InfrastructureFailure):
                     return running.result()
-                paused = await self._access.paused_seconds() - paused_before
-                remaining = self._timeout - (
-                    0 if job.began is None else time.monotonic() - job.began - paused
-                )
         finally:
+            job.cut_short = True
             running.cancel()
+        if left > 0:
+            raise AgentFailure(AGENT_ERROR, "The agent's task was cancelled.")
         if job.accepted or await job.has_called():
             raise AgentFailure("timeout", f"The agent did not finish within {self._timeout:g} s.")
         raise InfrastructureFailure("never_started", f"The agent did not start within {self._timeout:g} s.")
+
+    async def _as_job(self, job: Job) -> object:
+        def charge(seconds: float) -> None:
+            job.blocked += seconds
+
+        current_job.set(job)
+        return await metered(self._agent.run(job), charge)
+
+    async def _score(self, job: Job, result: object) -> Outcome:
+        """The evaluator has as long again as the agent had."""
+        scoring = asyncio.create_task(self._scoring.of_result(job.payload, result))
+        scoring.add_done_callback(_ignore_result)
+        deadline = time.monotonic() - self._stalls.seconds() + self._timeout
+        try:
+            while not scoring.done():
+                if (left := deadline - time.monotonic() + self._stalls.seconds()) <= 0:
+                    message = f"The evaluator did not finish within {self._timeout:g} s."
+                    raise InfrastructureFailure("evaluator_timeout", message)
+                await asyncio.wait([scoring], timeout=left)
+        finally:
+            scoring.cancel()
+        if scoring.cancelled():
+            raise InfrastructureFailure(RewardError.code, "The evaluator raised CancelledError.")
+        return scoring.result()
 
     async def _wind_up(self, began: Began, outcome: Outcome, since: float) -> Rollout:
         stop = self._spawn(self._stop(began.session_id))
@@ -164,9 +233,15 @@ class Driver:
 
     def _watch(self, rollout: Rollout) -> None:
         """Stop a run in which nothing works. Failures end sooner than successes, hence the share."""
-        fruitful = rollout.counts and (rollout.status != "failed" or bool(rollout.turns))
+        self._any_called |= bool(rollout.turns)
+        bypassed = rollout.turns == 0 and not self._any_called
+        fruitful = rollout.counts and not bypassed and (rollout.status != "failed" or bool(rollout.turns))
         self._fruitless = 0 if fruitful else self._fruitless + 1
         if self._fruitless >= max(_FRUITLESS_IN_A_ROW, self._running):
+            if bypassed and rollout.status == "completed":
+                raise SetupError(
+                    f"{self._fruitless} rollouts never called the gateway. {likely_reason(rollout)}"
+                )
             hint = f" {likely_reason(rollout)}" if rollout.turns == 0 and rollout.status == "failed" else ""
             raise SetupError(
                 f"{self._fruitless} rollouts in a row came to nothing, the last with {rollout.cause}: "
@@ -194,10 +269,23 @@ class Driver:
             await asyncio.wait(self._cleanups)
 
 
+def _ignore_result(task: asyncio.Task[Any]) -> None:
+    """What a task raises after its deadline is of no interest, and asyncio would log it."""
+    if not task.cancelled():
+        task.exception()
+
+
 def _rollout(began: Began, outcome: Outcome, summary: SessionSummary | None, seconds: float) -> Rollout:
     rollout = partial(Rollout, began.session_id, began.task_id, began.attempt, seconds=round(seconds, 3))
     error = (outcome.metadata or {}).get("error")
     if summary is None or summary.status == "open":
         return rollout(outcome.status or "completed", outcome.reward, outcome.cause, error)
     counts = (summary.turns, summary.sampled_tokens, summary.total_tokens)
-    return rollout(summary.status, summary.reward, summary.cause, error, *counts)
+    return rollout(
+        summary.status,
+        summary.reward,
+        summary.cause,
+        error,
+        *counts,
+        unused_labels=tuple(summary.unused_labels),
+    )

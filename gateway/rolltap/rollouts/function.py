@@ -1,14 +1,21 @@
 """An agent that is a Python function in the driver's process."""
 
+import asyncio
 import copy
 import inspect
 import logging
+import runpy
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 from rolltap import plugins
 from rolltap.errors import SetupError
+from rolltap.interrupts import Interrupted
+from rolltap.rollouts.children import Children
 from rolltap.rollouts.job import AgentFailure, InfrastructureFailure, Job
+from rolltap.scaffold import agent_source
+from rolltap.sessions.records import AGENT_ERROR
 
 logger = logging.getLogger("rolltap")
 
@@ -32,24 +39,53 @@ class FunctionAgent:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = rollout(function)
         self._logged: set[type] = set()
+        # Of the jobs whose function has not returned.
+        self._children: dict[str, Children] = {}
+        # An app's exceptions are judged by the same code. Its package needs AWS's SDK, so it is not imported.
+        self._evidence = runpy.run_path(str(agent_source() / "rolltap_agent/evidence.py"))
 
     async def run(self, job: Job) -> object:
         job.accepted = True
+        children = self._children[job.id] = Children()
+        children.track()
+        driver_thread = threading.get_native_id()
+
+        def begin() -> None:
+            job.begin()
+            if threading.get_native_id() != driver_thread:
+                children.thread = threading.get_native_id()
+
         try:
             # A group's attempts share their task, so each gets a copy that it may change.
             arguments = copy.deepcopy((job.payload, job.config))
-            return await plugins.call(self._function, *arguments, on_start=job.begin)
-        except (Exception, SystemExit) as error:  # The boundary with the user's agent.
-            if type(error) not in self._logged:
-                self._logged.add(type(error))
-                logger.warning("The agent raised; later errors of this type are only counted.", exc_info=True)
-            message, status = f"{type(error).__name__}: {error}", getattr(error, "status_code", None)
-            if isinstance(status, int) and (status == 429 or status >= 500):
-                raise InfrastructureFailure("model_unavailable", message) from None
-            raise AgentFailure("agent_error", message) from None
+            return await plugins.call(self._function, *arguments, on_start=begin)
+        except Interrupted:
+            children.kill()
+            raise InfrastructureFailure("interrupted", "The run was stopped.") from None
+        except BaseException as error:  # The boundary with the user's agent.
+            if job.cut_short and isinstance(error, asyncio.CancelledError):
+                raise
+            raise self._failure(error, job) from None
+        finally:
+            if job.cut_short:
+                children.kill()
+            self._children.pop(job.id, None)
 
     async def stop(self, job_id: str, *, leftover: bool = False) -> None:
-        """A cancelled function holds nothing. One on a thread ends at its next call, which is refused."""
+        """End the processes of a function that runs on. It ends at its next call, which is refused."""
+        if children := self._children.pop(job_id, None):
+            children.kill()
 
     async def aclose(self) -> None:
         """There is nothing to close."""
+
+    def _failure(self, error: BaseException, job: Job) -> AgentFailure:
+        if type(error) not in self._logged:
+            self._logged.add(type(error))
+            logger.warning("The agent raised; later errors of this type are only counted.", exc_info=error)
+        return AgentFailure(
+            AGENT_ERROR,
+            plugins.describe(error),
+            model_status=self._evidence["model_status"](error, job.config.base_url),
+            timed_out=any(isinstance(cause, TimeoutError) for cause in self._evidence["causes"](error)),
+        )

@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
+from http import HTTPStatus
 from typing import Any, Protocol
 
 from rolltap.chat import Json
@@ -19,6 +21,14 @@ class RolloutFailure(RolltapError):
 
 class AgentFailure(RolloutFailure):
     """The agent's own doing: the rollout is `failed`, and scored."""
+
+    def __init__(
+        self, cause: str, message: str, *, model_status: int | None = None, timed_out: bool = False
+    ) -> None:
+        """The keywords are what its exception showed: how a call to the model ended, and any time limit."""
+        super().__init__(cause, message)
+        self.model_status = model_status
+        self.timed_out = timed_out or model_status == HTTPStatus.REQUEST_TIMEOUT
 
 
 class InfrastructureFailure(RolloutFailure):
@@ -51,9 +61,19 @@ class Job:
     began: float | None = None
     # Whether the agent is known to have got the job.
     accepted: bool = False
+    # Set before the driver cancels it.
+    cut_short: bool = False
+    # Seconds for which it has blocked the driver's event loop.
+    blocked: float = 0
+    # A fault of its sandbox that it has not got past.
+    outage: InfrastructureFailure | None = None
 
     def begin(self) -> None:
         self.began = time.monotonic()
+
+
+# The job of the agent that is running, for the sandbox client that it may use.
+current_job: ContextVar[Job | None] = ContextVar("rolltap_job", default=None)
 
 
 class Agent(Protocol):

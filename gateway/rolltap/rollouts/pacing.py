@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -47,12 +47,25 @@ class RateLimit:
     def __init__(self, per_second: float, *, shared_as: str | None = None) -> None:
         self._gap = 1 / per_second
         self._schedule = _Schedule() if shared_as is None else _SHARED_SCHEDULES[shared_as]
+        self._waiting: deque[asyncio.Future[None]] = deque()
 
     async def wait(self) -> None:
-        now = time.monotonic()
-        turn = max(now, self._schedule.free_at)
-        self._schedule.free_at = turn + self._gap
-        await asyncio.sleep(turn - now)
+        """A turn is taken only when it comes, so a call that is cancelled holds up no other."""
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting.append(turn)
+        if len(self._waiting) == 1:
+            self._schedule.free_at = max(self._schedule.free_at, time.monotonic())
+            self._release()
+        await turn
+
+    def _release(self) -> None:
+        now, schedule = time.monotonic(), self._schedule
+        while self._waiting and (self._waiting[0].done() or schedule.free_at <= now):
+            if not (turn := self._waiting.popleft()).done():
+                turn.set_result(None)
+                schedule.free_at += self._gap
+        if self._waiting:
+            asyncio.get_running_loop().call_later(schedule.free_at - now, self._release)
 
 
 def backoff(first: float, longest: float) -> Iterator[float]:

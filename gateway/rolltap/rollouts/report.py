@@ -1,12 +1,13 @@
 """What a set of rollouts adds up to."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 from msgspec import Struct
 
+from rolltap.errors import SetupError
 from rolltap.rollouts.attempts import Rollout
 
 _Z_95 = 1.959964
@@ -34,6 +35,8 @@ class Report(Struct):
     # The rollouts whose agent ran but never called the gateway, and why that may be.
     silent: int
     silent_reason: str | None
+    # For each label that got a reward and was never used: in how many rollouts.
+    unused_labels: dict[str, int] = {}
 
 
 def summarize_rollouts(rollouts: Sequence[Rollout], pass_threshold: float = 1.0) -> Report:
@@ -59,7 +62,14 @@ def summarize_rollouts(rollouts: Sequence[Rollout], pass_threshold: float = 1.0)
         problems=[Problem(*key, len(found), found[0].error) for key, found in sorted(by_cause.items())],
         silent=len(silent),
         silent_reason=likely_reason(silent[0]) if silent else None,
+        unused_labels=dict(Counter(label for rollout in rollouts for label in rollout.unused_labels)),
     )
+
+
+def require_calls(report: Report) -> None:
+    """Rewards that were earned with some other model say nothing of this one."""
+    if report.silent and not report.sampled_tokens:
+        raise SetupError(f"No rollout called the gateway. {report.silent_reason}")
 
 
 def likely_reason(rollout: Rollout) -> str:

@@ -14,6 +14,7 @@ from rolltap.errors import SetupError, missing_extra
 from rolltap.rollouts.endpoints import CredentialsUnavailable, Endpoint, Fault, UrlEndpoint
 from rolltap.rollouts.job import AgentFailure, InfrastructureFailure
 from rolltap.rollouts.pacing import Connections, RateLimit, Rates, backoff
+from rolltap.sessions.records import AGENT_ERROR
 
 ENVELOPE = "_agentcore_runtime"
 
@@ -101,7 +102,10 @@ class RuntimeClient:
         if reply["status"] != "completed":
             raise InfrastructureFailure("session_lost", f"The runtime reports the work as {reply['status']}.")
         if "error" in reply:
-            raise AgentFailure("agent_error", str(reply["error"]))
+            status = reply.get("model_status")
+            raise AgentFailure(
+                AGENT_ERROR, str(reply["error"]), model_status=status if isinstance(status, int) else None
+            )
         return reply.get("result")
 
     async def stop(self, session_id: str, *, leftover: bool = False) -> None:
@@ -188,5 +192,5 @@ def _decoded(response: httpx.Response) -> Any:
         return text
     # Its status has gone out by the time it raises, so AWS's SDK ends the stream with this event.
     if streamed and isinstance(result, dict) and result.keys() == {"error", "error_type", "message"}:
-        raise AgentFailure("agent_error", f"{result['error_type']}: {result['error']}")
+        raise AgentFailure(AGENT_ERROR, f"{result['error_type']}: {result['error']}")
     return result

@@ -2,7 +2,8 @@
 
 import asyncio
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Self
 
 import msgspec
@@ -10,12 +11,13 @@ import msgspec
 from rolltap.chat import Json
 from rolltap.errors import InvalidRequest, SetupError
 from rolltap.rollouts.endpoints import Endpoint
-from rolltap.rollouts.job import AgentFailure, InfrastructureFailure
+from rolltap.rollouts.job import AgentFailure, InfrastructureFailure, current_job
 from rolltap.rollouts.pacing import Rates
 from rolltap.rollouts.runtime_client import RuntimeClient, envelope, is_envelope_reply, open_endpoint
 
 # Invoking a session that has ended starts an empty one. This invocation's record tells the two apart.
 _WITNESS = "rolltap-started"
+_NOT_STARTED = "command_not_started"
 _START_SECONDS = 900
 _REPORT_SECONDS = 120
 
@@ -51,16 +53,22 @@ class Sandbox:
             raise InvalidRequest(f"The sandbox {self.session_id} has been stopped. Start another.")
         fields = {"command": list(command), "cwd": cwd, "env": dict(env or {}), "files": dict(files or {})}
         payload = {name: value for name, value in fields.items() if value} | {"timeout": timeout}
-        try:
-            async with asyncio.timeout(timeout + _REPORT_SECONDS):
-                result = await _invoke(self._runtime, self.session_id, uuid.uuid4().hex, payload)
-        except TimeoutError:
-            raise InfrastructureFailure("sandbox_unresponsive", "The sandbox stopped answering.") from None
+        with _noting_outages():
+            try:
+                async with asyncio.timeout(timeout + _REPORT_SECONDS):
+                    result = await _invoke(self._runtime, self.session_id, uuid.uuid4().hex, payload)
+            except TimeoutError:
+                raise InfrastructureFailure(
+                    "sandbox_unresponsive", "The sandbox stopped answering."
+                ) from None
+        if job := current_job.get():
+            job.outage = None
         return msgspec.convert(result, CommandResult)
 
     async def stop(self) -> None:
         self._stopped = True
-        await asyncio.shield(self._release())
+        with _noting_outages():
+            await asyncio.shield(self._release())
 
     async def __aenter__(self) -> Self:
         return self
@@ -86,6 +94,15 @@ class SandboxClient:
         self._runtime = RuntimeClient(endpoint, Rates(start_rate, poll_interval=1))
 
     async def start(self) -> Sandbox:
+        with _noting_outages():
+            return await self._start()
+
+    async def attach(self, session_id: str) -> Sandbox:
+        """A sandbox that this or another process has started."""
+        with _noting_outages():
+            return await self._attach(session_id)
+
+    async def _start(self) -> Sandbox:
         session_id, started = str(uuid.uuid4()), False
         try:
             async with asyncio.timeout(_START_SECONDS):
@@ -102,8 +119,7 @@ class SandboxClient:
                 await self._runtime.stop(session_id)
         return Sandbox(self._runtime, session_id)
 
-    async def attach(self, session_id: str) -> Sandbox:
-        """A sandbox that this or another process has started."""
+    async def _attach(self, session_id: str) -> Sandbox:
         reply = await self._runtime.call(session_id, envelope("get", _WITNESS))
         if not is_envelope_reply(reply, _WITNESS) or reply["status"] != "completed":
             await self._runtime.stop(session_id)
@@ -121,9 +137,21 @@ class SandboxClient:
         await self.aclose()
 
 
+@contextmanager
+def _noting_outages() -> Iterator[None]:
+    """An agent may take the error for a tool's, and its rollout must still not be scored."""
+    try:
+        yield
+    except (InfrastructureFailure, SetupError) as error:
+        # A command that does not exist is the policy's mistake.
+        if (job := current_job.get()) and error.code != _NOT_STARTED:
+            job.outage = InfrastructureFailure("sandbox_unavailable", str(error))
+        raise
+
+
 async def _invoke(runtime: RuntimeClient, session_id: str, invocation_id: str, payload: Json) -> object:
     reply = await runtime.call(session_id, payload | envelope("start", invocation_id))
     try:
         return await runtime.result(session_id, invocation_id, reply)
     except AgentFailure as error:
-        raise InfrastructureFailure("command_not_started", f"The command did not start: {error}") from None
+        raise InfrastructureFailure(_NOT_STARTED, f"The command did not start: {error}") from None

@@ -30,8 +30,8 @@ def create_app(service: Service) -> Starlette:
         await maintenance
         service.store.close()
 
-    keys = Keys(service.settings, service.registry.knows)
     settings, vocabulary = service.settings, service.template.vocabulary
+    keys = Keys(settings.admin_key, service.registry.knows, ignore_headers=settings.ignore_keys)
     viewer = viewer_routes(settings.store, settings.journal, lambda model: vocabulary, keys.require_admin)
     agents = AgentRoutes(service, keys)
     return Starlette(

@@ -8,15 +8,16 @@ from starlette.requests import Request
 
 from rolltap.errors import Unauthorized
 from rolltap.placeholders import names_nothing
-from rolltap.settings import Settings
 
 _MINTED_PREFIX = "rt1."
 
 
 class Keys:
-    def __init__(self, settings: Settings, is_session: Callable[[str], bool]) -> None:
-        self._admin_key = None if settings.admin_key is None else settings.admin_key.encode()
-        self._ignore_headers = settings.ignore_keys
+    def __init__(
+        self, admin_key: str | None, is_session: Callable[[str], bool], *, ignore_headers: bool = False
+    ) -> None:
+        self._admin_key = None if admin_key is None else admin_key.encode()
+        self._ignore_headers = ignore_headers
         self._is_session = is_session
 
     def mint(self, session_id: str) -> str:

@@ -9,8 +9,9 @@ Nobody takes a lock. A shard is deleted only once the catalog names a wider one 
 misses a shard finds its replacement by reading the catalog afterwards.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -151,15 +152,26 @@ class Catalog:
         if shard.first > 1:
             self.objects.delete([f"{_HEADS}/{Shard(shard.writer, shard.first - 1, shard.first - 1).stem}"])
 
+    def unmarked(self, shards: Iterable[Shard]) -> Iterator[tuple[Shard, list[int]]]:
+        """Those that a read by step would miss, each with the steps that do not lead to it."""
+        marks = cache(lambda step: sorted(self.marked(step)))
+        for shard, _, steps in self.walk(shards, lambda shard: steps_of(self.peek(shard).columns(["step"]))):
+            if missing := [step for step in steps if not _any_within(shard, marks(step))]:
+                # A merge may have replaced it meanwhile, and dropped its marks.
+                merged = self.merged()
+                if not merged or merged.holding(shard) == shard:
+                    yield shard, missing
+
     def index_strays(self) -> None:
-        """Index the shards that were copied in: those of a writer with no head."""
+        """Index the shards that were copied in, in whatever order."""
         shards, heads = self.shards(), self.heads()
-        strays = [shard for shard in shards if shard.writer not in heads]
-        for shard, _, steps in self.walk(strays, lambda shard: steps_of(self.peek(shard).columns(["step"]))):
+        for shard, steps in self.unmarked(shards):
             self._mark(shard, steps)
-        for writer, last in latest(strays).items():
+        ahead = {writer: last for writer, last in latest(shards).items() if last > heads.get(writer, -1)}
+        for writer, last in ahead.items():
             self.objects.put(f"{_HEADS}/{Shard(writer, last, last).stem}", b"")
-        self.record(add=[shard for shard in strays if shard.first < shard.last])
+        self.forget({writer: heads[writer] for writer in ahead if writer in heads})
+        self.record(add=[shard for shard in shards if shard.first < shard.last and shard.writer in ahead])
 
     def record(self, *, add: Collection[Shard] = (), drop: Collection[Shard] = ()) -> None:
         """Change the list of merged shards."""
@@ -191,6 +203,11 @@ class Catalog:
             raise SetupError(
                 f"{where} is damaged ({error}). Delete the index folder, and `rolltap merge` will rebuild it."
             ) from None
+
+
+def _any_within(shard: Shard, ordered: list[Shard]) -> bool:
+    at = bisect_left(ordered, Shard(shard.writer, shard.first, 0))
+    return at < len(ordered) and ordered[at].writer == shard.writer and ordered[at].first <= shard.last
 
 
 def key_of(shard: Shard) -> str:

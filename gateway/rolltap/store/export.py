@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -98,10 +98,11 @@ def write_parquet(picker: Picker, path: Path) -> None:
                 writer.write_table(_with_image_files(rows, picker.store) if seeing else rows)
 
 
-def write_chats(picker: Picker, path: Path) -> None:
+def write_chats(picker: Picker, path: Path, shape: Callable[[Json], Json] | None = None) -> None:
     with _whole(path) as draft, draft.open("wb") as file:
         for index in picker.indices:
-            file.write(msgspec.json.encode(_with_image_urls(picker.chat(index), picker.store)) + b"\n")
+            chat = _with_image_urls(picker.chat(index), picker.store)
+            file.write(msgspec.json.encode(shape(chat) if shape else chat) + b"\n")
 
 
 def _with_image_files(rows: pa.Table, store: str | Path) -> pa.Table:

@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolltap.errors import SetupError, StoreUnavailable
+from rolltap.store.abandoned import abandoned
 from rolltap.store.catalog import Catalog, Cursor, key_of, latest
 from rolltap.store.outbox import unpublished
 from rolltap.store.replay import journaled_sessions
 from rolltap.store.rows import to_table
 from rolltap.store.schema import ROWS
 from rolltap.store.shards import Shard, ShardFile
-from rolltap.store.tables import Filters, join, matches, narrow
+from rolltap.store.tables import Filters, join, matches, narrow, without
 
 logger = logging.getLogger("rolltap")
 
@@ -65,7 +66,7 @@ def read(
 
     With `step`, only the shards of those steps are opened. `include_open` adds the sessions that are not
     published yet. `follow` returns an endless iterator instead: a table of the rows so far, then one whenever
-    new shards have more.
+    new shards have more. With `run_id`, what a training run sampled and then resumed from before is left out.
     """
     given = {"session_id": session_id, "group_id": group_id, "run_id": run_id, "step": step}
     filters = {column: _values(column, values) for column, values in given.items() if values is not None}
@@ -74,11 +75,13 @@ def read(
         raise SetupError("`follow` reads shards only, so that each row comes once. Leave out `include_open`.")
     if include_open and catalog.objects.remote:
         raise SetupError(f"The open sessions of {store} are with its gateways. Leave out `include_open`.")
+    runs = filters["run_id"].to_pylist() if "run_id" in filters else []
+    unwanted = abandoned(catalog.objects, runs) if runs else []
     if follow:
-        return _follow(catalog, filters)
+        return filter(len, (without(rows, unwanted) for rows in _follow(catalog, filters)))
     if include_open:
-        return _with_open(Path(store), catalog, filters)
-    return join(_published(catalog, catalog.shards(_steps(filters)), filters, {}))
+        return without(_with_open(Path(store), catalog, filters), unwanted)
+    return without(join(_published(catalog, catalog.shards(_steps(filters)), filters, {})), unwanted)
 
 
 def _values(column: str, values: Names | Steps) -> pa.Array:

@@ -103,8 +103,8 @@ def journaled_in(folder: Path) -> tuple[Provenance | None, list[Session]]:
         return None, []
     except (OSError, sqlite3.OperationalError) as error:
         raise SetupError(
-            f"Cannot read the journal {folder}: {getattr(error, 'strerror', error)}. If its folders are nested "
-            "many deep, start a gateway on the store once, which flattens them."
+            f"Cannot read the journal {folder}: {getattr(error, 'strerror', error)}. "
+            "If its folders are nested many deep, start a gateway on the store once, which flattens them."
         ) from None
     return provenance, [session for session in replay.sessions.values() if session.id not in ended]
 

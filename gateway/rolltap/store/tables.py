@@ -26,7 +26,15 @@ def matches(table: pa.Table, filters: Filters) -> np.ndarray:
 
 def narrow(table: pa.Table, filters: Filters) -> pa.Table:
     """The matching rows: as slices, unless a copy would take less heap."""
-    if not filters or (wanted := matches(table, filters)).all():
+    return _kept(table, matches(table, filters)) if filters else table
+
+
+def without(table: pa.Table, session_ids: list[str]) -> pa.Table:
+    return _kept(table, ~matches(table, {"session_id": pa.array(session_ids)})) if session_ids else table
+
+
+def _kept(table: pa.Table, wanted: np.ndarray) -> pa.Table:
+    if wanted.all():
         return table
     runs = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).reshape(-1, 2)
     if table.get_total_buffer_size() * wanted.mean() <= len(runs) * _SLICE_BYTES:

@@ -21,6 +21,26 @@ _DECIMAL = re.compile(r"[-+]?\d{1,100}(?:\.\d{1,100})?(?:[eE][-+]?\d{1,2})?")
 _LETTER = re.compile(r"(?:[Oo]ption )?\(?([A-Za-z])(?:\)?|[.:)]\** (.*))")
 _ANOTHER_LETTER = re.compile(r"\b[A-Z][.)](?: |$)|\b(?:or|and) \(?[A-Z]\b")
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_CELL_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!|ERROR!|#{2,})|Err:\d{3}")
+# AIME's answers are padded to three digits.
+_PADDED = re.compile(r"0(?:\d|\d{3,})")
+# What a file of maths answers may hold that is no number, or could be either of two.
+_DOUBTFUL = [
+    (
+        re.compile(r"(?i)n/a|n\.a\.|nan|null|tbd|todo|[-?\u2013\u2014]+"),
+        "stands for a missing one. Fill it in",
+    ),
+    (
+        re.compile(rf"(?i)\d\d?[-/]{_MONTH}(?:[-/]\d+)?|{_MONTH}[-/]\d+"),
+        "is a date, which a spreadsheet may have made of a fraction. Format the column as text",
+    ),
+    (
+        re.compile(r"\(\W?[\d.]+\)|\([$€£][\d,.]+\)"),
+        "may be negative, as in accounts. Write it without brackets",
+    ),
+    (_PADDED, "begins with a zero. Leave that out, or compare text with --evaluator exact"),
+]
 
 
 def _answer(task: Json) -> str:
@@ -144,6 +164,19 @@ class Gym:
         return await WORKERS.score("gym", given=given, **self.task) if given else 0.0
 
 
+def check_as_saved(task: Json, grader: str) -> None:
+    """Refuse an answer that was spoilt on its way into a file, or that the grader would have to guess at."""
+    answer = find(task, fields.ANSWER)
+    if not isinstance(answer, str):
+        return
+    answer = answer.strip()
+    if _CELL_ERROR.fullmatch(answer):
+        raise BadField(f"its answer {answer!r} is a spreadsheet's error. Mend that cell.")
+    for pattern, problem in _DOUBTFUL if grader == "math" else ():
+        if pattern.fullmatch(answer):
+            raise BadField(f"its answer {answer!r:.40} {problem}.")
+
+
 def fitting_grader(tasks: list[Task]) -> str | None:
     """The grader for a file's tasks, judged by their answers."""
     found = []
@@ -164,7 +197,7 @@ def fitting_grader(tasks: list[Task]) -> str | None:
 
 def _is_maths(answer: str) -> bool:
     final = (answers.marked(answer) or answer).strip()
-    if _NOT_MATHS.fullmatch(final):
+    if _NOT_MATHS.fullmatch(final) or _PADDED.fullmatch(final):
         return False
     return bool(
         re.search(r"\\[a-z]{2}", final) or (re.search(r"\d", final) and not re.search(r"[^\W\d]{3}", final))

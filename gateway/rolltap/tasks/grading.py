@@ -1,5 +1,6 @@
 """Turns what an agent returned into a reward."""
 
+import asyncio
 import copy
 import inspect
 import math
@@ -18,10 +19,12 @@ from rolltap.tasks import answers, graders
 from rolltap.tasks.countdown import Countdown
 from rolltap.tasks.fields import BadField
 from rolltap.tasks.programs import CommandResult, Program, RunCommand
-from rolltap.tasks.task import TaskSet
+from rolltap.tasks.task import Task, TaskSet
 from rolltap.tasks.workers import CannotGrade
 
 __all__ = [
+    "BY_TASK",
+    "NO_REWARD",
     "CommandResult",
     "Grader",
     "RewardError",
@@ -30,6 +33,11 @@ __all__ = [
     "choose_grader",
     "evaluator",
 ]
+
+# The grader for tasks that come one at a time. Each gets the one that fits it, so their order cannot matter.
+BY_TASK = "fitting"
+NO_REWARD = 'The agent returned no reward. Return {"reward": ...}, or pass --evaluator.'
+_PROBLEMS_SHOWN = 10
 
 Grader = Callable[[Json, object], Awaitable[float]]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -83,25 +91,45 @@ def choose_grader(tasks: TaskSet, name: str | None, sandbox: RunCommand | None) 
         return None
     if ":" in name:
         return _own(name)
-    make = _built_in(name, sandbox)
-    for task in tasks.tasks:
-        try:
-            make(task.fields)
-        except BadField as error:
-            raise SetupError(f"{task.origin}: the {name} grader cannot check this task: {error}") from None
+    make = _fitting if name == BY_TASK else _built_in(name, sandbox)
+    if name != BY_TASK:
+        _check_tasks(tasks, name, make)
 
     async def grade(task: Json, result: object) -> float:
-        if (reply := answers.reply_text(result)) is None:
-            raise RewardError(
-                f"The agent returned {result!r:.120}, which holds no answer. "
-                'Return a string or {"answer": ...}.'
-            )
         try:
-            return await make(task).score(answers.without_thinking(reply))
+            check = make(task)
+            if (reply := answers.reply_text(result)) is None:
+                raise RewardError(
+                    f"The agent returned {result!r:.120}, which holds no answer. "
+                    'Return a string or {"answer": ...}.'
+                )
+            return await check.score(answers.without_thinking(reply))
         except (BadField, CannotGrade) as error:
             raise RewardError(f"The {name} grader failed: {error}") from error
 
     return grade
+
+
+def _check_tasks(tasks: TaskSet, name: str, make: Callable[[Json], _Check]) -> None:
+    problems = []
+    for task in tasks.tasks:
+        try:
+            make(task.fields)
+            if tasks.from_file:
+                graders.check_as_saved(task.fields, name)
+        except BadField as error:
+            problems.append(f"{task.origin}: the {name} grader cannot check this task: {error}")
+    if problems:
+        more = [f"And {len(problems) - _PROBLEMS_SHOWN} more."] if problems[_PROBLEMS_SHOWN:] else []
+        raise SetupError("\n".join(problems[:_PROBLEMS_SHOWN] + more))
+
+
+def _fitting(fields: Json) -> _Check:
+    name = graders.fitting_grader([Task("", fields, "The task")])
+    if name is None:
+        raise RewardError(NO_REWARD)
+    graders.check_as_saved(fields, name)
+    return _TEXT_GRADERS[name](fields)
 
 
 def _built_in(name: str, sandbox: RunCommand | None) -> Callable[[Json], _Check]:
@@ -129,8 +157,10 @@ def _own(spec: str) -> Grader:
         try:
             # A copy, because the other attempts at this task share its fields.
             value = await plugins.call(function, copy.deepcopy(task), result)
-        except Exception as error:  # The boundary with the user's program, which may raise anything.
-            raise RewardError(f"The evaluator {spec} raised {type(error).__name__}: {error}") from error
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:  # The boundary with the user's program, which may raise anything.
+            raise RewardError(f"The evaluator {spec} raised {plugins.describe(error)}") from error
         return checked_reward(value)
 
     return grade

@@ -41,7 +41,7 @@ def load_tasks(source: str, *, split: str | None = None, limit: int | None = Non
         tasks = _file_tasks(path)
         # The whole file picks the grader, so that a limit does not change how a task is scored.
         chosen = [_with_image_files(task, path.parent) for task in tasks[:limit]]
-        return TaskSet(path.stem, split or "test", chosen, fitting_grader(tasks))
+        return TaskSet(path.stem, split or "test", chosen, fitting_grader(tasks), from_file=True)
     close = difflib.get_close_matches(source.lower(), BENCHMARKS, n=3)
     hint = f"Did you mean {' or '.join(close)}? " if close else ""
     raise SetupError(f"{source!r} is neither a file nor a benchmark. {hint}`rolltap benchmarks` lists them.")

@@ -26,6 +26,7 @@ class TaskSet:
     tasks: list[Task]
     grader: str | None
     """The built-in grader that fits, if one does."""
+    from_file: bool = False
 
 
 def prompt_messages(task: Task) -> list[Json]:

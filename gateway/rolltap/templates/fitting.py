@@ -1,13 +1,14 @@
 """Messages and tools in the shape that one template takes, with their control text escaped."""
 
 import json
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
 from msgspec import structs
 
-from rolltap.chat import Json, Message, Setup
-from rolltap.templates.escaping import IMAGE_PLACE, SENTINEL, Escaper
+from rolltap.chat import Json, Message, Role, Setup
+from rolltap.templates.escaping import IMAGE_PLACE, SENTINEL
 from rolltap.templates.grammar import tag_of
 from rolltap.templates.traits import Traits
 
@@ -16,12 +17,12 @@ _BLANK_TOOL = {"description": "", "parameters": {"type": "object", "properties":
 
 
 class Fitter:
-    def __init__(self, traits: Traits, escaper: Escaper) -> None:
+    def __init__(self, traits: Traits, escape: Callable[[Any, Role], Any]) -> None:
         self._traits = traits
-        self._escape = escaper.escape
+        self._escape = escape
         # The rollouts of a run share these, and the sandbox keeps a template from changing them.
         self.tools = lru_cache(_REMEMBERED)(self._tools)
-        self._instructions = lru_cache(_REMEMBERED)(lambda text: escaper.escape(text, "system"))
+        self._instructions = lru_cache(_REMEMBERED)(lambda text: escape(text, "system"))
 
     def _tools(self, setup: Setup) -> list[Json]:
         tools: list[Json] = self._escape(setup.tools, "system")

@@ -18,7 +18,7 @@ class Renderer:
         self.traits = traits
         self.escaper = escaper
         self._vocabulary = vocabulary
-        self._fitter = Fitter(traits, escaper)
+        self._fitter = Fitter(traits, escaper.escape)
         self._call_tokens = set(vocabulary.added_in(*traits.calls.markers)) if traits.calls else set()
 
     def render(self, messages: list[Message], setup: Setup, *, prompt: bool = True) -> str:

@@ -6,7 +6,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltap.audit.forks import explain
+from rolltap.audit.forks import explanations
 from rolltap.chat import Json
 from rolltap.errors import RolltapError
 from rolltap.viewer import summaries
@@ -77,8 +77,8 @@ def session(inventory: Inventory, name: SessionName) -> Json:
     branches = [
         {name: row[name] for name in ("row", "label", "fork", "reward")}
         | {"tokens": len(row["token_ids"]), "trained": row["loss_mask"].sum(dtype=int), "turns": row["turns"]}
-        | {"why": explain(row, rows[:index])._asdict() if index else None}
-        for index, row in enumerate(rows)
+        | {"why": why._asdict() if why else None}
+        for row, why in zip(rows, explanations(rows), strict=True)
     ]
     peers = _members(inventory, summary["group_id"], summary["run_id"], summary["split"])
     at = pc.index(peers["session_id"], name.id).as_py()
@@ -109,7 +109,10 @@ def _members(inventory: Inventory, group_id: str | None, run_id: str | None, spl
     table = where(table, group_id=group_id, run_id=run_id, split=split)
     if run_id is None:
         table = table.filter(table["run_id"].is_null())
-    return table.sort_by([("reward", "descending"), ("attempt", "ascending"), ("session_id", "ascending")])
+    # An excluded rollout may have a reward, which ranks nothing.
+    table = table.append_column("scored", summaries.is_scored(table))
+    best_first = [("scored", "descending"), ("reward", "descending")]
+    return table.sort_by([*best_first, ("attempt", "ascending"), ("session_id", "ascending")])
 
 
 def _find(inventory: Inventory, session_id: str) -> tuple[Json, pa.Table]:

@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from rolltap.chat import Json
 from rolltap.errors import SetupError
 from rolltap.sessions.session import Session
+from rolltap.store.abandoned import abandoned
 from rolltap.store.catalog import Catalog
 from rolltap.store.outbox import unpublished
 from rolltap.store.rows import to_table
@@ -31,6 +32,8 @@ _LISTING_SECONDS = 10
 # From S3, a shard up to this size comes faster whole than a column at a time.
 _SMALL_SHARD = 4 << 20
 _BATCH = 64
+# After the run ID of the sessions that their run went back on.
+ABANDONED = " (abandoned)"
 
 
 class Inventory:
@@ -47,6 +50,7 @@ class Inventory:
         self._published = summaries.SUMMARIES.empty_table()
         self._read: set[Shard] = set()
         self._damaged: dict[Shard, str] = {}
+        self._abandoned: list[str] = []
         self.models: set[str] = set()
         self._download = lru_cache(16)(self._catalog.load)
         # The newest first.
@@ -74,6 +78,13 @@ class Inventory:
                 self._journaled.pop(name, None)
             live = summaries.of_sessions(session for session, _ in self._journaled.values())
             self.table = pa.concat_tables([self.table, live]).combine_chunks()
+        if self._abandoned:
+            runs = self.table["run_id"]
+            marked = pc.binary_join_element_wise(runs, ABANDONED, "")
+            named = pc.is_in(self.table["session_id"], pa.array(self._abandoned))
+            self.table = self.table.set_column(
+                self.table.schema.get_field_index("run_id"), "run_id", pc.if_else(named, marked, runs)
+            )
 
     def read_more(self) -> None:
         some = self.batch(self.unread)
@@ -150,6 +161,7 @@ class Inventory:
         self.shards = sorted(listed, key=lambda shard: (shard.writer[:13], shard.last), reverse=True)
         self.unread = [shard for shard in self.shards if shard not in self._read]
         self._damaged = {}
+        self._abandoned = abandoned(self._catalog.objects)
 
     def _excerpt(self, file: ShardFile, rows: pa.Table) -> summaries.Excerpt:
         self.models.add(file.schema.metadata[b"model"].decode())

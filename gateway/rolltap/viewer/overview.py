@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from rolltap.chat import Json
 from rolltap.viewer import summaries
-from rolltap.viewer.inventory import Inventory
+from rolltap.viewer.inventory import ABANDONED, Inventory
 from rolltap.viewer.queries import choices, where
 
 Axis = Literal["step", "version", "time"]
@@ -37,18 +37,19 @@ def overview(inventory: Inventory, scope: Scope) -> Json:
     table = where(inventory.table, run_id=scope.run_id, split=scope.split)
     scored, groups = summaries.scored(table), summaries.groups(table)
     finished = table.filter(pc.not_equal(table["status"], "open"))
-    runs = choices(table)["run_id"]
+    runs = [run for run in choices(table)["run_id"] if run == scope.run_id or not run.endswith(ABANDONED)]
     return {
         "store": inventory.state(),
         "choices": choices(inventory.table),
         "sessions": table.num_rows,
         "open": table.num_rows - finished.num_rows,
         "scored": scored.num_rows,
-        "mean_reward": pc.mean(scored["reward"]).as_py(),
+        "mean_reward": pc.mean(summaries.by_task(scored, "step")["reward"]).as_py(),
         "groups": groups.num_rows,
         "uniform_groups": pc.sum(groups["uniform"]).as_py() or 0,
         "mean_rows": pc.mean(finished["rows"]).as_py(),
         "sampled_tokens": pc.sum(table["sampled_tokens"]).as_py() or 0,
+        "runs": runs[:_RUNS],
         "runs_left_out": max(0, len(runs) - _RUNS),
         **_curves(scored, runs[:_RUNS], scope.axis),
         "distribution": _distribution(scored["reward"].to_numpy()),
@@ -81,7 +82,7 @@ def _curves(scored: pa.Table, runs: list[str], axis: Axis | None) -> Json:
     return {
         "axis": axis,
         "versions": versions,
-        "reward": _means(table, "reward"),
+        "reward": _means(summaries.by_task(table, "x"), "reward"),
         "uniform": _means(summaries.groups(table, "x"), "uniform"),
     }
 
@@ -94,11 +95,13 @@ def _versions_in_order(table: pa.Table) -> list[str]:
 
 
 def _means(table: pa.Table, column: str) -> list[Json]:
-    measures = [(column, "mean"), (column, "count")]
+    if "count" not in table.column_names:
+        table = table.append_column("count", pa.repeat(1, table.num_rows))
+    measures = [(column, "mean"), ("count", "sum")]
     points = table.group_by(["run_id", "split", "x"], use_threads=False).aggregate(measures).sort_by("x")
     series: dict[tuple[str | None, str], list[object]] = {}
     for point in points.to_pylist():
-        values = [point["x"], point[f"{column}_mean"], point[f"{column}_count"]]
+        values = [point["x"], point[f"{column}_mean"], point["count_sum"]]
         series.setdefault((point["run_id"], point["split"]), []).append(values)
     ordered = sorted(series, key=lambda key: (key[0] or "", key[1] != "train", key[1]))
     return [{"run_id": run, "split": split, "points": series[run, split]} for run, split in ordered]
@@ -140,7 +143,7 @@ def _metrics(folder: Path, runs: list[str]) -> list[Json]:
     """Each metric that these runs' trainers have logged, as a series for each run."""
     found: dict[str, dict[str, list[tuple[int, float]]]] = {}
     for path in sorted(folder.glob("runs/*/metrics.jsonl")):
-        # A resumed run keeps its folder, and its rollouts get the run ID NAME.2, NAME.3 and so on.
+        # The first release gave a resumed run's rollouts the run ID NAME.2, NAME.3 and so on.
         if any(path.parent.name in (run, run.rpartition(".")[0]) for run in runs):
             lines = _lines(path)
             # A count such as `failed/timeout` is left out of a step's line when it is zero.

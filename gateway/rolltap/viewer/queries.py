@@ -1,13 +1,14 @@
 """The list of sessions: searched, filtered, sorted and cut into pages."""
 
 from functools import reduce
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolltap.chat import Json
+from rolltap.sessions.records import SCORED, Status
 from rolltap.viewer import search, summaries
 from rolltap.viewer.inventory import Inventory
 
@@ -16,12 +17,19 @@ PAGE = 50
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**63 - 1)]
 Page = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
 Sort = Literal[
-    "time", "session_id", "task_id", "step", "status", "reward",
+    "time", "session_id", "task_id", "group_id", "step", "status", "reward",
     "turns", "rows", "sampled_tokens", "total_tokens",
 ]  # fmt: skip
 _NAMES = ["session_id", "group_id", "run_id", "task_id", "cause"]
-_EQUAL = ["run_id", "split", "status", "cause", "task_id", "group_id", "version", "step", "rows"]
+_EQUAL = ["run_id", "split", "cause", "task_id", "group_id", "version", "step", "rows"]
 _PREVIEW_CHARACTERS = 160
+# What `status` may be beside a status itself, so that each count on the overview has a list.
+_STATUS_SETS = {
+    "finished": get_args(Status),
+    "not completed": tuple(status for status in get_args(Status) if status != "completed"),
+    "failed or excluded": ("failed", "excluded"),
+    "scored": SCORED,
+}
 
 
 class Query(msgspec.Struct, forbid_unknown_fields=True):
@@ -32,6 +40,7 @@ class Query(msgspec.Struct, forbid_unknown_fields=True):
     split: str | None = None
     status: str | None = None
     cause: str | None = None
+    no_cause: bool = False
     task_id: str | None = None
     group_id: str | None = None
     version: str | None = None
@@ -69,6 +78,7 @@ def sessions(inventory: Inventory, query: Query) -> Json:
         "choices": choices(inventory.table),
         "searched": searched,
         "total": table.num_rows,
+        "groups": len(_group_names(table).unique()) if query.signal else None,
         "page": page,
         "pages": pages,
         # On S3, a page of previews would be a page of downloads.
@@ -81,7 +91,8 @@ def choices(table: pa.Table) -> Json:
     runs = table.group_by("run_id", use_threads=False).aggregate([("time", "max")])
     return {
         "run_id": runs.sort_by([("time_max", "descending")])["run_id"].drop_null().to_pylist(),
-        **{name: sorted(table[name].unique().drop_null().to_pylist()) for name in ("split", "status")},
+        "split": sorted(table["split"].unique().drop_null().to_pylist()),
+        "status": [*sorted(table["status"].unique().drop_null().to_pylist()), *_STATUS_SETS],
     }
 
 
@@ -103,6 +114,13 @@ def _matching(inventory: Inventory, query: Query) -> tuple[pa.Table, float | Non
     ):
         if limit is not None:
             table = table.filter(compare(table[column], limit))
+    if query.status:
+        statuses = _STATUS_SETS.get(query.status, [query.status])
+        table = table.filter(pc.is_in(table["status"], pa.array(statuses)))
+    if query.status == "scored":
+        table = summaries.scored(table)
+    if query.no_cause:
+        table = table.filter(table["cause"].is_null())
     if query.signal:
         wanted = where(summaries.groups(inventory.table), uniform=query.signal == "none")
         table = table.filter(pc.is_in(_group_names(table), _group_names(wanted)))

@@ -1,12 +1,14 @@
 """Finds text in sessions' messages and metadata. A large store is searched over several questions."""
 
 import time
+from collections.abc import Iterator
 from functools import lru_cache, reduce
 
 import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rolltap.chat import Json
 from rolltap.sessions.session import Session
 from rolltap.store.shards import Shard, ShardFile
 from rolltap.viewer.inventory import PATIENCE_SECONDS, Inventory
@@ -25,8 +27,17 @@ def containing(inventory: Inventory, text: str) -> tuple[list[str], float | None
 
     def search(file: ShardFile, rows: pa.Table) -> list[str]:
         found = _any([matches(rows[name]) for name in _COLUMNS])
-        names: list[str] = rows["session_id"].filter(found).to_pylist()
-        return names
+        # That also finds the JSON's own keys, so what it finds is read to make sure.
+        return [
+            row["session_id"]
+            for batch in rows.filter(found).to_batches(64)
+            for row in batch.to_pylist()
+            if says(*(msgspec.json.decode(row[name] or "null") for name in _COLUMNS))
+        ]
+
+    def says(messages: list[Json] | None, *metadata: object) -> bool:
+        texts = _texts([*map(_said, messages or ()), *metadata])
+        return any(spelling.casefold() in one.casefold() for one in texts for spelling in (text, once))
 
     results, deadline = _results(inventory, text), time.monotonic() + 2 * PATIENCE_SECONDS
     left = [shard for shard in inventory.shards if shard not in results]
@@ -35,9 +46,11 @@ def containing(inventory: Inventory, text: str) -> tuple[list[str], float | None
         del left[: len(some)]
         results.update({shard: [] for shard in some})
         results.update(inventory.each(some, ["session_id", *_COLUMNS], search))
-    sessions = inventory.journaled()
-    live = matches(pa.chunked_array([list(map(_text_of, sessions))], pa.large_string())).to_pylist()
-    names = [session.id for session, found in zip(sessions, live, strict=True) if found]
+    names = [
+        session.id
+        for session in inventory.journaled()
+        if says(_messages_of(session), session.spec.metadata, session.outcome.metadata)
+    ]
     names += [name for found in results.values() for name in found]
     return names, 1 - len(left) / len(inventory.shards) if left else None
 
@@ -56,7 +69,23 @@ def _escaped(text: str) -> str:
     return msgspec.json.encode(text).decode()[1:-1]
 
 
-def _text_of(session: Session) -> str:
+def _messages_of(session: Session) -> list[Json]:
     turns = [node.turn for node in session.nodes]
-    messages = [message.as_json() for turn in turns for message in (*turn.messages, turn.reply)]
-    return msgspec.json.encode([messages, session.spec.metadata, session.outcome.metadata]).decode()
+    return [message.as_json() for turn in turns for message in (*turn.messages, turn.reply)]
+
+
+def _said(message: Json) -> list[object]:
+    """What a reader sees of a message: no role, type or ID."""
+    content = message["content"]
+    parts = [content] if isinstance(content, str) else [part.get("text") for part in content]
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    return [*parts, message.get("reasoning_content"), message.get("name"), *calls]
+
+
+def _texts(value: object) -> Iterator[str]:
+    """The values in some JSON, without its keys."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+    elif value is not None:
+        yield str(value)

@@ -51,7 +51,6 @@ def of_shards(excerpts: dict[Shard, Excerpt]) -> pa.Table:
     for row in rows.select(["session_id", "fork"]).drop_null().to_pylist():
         forks.setdefault(row["session_id"], []).append(row["fork"])
 
-    # The first row is the main one, whose reward stands for the rollout.
     rows = rows.filter(pc.equal(rows["row"].fill_null(0), 0))
     names = rows["session_id"].to_pylist()
     known = {summary.session_id: summary for one in excerpts.values() for summary in one.summaries}
@@ -61,6 +60,10 @@ def of_shards(excerpts: dict[Shard, Excerpt]) -> pa.Table:
         **{name: rows[name] for name in (*_FROM_ROWS, "shard")},
         **{name: [one and getattr(one, name) for one in summaries] for name in _COUNTS},
         "split": rows["split"].fill_null("train"),
+        # A label's reward stands for the rollout only if that has none of its own.
+        "reward": pc.coalesce(
+            pa.array([one and one.reward for one in summaries], pa.float64()), rows["reward"]
+        ),
         "version": [one and next(iter(one.versions), None) for one in summaries],
         "time": pc.divide(rows["finished_at"].cast(pa.int64()).cast(pa.float64(), safe=False), 1e6),
         "forks": [" ".join(forks[name]) if name in forks else None for name in names],
@@ -78,7 +81,7 @@ def _of_session(session: Session) -> dict[str, object]:
     return {
         **{name: getattr(spec, name) for name in ("group_id", "run_id", "task_id", "attempt", "step")},
         **{name: getattr(summary, name) for name in ("session_id", "rows", "status", "cause", *_COUNTS)},
-        "reward": (outcome.rewards or {}).get(MAIN_LABEL, outcome.reward),
+        "reward": (outcome.rewards or {}).get(MAIN_LABEL) if outcome.reward is None else outcome.reward,
         "split": spec.split or "train",
         "version": next(iter(summary.versions), None),
         "time": session.seal.at if session.seal else session.opened.at,
@@ -86,8 +89,23 @@ def _of_session(session: Session) -> dict[str, object]:
     }
 
 
+def is_scored(table: pa.Table) -> pa.ChunkedArray:
+    return pc.and_(pc.is_in(table["status"], pa.array(SCORED)), table["reward"].is_valid())
+
+
 def scored(table: pa.Table) -> pa.Table:
-    return table.filter(pc.and_(pc.is_in(table["status"], pa.array(SCORED)), table["reward"].is_valid()))
+    return table.filter(is_scored(table))
+
+
+def by_task(table: pa.Table, *columns: str) -> pa.Table:
+    """Each task's mean `reward`, and its `count` of rollouts. As in a run's report, tasks weigh alike."""
+    table = table.append_column("task", pc.coalesce(table["task_id"], table["session_id"]))
+    keys = ["run_id", "split", "task", *columns]
+    found = table.group_by(keys, use_threads=False).aggregate([("reward", "mean"), ("reward", "count")])
+    return pa.table(
+        {name: found[name] for name in keys}
+        | {"reward": found["reward_mean"], "count": found["reward_count"]}
+    )
 
 
 def groups(table: pa.Table, *columns: str) -> pa.Table:

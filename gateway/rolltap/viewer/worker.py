@@ -86,8 +86,10 @@ def _answer(inventory: Inventory, name: str, parameters: dict[str, str]) -> Answ
 
 def _parse(parameters: dict[str, str], kind: type) -> Any:
     try:
-        return msgspec.convert(parameters, kind, strict=False)
-    except msgspec.ValidationError as error:
+        # People type `.5`, which is no number in JSON.
+        rewards = {name: float(value) for name, value in parameters.items() if name.endswith("_reward")}
+        return msgspec.convert(parameters | rewards, kind, strict=False)
+    except (msgspec.ValidationError, ValueError) as error:
         raise InvalidRequest(f"This link cannot be followed: {error}.") from None
 
 

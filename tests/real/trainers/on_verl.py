@@ -200,8 +200,10 @@ async def test_a_schema_that_the_engine_cannot_take_is_a_400(play, tmp_path, ski
         assert reply.status_code == 400 and words in reply.text
 
 
-def test_a_missing_engine_and_kernel_are_named_before_launch(recipe_config):
-    done = subprocess.run([recipe_config[1] / "runs/r/train.sh"], capture_output=True, text=True)
+def test_a_missing_engine_and_kernel_are_named_before_launch(recipe_config, tmp_path):
+    done = subprocess.run(
+        [recipe_config[1] / "runs/r/train.sh"], cwd=tmp_path, capture_output=True, text=True
+    )
     assert done.returncode == 1
     assert "verl needs its inference engine, sglang and flash-attn" in done.stderr
 

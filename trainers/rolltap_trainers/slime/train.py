@@ -10,6 +10,7 @@ from rolltap.errors import SetupError
 from rolltap.tasks.task import TaskSet
 from rolltap_trainers import recipes
 from rolltap_trainers.plan import Plan
+from rolltap_trainers.runs import run_identity
 
 logger = logging.getLogger("rolltap")
 
@@ -37,7 +38,8 @@ def run(plan: Plan) -> None:
         raise SetupError("--backend slime trains the full weights. Leave out --lora-rank.")
     if not (plan.dry_run or Path(plan.model).is_dir()):
         raise SetupError(f"slime needs the model in a folder: hf download {plan.model} --local-dir FOLDER")
-    folder = recipes.recipe_folder(plan, "slime")
+    identity = run_identity(plan, "slime")
+    folder = recipes.recipe_folder(plan, "slime", identity)
     if plan.kl:
         logger.warning(
             "slime averages the KL term over all of a step's rollouts, and other backends over those that "
@@ -52,7 +54,7 @@ def run(plan: Plan) -> None:
     if plan.val_tasks.tasks:
         files["validation.jsonl"] = _data(plan.val_tasks)
     lines = [_COMMAND, *map(shlex.join, _flags(plan, folder))]
-    recipes.Recipe(folder, files, recipes.script(_PREAMBLE, lines)).launch(plan.dry_run)
+    recipes.Recipe(folder, files, recipes.script(_PREAMBLE, lines), identity).launch(plan.dry_run)
 
 
 def _data(tasks: TaskSet) -> str:

@@ -12,6 +12,7 @@ from rolltap.errors import missing_extra
 from rolltap.tasks.task import Task
 from rolltap_trainers import recipes
 from rolltap_trainers.plan import Plan
+from rolltap_trainers.runs import run_identity
 
 REFUSED = recipes.OWN_LOOP_FLAGS
 
@@ -19,7 +20,8 @@ REFUSED = recipes.OWN_LOOP_FLAGS
 def run(plan: Plan) -> None:
     if not plan.dry_run and find_spec("verl") is None:
         raise missing_extra("verl", "Training with --backend verl")
-    folder = recipes.recipe_folder(plan, "verl")
+    identity = run_identity(plan, "verl")
+    folder = recipes.recipe_folder(plan, "verl", identity)
     loop = {
         "name": "rolltap",
         "_target_": "rolltap_trainers.verl.agent_loop.RolltapAgentLoop",
@@ -33,7 +35,7 @@ def run(plan: Plan) -> None:
     }
     overrides = [shlex.quote(f"{name}={_hydra(value)}") for name, value in _overrides(plan, folder).items()]
     lines = [f"{shlex.quote(sys.executable)} -m rolltap_trainers.verl", *overrides]
-    recipes.Recipe(folder, files, recipes.script("", lines)).launch(plan.dry_run)
+    recipes.Recipe(folder, files, recipes.script("", lines), identity).launch(plan.dry_run)
 
 
 def _data(tasks: list[Task], split: str) -> str:

@@ -71,7 +71,11 @@ export async function watch(name, parameters, signal, draw) {
       hurry = store.progress !== null || typeof data.searched === "number";
       // An empty store and one that is still being read look the same but for the store's state.
       const text = JSON.stringify([data, store.sessions === 0, store.progress === null]);
-      if (text !== drawn && (await draw(data, store)) === false) return;
+      if (text !== drawn) {
+        const goesOn = await draw(data, store);
+        announce("drawn");
+        if (goesOn === false) return;
+      }
       drawn = text;
     } catch (error) {
       if (signal.aborted) return;

@@ -25,7 +25,7 @@ function extent(values) {
 }
 
 /**
- * Each series is `{name, colour, points: [[x, y, howMany?], …]}`. The axis is `{name, label(x)}`.
+ * Each series is `{name, colour, dashed?, points: [[x, y, howMany?], …]}`. The axis is `{name, label(x)}`.
  * `open(x)` gives the address that a click leads to.
  */
 export function lineChart(title, series, axis, { format = number, range = [], noun, open } = {}) {
@@ -41,7 +41,7 @@ export function lineChart(title, series, axis, { format = number, range = [], no
     xTicks.map((x) => h("span.tick", { style: { left: share(across(x)) } }, axis.label(x))),
     svg("svg", { viewBox: "0 0 1000 1000", preserveAspectRatio: "none" }, series.map((one) => svg("polyline", {
       points: one.points.map(([x, y]) => `${across(x) * 1000},${down(y) * 1000}`).join(" "),
-      style: { stroke: colour(one.colour) },
+      style: { stroke: colour(one.colour), "stroke-dasharray": one.dashed ? "5 4" : "none" },
     }))),
     series.filter((one) => one.points.length <= MOST_DOTS).map((one) => one.points.map(([x, y]) =>
       h("i.dot", { style: { left: share(across(x)), top: share(down(y)), background: colour(one.colour) } }))),
@@ -60,11 +60,12 @@ export function lineChart(title, series, axis, { format = number, range = [], no
     const { left, top } = cursor.getBoundingClientRect();
     showTip({ left: left + 12, top, bottom: top }, h("div.muted", `${axis.name} ${axis.label(xs[at])}`), lines);
   }
-  plot.onpointermove = (event) => {
+  function nearest({ clientX }) {
     const { left, width } = plot.getBoundingClientRect();
-    const distance = (index) => Math.abs(across(xs[index]) - (event.clientX - left) / width);
-    point(xs.reduce((best, _, index) => (distance(index) < distance(best) ? index : best), 0));
-  };
+    const distance = (index) => Math.abs(across(xs[index]) - (clientX - left) / width);
+    return xs.reduce((best, _, index) => (distance(index) < distance(best) ? index : best), 0);
+  }
+  plot.onpointermove = (event) => point(nearest(event));
   plot.onpointerleave = plot.onblur = () => {
     cursor.hidden = true;
     hideTip();
@@ -72,14 +73,15 @@ export function lineChart(title, series, axis, { format = number, range = [], no
   plot.onkeydown = (event) => {
     const move = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     if (move) point(at + move);
-    if (event.key === "Enter") plot.click();
+    if (event.key === "Enter" && open) go(open(xs[at]));
   };
-  if (open) plot.onclick = () => go(open(xs[at]));
+  // A live chart is drawn anew under a pointer that has not moved, so the click says where it is.
+  if (open) plot.onclick = (event) => go(open(xs[nearest(event)]));
   plot.classList.toggle("clickable", Boolean(open));
   return h("div.chart", plot);
 }
 
-const swatch = (series) => h("i.swatch", { style: { background: colour(series.colour) } });
+const swatch = (series) => h(series.dashed ? "i.swatch.hollow" : "i.swatch", { style: { color: colour(series.colour) } });
 
 export const legend = (series) => h("span.legend", series.map((one) => h("span", swatch(one), one.name)));
 
@@ -99,10 +101,10 @@ export function histogram(bars) {
   }));
 }
 
-/** Each item is `{label, count, href}`. The bars are shares of `total`. */
+/** Each item is `{label, title?, count, href}`. The bars are shares of `total`. */
 export function ranking(items, total) {
   return h("div.ranking", items.map((item) => h("a", { href: item.href },
-    h("span.name", item.label),
+    h("span.name", { title: item.title }, item.label),
     h("span.track", h("i", { style: { width: share(item.count / total) } })),
     h("b", count(item.count)),
     h("span.muted", percent(item.count / total)),

@@ -18,6 +18,13 @@ export function number(value) {
   return size && size < 0.001 ? value.toExponential(1) : String(Number(value.toPrecision(3)));
 }
 
+/** Unlike `number`, it never makes a near miss look like a whole reward. */
+export function reward(value) {
+  if (missing(value)) return NONE;
+  const rounded = Number(value.toPrecision(4));
+  return String(Number.isInteger(rounded) && rounded !== value ? value : rounded);
+}
+
 export function percent(share) {
   if (!Number.isFinite(share)) return NONE;
   return share > 0 && share < 0.001 ? "<0.1%" : `${Number((share * 100).toFixed(1))}%`;

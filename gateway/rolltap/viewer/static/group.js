@@ -3,17 +3,20 @@
 import { watch } from "./api.js";
 import { conversation } from "./conversation.js";
 import { fill, h, keeper } from "./dom.js";
-import { count, number, plural, signed } from "./format.js";
+import { count, number, plural, reward, signed } from "./format.js";
 import { link, sessionLink } from "./links.js";
 import { empty, pager, pairs, status } from "./widgets.js";
 
+const CONTEXT = 20;
+const EXCERPT = 80;
+
 export function groupPage(root) {
   const keep = keeper();
-  return (parameters, signal) => watch("group", parameters, signal, (data, store) => {
+  return (parameters, signal) => watch("group", parameters, signal, (data) => {
     const [first] = data.rollouts;
     const shared = sharedStart(data.rollouts.map((one) => one.messages));
     const start = first.messages.slice(0, shared);
-    const scrolled = root.querySelector(".rollouts")?.scrollLeft ?? 0;
+    const { scrollLeft = 0, scrollTop = 0 } = root.querySelector(".rollouts") ?? {};
     fill(root,
       h("div.toolbar",
         h("a.muted", { href: link("sessions") }, "Sessions /"),
@@ -33,10 +36,9 @@ export function groupPage(root) {
         h("summary", `They all start with ${plural(shared, "message")}`),
         conversation(start, keeper()),
       )),
-      h("div.rollouts", data.rollouts.map((one) => rollout(one, shared, keep(one.session_id, null, keeper)))),
+      h("div.rollouts", data.rollouts.map((one) => rollout(one, first, shared, keep(one.session_id, null, keeper)))),
     );
-    root.querySelector(".rollouts").scrollLeft = scrolled;
-    return store.open > 0 || store.progress !== null;
+    root.querySelector(".rollouts").scrollTo(scrollLeft, scrollTop);
   });
 }
 
@@ -47,17 +49,37 @@ function sharedStart(all) {
   return Math.max(0, first.findIndex((message, index) => message.role === "assistant" || !same(message, index)));
 }
 
-function rollout(one, shared, keep) {
+/** A message as it is compared: call IDs are random. */
+const said = ({ reasoning_content = "", content, tool_calls = [] }) =>
+  [reasoning_content, typeof content === "string" ? content : JSON.stringify(content), ...tool_calls.map(({ function: call }) => `${call.name}(${call.arguments})`)]
+    .filter(Boolean).join(" ");
+
+/** The first message in which a conversation differs from another, and the text of each from there. */
+function parting(messages, others) {
+  const index = messages.findIndex((message, at) => !others[at] || said(message) !== said(others[at]));
+  if (index < 0) return null;
+  const [ours, theirs] = [messages, others].map((all) => (all[index] ? [...said(all[index])] : []));
+  let same = 0;
+  while (same < ours.length && ours[same] === theirs[same]) same++;
+  const start = Math.max(0, same - CONTEXT);
+  const excerpt = (characters) => (start ? "…" : "") + characters.slice(start, start + EXCERPT).join("") || "(nothing)";
+  return { index, ours: excerpt(ours), theirs: excerpt(theirs) };
+}
+
+function rollout(one, first, shared, keep) {
+  const parts = one !== first && parting(one.messages, first.messages);
+  const note = (index) => parts && index + shared === parts.index && h("div.diff.mono", { title: "Where it parts from the first card" },
+    h("del", parts.theirs), h("ins", parts.ours));
   const side = one.above_mean > 1e-9 ? "good" : one.above_mean < -1e-9 ? "bad" : null;
   const sizes = [plural(one.turns, "turn"), `${count(one.sampled_tokens)} sampled`, one.rows > 1 && `first of ${one.rows} rows`, one.cause];
   return h("section.card.rollout", { "data-side": side },
     h("header",
-      h("b.reward", number(one.reward)),
+      h("b.reward", reward(one.reward)),
       side && h(`span.${side}`, { title: "Its reward less the group's mean" }, signed(one.above_mean)),
-      h("span.end", status(one.status)),
+      h("span.end", one.attempt !== null && h("span.muted", `attempt ${one.attempt} `), status(one.status)),
     ),
     h("a.mono.clip", { href: sessionLink(one.session_id), "data-item": true }, one.session_id),
     h("div.muted", sizes.filter(Boolean).join(" · ")),
-    one.messages.length ? conversation(one.messages.slice(shared), keep) : empty("No call was recorded"),
+    one.messages.length ? conversation(one.messages.slice(shared), keep, note) : empty("No call was recorded"),
   );
 }

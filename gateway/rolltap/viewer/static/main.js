@@ -19,6 +19,9 @@ const progress = h("div");
 fill(document.querySelector("#notices"), troubles, progress);
 
 let shown = {};
+// How far each address was scrolled. A page is drawn after its data has come, too late for the browser to do this.
+const scrolled = new Map();
+let scrollBackTo = null;
 
 function unknownPage(root) {
   return () => fill(root, empty("There is no such page", h("a", { href: "#/" }, "Go to the overview")));
@@ -28,6 +31,9 @@ function route() {
   const { page, parameters } = current();
   // Another session or group starts afresh, so that nothing of the last one stands under its name.
   const name = JSON.stringify([page, page === "session" && parameters.id, page === "group" && parameters]);
+  scrolled.set(shown.address, scrollY);
+  scrollBackTo = history.state?.visited ? scrolled.get(location.hash) : null;
+  history.replaceState({ visited: true }, "");
   shown.leave?.abort();
   hideTip();
   fill(troubles);
@@ -41,6 +47,7 @@ function route() {
   for (const link of document.querySelectorAll("[data-page]")) {
     link.ariaCurrent = link.dataset.page === (page ? "sessions" : "overview") ? "page" : null;
   }
+  shown.address = location.hash;
   shown.leave = new AbortController();
   shown.show(parameters, shown.leave.signal);
 }
@@ -54,6 +61,11 @@ addEventListener("store", ({ detail: store }) => {
     store.progress !== null && h("p.notice", `Reading the store, newest first: ${percent(store.progress)} done. The figures cover that part.`),
     store.damaged > 0 && h("p.notice.bad", `${plural(store.damaged, "shard")} left out. ${store.damage.join(" ")}`),
   );
+});
+
+addEventListener("drawn", () => {
+  if (scrollBackTo) scrollTo(0, scrollBackTo);
+  scrollBackTo = null;
 });
 
 addEventListener("trouble", ({ detail: error }) => {
@@ -96,5 +108,6 @@ addEventListener("keydown", (event) => {
 
 addEventListener("hashchange", route);
 addEventListener("scroll", hideTip, { passive: true });
+history.scrollRestoration = "manual";
 applyTheme();
 route();

@@ -3,7 +3,7 @@
 import { watch } from "./api.js";
 import { histogram, legend, lineChart, ranking } from "./charts.js";
 import { fill, h } from "./dom.js";
-import { compact, count, number, percent, plural, time } from "./format.js";
+import { compact, count, number, percent, plural, reward, time } from "./format.js";
 import { changed, link } from "./links.js";
 import { card, empty, emptyStore, picker, status, tabs } from "./widgets.js";
 
@@ -21,7 +21,7 @@ export function overviewPage(root) {
     const sessions = (filters) => link("sessions", { run_id: parameters.run_id, split: parameters.split, ...filters });
     if (!store.sessions) fill(body, emptyStore(store));
     else if (!data.sessions) fill(body, empty("No sessions in this run and split", h("a", { href: link("") }, "Show them all")));
-    else fill(body, figures(data, sessions), curves(data, sessions), breakdowns(data, sessions), metrics(data.metrics));
+    else fill(body, figures(data, sessions), curves(data, sessions), breakdowns(data, sessions), metrics(data));
   });
 }
 
@@ -29,10 +29,10 @@ function figures(data, sessions) {
   const figure = (name, value, note, filters) => h("a.card.figure", { href: sessions(filters) }, h("span.muted", name), h("b", value), h("span.muted", note));
   return h("div.figures",
     figure("Sessions", count(data.sessions), `${count(data.open)} open`, {}),
-    figure("Mean reward", number(data.mean_reward), `of ${count(data.scored)} scored`, { sort: "reward" }),
-    figure("Groups with no signal", percent(data.uniform_groups / data.groups), `${count(data.uniform_groups)} of ${count(data.groups)}`, { signal: "none" }),
-    figure("Not completed", percent(data.troubled / (data.sessions - data.open)), plural(data.troubled, "session"), { sort: "status" }),
-    figure("Rows a rollout", number(data.mean_rows), "1 is the cheapest to train", { sort: "rows" }),
+    figure("Mean reward", number(data.mean_reward), `of ${count(data.scored)} scored`, { status: "scored", sort: "reward" }),
+    figure("Groups with no signal", percent(data.uniform_groups / data.groups), `${count(data.uniform_groups)} of ${count(data.groups)}`, { signal: "none", sort: "group_id" }),
+    figure("Not completed", percent(data.troubled / (data.sessions - data.open)), plural(data.troubled, "session"), { status: "not completed", sort: "status" }),
+    figure("Rows a rollout", number(data.mean_rows), "1 is the cheapest to train", { status: "finished", sort: "rows" }),
     figure("Sampled tokens", compact(data.sampled_tokens), `${number(data.sampled_tokens / data.sessions)} a session`, { sort: "sampled_tokens" }),
   );
 }
@@ -40,42 +40,48 @@ function figures(data, sessions) {
 function curves(data, sessions) {
   const labels = { step: count, version: (index) => data.versions[index], time };
   const axis = { name: AXES[data.axis], label: labels[data.axis] };
-  const open = { step: (step) => sessions({ step }), version: (index) => sessions({ version: data.versions[index] }) }[data.axis];
+  const filterAt = { step: (step) => ({ step }), version: (index) => ({ version: data.versions[index] }) }[data.axis];
+  const opener = (filters) => filterAt && ((x) => sessions({ ...filterAt(x), ...filters }));
 
   const severalRuns = new Set(data.reward.map((one) => one.run_id)).size > 1;
   const name = (one) => (severalRuns ? `${one.run_id ?? "no run"} · ${one.split}` : one.split);
   const names = data.reward.map(name);
-  const dress = (one) => ({ ...one, name: name(one), colour: names.indexOf(name(one)) });
-  const [reward, uniform] = [data.reward.map(dress), data.uniform.map(dress)];
+  // Several runs each have a colour, which their splits and their metrics share.
+  const look = (one) => (severalRuns ? { colour: runColour(data, one.run_id), dashed: one.split !== "train" } : { colour: names.indexOf(name(one)) });
+  const dress = (one) => ({ ...one, name: name(one), ...look(one) });
+  const [rewards, uniform] = [data.reward.map(dress), data.uniform.map(dress)];
 
   const noReward = data.scored
     ? empty(`No scored session has a ${axis.name.toLowerCase()}`, "Choose another axis above.")
     : empty("No rewards yet", "Finish a session with ", h("code", 'POST /sessions/ID/finish {"reward": 1}'), ".");
   const noGroups = empty("No groups to show", "A group is two or more scored rollouts with one ", h("code", "group_id"), ".");
   return h("div.columns.wide-first",
-    card("Mean reward", [data.runs_left_out > 0 && `${plural(data.runs_left_out, "older run")} left out`, legend(reward)],
-      reward.length ? lineChart("Mean reward", reward, axis, { noun: "scored", open }) : noReward),
+    card("Mean reward", [data.runs_left_out > 0 && `${plural(data.runs_left_out, "older run")} left out`, legend(rewards)],
+      rewards.length ? lineChart("Mean reward", rewards, axis, { noun: "scored", open: opener({ status: "scored" }) }) : noReward),
     card("Groups with no signal", "all their rewards are equal",
-      uniform.length ? lineChart("Groups with no signal", uniform, axis, { format: percent, range: [0, 1], noun: "groups", open }) : noGroups),
+      uniform.length ? lineChart("Groups with no signal", uniform, axis, { format: percent, range: [0, 1], noun: "groups", open: opener({ signal: "none", sort: "group_id" }) }) : noGroups),
   );
 }
 
 function breakdowns(data, sessions) {
   const finished = data.sessions - data.open;
   const bars = data.distribution.map(({ edge, low, high, count }) => ({
-    label: number(edge),
-    title: low === high ? `Reward ${number(low)}` : `Rewards from ${number(low)} to ${number(high)}`,
+    label: low === high ? reward(edge) : number(edge),
+    title: low === high ? `Reward ${reward(low)}` : `Rewards from ${reward(low)} to ${reward(high)}`,
     count,
-    href: sessions({ min_reward: low, max_reward: high }),
+    href: sessions({ status: "scored", min_reward: low, max_reward: high }),
   }));
   const failures = data.failures.map(([name, cause, count]) => ({
-    label: [status(name), " ", cause ?? h("span.muted", "no cause given")], count, href: sessions({ status: name, cause }),
+    label: [status(name), " ", cause ?? h("span.muted", "no cause given")],
+    title: cause,
+    count,
+    href: sessions({ status: name, cause, no_cause: cause === null || null }),
   }));
   const unlisted = data.troubled - failures.reduce((sum, one) => sum + one.count, 0);
   const rows = data.rows.map(({ rows, or_more, count }) => ({
-    label: plural(rows, "row") + (or_more ? " or more" : ""), count, href: sessions(or_more ? { min_rows: rows } : { rows }),
+    label: plural(rows, "row") + (or_more ? " or more" : ""), count, href: sessions({ status: "finished", [or_more ? "min_rows" : "rows"]: rows }),
   }));
-  const forks = data.forks.map(([fork, count]) => ({ label: fork, count, href: sessions({ fork }) }));
+  const forks = data.forks.map(([fork, count]) => ({ label: fork, count, href: sessions({ status: "finished", fork }) }));
   return h("div.columns",
     card("Reward distribution", null, bars.length ? histogram(bars) : empty("No rewards yet")),
     card("Failures by cause", unlisted > 0 && `and ${count(unlisted)} with rarer causes`,
@@ -85,13 +91,20 @@ function breakdowns(data, sessions) {
   );
 }
 
-function metrics(all) {
+const runColour = (data, run) => (data.runs.includes(run) ? data.runs.indexOf(run) : data.runs.length);
+
+function metrics(data) {
+  const all = data.metrics;
   if (!all.length) return null;
   const runs = [...new Set(all.flatMap((metric) => metric.series.map((one) => one.run_id)))];
-  const dress = (one) => ({ ...one, name: one.run_id, colour: runs.indexOf(one.run_id) });
+  const dress = (one) => ({ ...one, name: one.run_id, colour: runColour(data, one.run_id) });
+  const latest = (one) => number(one.points.at(-1)[1]);
+  const latestOfEach = (series) => legend(series.map((one) => ({ ...dress(one), name: `${one.run_id}: ${latest(one)}` })));
   return [
     h("div.toolbar", h("h2", "Training metrics"), h("span.muted", legend(runs.map((run_id) => dress({ run_id }))))),
     h("div.small-charts", all.map(({ name, series }) =>
-      card(name, number(series.at(-1).points.at(-1)[1]), lineChart(name, series.map(dress), { name: "Step", label: count })))),
+      card(name, runs.length === 1 && latest(series[0]),
+        lineChart(name, series.map(dress), { name: "Step", label: count }),
+        runs.length > 1 && h("span.muted", latestOfEach(series))))),
   ];
 }

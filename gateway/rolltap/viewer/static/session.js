@@ -3,7 +3,7 @@
 import { get, watch } from "./api.js";
 import { conversation } from "./conversation.js";
 import { fill, h, keeper } from "./dom.js";
-import { count, duration, number, parseJson, plural, time } from "./format.js";
+import { count, duration, parseJson, plural, reward, time } from "./format.js";
 import { groupLink, link, sessionLink } from "./links.js";
 import { tokenView } from "./tokens.js";
 import { tree } from "./tree.js";
@@ -63,7 +63,7 @@ function heading({ session, previous, next }, view) {
 function facts({ session, model }) {
   const filter = (name, more) => (session[name] === null ? null : h("a", { href: link("sessions", { ...more, [name]: session[name] }) }, session[name]));
   return h("div.card.facts", pairs([
-    ["Reward", h("b", number(session.reward))],
+    ["Reward", h("b", reward(session.reward))],
     ["Task", filter("task_id")],
     ["Run", filter("run_id")],
     ["Split", session.split],

@@ -2,7 +2,7 @@
 
 import { watch } from "./api.js";
 import { fill, h } from "./dom.js";
-import { count, number, percent, plural, time } from "./format.js";
+import { count, percent, plural, reward, time } from "./format.js";
 import { changed, go, groupLink, link, sessionLink } from "./links.js";
 import { empty, emptyStore, pager, picker, status } from "./widgets.js";
 
@@ -10,24 +10,25 @@ const TYPING_MS = 200;
 const SIGNALS = [["none", "Groups with no signal"], ["some", "Groups with a signal"]];
 // The filters that only links set.
 const CHIPS = {
-  task_id: "task", group_id: "group", version: "version", cause: "cause", fork: "fork", rows: "rows", min_rows: "rows from",
+  task_id: "task", group_id: "group", version: "version", cause: "cause", no_cause: "no cause", fork: "fork", rows: "rows", min_rows: "rows from",
 };
 
 const muted = (text) => h("span.muted", text);
 const clipped = (text) => h("div.clip", { title: text }, text);
-// The driver starts a group's ID with its run and split, which would be all that fits.
+// The driver starts a group's ID with its run, its start and its split, which would be all that fits.
 const without = (text, start) => (text.startsWith(start) ? text.slice(start.length) : text);
-const shortGroup = ({ group_id, run_id, split }) => without(without(group_id, `${run_id}/`), `${split}/`);
+const afterRun = (text, run) => (text.startsWith(run) ? text.slice(run.length).replace(/^(\.\d+)?\//, "") : text);
+const shortGroup = ({ group_id, run_id, split }) => without(afterRun(group_id, `${run_id}`), `${split}/`) || group_id;
 
 // Each is [class, heading, what it sorts by, its cell].
 const COLUMNS = [
   ["id", "Session", "session_id", (one) => h("a.mono", { href: sessionLink(one.session_id), title: one.session_id, "data-item": true }, one.session_id)],
   ["name", "Task", "task_id", (one) => one.task_id && h("a.plain", { href: changed({ task_id: one.task_id, page: null }), title: one.task_id, tabindex: -1 }, one.task_id)],
-  ["name", "Group", null, (one) => one.group_id && h("a", { href: groupLink(one), title: `Compare the rollouts of ${one.group_id}` }, shortGroup(one))],
+  ["name", "Group", "group_id", (one) => one.group_id && h("a", { href: groupLink(one), title: `Compare the rollouts of ${one.group_id}` }, shortGroup(one))],
   ["said", "Prompt and last reply", null, (one) => [muted(clipped(one.prompt)), clipped(one.reply)]],
   ["figure", "Step", "step", (one) => count(one.step)],
   ["state", "Status", "status", (one) => [status(one.status), muted(clipped([one.split !== "train" && one.split, one.cause].filter(Boolean).join(" · ")))]],
-  ["figure.wide", "Reward", "reward", (one) => h("b", number(one.reward))],
+  ["figure.wide", "Reward", "reward", (one) => h("b", { title: one.reward }, reward(one.reward))],
   ["figure", "Turns", "turns", (one) => count(one.turns)],
   ["figure", "Rows", "rows", (one) => h("span", { title: one.forks }, count(one.rows))],
   ["figure.wide", "Sampled", "sampled_tokens", (one) => count(one.sampled_tokens)],
@@ -38,13 +39,22 @@ const COLUMNS = [
 /** An input that sets a parameter once typing pauses, without an entry in the history for each letter. */
 function field(name, attributes) {
   let timer;
-  const apply = () => input.isConnected && input.validity.valid && location.replace(changed({ [name]: input.value, page: null }));
+  // What the address last said. If it then says something else, that was not by typing.
+  let applied = null;
+  function apply() {
+    if (!input.isConnected || !input.validity.valid) return;
+    applied = input.value;
+    location.replace(changed({ [name]: applied, page: null }));
+  }
   const input = h("input", { ...attributes, oninput: () => {
     clearTimeout(timer);
     timer = setTimeout(apply, TYPING_MS);
   } });
   input.show = (parameters) => {
-    if (document.activeElement !== input) input.value = parameters[name] ?? "";
+    const wanted = parameters[name] ?? "";
+    if (wanted === applied) return;
+    clearTimeout(timer);
+    input.value = applied = wanted;
   };
   return input;
 }
@@ -75,7 +85,7 @@ export function sessionsPage(root) {
       for (const [name, select] of Object.entries(pickers)) select.show(data.choices[name] ?? SIGNALS, parameters);
       const filtered = Object.keys(parameters).some((name) => !["sort", "order", "page", "deep"].includes(name));
       fill(summary,
-        h("h1", plural(data.total, "session")),
+        h("h1", data.groups !== null && `${plural(data.groups, "group")}, with `, plural(data.total, "session")),
         data.searched !== null && muted(`so far, with ${percent(data.searched)} searched`),
         chips(parameters),
         filtered && h("a", { href: link("sessions") }, "Clear filters"),

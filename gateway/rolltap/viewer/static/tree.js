@@ -1,7 +1,7 @@
 // A session's tree. Each row hangs from the earlier row that it is most like, and says why it left it.
 
 import { h } from "./dom.js";
-import { count, number, plural } from "./format.js";
+import { count, plural, reward as asReward } from "./format.js";
 import { sessionLink } from "./links.js";
 import { tag } from "./widgets.js";
 
@@ -36,7 +36,7 @@ function branch(id, { row, label, reward, tokens, trained, turns, why }, selecte
     h("div.line",
       h("a.title", { href: sessionLink(id, { row, view }), "data-item": true }, `Row ${row}`),
       tag(label),
-      h("span.end.muted", "reward ", h("b", number(reward))),
+      h("span.end.muted", "reward ", h("b", asReward(reward))),
     ),
     h("div.turns", turns.map(turnMark)),
     h("div.muted", `${count(trained)} of ${plural(tokens, "token")} trained`),

@@ -1,0 +1,87 @@
+"""Time in which the driver's event loop was blocked. Only the agent that blocked it is charged."""
+
+import asyncio
+import logging
+import time
+import types
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any
+
+logger = logging.getLogger("rolltap")
+
+_BEAT_SECONDS = 0.05
+# A busy loop is late by less.
+_STALL_SECONDS = 0.2
+
+
+class StallClock:
+    """It runs while it is entered, by any number of rollouts."""
+
+    def __init__(self, warn_after: float) -> None:
+        self._warn_after: float | None = warn_after
+        self._users = 0
+        self._stalled = 0.0
+        self._due = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+
+    def seconds(self) -> float:
+        return self._stalled + self._lateness()
+
+    def __enter__(self) -> None:
+        self._users += 1
+        if self._timer is None:
+            self._schedule()
+
+    def __exit__(self, *exception: object) -> None:
+        self._users -= 1
+        if not self._users and self._timer:
+            self._count()
+            self._timer.cancel()
+            self._timer = None
+
+    def _lateness(self) -> float:
+        late = time.monotonic() - self._due if self._timer else 0
+        return late if late > _STALL_SECONDS else 0
+
+    def _beat(self) -> None:
+        self._count()
+        self._schedule()
+
+    def _count(self) -> None:
+        late = self._lateness()
+        self._stalled += late
+        if self._warn_after is not None and late > self._warn_after:
+            self._warn_after = None
+            logger.warning(
+                "The event loop was blocked for %.1f s, which held up every rollout. An async agent or "
+                "evaluator must not block: make it a plain function, or use asyncio.to_thread.",
+                late,
+            )
+
+    def _schedule(self) -> None:
+        self._due = time.monotonic() + _BEAT_SECONDS
+        self._timer = asyncio.get_running_loop().call_later(_BEAT_SECONDS, self._beat)
+
+
+@types.coroutine
+def metered(
+    work: Coroutine[Any, Any, object], on_stall: Callable[[float], None]
+) -> Generator[Any, Any, object]:
+    """Await a coroutine, and report each long stretch that it runs without awaiting anything."""
+    resume: Callable[[Any], Any] = work.send
+    value: Any = None
+    while True:
+        began = time.monotonic()
+        try:
+            awaited = resume(value)
+        except StopIteration as end:
+            return end.value
+        finally:
+            if (seconds := time.monotonic() - began) > _STALL_SECONDS:
+                on_stall(seconds)
+        try:
+            value = yield awaited
+            resume = work.send
+        except BaseException as error:  # noqa: BLE001 - it is passed on, as `await` would.
+            value = error
+            resume = work.throw
