@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-real test-slow test-image test-clients lint fuzz bench constraints
+.PHONY: demo test test-real test-slow test-image test-clients lint fuzz bench bench-chaos constraints
 
 demo: .venv/.demo
 	$(BIN)/rolltap demo
@@ -42,7 +42,11 @@ lint: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m bench.turns
 
-# chaos, learn, load, rollouts, store or viewer.
+# It mounts a small disk, to fill.
+bench-chaos: .venv/.dev
+	unshare --map-root-user --mount $(BIN)/python -m bench.chaos
+
+# learn, load, rollouts, store or viewer.
 bench-%: .venv/.dev
 	$(BIN)/python -m bench.$*
 

@@ -1,28 +1,37 @@
-"""Kills a gateway again and again while its engine fails, then checks each token against both sides."""
+"""Stops, kills and starves two gateways on one store while their engine fails, then checks every session.
+
+It mounts a small disk of its own, so run it in a mount namespace:
+    unshare --map-root-user --mount python -m bench.chaos
+"""
 
 import asyncio
 import itertools
 import json
+import os
 import random
+import signal
+import socket
 import subprocess
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import aiohttp
 import typer
 
 import rolltap
+from bench.chaos_agents import TURNS_A_SESSION, Persistent, Witness
 from bench.chaos_engine import PAUSE_SECONDS, ChaosEngine
 from bench.servers import free_port, python_of
 from rolltap.audit.audit import Audit
 from rolltap.templates.loading import load_template
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-AGENTS, TURNS_A_SESSION = 32, 10
-FAULT_RATE, RESAMPLE_RATE = 0.05, 0.05
+AGENTS, FAULT_RATE = 32, 0.05
+BLOWS = ("kill -9", "SIGTERM", "kill -9 of the parent alone", "full disk")
 MUST_BE_ZERO = (
     "answered turns lost",
     "tokens trained twice",
@@ -30,135 +39,220 @@ MUST_BE_ZERO = (
     "half turns trained",
     "turns trained but never answered",
     "sessions not in the shards exactly once",
+    "sessions split",
+    "wrong rewards or statuses",
+    "outages scored",
+    "tasks that eval did not account for",
     "faults that verify finds",
 )
 
 
-class Agents:
-    """Clients that retry as OpenAI's SDK does, without ever giving up, and note each answer that they get."""
+class Gateway:
+    """One address. Each new process there has another number of workers than the last."""
 
-    def __init__(self, http: aiohttp.ClientSession, seed: int) -> None:
-        self.answers: list[tuple[float, ...]] = []
-        self.finished: list[str] = []
-        self._http, self._seed = http, seed
+    def __init__(self, command: list[str], workers: int) -> None:
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._command = [*command, "--port", str(self.port)]
+        self._workers = workers
+        self._processes: list[asyncio.subprocess.Process] = []
 
-    async def play(self, names: Iterator[str]) -> None:
-        for name in names:
-            dice, messages = random.Random(f"{self._seed}{name}"), []
-            for turn in range(TURNS_A_SESSION):
-                messages.append({"role": "user", "content": f"Step {turn} of {name}."})
-                body = {"messages": messages, "logprobs": True, "stream": dice.random() < 0.5}
-                for _ in range(1 + (dice.random() < RESAMPLE_RATE)):
-                    content, logprobs = await self.persist(f"/sessions/{name}/v1/chat/completions", body)
-                    self.answers.append(logprobs)
-                messages.append({"role": "assistant", "content": content})
-            await self.persist(f"/sessions/{name}/finish", {"reward": 1})
-            self.finished.append(name)
+    async def start(self) -> bool:
+        """As soon as the port is free, so that the last process may still be draining. Whether it came up."""
+        while not self._port_is_free():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        self._workers = 3 - self._workers
+        process = await asyncio.create_subprocess_exec(
+            *self._command,
+            f"--workers={self._workers}",
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._processes.append(process)
+        assert process.stdout
+        return bool(await process.stdout.readline())
 
-    async def persist(self, path: str, body: dict[str, Any]) -> tuple[str, tuple[float, ...]]:
-        retries = 0
-        while True:
-            try:
-                async with self._http.post(
-                    path, json=body, headers={"X-Stainless-Retry-Count": str(retries)}
-                ) as reply:
-                    text = await reply.text()
-                if 400 <= reply.status < 500:
-                    raise SystemExit(f"{path} was refused: {text}")
-                if reply.ok and (answer := _answer(text)):
-                    return answer
-            except aiohttp.ClientError:
-                pass
-            retries += 1
-            await asyncio.sleep(0.2)
+    def signal(self, number: int, *, group: bool) -> None:
+        (os.killpg if group else os.kill)(self._processes[-1].pid, number)
+
+    async def stop(self) -> None:
+        """Cleanly, and with no flush."""
+        self.signal(signal.SIGTERM, group=False)
+        if code := await self._processes[-1].wait():
+            raise SystemExit(f"A gateway that was stopped ended with {code}.")
+
+    def kill_all(self) -> None:
+        for process in self._processes:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+    def _port_is_free(self) -> bool:
+        try:
+            socket.create_server(("127.0.0.1", self.port)).close()
+        except OSError:
+            return False
+        return True
 
 
-def _answer(text: str) -> tuple[str, tuple[float, ...]] | None:
-    """The content and logprobs of a whole reply, or of a stream that reached its end."""
-    events = [
-        json.loads(line.removeprefix("data: "))
-        for line in text.split("\n")
-        if line.startswith(("{", "data: {"))
+async def strike(blow: str, gateway: Gateway, disk: Path) -> None:
+    if blow == "full disk":
+        with _filled(disk):
+            await asyncio.sleep(1)
+            gateway.signal(signal.SIGKILL, group=True)
+            if await gateway.start():
+                return
+    else:
+        gateway.signal(signal.SIGTERM if blow == "SIGTERM" else signal.SIGKILL, group=blow == "kill -9")
+    if not await gateway.start():
+        raise SystemExit(f"A gateway did not start after this: {blow}.")
+
+
+@contextmanager
+def _filled(disk: Path) -> Iterator[None]:
+    """The disk shrinks to what is on it, so that nothing that is deleted makes much room."""
+    usage = os.statvfs(disk)
+    used = (usage.f_blocks - usage.f_bfree) * usage.f_frsize
+    with (disk / "ballast").open("wb", buffering=0) as ballast:
+        _mount(disk, f"remount,size={used + (16 << 20)}")
+        with suppress(OSError):
+            while True:
+                ballast.write(bytes(4096))
+    try:
+        yield
+    finally:
+        (disk / "ballast").unlink()
+        _mount(disk, "remount,size=2g")
+
+
+def _mount(disk: Path, options: str) -> None:
+    subprocess.run(["mount", "--types", "tmpfs", "--options", options, "tmpfs", disk], check=True)
+
+
+async def evaluate(
+    python: str, gateway: Gateway, folder: Path, until: asyncio.Future[object]
+) -> Counter[str]:
+    """Runs `rolltap eval` again and again. Its agents write their own account of each rollout."""
+    found: Counter[str] = Counter()
+    task = {"turns": 4, "pause": 0.5, "log": str(folder / "witnesses.jsonl")}
+    tasks = [task | {"reward": number / 100, "crash": number % 5 == 0} for number in range(1, 41)]
+    (folder / "tasks.json").write_text(json.dumps(tasks))
+    command = [
+        python,
+        "-m",
+        "rolltap",
+        "eval",
+        str(folder / "tasks.json"),
+        "--gateway",
+        gateway.url,
+        "--json",
     ]
-    if any("error" in event for event in events):
-        return None
-    choices = [choice for event in events for choice in event.get("choices", ())]
-    content = "".join(
-        (choice.get("delta") or choice.get("message") or {}).get("content", "") for choice in choices
-    )
-    return content, tuple(
-        token["logprob"] for choice in choices for token in (choice["logprobs"] or {}).get("content", ())
-    )
+    command += ["--agent", "bench.chaos_agents:fragile", "--concurrency", "8", "--store", str(folder)]
+    while not until.done():
+        driver = await asyncio.create_subprocess_exec(
+            *command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        )
+        printed, _ = await driver.communicate()
+        # It may also stop, with a status that says so, if the gateway is down at its start or stays down.
+        found["runs of eval that ended with an error" if driver.returncode else "runs of eval"] += 1
+        if not driver.returncode:
+            found["tasks that eval did not account for"] += abs(json.loads(printed)["rollouts"] - len(tasks))
+    return found
 
 
-async def run(store: str, turns: int, kills: int, seed: int, python: str = sys.executable) -> Counter[str]:
-    dice, template, port = random.Random(seed), load_template(MODEL), free_port()
+async def run(folder: Path, disk: Path, turns: int, blows: int, seed: int, python: str) -> Counter[str]:
+    dice, template = random.Random(seed), load_template(MODEL)
     words = [token for token in range(1000, 3000) if template.vocabulary.pieces[token].strip().isalpha()]
     engine = ChaosEngine(dice, words, template.vocabulary.added["<|im_end|>"], FAULT_RATE)
     await engine.start()
-    flags = f"serve --model {MODEL} --engine http://127.0.0.1:{engine.port} --port {port} --store".split()
-    command = [python, "-m", "rolltap", *flags, store, "--engine-timeout", str(2 * PAUSE_SECONDS)]
-
-    async def start() -> asyncio.subprocess.Process:
-        return await asyncio.create_subprocess_exec(
-            *command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
-
-    gateway, killed = await start(), 0
+    command = f"-m rolltap serve --model {MODEL} --engine http://127.0.0.1:{engine.port}".split()
+    command += ["--store", str(disk / "store"), "--engine-timeout", str(2 * PAUSE_SECONDS)]
+    gateways = [Gateway([python, *command], workers) for workers in (1, 2)]
+    found: Counter[str] = Counter()
     try:
-        async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as http:
-            agents = Agents(http, seed)
-            names = itertools.islice(map("rollout-{}".format, itertools.count()), turns // TURNS_A_SESSION)
-            playing = asyncio.gather(*(agents.play(names) for _ in range(AGENTS)))
-            for moment in sorted(dice.randrange(turns * 19 // 20) for _ in range(kills)):
-                while len(agents.answers) < moment and not playing.done():
-                    if gateway.returncode is not None:
-                        raise SystemExit(f"The gateway ended by itself, with {gateway.returncode}.")
-                    await asyncio.sleep(0.002)
-                # Two moments may be close together, and the second kill then falls in the recovery.
-                await asyncio.sleep(dice.random() / 20)
-                gateway.kill()
-                await gateway.wait()
-                gateway, killed = await start(), killed + 1
+        await asyncio.gather(*(gateway.start() for gateway in gateways))
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as http:
+            agents = Persistent(http, [gateway.url for gateway in gateways], seed)
+            struck: asyncio.Future[object] = asyncio.get_running_loop().create_future()
+            names = map("rollout-{}".format, itertools.count())
+            wanted = itertools.takewhile(lambda _: agents.answered < turns or not struck.done(), names)
+            playing = asyncio.gather(*(agents.play(wanted) for _ in range(AGENTS)))
+            evaluating = asyncio.create_task(evaluate(python, gateways[0], folder, struck))
+            for blow in itertools.islice(itertools.cycle(BLOWS), blows):
+                due = agents.answered + dice.randrange(turns // blows)
+                while agents.answered < due and not playing.done():  # noqa: ASYNC110
+                    await asyncio.sleep(0.01)
+                await strike(blow, dice.choice(gateways), disk)
+                found[f"blows: {blow}"] += 1
+            struck.set_result(None)
             await playing
-            await agents.persist("/flush", {})
+            found += await evaluating
+        for gateway in gateways:
+            await gateway.stop()
     finally:
-        if gateway.returncode is None:
-            gateway.kill()
-            await gateway.wait()
+        for gateway in gateways:
+            gateway.kill_all()
         await engine.close()
-    return judge(store, engine, agents) + Counter(
-        {"kills": killed} | {f"engine: {k}": v for k, v in engine.faults.items()}
-    )
+    lines = (folder / "witnesses.jsonl").read_text().splitlines()
+    witnesses = agents.witnesses + [Witness(*json.loads(line)) for line in lines]
+    found += Counter({f"engine: {fault}": count for fault, count in engine.faults.items()})
+    return found + judge(str(disk / "store"), engine, witnesses)
 
 
-def judge(store: str, engine: ChaosEngine, agents: Agents) -> Counter[str]:
-    found: Counter[str] = Counter({"answered turns": len(agents.answers)})
-    trained: Counter[tuple[float, ...]] = Counter()
-    rows = rolltap.read(store).to_pylist()
-    for row in rows:
-        ids, logprobs = row["token_ids"], row["logprobs"]
-        for at in (at for at, flag in enumerate(row["loss_mask"]) if flag):
-            found["wrong tokens"] += engine.sample_of(logprobs[at]) != ids[: at + 1]
-        for turn in (turn for turn in row["turns"] if row["loss_mask"][turn["start"]]):
-            trained[tuple(logprobs[turn["start"] : turn["end"]])] += 1
-            found["half turns trained"] += ids[turn["end"] - 1] != engine.end
-    tokens = Counter(logprob for turn in trained.elements() for logprob in turn)
-    sessions = Counter(row["session_id"] for row in rows if row["row"] == 0)
+def judge(store: str, engine: ChaosEngine, witnesses: list[Witness]) -> Counter[str]:
+    found: Counter[str] = Counter()
+    sessions = defaultdict(list)
+    for row in rolltap.read(store).to_pylist():
+        sessions[row["session_id"]].append(row)
+    tokens: Counter[float] = Counter()
+    for witness in witnesses:
+        rows, trained = sessions[witness.session_id], set()
+        if [row["row"] for row in rows] != list(range(len(rows))) or not rows:
+            found["sessions not in the shards exactly once"] += 1
+            continue
+        for row in rows:
+            ids, logprobs = row["token_ids"], row["logprobs"]
+            for at in itertools.compress(itertools.count(), row["loss_mask"]):
+                found["wrong tokens"] += engine.sample_of(logprobs[at]) != ids[: at + 1]
+                tokens[logprobs[at]] += 1
+            for turn in (turn for turn in row["turns"] if row["loss_mask"][turn["start"]]):
+                trained.add(tuple(logprobs[turn["start"] : turn["end"]]))
+                found["half turns trained"] += ids[turn["end"] - 1] != engine.end
+        answers = set(map(tuple, witness.answers))
+        found["answered turns"] += len(witness.answers)
+        found["answered turns lost"] += len(answers - trained)
+        # A turn may be journaled just before a kill. If its agent gives up, the rollout is excluded.
+        found["turns trained but never answered"] += (
+            len(trained - answers) if witness.fate != "gave up" else 0
+        )
+        found["sessions split"] += any(row["fork"] not in (None, "resample") for row in rows)
+        found[_verdict(witness, rows[0]["status"], rows[0]["cause"], rows[0]["reward"])] += 1
     audit = Audit(store, lambda row, fork: None)
     audit.run(None)
     found["trained tokens"] = tokens.total()
-    found["answered turns lost"] = len(set(agents.answers) - trained.keys())
-    found["turns trained but never answered"] = len(trained.keys() - set(agents.answers))
     found["tokens trained twice"] = tokens.total() - len(tokens)
-    found["sessions not in the shards exactly once"] = sum(sessions[name] != 1 for name in agents.finished)
     found["faults that verify finds"] = len(audit.faults)
     return found
 
 
-def main(turns: int = 10_000, kills: int = 50, seed: int = 0) -> None:
-    with TemporaryDirectory() as store:
-        found = asyncio.run(run(store, turns, kills, seed, str(python_of("plain"))))
+def _verdict(witness: Witness, status: str, cause: str | None, reward: float | None) -> str:
+    if witness.fate == "gave up":
+        return "outages excluded" if status == "excluded" else "outages scored"
+    if witness.fate == "crashed" and (status, cause) == ("excluded", "gateway_restarted"):
+        return "crashes excluded, as the gateway had restarted since their last turn"
+    expected = ("completed", witness.reward) if witness.fate == "completed" else ("failed", 0)
+    return f"rollouts rightly {status}" if (status, reward) == expected else "wrong rewards or statuses"
+
+
+def main(turns: int = 1000 * TURNS_A_SESSION, blows: int = 48, seed: int = 0, plain: bool = True) -> None:
+    """With --no-plain, the gateways run in this environment, and not from a plain install."""
+    python = str(python_of("plain")) if plain else sys.executable
+    with TemporaryDirectory() as folder, TemporaryDirectory() as disk:
+        _mount(Path(disk), "size=2g")
+        try:
+            found = asyncio.run(run(Path(folder), Path(disk), turns, blows, seed, python))
+        finally:
+            subprocess.run(["umount", "--lazy", disk], check=True)
     for name in dict.fromkeys([*sorted(found), *MUST_BE_ZERO]):
         print(f"{found[name]:>9,}  {name}")
     if any(found[name] for name in MUST_BE_ZERO):

@@ -68,7 +68,7 @@ def test_groups_never_mix_runs_or_splits_and_no_group_is_no_group():
         row("e", 0, group=None),
     )
     assert not advantages(rows).any()
-    assert select(rows).dropped == {"uniform_group": 4, "not_train_split": 1}
+    assert select(rows).dropped == {"uniform_group": 2, "no_group": 2, "not_train_split": 1}
 
 
 def test_equal_rewards_have_no_advantage_despite_rounding():
@@ -109,6 +109,14 @@ def test_stale_rollouts_and_side_calls_are_left_out():
     chosen = select(rows, "grpo-no-std", oldest_version=5, skip_labels=["title"])
     assert [(one.session_id, one.advantage) for one in chosen.rows] == [("a", 0.5), ("b", -0.5)]
     assert chosen.dropped == {"stale": 3, "skipped_label": 1}
+
+
+def test_a_rollout_whose_rows_are_all_skipped_stays_in_its_baseline():
+    losers = [row(name, 0, label="side", status="failed") for name in "bcd"]
+    selection = select(table(row("a", 1), row("a", 1, label="side"), *losers), skip_labels=["side"])
+    [winner] = selection.rows
+    assert (winner.advantage, winner.weight) == (pytest.approx(3**0.5, abs=1e-4), 1 / winner.trained_tokens)
+    assert selection.dropped == {"skipped_label": 4}
 
 
 def test_a_long_row_keeps_its_head_and_is_counted():

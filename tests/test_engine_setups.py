@@ -72,7 +72,7 @@ def test_tokens_after_the_end_of_the_turn_are_neither_said_nor_trained(make_rig,
 @pytest.mark.parametrize("stand_in", [-9999.0, -3.4028234663852886e38])
 def test_a_stand_in_for_nan_or_minus_infinity_is_never_trained(make_rig, stream, engine_type, stand_in):
     def spoil(output):
-        output["meta_info"]["output_token_logprobs"][-1][0] = stand_in
+        output["meta_info"]["output_token_logprobs"][0][0] = stand_in
 
     rig = make_rig(engine_type=engine_type)
     rig.say(Say("one two", tamper=spoil))

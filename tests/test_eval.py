@@ -4,11 +4,14 @@ import json
 import signal
 import subprocess
 import sys
+from hashlib import sha256
 
+import msgspec
 import pytest
 
 import rolltap
 from rolltap import cli
+from rolltap.tasks.loading import load_tasks
 from tests.support import models
 from tests.support.processes import ROLLTAP, free_port, running
 from tests.support.rig import wait_until
@@ -88,9 +91,12 @@ def test_a_broken_set_up_is_one_message_before_any_rollout(rig, evaluate, tmp_pa
 
 
 AGENT = """
-import asyncio, pathlib
+import asyncio, httpx, pathlib
 
 async def run(task, config):
+    async with httpx.AsyncClient(verify=False) as http:
+        body = {"messages": [{"role": "user", "content": "go"}]}
+        await http.post(config.base_url + "/chat/completions", json=body)
     with open("started", "a") as log:
         log.write(f"{task['n']}\\n")
     while task["n"] >= 3 and not pathlib.Path("go").exists():
@@ -102,6 +108,7 @@ async def run(task, config):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_run_resumes_without_repeating_what_finished(rig, evaluate, tmp_path, stop):
     name = f"slow_{stop.name}"
+    rig.say(*["ok"] * 20)
     (tmp_path / f"{name}.py").write_text(AGENT)
     (tmp_path / "tasks.json").write_text(json.dumps([{"n": n} for n in range(6)]))
     arguments = ["tasks.json", "--agent", f"{name}:run", "--gateway", rig.url, "--concurrency", 2, "--json"]
@@ -118,3 +125,90 @@ def test_an_interrupted_run_resumes_without_repeating_what_finished(rig, evaluat
     statuses = [(row["run_id"], row["status"]) for row in rig.shard_rows()]
     assert sorted(statuses) == [(report["run_id"], "completed")] * 6 + [(report["run_id"], "excluded")] * 2
     assert json.loads(evaluate(*arguments))["run_id"] != report["run_id"]
+
+
+def test_a_resume_with_other_reward_code_says_so_and_mixes_nothing(
+    rig, evaluate, tmp_path, monkeypatch, caplog
+):
+    def write_weight(text):
+        (tmp_path / "weights_of_mine.py").write_text(text)
+        for name in ("weights_of_mine", "reward_of_mine"):
+            monkeypatch.delitem(sys.modules, name, raising=False)
+
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "reward_of_mine.py").write_text(
+        "from weights_of_mine import WEIGHT\ndef score(task, result): return WEIGHT"
+    )
+    write_weight("WEIGHT = 1")
+    rig.say(*["4"] * 9)
+    arguments = ["sums.csv", "--gateway", rig.url, "--evaluator", "reward_of_mine:score", "--json"]
+    first = json.loads(evaluate(*arguments))["run_id"]
+    # As an interruption leaves it.
+    ledger = tmp_path / "rolltap-store/runs" / first / "rollouts.jsonl"
+    ledger.write_text("".join(ledger.read_text().splitlines(True)[:-1]))
+
+    write_weight("WEIGHT = 2")
+    assert "differs in the evaluator's code" in evaluate(*arguments, "--run-id", first)
+    report = json.loads(evaluate(*arguments))
+    assert report["mean_reward"] == 2 and f"{first} differs in the evaluator's code" in caplog.text
+    write_weight("WEIGHT = 1  # A comment changes nothing.")
+    assert "differs in --timeout" in evaluate(*arguments, "--run-id", first, "--timeout", 5)
+    assert json.loads(evaluate(*arguments, "--concurrency", 1))["run_id"] == first
+
+
+def test_a_run_of_the_first_release_resumes(rig, evaluate, tmp_path):
+    tasks = [(task.id, task.fields) for task in load_tasks("sums.csv").tasks]
+    described = [tasks, None, None, models.SMOLLM3, 1, {}, None]
+    header = {
+        "type": "run",
+        "fingerprint": sha256(msgspec.json.encode(described, order="sorted")).hexdigest(),
+    }
+    (tmp_path / "rolltap-store/runs/old").mkdir(parents=True)
+    (tmp_path / "rolltap-store/runs/old/rollouts.jsonl").write_text(json.dumps(header) + "\n")
+    rig.say("4", "6")
+    assert json.loads(evaluate("sums.csv", "--gateway", rig.url, "--json"))["run_id"] == "old"
+
+
+def test_an_agent_that_never_calls_the_gateway_fails_the_run(rig, evaluate, tmp_path):
+    (tmp_path / "bypassing.py").write_text("def run(task, config): return 1")
+    assert "No rollout called the gateway" in evaluate(
+        "sums.csv", "--gateway", rig.url, "--agent", "bypassing:run"
+    )
+
+
+def test_ctrl_c_works_while_an_agent_blocks_the_loop(rig, evaluate, tmp_path):
+    (tmp_path / "blocking.py").write_text(
+        "import time\nasync def run(task, config):\n    open('began', 'w')\n    time.sleep(600)"
+    )
+    command = [*ROLLTAP, "eval", "sums.csv", "--gateway", rig.url, "--agent", "blocking:run"]
+    with running(command, stderr=subprocess.DEVNULL) as process:
+        wait_until((tmp_path / "began").exists, seconds=120)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+    assert {(row["status"], row["cause"]) for row in rig.shard_rows()} == {("excluded", "interrupted")}
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"),
+    [
+        ("n/a", "missing"),
+        ("#DIV/0!", "spreadsheet's error"),
+        ("1-Feb", "a date"),
+        ("(3)", "negative"),
+        ("0011", "a zero"),
+    ],
+)
+def test_answers_that_cannot_be_checked_are_all_named_before_the_run(rig, evaluate, tmp_path, answer, words):
+    lines = ["question,answer", *(f"q{number},{number}" for number in range(5)), f"a,{answer}", f"b,{answer}"]
+    (tmp_path / "sums.csv").write_text("\n".join(lines))
+    message = evaluate("sums.csv", "--gateway", rig.url)
+    assert message.count(words) == 2 and "line 7" in message and "line 8" in message and rig.ledger == []
+
+
+def test_answers_that_all_begin_with_zeros_are_compared_as_text(rig, evaluate, tmp_path):
+    (tmp_path / "sums.csv").write_text("question,answer\nthree in four bits,0011")
+    rig.say("11", "0011")
+    assert (
+        json.loads(evaluate("sums.csv", "--gateway", rig.url, "--attempts", 2, "--json"))["mean_reward"]
+        == 0.5
+    )

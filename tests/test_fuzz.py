@@ -226,7 +226,7 @@ def test_requests(path, edits, byte_edits):
     answer = gateway.post(path, spliced(json.dumps(edited(SEEDS[path], edits)).encode(), byte_edits), "EMPTY")
     assert answer.status_code < 500 and "internal_error" not in answer.text, answer.text
     for session_id in set(gateway.service.registry.open_ids()) - {"sound"}:
-        gateway.service.registry.rows(session_id)
+        list(to_batches([gateway.service.registry.in_memory(session_id)]))
         gateway.service.registry.discard(session_id)
 
 
@@ -274,7 +274,7 @@ def journal():
 
 
 def replayed(path):
-    replay = Replay(Session, lambda opened: False)
+    replay = Replay(Session, lambda opened: False, lambda writer, opener: True)
     replay.read(path)
     return replay
 

@@ -2,12 +2,26 @@
 
 import itertools
 import json
+import re
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.rig import WEIGH, Rig, ask, assistant, call_text, result, think, user, without_reasoning
+from tests.support.rig import (
+    WEIGH,
+    Rig,
+    ask,
+    assistant,
+    call_text,
+    result,
+    think,
+    user,
+    wait_until,
+    without_reasoning,
+)
 from tests.support.scripted import Say
 
 # Few and similar texts, so that siblings often read alike.
@@ -103,5 +117,87 @@ def test_every_sampled_token_is_trained_once_after_its_own_context(shared_rig, s
         assert covered == [
             position for turn in row["turns"] for position in range(turn["start"], turn["end"])
         ]
+    for path in (rig.store / "shards").iterdir():
+        path.unlink()
+
+
+calls = st.fixed_dictionaries(
+    {
+        "question": st.sampled_from(["a", "b"]),
+        "stream": st.booleans(),
+        # Whether its client hangs up while the engine holds it, and what happens then.
+        "fate": st.sampled_from(
+            ["answered", "answered", "joined", "replayed", "retried late", "never collected"]
+        ),
+    }
+)
+
+
+@pytest.fixture(scope="module")
+def patient_rig(tmp_path_factory):
+    """Its grace is long, so that a test decides when a deserted call is given up."""
+    rig = Rig(tmp_path_factory.mktemp("store"), disconnect_grace=600)
+    rig.names = (f"crowd-{index}" for index in itertools.count())
+    yield rig
+    rig.close()
+
+
+@settings(max_examples=25)
+@given(st.lists(st.lists(calls, min_size=1, max_size=4), min_size=1, max_size=3), st.randoms())
+def test_concurrent_calls_disconnects_and_retries_train_just_what_was_answered(patient_rig, waves, dice):
+    rig, name = patient_rig, next(patient_rig.names)
+    service = rig.gateway._server.service
+    rig.ledger.clear()
+    histories, untrained = [[]], set()
+
+    def send(call):
+        headers = {"Authorization": f"Bearer {name}", "Idempotency-Key": call["key"]}
+        call["connection"] = HTTPConnection(rig.url.removeprefix("http://"), timeout=60)
+        body = json.dumps({"messages": call["messages"], "stream": call["stream"]})
+        call["connection"].request("POST", "/v1/chat/completions", body, headers)
+
+    def begin(call):
+        call["entry"] = len(rig.ledger)
+        call["text"] = f"reply{call['entry']}"
+        call["held"] = rig.say(Say(rig.tokenizer.encode(call["text"]), hold_after=0))
+        send(call)
+        wait_until(lambda: len(rig.ledger) > call["entry"] and not rig.engine.script)
+        call["running"] = service.registry.get(name).calls[-1]
+
+    def end(call):
+        running = call["running"]
+        if call["fate"] != "answered":
+            call["connection"].close()
+            wait_until(lambda: not running.listeners)
+        if call["fate"] == "retried late":
+            running.task.get_loop().call_soon_threadsafe(running.abandon)
+            wait_until(lambda: running.state == "abandoned")
+            untrained.add(call["entry"])
+            begin(call)
+        elif call["fate"] == "joined":
+            send(call)
+            wait_until(lambda: running.listeners)
+        call["held"].release.set()
+        if call["fate"] in ("replayed", "never collected"):
+            wait_until(lambda: running not in service._calls())
+            if call["fate"] == "never collected":
+                return untrained.add(call["entry"])
+            send(call)
+        with closing(call["connection"]) as connection:
+            said = re.findall(r'"content":"([^"]*)"', connection.getresponse().read().decode())
+        assert "".join(said) == call["text"]
+        histories.append([*call["messages"], assistant(call["text"])])
+
+    for number, wave in enumerate(waves):
+        wave = [
+            call | {"messages": [*dice.choice(histories), user(call["question"])], "key": f"{number}.{at}"}
+            for at, call in enumerate(wave)
+        ]
+        for call in wave:
+            begin(call)
+        dice.shuffle(wave)
+        for call in wave:
+            end(call)
+    rig.finish(name, untrained=untrained)
     for path in (rig.store / "shards").iterdir():
         path.unlink()

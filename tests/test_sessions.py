@@ -1,6 +1,8 @@
 """Session trees, retries, keys and the session routes."""
 
+import asyncio
 import json
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -335,3 +337,68 @@ def test_with_an_admin_key_agents_need_a_minted_key(make_rig):
     rig.say("in")
     assert content(rig.post(GO, key)) == "in"
     assert len(rig.finish()) == 1
+
+
+def test_a_retry_cannot_join_a_call_that_has_just_been_given_up(rig, monkeypatch):
+    """The cancelled call's task is kept from ending, so the retry falls in the window."""
+    rig.say(Say("never", hold_after=0), "afresh")
+    service, ended = rig.gateway._server.service, threading.Event()
+    take = service._turns.take
+
+    async def slow_to_end(*arguments):
+        try:
+            await take(*arguments)
+        except asyncio.CancelledError:
+            await asyncio.to_thread(ended.wait, 60)
+            raise
+
+    monkeypatch.setattr(service._turns, "take", slow_to_end)
+    give_up(rig)
+    wait_until(lambda: [call.state for call in service._calls()] == ["abandoned"])
+    assert content(rig.post(GO, headers=RETRY)) == "afresh"
+    ended.set()
+
+
+@pytest.mark.parametrize("key", ["r8_task1", "hf_rollout_7", "fw_1"])
+def test_a_name_that_only_begins_like_a_secret_is_a_name(rig, key):
+    rig.say("ok")
+    rig.post(GO, key)
+    assert len(rig.finish(key)) == 1
+
+
+@pytest.mark.parametrize("key", ["r8_" + "Zx9" * 12, "hf_xxx", "gsk_your_key_here", "sk-1234"])
+def test_secrets_and_placeholders_name_nothing(rig, key):
+    rig.say("ok")
+    assert rig.post(GO, key).headers["X-Rolltap-Session"] != key
+
+
+def test_an_app_with_a_fixed_key_is_told_of_the_flag_that_keeps_it_working(rig):
+    key = "my-company-key-123"
+    rig.say(*["ok"] * 4)
+    rig.post(GO, key)
+    rig.finish(key)
+    assert "--ignore-keys" in rig.post(GO, key).text
+    rig.stop()
+    rig.settings["ignore_keys"] = True
+    rig.start()
+    sessions = {
+        rig.post({"messages": [user(who)]}, key).headers["X-Rolltap-Session"] for who in ("one", "two")
+    }
+    assert len(sessions - {key}) == 2
+    assert rig.post(GO, key, "/sessions/named/v1/chat/completions").headers["X-Rolltap-Session"] == "named"
+
+
+def test_a_keyless_conversation_that_has_expired_does_not_join_a_strangers(rig):
+    def converse(question):
+        rig.say(call_text(item="pear"), "Done.")
+        messages = [user(question)]
+        messages.append(rig.chat(messages, "EMPTY", tools=[WEIGH]))
+        messages.append(result(messages[1]["tool_calls"][0], "ok"))
+        return [*messages, rig.chat(messages, "EMPTY", tools=[WEIGH])]
+
+    mine = converse("Mine.")
+    rig.http.post(f"/sessions/{rig.ledger[0].headers['X-SMG-Routing-Key']}/finish").raise_for_status()
+    converse("A stranger's.")
+    rig.say("More.")
+    rig.chat([*mine, user("Go on.")], "EMPTY", tools=[WEIGH])
+    assert len({entry.headers["X-SMG-Routing-Key"] for entry in rig.ledger}) == 3

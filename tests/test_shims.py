@@ -174,3 +174,11 @@ async def test_what_a_trainer_cannot_take_is_refused(rig):
         await play(rig, {"ignore_eos": True})
     with pytest.raises(SetupError, match="tokenizer"):
         await play(rig, model_id=models.SMOLLM2)
+
+
+async def test_each_task_gets_the_grader_that_fits_it_whichever_comes_first(rig):
+    with closing(Shim(RolloutConfig(gateway=rig.url), models.SMOLLM3, "unused", str)) as shim:
+        for answer, reply in (("Paris", "paris"), ("1000", "1,000")):
+            rig.say(reply)
+            played = await shim.play(task_of(None, "?", answer), "g", 0, training=True, step=0, sampling={})
+            assert played.rollout.reward == 1

@@ -61,7 +61,7 @@ async def test_a_step_a_follower_and_a_writer_touch_only_their_shards(store, pro
 
     await first.shard("late")
     assert names(next(follower)) == ["late"]
-    await asyncio.to_thread(wait_until, lambda: second.store.catch_up() or second.store.has_ended("late"))
+    await asyncio.to_thread(wait_until, lambda: second.store.catch_up() or second.store.receipt("late"))
     assert second.store.receipt("s00").summary.reward == 1
     assert "shards" not in listed
     assert len(list(store.glob("index/heads/*"))) == 1

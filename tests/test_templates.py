@@ -1,11 +1,8 @@
 """Probing, encoding and parsing, without a server."""
 
-import numpy as np
-import orjson
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rolltap.engines.spelling import Spelling
 from tokenizers import Tokenizer, decoders, pre_tokenizers
 from tokenizers.models import BPE
 
@@ -198,11 +195,3 @@ def test_an_opening_that_rollouts_share_is_encoded_once_and_alike(model, monkeyp
     requests.insert(0, ChatRequest([rules, Message("user", "The first question.")], samples.TOOLS))
     assert [template.append(request, None, 0).ids for request in requests][1:] == expected
     assert sum("never write" in text for text in encoded) == 1
-
-
-@given(st.lists(st.tuples(st.integers(0, 9), st.lists(st.integers(0, 3), min_size=1, max_size=3))))
-def test_a_spelling_is_right_whatever_came_before(edits):
-    spelling, ids = Spelling(), []
-    for kept, added in edits:
-        ids = ids[:kept] + added
-        assert orjson.loads(orjson.dumps(spelling.of(np.array(ids, np.int32)))) == ids

@@ -2,7 +2,10 @@
 
 import asyncio
 import json
+import os
+import signal
 import subprocess
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -15,6 +18,8 @@ import rolltap
 from rolltap.engines.embedded.engine import EmbeddedEngine
 from rolltap.errors import SetupError
 from rolltap.tasks.holdout import training_tasks
+from rolltap.viewer.inventory import Inventory
+from rolltap.viewer.overview import Scope, overview
 from rolltap_trainers import select
 from rolltap_trainers.local.loss import MicroBatch, clipped_loss, logprobs, micro_batches
 from tests.support import models, trainees
@@ -54,8 +59,8 @@ def test_each_step_samples_from_new_weights_and_the_result_is_the_last(
     flags += " --steps 2 --kl 0.1 --temperature 0.7 --micro-batch-tokens 150 --tensorboard"
     assert "logprob gap" in invoke(*command, "--output", tmp_path / "out", *flags.split())
 
-    before, *steps = metrics_in(tmp_path)
-    assert before["val_scored"] == steps[-1]["val_scored"] == 2
+    before, *steps, after = metrics_in(tmp_path)
+    assert [(line["step"], line["val_scored"]) for line in (before, after)] == [(0, 2), (2, 2)]
     assert all(step["rows"] == 6 and step["logprob_gap_max"] < 1e-3 for step in steps)
     assert steps[0]["kl"] < 1e-6 < steps[1]["kl"]
     [events] = tmp_path.glob("runs/*/tensorboard")
@@ -64,6 +69,9 @@ def test_each_step_samples_from_new_weights_and_the_result_is_the_last(
 
     rows = rolltap.read(tmp_path).to_pylist()
     assert all({span["version"] for span in one["versions"]} == {str(one["step"])} for one in rows)
+    for step in steps:
+        own = [one["reward"] for one in rows if (one["step"], one["split"]) == (step["step"], "train")]
+        assert np.mean(own) == pytest.approx(step["reward"])
     held_out, trained = (
         {one["task_id"] for one in rows if one["split"] == name} for name in ("validation", "train")
     )
@@ -92,20 +100,83 @@ def test_a_killed_run_resumes_from_its_checkpoint(command, tmp_path):
     done, saved = int(checkpoint.name[5:]), torch.load(checkpoint / "state.pt")["weights"]
 
     assert f"at step {done}" in invoke(*command, "--steps", done + 1)
-    assert [line["step"] for line in metrics_in(tmp_path)] == list(range(1, done + 2))
+    assert [line["step"] for line in metrics_in(tmp_path)] == list(range(done + 1))
     state = torch.load(max(tmp_path.glob("runs/*/checkpoints/step-*")) / "state.pt")
     assert state["optimizer"]["state"][0]["step"] == done + 1
     # One step of Adam moves a weight by about the learning rate, and a fresh LoRA would be further away.
     assert 0 < max((state["weights"][name] - saved[name]).abs().max().item() for name in saved) < 0.015
 
 
-def test_a_step_with_no_usable_group_is_skipped_with_the_reason(command, tmp_path, monkeypatch):
+def test_a_run_in_which_nothing_is_trained_stops_early_with_the_reason(command, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "disabled")
     # The rewards are random, and a group whose rewards happen to be equal would be dropped for that instead.
-    flags = "--steps 1 --val-size 0 --max-length 5 --keep-uniform --wandb-project test"
-    printed = invoke(*command, *flags.split())
-    assert "skipped, no usable group: too_long (6)" in printed, printed
-    assert metrics_in(tmp_path)[0]["dropped/too_long"] == 6
+    flags = "--steps 500 --val-size 0 --max-length 5 --keep-uniform --wandb-project test --save-every 1"
+    with pytest.raises(SetupError, match=r"Nothing was trained in 10 steps.*too_long \(60\)"):
+        invoke(*command, *flags.split())
+    assert {(line["skipped"], line["dropped/too_long"]) for line in metrics_in(tmp_path)} == {
+        ("too_long (6)", 6)
+    }
+    assert not list(tmp_path.glob("runs/*/checkpoints"))
+
+
+def elsewhere(task, config):
+    return 1.0
+
+
+def test_an_agent_that_uses_another_model_fails_before_any_figure(command, tmp_path):
+    with pytest.raises(SetupError, match="client of its own"):
+        invoke(*command, "--agent", f"{__name__}:elsewhere")
+    assert metrics_in(tmp_path) == []
+
+
+_calls = Counter()
+
+
+async def interrupting(task, config):
+    """Ctrl-C comes in the middle of the third step, once."""
+    reward = await trainees.two_turns(task, config)
+    _calls["made"] += 1
+    if _calls["made"] == 16:
+        signal.raise_signal(signal.SIGINT)
+        await asyncio.Event().wait()
+    return reward + _calls["made"] % 2
+
+
+def test_ctrl_c_saves_and_the_runs_id_selects_the_rows_that_trained_it(command, tmp_path):
+    command += ["--agent", f"{__name__}:interrupting", "--steps", 4, "--val-size", 0, "--concurrency", 1]
+    assert "Saved at step 2" in invoke(*command, exit_code=130)
+    [run] = (tmp_path / "runs").iterdir()
+    with pytest.raises(
+        SetupError, match=r"differs in --max-tokens, --history|differs in --history, --max-tokens"
+    ):
+        invoke(*command, "--run-id", run.name, "--max-tokens", 9, "--history", "template")
+    assert f"Resuming {run.name} at step 2" in invoke(*command)
+
+    rows = rolltap.read(tmp_path, run_id=run.name).to_pylist()
+    assert Counter(one["step"] for one in rows) == dict.fromkeys(range(4), 6)
+    assert rolltap.read(tmp_path).num_rows == 24 + 4
+    for line in metrics_in(tmp_path):
+        assert np.mean([one["reward"] for one in rows if one["step"] == line["step"]]) == pytest.approx(
+            line["reward"]
+        )
+    known = Inventory(str(tmp_path), tmp_path)
+    wait_until(lambda: known.refresh() or not known.unread)
+    [curve] = overview(known, Scope())["reward"]
+    assert [point[1] for point in curve["points"]] == pytest.approx(
+        [line["reward"] for line in metrics_in(tmp_path)]
+    )
+
+
+def test_a_recipe_with_other_settings_gets_another_folder(command, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(os, "execvp", lambda *_: None)
+    for flags in ([], ["--steps", 7], ["--failure-reward", -1], ["--failure-reward", -1]):
+        invoke(*command, "--backend", "slime", *flags)
+    assert len(list((tmp_path / "runs").iterdir())) == 2 and "differs in --failure-reward" in caplog.text
+
+
+def test_by_default_a_step_takes_no_more_tasks_than_there_are(tasks, tiny_model):
+    flags = ["--model", tiny_model, "--limit", 4, "--val-size", 0, "--backend", "verl", "--dry-run"]
+    assert "data.train_batch_size=4" in invoke("train", tasks, *flags)
 
 
 @pytest.mark.parametrize(
@@ -146,7 +217,8 @@ def test_a_dry_run_prints_the_recipe_and_writes_nothing(command, tmp_path, backe
 
 def test_a_benchmark_trains_with_the_built_in_agent(tiny_model, tmp_path):
     flags = "--steps 1 --groups 1 --group-size 2 --max-tokens 2 --limit 3 --val-size 1".split()
-    invoke("train", "gym/gcd", "--model", tiny_model, "--store", tmp_path, *flags)
+    with pytest.raises(SetupError, match="rewards were equal"):
+        invoke("train", "gym/gcd", "--model", tiny_model, "--store", tmp_path, *flags)
     rows = rolltap.read(tmp_path).to_pylist()
     assert {(one["split"], one["task_id"].split("-")[1], one["reward"]) for one in rows} == {
         ("train", "train", 0),

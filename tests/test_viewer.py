@@ -96,7 +96,7 @@ def test_the_overview_counts_only_what_a_trainer_would(run, tmp_path):
 
     assert (page["sessions"], page["open"], page["scored"], page["axis"]) == (11, 1, 8, "step")
     assert [(one["split"], one["points"]) for one in page["reward"]] == [
-        ("train", [[0, 0.25, 4], [1, pytest.approx(2.5 / 3), 3]]),
+        ("train", [[0, 0.25, 4], [1, (0.75 + 1) / 2, 3]]),
         ("validation", [[1, 0.25, 1]]),
     ]
     assert (page["uniform_groups"], page["groups"]) == (1, 3)
@@ -125,12 +125,53 @@ def test_sessions_are_searched_filtered_sorted_and_paged(run, monkeypatch):
     assert pages[3] == pages[2]
 
 
+def test_each_count_on_the_overview_has_a_list_of_that_length(run):
+    page = overview.overview(run, overview.Scope())
+    assert len(listed(run, status="scored")) == page["scored"]
+    assert len(listed(run, status="not completed")) == page["troubled"]
+    assert len(listed(run, status="finished", rows=1)) == page["rows"][0]["count"]
+    assert sorted(listed(run, status="failed or excluded")) == ["held", "outage"]
+    assert queries.sessions(run, queries.Query(signal="none"))["groups"] == page["uniform_groups"]
+    assert listed(run, status="failed", no_cause=True) == []
+
+
+@pytest.mark.parametrize("word", ["content", "role", "assistant", "note"])
+def test_a_search_does_not_match_the_keys_of_the_json(run, word):
+    assert listed(run, q=word, deep=True) == []
+
+
+async def test_a_reward_filter_takes_a_number_as_people_type_it(run, browse, tmp_path):
+    client = await browse(tmp_path)
+    assert (await client.get("sessions?min_reward=.5&max_reward=.5")).json()["total"] == 1
+    assert (await client.get("sessions?min_reward=half")).status_code == 400
+
+
+def test_a_rollouts_reward_is_its_own_and_not_its_first_labels(rig):
+    rig.say("ok")
+    rig.chat([user("go")], extra_headers={"X-Rolltap-Label": "solver"})
+    rig.finish(reward=0.7, rewards={"solver": 1})
+    known = Inventory(str(rig.store), rig.store)
+    known.refresh()
+    assert overview.overview(known, overview.Scope())["mean_reward"] == 0.7
+
+
+def test_a_fork_by_template_arguments_shows_no_edit_of_the_text(rig):
+    rig.say("one", "two")
+    for thinking in (True, False):
+        rig.chat([user("go")], extra_body={"chat_template_kwargs": {"enable_thinking": thinking}})
+    rig.finish()
+    known = Inventory(str(rig.store), rig.store)
+    known.refresh()
+    why = details.session(known, details.SessionName("s1"))["branches"][1]["why"]
+    assert (why["reason"], why["before"], why["after"]) == ("template_arguments_changed", "", "")
+
+
 def test_a_group_is_of_one_run_and_split(run):
     page = details.group(run, details.GroupName("a", "r"))
     assert [(one["session_id"], one["above_mean"]) for one in page["rollouts"]] == [
-        ("outage", None),
         ("a0", 0),
         ("a1", 0),
+        ("outage", None),
     ]
     assert page["uniform"]
     with pytest.raises(details.NotInStore):

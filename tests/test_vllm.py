@@ -124,6 +124,7 @@ async def test_logprobs_that_do_not_line_up_are_refused(exchange):
 
 async def test_a_closed_generation_is_aborted_by_its_full_name():
     exchange = next(one for one in recorded("stream") if one["path"] == GENERATE)
+    exchange["events"] = exchange["events"][:2]
     async with (
         replaying(exchange) as (url, posted),
         aclosing(VLLM(url)) as engine,

@@ -1,11 +1,18 @@
+import subprocess
+import sys
+
 import pytest
 
-from bench import chaos
+from bench.chaos import BLOWS
+from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.real
 
 
-async def test_kills_and_engine_faults_lose_nothing_and_train_nothing_wrong(tmp_path):
-    found = await chaos.run(str(tmp_path), turns=640, kills=3, seed=0)
-    assert found["answered turns"] >= 640 and found["kills"] == 3
-    assert {name: found[name] for name in chaos.MUST_BE_ZERO if found[name]} == {}
+def test_no_blow_loses_a_session_or_trains_or_scores_anything_wrong():
+    command = ["unshare", "--map-root-user", "--mount", sys.executable, "-m", "bench.chaos", "--no-plain"]
+    command += ["--turns", "640", "--blows", str(len(BLOWS))]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert all(f"1  blows: {blow}\n" in done.stdout for blow in BLOWS)
+    assert "rollouts rightly completed" in done.stdout

@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from rolltap.cli import app
 
 
-def invoke(*arguments):
+def invoke(*arguments, exit_code=0):
     """What the command printed. Its errors are raised."""
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
@@ -15,5 +15,5 @@ def invoke(*arguments):
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
-    assert done.exit_code == 0, done.output
+    assert done.exit_code == exit_code, done.output
     return done.output

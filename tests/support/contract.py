@@ -70,15 +70,15 @@ class EngineContract:
         assert [row[0] for row in sample.alternatives] == list(zip(sample.ids, sample.logprobs, strict=True))
         assert {len(row) for row in sample.alternatives} == {2}
 
-    async def test_bursts_hold_the_same_tokens_as_single_events(self, engine):
-        single = await collect(engine, generation(stream=True))
+    async def test_a_stream_comes_in_bursts_of_the_interval(self, engine):
         request = structs.replace(generation(stream=True), stream_interval=3)
         chunks = [chunk async for chunk in engine.generate(request)]
         # Bursts that wait for the reader are joined, so each ends where one of the engine's does.
         ends = list(accumulate(len(chunk.ids) for chunk in chunks))
         assert all(end % 3 == 1 for end in ends[:-1])
         joined = join_chunks(chunks)
-        assert (joined.ids, len(joined.logprobs), joined.finish) == (single.ids, len(single.ids), "stop")
+        assert (text(joined.ids), joined.finish) == (ANSWER + "<|im_end|>", "stop")
+        assert len(joined.logprobs) == len(joined.ids)
 
     async def test_concurrent_generations_do_not_mix(self, engine):
         samples = await asyncio.gather(

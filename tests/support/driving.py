@@ -16,7 +16,9 @@ FAST = Rates(start=1000, poll_interval=0.1)
 async def drive(rig, agent, fields=({},), *, attempts=1, s3_bucket=None, rates=FAST, scoring=None, **options):
     """Run each task's attempts, and return the rollouts in the tasks' order."""
     tasks = [Task(f"t{index:03}", task, f"task {index}") for index, task in enumerate(fields)]
-    access = await GatewayAccess.connect(rig.gateway, options.pop("advertise_url", None))
+    access = await GatewayAccess.connect(
+        rig.gateway, options.pop("advertise_url", None), options.pop("budgets", None)
+    )
     driver = Driver(open_agent(agent, rates, s3_bucket), access, scoring or Scoring(), **options)
     async with aclosing(driver):
         rollouts = await driver.run(in_groups(tasks, attempts, "run", "train", {"temperature": 0.5}))

@@ -64,7 +64,7 @@ async def _roll_out(model: str, store: Path, attempts: int) -> str:
         for name, (question, answer) in _PROBLEMS.items()
     ]
     async with Gateway(model, store=store) as gateway:
-        with closing(Ledger(store, new_run_id("demo"), fingerprint(tasks, model))) as ledger:
+        with closing(Ledger(store, new_run_id("demo"), identify(tasks, (model,), {}))) as ledger:
             driver = Driver(open_agent(agent), await GatewayAccess.connect(gateway), Scoring(), ledger=ledger)
             rollouts = await run_attempts(
                 driver, ledger, in_groups(tasks, attempts, ledger.run_id, "test", None)

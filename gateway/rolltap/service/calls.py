@@ -1,6 +1,7 @@
 """A call in progress. It outlives any one connection, so that a retry can join it."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Literal
 
@@ -29,6 +30,7 @@ class Call:
         self.session_id = session_id
         self.request = request
         self.received_at = received_at
+        self.started_at = time.time()
         self.state: CallState = "running"
         self.label = ""
         self.streamed_tokens = 0

@@ -218,7 +218,7 @@ class Service:
             self.metrics.failures.labels(error.code).inc()
             # The crowd is not this agent's doing.
             if session.journaled:
-                self._note_outage(session, call, error.code)
+                self._note_outage(session, call, error.code, time.time())
             self.registry.touch(session)
             raise error
 
@@ -259,7 +259,7 @@ class Service:
             logger.warning("A call failed: %s", error)
         self.metrics.failures.labels(error.code).inc()
         if call.listeners and error.status >= 500:
-            self._note_outage(session, call, error.code)
+            self._note_outage(session, call, error.code, time.time())
         elif call.listeners and isinstance(error, LimitReached) and session.journaled:
             self._note(session, Setback(session.id, "truncated", error.code, time.time()))
         call.fail(error)
@@ -275,19 +275,20 @@ class Service:
         """An agent gives up on a call, or is given up on. If the engine was silent, that is an outage."""
         if call.state != "running" or call.waiting_since is None:
             return
+        # It is dated to the call's start, so that it is got past if a retry joins the call and is answered.
         silence = self.sampler.clock.now() - call.waiting_since
         if silence > max(2 * self._turns.longest_wait, _LEAST_STALL_SECONDS):
-            self._note_outage(session, call, "engine_stalled")
+            self._note_outage(session, call, "engine_stalled", call.started_at)
         elif silence > (time.time() - session.opened.at) / 2:
-            self._note_outage(session, call, "engine_stalled", only_if_failed=True)
+            self._note_outage(session, call, "engine_stalled", call.started_at, only_if_failed=True)
 
     def _note_outage(
-        self, session: LiveSession, call: Call, cause: str, *, only_if_failed: bool = False
+        self, session: LiveSession, call: Call, cause: str, at: float, *, only_if_failed: bool = False
     ) -> None:
         # A first call that fails opens no session, unless an outage must be held against a named one.
         if session.journaled or not session.opened.anonymous:
             only_if_failed = only_if_failed or call.label == SIDE_LABEL
-            self._note(session, Setback(session.id, "excluded", cause, time.time(), only_if_failed))
+            self._note(session, Setback(session.id, "excluded", cause, at, only_if_failed))
 
     def _supersede(self, session: LiveSession, call: Call) -> None:
         """Journal that an earlier answer to the same request is not this call's."""

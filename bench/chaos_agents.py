@@ -1,0 +1,106 @@
+"""The chaos run's agents. Each notes what it was answered, and how its rollout should end."""
+
+import asyncio
+import json
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import aiohttp
+import httpx
+
+TURNS_A_SESSION, RESAMPLE_RATE = 10, 0.05
+
+
+class Witness(NamedTuple):
+    session_id: str
+    # Each answer's logprobs, which name its tokens.
+    answers: list[list[float]]
+    # completed, crashed by its own doing, or gave up at an outage.
+    fate: str
+    reward: float
+
+
+class Persistent:
+    """Clients that call either gateway, and retry as OpenAI's SDK does without ever giving up."""
+
+    def __init__(self, http: aiohttp.ClientSession, urls: list[str], seed: int) -> None:
+        self.witnesses: list[Witness] = []
+        self.answered = 0
+        self._http = http
+        self._urls = urls
+        self._seed = seed
+
+    async def play(self, names: Iterator[str]) -> None:
+        for name in names:
+            dice = random.Random(f"{self._seed}{name}")
+            messages, answers = [], []
+            for turn in range(TURNS_A_SESSION):
+                messages.append({"role": "user", "content": f"Step {turn} of {name}."})
+                body = {"messages": messages, "logprobs": True, "stream": dice.random() < 0.5}
+                for _ in range(1 + (dice.random() < RESAMPLE_RATE)):
+                    content, logprobs = await self.persist(
+                        f"/sessions/{name}/v1/chat/completions", body, dice
+                    )
+                    answers.append(logprobs)
+                    self.answered += 1
+                messages.append({"role": "assistant", "content": content})
+            reward = dice.random()
+            await self.persist(f"/sessions/{name}/finish", {"reward": reward}, dice)
+            self.witnesses.append(Witness(name, answers, "completed", reward))
+
+    async def persist(self, path: str, body: dict[str, Any], dice: random.Random) -> tuple[str, list[float]]:
+        retries = 0
+        while True:
+            headers = {"X-Stainless-Retry-Count": str(retries)}
+            try:
+                async with self._http.post(
+                    dice.choice(self._urls) + path, json=body, headers=headers
+                ) as reply:
+                    text = await reply.text()
+                if 400 <= reply.status < 500:
+                    raise SystemExit(f"{path} was refused: {text}")
+                if reply.ok and (answer := _answer(text)):
+                    return answer
+            except aiohttp.ClientError:
+                pass
+            retries += 1
+            await asyncio.sleep(0.2)
+
+
+async def fragile(task: dict[str, Any], config: Any) -> float:
+    """For `rolltap eval`. It never retries, so every outage reaches it. Some tasks make it crash at the end."""
+    messages, answers, fate = [], [], "gave up"
+    try:
+        async with httpx.AsyncClient(timeout=None, verify=False, trust_env=False) as http:
+            for turn in range(task["turns"]):
+                messages.append({"role": "user", "content": f"Step {turn}."})
+                body = {"messages": messages, "logprobs": True}
+                reply = await http.post(f"{config.base_url}/chat/completions", json=body)
+                content, logprobs = _answer(reply.raise_for_status().text) or ("", [])
+                answers.append(logprobs)
+                messages.append({"role": "assistant", "content": content})
+                await asyncio.sleep(task["pause"])
+        fate = "crashed" if task["crash"] else "completed"
+    finally:
+        with Path(task["log"]).open("a") as log:
+            log.write(json.dumps(Witness(config.api_key, answers, fate, task["reward"])) + "\n")
+    if task["crash"]:
+        # The wording of an outage, which must make no difference.
+        raise RuntimeError("APIConnectionError: Connection error.")
+    return float(task["reward"])
+
+
+def _answer(text: str) -> tuple[str, list[float]] | None:
+    """The content and logprobs of a whole reply, or of a stream that reached its end."""
+    lines = (line for line in text.split("\n") if line.startswith(("{", "data: {")))
+    events = [json.loads(line.removeprefix("data: ")) for line in lines]
+    if any("error" in event for event in events):
+        return None
+    choices = [choice for event in events for choice in event.get("choices", ())]
+    content = "".join(
+        (choice.get("delta") or choice.get("message") or {}).get("content", "") for choice in choices
+    )
+    tokens = [token for choice in choices for token in (choice["logprobs"] or {}).get("content", ())]
+    return content, [token["logprob"] for token in tokens]
