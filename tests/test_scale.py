@@ -2,7 +2,7 @@
 
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import httpx
 import openai
@@ -121,8 +121,12 @@ def test_one_refusal_does_not_move_a_session_off_its_prefix_cache(engines, tmp_p
 
 
 def workers_of(process):
-    children = psutil.Process(process.pid).children()
-    return [child for child in children if "spawn_main" in " ".join(child.cmdline())]
+    workers = []
+    for child in psutil.Process(process.pid).children():
+        with suppress(psutil.NoSuchProcess):
+            if "spawn_main" in " ".join(child.cmdline()):
+                workers.append(child)
+    return workers
 
 
 @pytest.mark.real
@@ -200,3 +204,68 @@ def test_workers_need_an_engine_and_report_a_failed_start(tmp_path):
         "serve", "--model", "m", "--workers", 2, "--engine", "nowhere", "--port", 0, "--store", tmp_path
     )
     assert done.returncode == 1 and "is not an engine's URL" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.fixture
+def two_workers(engines, tmp_path):
+    engine = engines[0]
+    flags = ["--model", models.SMOLLM2, "--engine", engine.url, "--store", tmp_path, "--workers", 2]
+    with serving(*flags) as (process, url):
+        yield engine, process, url
+
+
+def turns_by_worker(url):
+    lines = httpx.get(f"{url}/metrics").text.split("\n")
+    return [float(line.split()[1]) for line in lines if line.startswith("rolltap_turns_total")]
+
+
+@pytest.mark.real
+def test_one_connection_goes_from_worker_to_worker_and_keyless_conversations_spread(two_workers, tmp_path):
+    engine, _, url = two_workers
+    engine.say(*[f"Reply {number}." for number in range(99)])
+
+    def converse(keys):
+        histories = [[user(f"Question {number}. " + "Long. " * 2000 * (number % 3))] for number in range(6)]
+        for stream in (False, True, False):
+            for key, messages in zip(keys, histories, strict=True):
+                reply = ask(client.with_options(api_key=key), messages, stream=stream)[0]["message"]
+                messages += [reply, user("Go on.")]
+
+    with openai.OpenAI(base_url=f"{url}/v1", api_key="EMPTY", max_retries=0) as client:
+        converse(NAMES)
+        assert turns_by_worker(url) == [9, 9]
+        converse(["EMPTY"] * 6)
+    assert min(turns_by_worker(url)) > 9
+    finish_and_judge(url, tmp_path, sorted(set(sessions_of(engine))), engine.ledger)
+    assert len(set(sessions_of(engine))) == 12
+
+
+@pytest.mark.real
+def test_a_worker_that_is_killed_again_as_it_starts_comes_back(two_workers, tmp_path):
+    engine, process, url = two_workers
+    engine.say(*["ok"] * 4)
+    agents = Agents(url)
+    for name in NAMES[:2]:
+        agents.turn(name)
+    seen = workers_of(process)
+    seen[0].kill()
+    wait_until(lambda: set(workers_of(process)) - set(seen), seconds=60).pop().kill()
+    for name in NAMES[:2]:
+        agents.turn(name, retries=1)
+    finish_and_judge(url, tmp_path, NAMES[:2], engine.ledger)
+
+
+@pytest.mark.real
+def test_busy_workers_stop_cleanly_and_answer_the_calls_that_they_have(two_workers):
+    engine, process, url = two_workers
+    held = [Say("A long one.", hold_after=1) for _ in NAMES]
+    engine.say(*held)
+    with ThreadPoolExecutor(len(NAMES)) as pool:
+        calls = [pool.submit(Agents(url).turn, name) for name in NAMES]
+        wait_until(lambda: len(engine.ledger) == len(NAMES))
+        process.send_signal(signal.SIGTERM)
+        wait_until(lambda: not psutil.Process(process.pid).net_connections("tcp"))
+        for say in held:
+            say.release.set()
+        assert [call.result() for call in calls] == ["A long one."] * len(NAMES)
+    assert process.wait(60) == 0

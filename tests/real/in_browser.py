@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect
 
 import rolltap
-from tests.support import models
+from tests.support import models, stores
 from tests.support.browser import chromium
 from tests.support.commands import invoke
 from tests.support.processes import ROLLTAP, running
@@ -24,6 +24,7 @@ PATIENCE_MS = 90_000
 MARKUP = "<img src=x onerror=window.ran=1><script>window.ran=1</script><svg/onload=window.ran=1>"
 
 expect.set_options(timeout=PATIENCE_MS)
+s3 = stores.s3
 
 
 @pytest.fixture(scope="module")
@@ -224,3 +225,117 @@ def test_markup_stays_text_even_without_the_content_security_policy(make_rig, ne
     # The check can fail: here the same text, parsed as markup, does run.
     page.evaluate("markup => document.body.insertAdjacentHTML('beforeend', markup)", MARKUP)
     page.wait_for_function("window.ran === 1")
+
+
+def play(rig, name, reward, said="Done.", status=None, cause=None, **spec):
+    rig.open(name, **spec)
+    rig.say(said)
+    rig.chat([user("Go.")], name)
+    outcome = {"reward": reward, "status": status, "cause": cause}
+    rig.http.post(f"/sessions/{name}/finish", json=outcome).raise_for_status()
+
+
+def test_a_click_on_a_chart_that_was_drawn_anew_opens_the_step_pointed_at(rig, new_page):
+    for step in range(3):
+        play(rig, f"s{step}", step, step=step)
+    page = new_page()
+    page.goto(f"{rig.url}/ui/")
+    expect(page.locator(".figure b").first).to_have_text("3")
+    box = page.get_by_role("img", name="Mean reward, by Step").bounding_box()
+    page.mouse.move(box["x"] + 2, box["y"] + 20)
+    play(rig, "s3", 3, step=3)
+    expect(page.locator(".figure b").first).to_have_text("4")
+    page.mouse.down()
+    page.mouse.up()
+    expect(page.locator("tbody td.id")).to_have_text(["s0"])
+
+
+def test_a_group_goes_on_updating_and_tells_its_attempts_apart(rig, new_page):
+    play(rig, "a", 0.9996, "It is seven.\n" + "So.\n" * 90, group_id="g", attempt=0)
+    play(rig, "b", 5, "It is nine.", "excluded", group_id="g", attempt=1)
+    page = new_page()
+    page.goto(f"{rig.url}/ui/#/sessions")
+    page.get_by_title("Compare the rollouts").first.click()
+    expect(page.locator(".rollout [data-item]")).to_have_text(["a", "b"])
+
+    play(rig, "c", 1, "It is eight.", group_id="g", attempt=2)
+    expect(page.locator(".rollout [data-item]")).to_have_text(["c", "a", "b"])
+    expect(page.locator(".rollout .reward")).to_have_text(["1", "0.9996", "5"])
+    expect(page.locator(".rollout header .muted")).to_have_text(["attempt 2", "attempt 0", "attempt 1"])
+    expect(page.locator(".rollout .diff").last.locator("del, ins")).to_have_text(
+        ["It is eight.", "It is nine."]
+    )
+    page.locator(".rollouts").evaluate("cards => cards.scrollTo(0, 1e6)")
+    assert page.locator(".rollouts").evaluate("cards => cards.scrollTop") > 0
+    expect(page.locator(".rollout header").nth(1)).to_be_in_viewport()
+
+
+def test_lists_match_their_counts_and_back_restores_the_search_and_the_place(rig, new_page):
+    cause = "a_very_long_cause_" * 8
+    for number in range(40):
+        status = {0: "failed", 1: "excluded"}.get(number % 10)
+        play(rig, f"s{number}", number / 40, status=status, cause=status and cause)
+    page = new_page()
+    heading, search = page.get_by_role("heading", level=1), page.get_by_role("searchbox")
+    page.goto(f"{rig.url}/ui/")
+    expect(page.locator(".figure b").first).to_have_text("40")
+    expect(page.locator(".ranking .name").first).to_have_attribute("title", cause)
+    page.get_by_role("link", name="Not completed").click()
+    expect(heading).to_have_text("8 sessions")
+
+    page.get_by_role("link", name="Clear filters").click()
+    search.fill("s39")
+    expect(heading).to_have_text("1 session")
+    page.go_back()
+    expect(heading).to_have_text("8 sessions")
+    expect(search).to_have_value("")
+    page.get_by_label("Reward ≥").press_sequentially(".5")
+    expect(heading).to_have_text("4 sessions")
+
+    page.get_by_role("link", name="Clear filters").click()
+    expect(heading).to_have_text("40 sessions")
+    last = page.locator("tbody [data-item]").last
+    last.click()
+    expect(page.locator(".message")).to_have_count(2)
+    page.go_back()
+    expect(last).to_be_in_viewport()
+    assert page.evaluate("scrollY") > 0
+
+
+def test_four_runs_have_four_colours_and_their_metrics_name_them(rig, new_page):
+    runs = [f"run-{number}" for number in range(4)]
+    for run in runs:
+        (rig.store / "runs" / run).mkdir(parents=True)
+        (rig.store / "runs" / run / "metrics.jsonl").write_text('{"step": 0, "loss": 0.5}\n')
+        for split in ("train", "validation"):
+            play(rig, f"{run}-{split}", 1, run_id=run, split=split, step=0)
+    page = new_page()
+    page.goto(f"{rig.url}/ui/")
+    lines = page.get_by_role("img", name="Mean reward, by Step").locator("polyline")
+    expect(lines).to_have_count(8)
+    looks = lines.evaluate_all("lines => lines.map(line => line.style.cssText)")
+    assert len(set(looks)) == 8 and len({look.partition(";")[0] for look in looks}) == 4
+    for run in runs:
+        expect(page.locator(".small-charts")).to_contain_text(f"{run}: 0.5")
+
+
+def test_live_on_s3(s3, make_rig, tmp_path, new_page):
+    rig = make_rig()
+    rig.stop()
+    rig.settings |= {"store": s3.new_store(), "journal": tmp_path / "journal"}
+    rig.start()
+    page = new_page()
+    page.goto(f"{rig.url}/ui/#/sessions")
+    rig.say("From the journal.")
+    rig.chat([user("Go.")])
+    page.get_by_role("link", name="s1").click()
+    expect(page.locator(".message").last).to_contain_text("From the journal.")
+    rig.http.post("/sessions/s1/finish", json={"reward": 1}).raise_for_status()
+    rig.http.post("/flush").raise_for_status()
+    expect(page.locator("main .status")).to_have_text("completed")
+
+    # With no journal, all of it comes from the bucket.
+    with viewing(rig.settings["store"]) as url:
+        page.goto(f"{url}#/sessions")
+        page.get_by_role("link", name="s1").click()
+        expect(page.locator(".message").last).to_contain_text("From the journal.")
