@@ -70,7 +70,7 @@ class Persistent:
 
 
 async def fragile(task: dict[str, Any], config: Any) -> float:
-    """For `rolltap eval`. It never retries, so every outage reaches it. Some tasks make it crash at the end."""
+    """For `rolltap eval`. It never retries, so every outage reaches it. Some tasks make it crash."""
     messages, answers, fate = [], [], "gave up"
     try:
         async with httpx.AsyncClient(timeout=None, verify=False, trust_env=False) as http:
@@ -84,12 +84,16 @@ async def fragile(task: dict[str, Any], config: Any) -> float:
                 await asyncio.sleep(task["pause"])
         fate = "crashed" if task["crash"] else "completed"
     finally:
-        with Path(task["log"]).open("a") as log:
-            log.write(json.dumps(Witness(config.api_key, answers, fate, task["reward"])) + "\n")
+        _note(Path(task["log"]), Witness(config.api_key, answers, fate, task["reward"]))
     if task["crash"]:
         # The wording of an outage, which must make no difference.
         raise RuntimeError("APIConnectionError: Connection error.")
     return float(task["reward"])
+
+
+def _note(path: Path, witness: Witness) -> None:
+    with path.open("a") as log:
+        log.write(json.dumps(witness) + "\n")
 
 
 def _answer(text: str) -> tuple[str, list[float]] | None:

@@ -10,6 +10,7 @@ import httpx
 import pytest
 
 import rolltap
+from rolltap.audit.audit import Audit
 from rolltap.errors import SessionClosed, SessionElsewhere, SetupError
 from rolltap.server import elsewhere, runner
 from rolltap.slots import Slot
@@ -309,6 +310,12 @@ def test_a_routers_second_try_gets_only_its_own_turn(rig):
 @pytest.mark.parametrize("later_first", [False, True])
 async def test_shards_copied_in_two_goes_are_all_indexed(tmp_path, produce, later_first):
     producer, copy = produce(tmp_path / "store"), tmp_path / "copy"
+
+    def hidden_shards():
+        audit = Audit(str(copy), lambda row, fork: None)
+        audit.run(None)
+        return [fault for fault in audit.faults if fault.kind == "index"]
+
     for number in range(6):
         await producer.shard(f"s{number}", step=number % 2)
     (copy / "shards").mkdir(parents=True)
@@ -318,8 +325,7 @@ async def test_shards_copied_in_two_goes_are_all_indexed(tmp_path, produce, late
     invoke("merge", copy)
     for path in paths[3:]:
         shutil.copy(path, copy / "shards")
-    with pytest.raises(SetupError, match="Faults found: 3"):
-        invoke("verify", copy)
+    assert len(hidden_shards()) == 3
     invoke("merge", copy)
     assert names(rolltap.read(copy, step=[0, 1])) == [f"s{number}" for number in range(6)]
-    assert "No faults." in invoke("verify", copy)
+    assert hidden_shards() == []

@@ -56,6 +56,7 @@ class Sandbox:
         with _noting_outages():
             try:
                 async with asyncio.timeout(timeout + _REPORT_SECONDS):
+                    await _require_witness(self._runtime, self.session_id)
                     result = await _invoke(self._runtime, self.session_id, uuid.uuid4().hex, payload)
             except TimeoutError:
                 raise InfrastructureFailure(
@@ -100,7 +101,8 @@ class SandboxClient:
     async def attach(self, session_id: str) -> Sandbox:
         """A sandbox that this or another process has started."""
         with _noting_outages():
-            return await self._attach(session_id)
+            await _require_witness(self._runtime, session_id)
+        return Sandbox(self._runtime, session_id)
 
     async def _start(self) -> Sandbox:
         session_id, started = str(uuid.uuid4()), False
@@ -117,13 +119,6 @@ class SandboxClient:
         finally:
             if not started:
                 await self._runtime.stop(session_id)
-        return Sandbox(self._runtime, session_id)
-
-    async def _attach(self, session_id: str) -> Sandbox:
-        reply = await self._runtime.call(session_id, envelope("get", _WITNESS))
-        if not is_envelope_reply(reply, _WITNESS) or reply["status"] != "completed":
-            await self._runtime.stop(session_id)
-            raise InfrastructureFailure("session_lost", f"The sandbox {session_id} has ended. Start another.")
         return Sandbox(self._runtime, session_id)
 
     async def aclose(self) -> None:
@@ -147,6 +142,14 @@ def _noting_outages() -> Iterator[None]:
         if (job := current_job.get()) and error.code != _NOT_STARTED:
             job.outage = InfrastructureFailure("sandbox_unavailable", str(error))
         raise
+
+
+async def _require_witness(runtime: RuntimeClient, session_id: str) -> None:
+    """AgentCore answers for a session that has ended with a new, empty machine."""
+    reply = await runtime.call(session_id, envelope("get", _WITNESS))
+    if not is_envelope_reply(reply, _WITNESS) or reply["status"] != "completed":
+        await runtime.stop(session_id)
+        raise InfrastructureFailure("session_lost", f"The sandbox {session_id} has ended. Start another.")
 
 
 async def _invoke(runtime: RuntimeClient, session_id: str, invocation_id: str, payload: Json) -> object:
