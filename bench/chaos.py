@@ -137,25 +137,26 @@ async def evaluate(
     task = {"turns": 4, "pause": 0.5, "log": str(folder / "witnesses.jsonl")}
     tasks = [task | {"reward": number / 100, "crash": number % 5 == 0} for number in range(1, 41)]
     (folder / "tasks.json").write_text(json.dumps(tasks))
-    command = [
-        python,
-        "-m",
-        "rolltap",
-        "eval",
-        str(folder / "tasks.json"),
-        "--gateway",
-        gateway.url,
+    command = [python, "-m", "rolltap", "eval", str(folder / "tasks.json"), "--gateway", gateway.url]
+    command += [
+        "--agent",
+        "bench.chaos_agents:fragile",
+        "--concurrency",
+        "8",
+        "--store",
+        str(folder),
         "--json",
     ]
-    command += ["--agent", "bench.chaos_agents:fragile", "--concurrency", "8", "--store", str(folder)]
     while not until.done():
         driver = await asyncio.create_subprocess_exec(
-            *command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+            *command, stdout=subprocess.PIPE, stderr=subprocess.PIPE
         )
-        printed, _ = await driver.communicate()
+        printed, log = await driver.communicate()
         # It may also stop, with a status that says so, if the gateway is down at its start or stays down.
-        found["runs of eval that ended with an error" if driver.returncode else "runs of eval"] += 1
-        if not driver.returncode:
+        if driver.returncode:
+            found[f"runs of eval that stopped: {log.decode().splitlines()[-1][:60]}"] += 1
+        else:
+            found["runs of eval"] += 1
             found["tasks that eval did not account for"] += abs(json.loads(printed)["rollouts"] - len(tasks))
     return found
 

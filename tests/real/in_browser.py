@@ -267,7 +267,7 @@ def test_a_group_goes_on_updating_and_tells_its_attempts_apart(rig, new_page):
     )
     page.locator(".rollouts").evaluate("cards => cards.scrollTo(0, 1e6)")
     assert page.locator(".rollouts").evaluate("cards => cards.scrollTop") > 0
-    expect(page.locator(".rollout header").nth(1)).to_be_in_viewport()
+    expect(page.locator(".rollout > header").nth(1)).to_be_in_viewport()
 
 
 def test_lists_match_their_counts_and_back_restores_the_search_and_the_place(rig, new_page):
@@ -310,7 +310,7 @@ def test_four_runs_have_four_colours_and_their_metrics_name_them(rig, new_page):
         for split in ("train", "validation"):
             play(rig, f"{run}-{split}", 1, run_id=run, split=split, step=0)
     page = new_page()
-    page.goto(f"{rig.url}/ui/")
+    page.goto(f"{rig.url}/ui/#/?axis=step")
     lines = page.get_by_role("img", name="Mean reward, by Step").locator("polyline")
     expect(lines).to_have_count(8)
     looks = lines.evaluate_all("lines => lines.map(line => line.style.cssText)")
