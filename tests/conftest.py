@@ -29,6 +29,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--templates", help="A folder of further chat templates for the conformance test.")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _load_each_tokenizer_once():
     with pytest.MonkeyPatch.context() as patch:

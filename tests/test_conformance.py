@@ -6,7 +6,7 @@ from tests.support import conformance
 from tests.support.processes import ROOT
 
 # They mention `tool_calls`, and serve plain chat only.
-REFUSED = {"diffusion_gemma": "unlike its own prompt", "mistral_v2": "does not show tools"}
+REFUSED = {"diffusion_gemma": "cannot parse", "mistral_v2": "Unexpected role 'tool'"}
 
 
 def test_the_whole_collection_is_walked():
@@ -25,6 +25,15 @@ def test_replies_parse_back_and_tails_equal_a_full_render(name):
         assert ("parallel" in result.seen) == (name not in ("gptoss", "llama3_1", "llama3_2"))
     # These prefill reasoning markers that they leave out of every past reply.
     assert result.compared or name.startswith(("olmo3_think", "gemma4_v6"))
+
+
+def test_a_folder_of_further_templates(pytestconfig):
+    """`pytest tests/test_conformance.py --templates FOLDER`."""
+    if folder := pytestconfig.getoption("templates"):
+        refusals = conformance.survey(folder)
+        assert list(refusals.values()).count(None) >= 0.9 * len(refusals) > 0, refusals
+    else:
+        pytest.skip("No --templates folder is given.")
 
 
 def test_the_table_of_models_is_current():

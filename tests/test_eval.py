@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from hashlib import sha256
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -44,6 +45,14 @@ def test_the_built_in_agent_is_graded_through_a_gateway_of_its_own(rig, evaluate
     rows = rolltap.read("own", run_id=report["run_id"]).to_pylist()
     judge(rows, rig.ledger)
     assert ({row["split"] for row in rows}, len({row["group_id"] for row in rows})) == ({"test"}, 2)
+
+
+def test_the_share_of_turns_with_a_malformed_call_is_reported(rig, evaluate):
+    flags = ["--gateway", rig.url, "--agent", "tests.support.trainees:botched_call", "--limit", 1]
+    (Path.cwd() / "tasks.jsonl").write_text('{"prompt": "Go."}\n')
+    rig.say("oops", "4", "oops", "4")
+    assert "in 50.0% of turns" in evaluate("tasks.jsonl", *flags)
+    assert json.loads(evaluate("tasks.jsonl", *flags, "--json"))["malformed_share"] == 0.5
 
 
 def test_a_provider_and_an_evaluator_come_from_the_project_file(rig, evaluate, tmp_path, monkeypatch):

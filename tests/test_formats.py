@@ -7,36 +7,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rolltap import ToolFormat
 from rolltap.chat import ChatRequest, Message, Setup, ToolChoice
 from rolltap.errors import SetupError, UnsupportedParameter
-from rolltap.templates import readers
-from rolltap.templates.formats import ToolFormat, tool_format
+from rolltap.templates.calls.named import FORMATS
+from rolltap.templates.formats import tool_format
 from rolltap.templates.parser import Parser, parse
 from tests.support import conformance
-from tests.support.conformance import TOOLS, Walk, source_of, template_for
-from tests.support.rig import WEIGH, result, system, user
+from tests.support.conformance import FAMILIES, TOOLS, Walk, chatml, each, source_of, template_for
+from tests.support.rig import WEIGH, call_text, result, system, user
 from tests.support.scripted import Say
 
 SETUP = Setup(json.dumps(TOOLS))
-FAMILIES = (
-    "qwen3 qwen3_6 glm5 llama3_1 mistral_large_4 gemma4_v5 lfm2_2_5 lfm2_2_5_v4 olmo3_instruct deepseekv3_v2 "
-    "deepseekv3_v5 deepseekv4_1_flash gptoss muse_spark inkling"
-).split()
-
-
-def chatml(calls, result="{{ m.content }}"):
-    """A template that writes a message's calls, and a tool's result, as given."""
-    return (
-        "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>{% endif %}"
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-        f"{{% if m.role == 'tool' %}}{result}{{% else %}}{{{{ m.content }}}}{{% endif %}}"
-        f"{{% if m.tool_calls %}}{calls}{{% endif %}}<|im_end|>{{% endfor %}}"
-        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-    )
-
-
-def each(text):
-    return "{% for c in m.tool_calls %}{% set f = c.function %}" + text + "{% endfor %}"
 
 
 def invocations(block, prefix, attribute=""):
@@ -60,7 +42,8 @@ KIMI = chatml(
     "## Return of {{ m.tool_call_id }}\n{{ m.content }}",
 )
 NINE = "{% if c.id | length != 9 %}{{ raise_exception('not nine characters') }}{% endif %}"
-OWN = chatml(each("<do>{{ f.name }} {{ f.arguments | tojson }}</do>"))
+# No shape has the arguments before the name.
+OWN = chatml(each("<do>{{ f.arguments | tojson }} {{ f.name }}</do>"))
 
 
 @pytest.mark.parametrize(
@@ -82,9 +65,35 @@ OWN = chatml(each("<do>{{ f.name }} {{ f.arguments | tojson }}</do>"))
     ids=lambda value: value[:14],
 )
 def test_formats_that_no_trl_template_has(name, source):
-    walked = Walk(source, template_for(source)).run()
-    assert walked.template.grammar.calls.name == name
-    assert walked.seen == {"calls", "parallel"} and not walked.rewritten
+    for options in ({}, {"tool_format": tool_format(name)}):
+        walked = Walk(source, template_for(source, **options)).run()
+        assert walked.template.grammar.calls.opener == FORMATS[name].opener
+        assert walked.seen == {"calls", "parallel"} and not walked.rewritten
+
+
+@pytest.mark.parametrize(
+    ("name", "family"),
+    {
+        "json": "qwen3",
+        "xml": "qwen3_6",
+        "glm": "glm5",
+        "llama3": "llama3_1",
+        "mistral": "mistral_large_4",
+        "gemma": "gemma4_v5",
+        "lfm": "lfm2_2_5_v4",
+        "lfm-unescaped": "lfm2_2_5",
+        "olmo": "olmo3_instruct",
+        "deepseek-v3": "deepseekv3_v2",
+        "deepseek-v3.1": "deepseekv3_v5",
+        "deepseek-v4.1": "deepseekv4_1_flash",
+        "harmony": "gptoss",
+        "muse": "muse_spark",
+        "inkling": "inkling",
+    }.items(),
+)
+def test_each_named_format_reads_its_family(name, family):
+    source = source_of(family)
+    assert "calls" in Walk(source, template_for(source, tool_format=tool_format(name))).run().seen
 
 
 def read(name, text, *, truncated=False):
@@ -129,7 +138,7 @@ def test_calls_as_models_write_them(name, text, content):
         ("lfm2_v2", "<|tool_call_start|>[weigh(7)]<|tool_call_end|>"),
         ("lfm2_v2", "<|tool_call_start|>[weigh(note=open('x'))]<|tool_call_end|>"),
         ("lfm2_v2", "<|tool_call_start|>[]<|tool_call_end|>"),
-        ("deepseekv3_v5", "<｜tool▁calls▁begin｜>weigh{}<｜tool▁calls▁end｜>"),
+        ("deepseekv3_v5", "<｜tool▁calls▁begin｜>other{}<｜tool▁calls▁end｜>"),
         ("gptoss", "<|channel|>commentary to=functions.weigh<|message|>count is 7"),
         ("muse_spark", " to=weigh<|message|>count is 7"),
     ],
@@ -164,7 +173,8 @@ JSON = st.recursive(
 
 @given(JSON, st.sampled_from([repr, json.dumps]))
 def test_python_arguments_read_as_python_and_json_write_them(value, write):
-    assert readers.python(f"[look-up(from={write(value)})]", {}) == [readers.Call("look-up", {"from": value})]
+    [call], _ = FORMATS["lfm"].read(f"[look-up(from={write(value)})]", 0, {}, truncated=False)
+    assert (call.name, call.arguments) == ("look-up", {"from": value})
 
 
 def sampled_calls(name):
@@ -222,8 +232,9 @@ def test_a_tool_needs_no_description():
 
 @pytest.fixture
 def rig_for(make_rig, tmp_path):
-    def make(source, response_template=None, **settings):
-        model = conformance.save_model(source, tmp_path / "model", response_template=response_template)
+    def make(source, response_template=None, chat_template=None, **settings):
+        attributes = {"response_template": response_template, "chat_template": chat_template or source}
+        model = conformance.save_model(source, tmp_path / "model", **attributes)
         return make_rig(None, model, **settings)
 
     return make
@@ -269,7 +280,7 @@ def test_a_result_is_named_as_the_model_named_its_call(rig_for):
 
 
 def read_own(body, schemas):
-    name, arguments = body.split(" ", 1)
+    arguments, name = body.rsplit(" ", 1)
     return [(name, json.loads(arguments))]
 
 
@@ -279,8 +290,8 @@ SHIPPED = {
     "start_anchor": "<|im_start|>assistant\n",
     "fields": {
         "tool_calls": {
-            "open_pattern": r"<do>(?P<name>\S+) ",
-            "close": "</do>",
+            "open_pattern": "<do>",
+            "close_pattern": r" (?P<name>\S+)</do>",
             "repeats": True,
             "content": "json",
             "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},
@@ -294,16 +305,64 @@ SHIPPED = {
 def test_an_unknown_format_can_be_supplied(rig_for, stream, way):
     assert "cannot parse" in template_for(OWN).no_tools
     rig = rig_for(OWN, **way)
-    rig.say('<do>weigh {"item": "pear"}</do>', "It is 4.", "ok", "<do>weigh {oops}</do>")
+    rig.say('<do>{"item": "pear"} weigh</do>', "It is 4.", "ok", "<do>{oops} weigh</do>")
     assert tool_round(rig, stream=stream)[3]["content"] == "It is 4."
     assert len(rig.finish()) == 1
     broken = rig.choice([user("Again.")], "s2", tools=[WEIGH], stream=stream)
-    assert broken["malformed_call"] and broken["message"]["content"] == "<do>weigh {oops}</do>"
+    assert broken["malformed_call"] and broken["message"]["content"] == "<do>{oops} weigh</do>"
 
 
 def test_a_named_format_overrides_the_probe():
-    assert template_for(source_of("qwen3"), tool_format=tool_format("xml")).grammar.calls.name == "xml"
+    assert template_for(source_of("qwen3"), tool_format=tool_format("xml")).grammar.calls is FORMATS["xml"]
     with pytest.raises(SetupError, match="one of json, xml"):
         tool_format("yaml")
     with pytest.raises(SetupError, match="not a tool format"):
         tool_format("json:loads")
+
+
+def test_a_model_with_a_template_of_its_own_for_tools_uses_each_in_its_place(rig_for):
+    plain = chatml("").replace("{% for m", "Plain.\n{% for m") + "\n"
+    with_tools = chatml(each("<tool_call>{{ f | tojson }}</tool_call>")) + "\n"
+    rig = rig_for(plain + with_tools, chat_template={"default": plain, "tool_use": with_tools})
+    rig.say("Hello.", call_text(item="pear"), "4", "ok")
+    rig.chat([user("Hi.")], "plain")
+    assert rig.prompt() == rig.plain_render([user("Hi.")])
+    tool_round(rig)
+    assert rig.prompt(1) == rig.plain_render([user("Weigh a pear.")], tools=[WEIGH])
+    assert len(rig.finish()) == 1
+
+
+def test_a_template_that_raises_is_refused_with_its_own_error():
+    assert "No calls here" in template_for(chatml("{{ raise_exception('No calls here') }}")).no_tools
+    with pytest.raises(SetupError, match="No replies here"):
+        template_for("{{ raise_exception('No replies here') if messages[1:] }}" + chatml(""))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        chatml(each("<c>{{ f | tojson }}</c>")).replace("{% if tools %}", "{% if tools | length %}"),
+        chatml(each("<c>{{ f | tojson }}</c>")).replace(
+            "{{ m.role }}", "{{ m.role }}{{ m.reasoning_content.x if m.role == 'assistant' }}"
+        ),
+        chatml(each("<c>{{ f | tojson }}</c>")).replace(
+            "{% if tools %}", "{% if tools and messages[0].role == 'system' %}"
+        ),
+        chatml(
+            each("<c>{{ f.name }}{% for k, v in f.arguments | items %}<a {{ k }}>{{v|e}}</a>{% endfor %}</c>")
+        ),
+        chatml(
+            each("<c>{{ f.name }}({% for k, v in f.arguments.items() %}{{ k }}={{ v }}, {% endfor %})</c>")
+        ),
+        chatml(each("<c>{{ {'function': f, 'id': c.id} | tojson }}</c>")),
+    ],
+    ids=["tools=None", "needs reasoning", "needs instructions", "XML entities", "unquoted", "nested"],
+)
+def test_the_quirks_of_templates_from_elsewhere(source):
+    walked = Walk(source, template_for(source)).run()
+    assert walked.seen == {"calls", "parallel"} and not walked.template.renderer.traits.describe_tools
+
+
+def test_a_template_whose_values_cannot_be_told_from_its_separators_is_refused():
+    calls = each("<c>{{ f.name }}|{% for k, v in f.arguments.items() %}{{ k }}={{ v }},{% endfor %}</c>")
+    assert "cannot parse" in template_for(chatml(calls)).no_tools

@@ -143,7 +143,7 @@ BAD_REQUESTS = [
     ),
     ({"messages": [user([{"type": "tool_result", "tool_use_id": "x"}])]}, "messages", "no open call"),
     ({"messages": [{"role": "assistant", "content": [PDF]}]}, "messages[0].content[0]", "'document'"),
-    ({"messages": [user("a"), {"role": "assistant", "content": "{"}]}, "messages", "prefill"),
+    ({"messages": [{"role": "assistant", "content": "{"}]}, "messages", "can be continued"),
     (GO | {"system": 5}, "system", "got `int`"),
     (GO | {"max_tokens": 0}, "max_tokens", ">= 1"),
     (GO | {"stop_sequences": [""]}, "stop_sequences[0]", "length >= 1"),

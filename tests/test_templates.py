@@ -9,7 +9,7 @@ from tokenizers.models import BPE
 from rolltap.chat import ChatRequest, Message
 from rolltap.errors import SetupError
 from rolltap.templates import samples
-from rolltap.templates.arguments import typed_arguments
+from rolltap.templates.calls.arguments import typed_arguments
 from rolltap.templates.escaping import Escaper
 from rolltap.templates.fast_encoding import fast_encoder
 from rolltap.templates.jinja import Jinja, TemplateRefusal
@@ -26,18 +26,19 @@ def probed(source, model=models.SMOLLM3):
 @pytest.mark.parametrize(
     ("model", "name", "reasoning", "calls"),
     [
-        (models.SMOLLM3, "qwen2_5", None, "json"),
-        (models.SMOLLM3, "qwen3", "think", "json"),
-        (models.SMOLLM3, "qwen3_coder", None, "xml"),
-        (models.SMOLLM3, None, "think", "json"),
-        (models.GRANITE, None, None, "json"),
+        (models.SMOLLM3, "qwen2_5", None, "JSON"),
+        (models.SMOLLM3, "qwen3", "think", "JSON"),
+        (models.SMOLLM3, "qwen3_coder", None, "tagged values"),
+        (models.SMOLLM3, None, "think", "JSON"),
+        (models.GRANITE, None, None, "JSON"),
         (models.SMOLLM2, None, None, None),
     ],
 )
 def test_probing_finds_the_formats_and_a_window(model, name, reasoning, calls):
     template = probed(models.trl_template(name).read_text()) if name else models.load_template(model)
-    found = [form and form.name for form in (template.grammar.reasoning, template.grammar.calls)]
-    assert found == [reasoning, calls]
+    grammar = template.grammar
+    assert (grammar.reasoning and grammar.reasoning.opener) == (reasoning and f"<{reasoning}>")
+    assert (grammar.calls and grammar.calls.name) == (calls and f"{calls} after <tool_call>")
     assert template.renderer.traits.window
 
 
@@ -169,6 +170,13 @@ def test_a_sentencepiece_vocabulary_escapes_without_gaining_spaces():
         ({"enum": [1, 2]}, "2", 2),
         ({"$ref": "#/$defs/Box"}, '{"a": [1]}', {"a": [1]}),
         ({}, "[1]", [1]),
+        ({"type": "float"}, "1.5", 1.5),
+        ({"type": "int"}, "007", 7),
+        ({"type": "uint32"}, "7", 7),
+        ({"type": "bool"}, "false", False),
+        ({"type": "dict"}, "{'a': 1}", {"a": 1}),
+        ({"type": "List[int]"}, "[1]", [1]),
+        ({"type": "str"}, "7", "7"),
     ],
 )
 def test_bare_arguments_take_the_schemas_type(schema, text, value):

@@ -265,3 +265,14 @@ async def test_an_update_in_mid_reply_is_resumed_on_the_new_weights(tiny_model, 
     for span, weights in ((old, models.causal_lm(tiny_model)), (new, model)):
         mask = np.isin(np.arange(new["end"]), range(span["start"], span["end"])).tolist()
         assert models.forward_gap(weights, one | {"loss_mask": mask}, logit_bias=no_stop) < 1e-3
+
+
+def test_the_share_of_turns_with_a_malformed_call_is_reported(command, tmp_path):
+    flags = [
+        "--agent",
+        "tests.support.trainees:botched_call",
+        "--chat-template",
+        models.trl_template("qwen2_5"),
+    ]
+    assert "malformed calls 50.0%" in invoke(*command, *flags, "--steps", 1)
+    assert metrics_in(tmp_path)[1]["malformed_share"] == 0.5

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from rolltap.rollouts.sandbox import SandboxClient
     from rolltap.store.reader import read
     from rolltap.tasks.grading import evaluator
-    from rolltap.templates.formats import ToolFormat
+    from rolltap.templates.calls.custom import ToolFormat
 
 __all__ = [
     "Gateway",
@@ -30,7 +30,7 @@ _MODULES = {
     "GatewayClient": "client",
     "RolltapError": "errors",
     "SandboxClient": "rollouts.sandbox",
-    "ToolFormat": "templates.formats",
+    "ToolFormat": "templates.calls.custom",
     "evaluator": "tasks.grading",
     "read": "store.reader",
     "rollout": "rollouts.function",

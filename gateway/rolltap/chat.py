@@ -186,6 +186,8 @@ class ChatRequest(Struct, frozen=True):
     # None asks for no logprobs; a number, for that many alternatives beside each sampled token.
     logprobs: int | None = None
     stream: bool = False
+    # The start of the reply, which the model is to continue. It is not among the messages.
+    prefill: Message | None = None
 
 
 class TokenLogprob(Struct, frozen=True):

@@ -81,6 +81,11 @@ class BodyTooLarge(RolltapError):
     code = "request_too_large"
 
 
+class UnsupportedEncoding(RolltapError):
+    status = 415
+    code = "unsupported_encoding"
+
+
 class Overloaded(RolltapError):
     status = 429
     code = "overloaded"

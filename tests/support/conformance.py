@@ -1,16 +1,21 @@
 """Walks a chat template through a conversation, and checks Rolltap against transformers' render of it.
 
-`python -m tests.support.conformance` prints the table of models for docs/models.md.
+`python -m tests.support.conformance` prints the table of models for docs/models.md. Given a folder of further
+templates, it prints what comes of each.
 """
 
 import json
 import random
 import re
 import struct
+import sys
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import pairwise
+from pathlib import Path
 
+from jinja2 import TemplateError
 from msgspec import structs
 from tokenizers import Tokenizer, decoders, pre_tokenizers, trainers
 from tokenizers.models import BPE
@@ -18,19 +23,27 @@ from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from rolltap.chat import ChatRequest, Message, Setup, ToolCall, same_message
+from rolltap.errors import SetupError
 from rolltap.sessions.records import Turn
 from rolltap.templates.jinja import Jinja
+from rolltap.templates.markers import shared_start
 from rolltap.templates.parser import Parser
 from rolltap.templates.template import Template
 from rolltap.templates.vocabulary import Vocabulary
 from tests.support import models
 
 SPECIAL = re.compile(
-    r"<\|[^|<>\s']+\|>|<｜[^｜<>]+｜>|｜DSML｜|<\|[a-z_]+>|<[a-z_]+\|>|\[/?[A-Z_]{3,}\]|<(?:start|end)_of_\w+>|</s>"
+    r"<\|[^<>\s']+?\|>|<｜[^｜<>{}]+｜>|｜DSML｜|<\|[a-z_]+>|<[a-z_]+\|>|\[/?[A-Z_]{3,}\]|</s>"
+    r"|<(?:start|end|beginning)_(?:of_\w+|function_call)>|<seed:[be]os>|<SPECIAL_\d+>|<sep>|<escape>"
+    r"|\[e~\[|\]~!?b[\]\[]|\]<\]minimax\[>\[|<｜hy_\w+:opensource｜>"
 )
-ADDED = re.compile(r"</?(?:think|tool_call|tool_response|arg_key|arg_value|function_calls|assistant)>")
+ADDED = re.compile(
+    r"</?(?:seed:|mm:|minimax:|ifm\|)?"
+    r"(?:think|tool_call|tool_response|arg_key|arg_value|function_calls|assistant)(?::opensource)?>"
+)
 BOS, EOS = "<|bos|>", "<|eos|>"
 
+SIDE = {"type": "integer"}
 PARAMETERS = {
     "code": {"type": "string", "description": "A string that may look like a number."},
     "note": {"type": "string", "description": "Any text."},
@@ -38,7 +51,12 @@ PARAMETERS = {
     "scale": {"type": "number", "description": "A factor."},
     "hot": {"type": "boolean", "description": "Whether it is hot."},
     "tags": {"type": "array", "items": {"type": "string"}, "description": "Labels."},
-    "box": {"type": "object", "properties": {"side": {"type": "integer"}}, "description": "A box."},
+    "box": {
+        "type": "object",
+        "properties": {"side": SIDE},
+        "additionalProperties": SIDE,
+        "description": "A box.",
+    },
 }
 SCHEMA = {"type": "object", "properties": PARAMETERS, "required": []}
 TOOLS = [
@@ -56,6 +74,28 @@ ARGUMENTS = [
 ]
 
 
+# One template for each way of writing calls.
+FAMILIES = (
+    "qwen3 qwen3_6 glm5 llama3_1 mistral_large_4 gemma4_v5 lfm2_2_5 lfm2_2_5_v4 olmo3_instruct deepseekv3_v2 "
+    "deepseekv3_v5 deepseekv4_1_flash gptoss muse_spark inkling"
+).split()
+
+
+def chatml(calls, result="{{ m.content }}"):
+    """A template that writes a message's calls, and a tool's result, as given."""
+    return (
+        "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>{% endif %}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        f"{{% if m.role == 'tool' %}}{result}{{% else %}}{{{{ m.content }}}}{{% endif %}}"
+        f"{{% if m.tool_calls %}}{calls}{{% endif %}}<|im_end|>{{% endfor %}}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+
+
+def each(text):
+    return "{% for c in m.tool_calls %}{% set f = c.function %}" + text + "{% endfor %}"
+
+
 def names():
     folder = models.trl_template("qwen3").parent
     return sorted(path.stem for path in folder.glob("*.jinja") if "_training" not in path.stem)
@@ -63,6 +103,26 @@ def names():
 
 def source_of(name):
     return models.trl_template(name).read_text()
+
+
+def sample_renders(source):
+    """A round of calls as transformers renders it, with arguments as objects and as text, if it can."""
+    for arguments in (ARGUMENTS[0], json.dumps(ARGUMENTS[0])):
+        call = {"id": "id0000000", "type": "function", "function": {"name": "weigh", "arguments": arguments}}
+        messages = [
+            {"role": "user", "content": "Weigh it."},
+            {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]},
+            {"role": "tool", "content": "4", "tool_call_id": call["id"], "name": "weigh"},
+        ]
+        with suppress(TemplateError, TypeError):
+            yield render_jinja_template(
+                [messages],
+                TOOLS,
+                chat_template=source,
+                add_generation_prompt=True,
+                bos_token=BOS,
+                eos_token=EOS,
+            )[0][0]
 
 
 def tokenizer_for(source, extra=()):
@@ -73,6 +133,8 @@ def tokenizer_for(source, extra=()):
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(vocab_size=400, initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator([source], trainer)
+    # Some templates put their tokens together from parts.
+    source += "".join(sample_renders(source))
     roles = [f"<|{role}|>" for role in ("system", "user", "assistant")] if "'<|' +" in source else []
     tokenizer.add_special_tokens(sorted({BOS, EOS, *SPECIAL.findall(source), *roles, *extra}))
     tokenizer.add_tokens(sorted(set(ADDED.findall(source))))
@@ -146,7 +208,7 @@ class Walk:
         tools = fitter.tools(setup)
         [text], _ = render_jinja_template(
             [fitter.messages(messages, tools, None)],
-            tools=tools or None,
+            tools=tools if tools or self.traits.always_tools else None,
             chat_template=self.source,
             add_generation_prompt=prompt,
             bos_token=BOS,
@@ -169,17 +231,28 @@ class Walk:
 
     def check_reply(self, before, reply, setup, prompt):
         """Parse what the template writes for a reply, and return it as a model would have sampled it."""
-        whole, encode = self.render([*before, reply], setup, prompt=False), self.vocabulary.encode
-        ours, theirs = (encode(text.rpartition(before[-1].content)[2]) for text in (prompt, whole))
-        shared = next((i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), len(ours))
-        ids, stops = theirs[shared:], self.template.grammar.stop_ids
-        ids = ids[: next((i + 1 for i, id in enumerate(ids) if id in stops), len(ids))]
-        if reply.reasoning not in self.vocabulary.decode(theirs):
+        whole = self.render([*before, reply], setup, prompt=False)
+        ours, theirs = (text.rpartition(before[-1].content)[2] for text in (prompt, whole))
+        shared, grammar = shared_start(theirs, ours), self.template.grammar
+        # A template may write the message before the reply in another way once the reply is there.
+        header = ours[max((token.start() for token in self.vocabulary.find_added(ours)), default=0) :]
+        reasons = grammar.thinking and any(marker in header for marker in grammar.thinking.markers)
+        if shared < len(ours) and header in theirs[shared:] and not reasons:
+            shared = theirs.index(header, shared) + len(header)
+        prompt_end, text = theirs[:shared], theirs[shared:]
+        as_written = prompt_end == ours
+        if reply.reasoning not in theirs:
             reply = structs.replace(reply, reasoning="")
+        if grammar.opens_reasoning(ours) and grammar.thinking.opener not in text:
+            prompt_end = ours
+            if grammar.thinking.closer not in text:
+                text, as_written = grammar.thinking.closer + text, False
+        ids = self.vocabulary.encode(text)
+        ids = ids[: next((i + 1 for i, id in enumerate(ids) if id in grammar.stop_ids), len(ids))]
 
         cuts = sorted(self.random.randrange(len(ids)) for _ in range(4))
         for edges in ([0, len(ids)], range(len(ids) + 1), [0, *cuts, len(ids)]):
-            parser, deltas = Parser(self.template.grammar, setup, self.vocabulary.decode(theirs[:shared])), []
+            parser, deltas = Parser(grammar, setup, prompt_end), []
             for start, end in pairwise(edges):
                 parser.feed(ids[start:end])
                 deltas.append(parser.take())
@@ -192,13 +265,16 @@ class Walk:
             )
         held = {"reasoning": reply.reasoning, "calls": reply.tool_calls, "parallel": reply.tool_calls[1:]}
         self.result.seen |= {name for name, value in held.items() if value}
-        return ids if shared == len(ours) else None
+        return ids if as_written else None
 
     def check_tail(self, messages, start, setup, prompt, sampled):
         full = self.render(messages, setup, prompt=True)
         vocabulary, stops = self.vocabulary, self.template.grammar.stop_ids
         tail = self.template.renderer.tail(messages, start, setup)
         assert full.endswith(tail) and all(message.content in tail for message in messages[start:])
+        if sampled is not None and sampled[-1] not in stops and self.template.grammar.sections:
+            # The last section's closer is no stop token, and the model samples one in its place.
+            sampled = [*sampled[:-1], vocabulary.added[EOS]]
         if sampled is not None and sampled[-1] not in stops:
             # The template has no closer of its own, and the model ends with the next message's opener.
             sampled = [*sampled, vocabulary.encode(tail)[0]]
@@ -219,12 +295,33 @@ def turn_with(sampled):
     return Turn(**blank | {"sampled": struct.pack(f"<{len(sampled)}i", *sampled)})
 
 
+def walk_source(source, name):
+    # These write no calls themselves, and their tokenizers have the markers.
+    extra = ["<|tool_call_start|>", "<|tool_call_end|>"] if name.lower().startswith("lfm2") else []
+    return Walk(source, template_for(source, extra)).run()
+
+
 @cache
 def walk(name):
-    source = source_of(name)
-    # These write no calls themselves, and their tokenizers have the markers.
-    extra = ["<|tool_call_start|>", "<|tool_call_end|>"] if name.startswith("lfm2") else []
-    return Walk(source, template_for(source, extra)).run()
+    return walk_source(source_of(name), name)
+
+
+def survey(folder):
+    """For each template in a folder that takes tools in transformers: why it is refused, or None if it works.
+
+    A template that is misread fails the walk.
+    """
+    refusals = {}
+    for path in sorted(Path(folder).rglob("*.jinja")):
+        source = path.read_text()
+        if any("To weigh." in text or "tool_calls" in source for text in sample_renders(source)):
+            try:
+                refusals[path.stem] = walk_source(source, path.stem).template.no_tools
+            except SetupError as error:
+                refusals[path.stem] = str(error)
+            except AssertionError as error:
+                raise AssertionError(f"{path.name} is misread") from error
+    return refusals
 
 
 def table():
@@ -239,7 +336,10 @@ def table():
             "renders the whole history each turn": not traits.window,
             "refuses tools": template.no_tools and "tool_calls" in source_of(name),
         }
-        formats = [f"`{form.name}`" if form else "none" for form in (grammar.calls, grammar.reasoning)]
+        formats = [
+            f"`{form.name}`".replace("|", "\\|") if form else "none"
+            for form in (grammar.calls, grammar.reasoning)
+        ]
         groups.setdefault((*formats, "; ".join(note for note, holds in notes.items() if holds)), []).append(
             name
         )
@@ -248,4 +348,9 @@ def table():
 
 
 if __name__ == "__main__":
-    print(table())
+    if sys.argv[1:]:
+        outcomes = survey(sys.argv[1])
+        print(*(f"{name}: {refusal or 'works'}" for name, refusal in outcomes.items()), sep="\n")
+        print(f"{list(outcomes.values()).count(None)} of {len(outcomes)} work")
+    else:
+        print(table())

@@ -167,6 +167,12 @@ class Rig:
         judge(rows, own, untrained=untrained)
         return rows
 
+    def forget_overrun(self, session_id="s1"):
+        """The engine samples on past an end that the gateway finds. That is no part of the sample."""
+        entry, length = self.ledger[-1], len(self.rows(session_id)[-1]["token_ids"])
+        kept = length - len(entry.prompt)
+        del entry.ids[kept:], entry.logprobs[kept:]
+
     def text(self, ids):
         return self.tokenizer.decode(ids)
 

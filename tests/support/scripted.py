@@ -271,6 +271,8 @@ class ScriptedEngine:
                 entry.finish = {"type": "abort", "message": "Aborted", "status_code": None}
             else:
                 self._sample(entry, ids[count])
+                if entry.finish and entry.finish["type"] == "stop" and count + 1 < len(ids):
+                    self._remainders[tuple(prompt + entry.ids)] = Say(ids[count + 1 : -1], say.end)
             interval = params.get("stream_interval") or 1
             # Outputs that wait for the socket are merged.
             due = len(entry.ids) - sent >= interval and (interval > 1 or self.random.random() < 0.6)

@@ -9,9 +9,9 @@ TWO_TURNS = f"{__name__}:two_turns"
 _attempts = Counter()
 
 
-async def ask(config, messages, label="main"):
+async def ask(config, messages, label="main", **fields):
     async with httpx.AsyncClient(timeout=600, trust_env=False) as http:
-        body, headers = {"messages": messages}, {"X-Rolltap-Label": label}
+        body, headers = {"messages": messages} | fields, {"X-Rolltap-Label": label}
         reply = await http.post(f"{config.base_url}/chat/completions", json=body, headers=headers)
     return reply.raise_for_status().json()["choices"][0]["message"]
 
@@ -54,3 +54,12 @@ async def forking(task, config):
     for number in range(rows):
         await ask(config, [*start, {"role": "user", "content": "go on " * (number + 1)}])
     return reward
+
+
+async def botched_call(task, config):
+    """One of its two turns begins a call that a few random tokens cannot complete."""
+    messages = [{"role": "user", "content": task["prompt"]}]
+    start = {"role": "assistant", "content": "<tool_call>"}
+    tools = [{"type": "function", "function": {"name": "weigh"}}]
+    await ask(config, [*messages, start], tools=tools, continue_final_message=True)
+    return len((await ask(config, messages))["content"])

@@ -125,6 +125,7 @@ class _Loop:
             "rows": len(selection.rows),
             "rows_cut": selection.cut,
             "sampled_tokens": report.sampled_tokens,
+            "malformed_share": report.malformed_share,
             **{f"dropped/{reason}": count for reason, count in selection.dropped.items()},
             **{f"{problem.status}/{problem.cause}": problem.count for problem in report.problems},
             **{f"unused_label/{label}": count for label, count in report.unused_labels.items()},

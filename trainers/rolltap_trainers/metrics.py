@@ -72,6 +72,8 @@ class Reporter:
         for sink in self._sinks:
             sink(step, {name: value for name, value in metrics.items() if isinstance(value, int | float)})
         shown = [form.format(metrics[name]) for name, form in _SHOWN.items() if metrics.get(name) is not None]
+        if share := metrics.get("malformed_share"):
+            shown.append(f"malformed calls {share:.1%}")
         troubles = ("rows_cut", "dropped/too_long", "dropped/stale", "excluded/", "failed/", "unused_label/")
         shown += [f"{name} {value}" for name, value in metrics.items() if value and name.startswith(troubles)]
         self.say("  ".join([f"step {step:>3}", *shown]))

@@ -53,6 +53,8 @@ def print_report(console: Console, report: Report, title: str, record: Path) -> 
     lines |= {f"pass@{k}": f"{share:.3f}" for k, share in report.pass_at_k.items()}
     if report.sampled_tokens is not None:
         lines["tokens"] = f"{report.sampled_tokens:,} sampled, {report.total_tokens:,} in all"
+    if report.malformed_share:
+        lines["malformed calls"] = f"in {report.malformed_share:.1%} of turns"
     for problem in report.problems:
         example = f", such as: {problem.example[:300]}" if problem.example else ""
         lines[f"{problem.status}: {problem.cause}"] = f"{problem.count}{example}"

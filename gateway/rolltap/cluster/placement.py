@@ -7,7 +7,8 @@ from contextlib import suppress
 import msgspec
 from starlette.requests import Request
 
-from rolltap.errors import Unauthorized
+from rolltap.errors import InvalidRequest, Unauthorized
+from rolltap.protocols.base import decode_json
 from rolltap.protocols.responses.chain import reply_id_of
 from rolltap.server.keys import Keys
 from rolltap.settings import Settings
@@ -15,7 +16,6 @@ from rolltap.slots import home_of, slot_of
 
 _AGENT_PATH = re.compile(r"(?:/sessions/([^/]+))?/v1/")
 _SESSION_PATH = re.compile(r"/sessions/([^/]+)")
-_UNREADABLE = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
 class _Opening(msgspec.Struct):
@@ -37,6 +37,11 @@ class _Conversation(msgspec.Struct):
     messages: list[msgspec.Raw] = []
     input: str | list[msgspec.Raw] | None = None
     previous_response_id: str | None = None
+
+
+_OPENING = msgspec.json.Decoder(_Opening)
+_CONVERSATION = msgspec.json.Decoder(_Conversation)
+_MESSAGE = msgspec.json.Decoder(_Message)
 
 
 class Placement:
@@ -64,8 +69,8 @@ class Placement:
             # Or each would start a process to read the store.
             return 0
         if path == "/sessions" and body is not None:
-            with suppress(*_UNREADABLE):
-                name = msgspec.json.decode(body or b"{}", type=_Opening).session_id
+            with suppress(InvalidRequest):
+                name = decode_json(body or b"{}", _OPENING).session_id
                 return next(self._turns) if name is None else self._of(name)
         return None
 
@@ -79,20 +84,20 @@ class Placement:
             return None
         try:
             return slot_of(_conversation_key(body), self._count)
-        except _UNREADABLE:
+        except InvalidRequest:
             return None
 
 
 def _conversation_key(body: bytes) -> str:
     """What stays the same from turn to turn: the first question, or a reply ID, which leads to its worker."""
-    conversation = msgspec.json.decode(body, type=_Conversation)
+    conversation = decode_json(body, _CONVERSATION)
     if conversation.previous_response_id:
         return reply_id_of(conversation.previous_response_id)
     if isinstance(conversation.input, str):
         return conversation.input
     # A question comes early, and later items may be of any shape.
     for raw in (conversation.messages or conversation.input or [])[:20]:
-        message = msgspec.json.decode(raw, type=_Message)
+        message = decode_json(raw, _MESSAGE)
         if message.role == "user" and isinstance(message.content, list):
             return "\n".join(part.text for part in message.content if part.text)
         if message.role == "user":

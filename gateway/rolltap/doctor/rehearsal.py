@@ -13,7 +13,7 @@ from rolltap.chat import Message, Setup, ToolCall
 from rolltap.engines.base import Chunk, EngineInfo, Generation
 from rolltap.errors import SetupError
 from rolltap.gateway import Gateway
-from rolltap.templates.probe import as_sampled
+from rolltap.templates.prober import as_sampled
 from rolltap.templates.template import Template
 
 _PARAMETERS = {"type": "object", "properties": {"item": {"type": "string", "description": "What to weigh."}}}
@@ -75,11 +75,7 @@ def _reply_ids(
     template: Template, before: list[Message], reply: Message, after: list[Message], setup: Setup
 ) -> list[int]:
     renderer, grammar = template.renderer, template.grammar
-    opened = grammar.opens_reasoning(renderer.render(before, setup))
-    prompt_end, ids = as_sampled(renderer, grammar, before, reply, setup)
-    if opened and grammar.thinking and not grammar.opens_reasoning(prompt_end):
-        # The template opens the reasoning, and leaves it out of the replies that it writes.
-        ids = template.vocabulary.encode(f"{reply.reasoning}\n{grammar.thinking.closer}") + ids
+    _, ids = as_sampled(renderer, grammar, before, reply, setup)
     if ids[-1] not in grammar.stop_ids:
         # The next message's opener ends a reply.
         following = [*before, reply, *(after[:1] or [_QUESTION])]

@@ -2,7 +2,7 @@
 
 from rolltap.doctor.findings import Finding
 from rolltap.templates import samples
-from rolltap.templates.probe import parses_back
+from rolltap.templates.prober import parses_back
 from rolltap.templates.template import Template
 from rolltap.templates.vision import no_images
 

@@ -49,6 +49,8 @@ class Generation(Struct, frozen=True):
     spell: Callable[[list[int]], str] | None = None
     # In a stream, the first token comes at once and the rest in bursts of about this many.
     stream_interval: int = 1
+    # One of the `stop_ids` that, like a stop string, may turn out not to end the reply.
+    tentative_stop_id: int | None = None
 
     def unexpanded(self) -> list[int]:
         """The prompt with each image's stand-in, for an engine that runs the processor itself."""

@@ -24,9 +24,13 @@ _RETRY_DELAYS = (0.1, 0.5)
 # Two minutes in all, to outlast a router's circuit breaker.
 _BUSY_DELAYS = (0.1, 0.2, 0.5, 1, *[2] * 60)
 _RESUME_DELAY = 0.05
+# An engine that does not look for the stop strings samples on to the end of the burst in which one falls.
+_INTERVAL_WITH_STOPS = 8
 
 # Takes a chunk. Returns None to go on, or how many of its tokens complete the reply.
 Consumer = Callable[[Chunk], int | None]
+# From a reply's IDs: whether the engine stopped at something that does not apply there, as within reasoning.
+Overruled = Callable[[list[int]], bool]
 
 
 @dataclass(frozen=True)
@@ -167,12 +171,14 @@ class Sampler:
             logger.warning("%s", warning)
             self._warned.add(warning)
 
-    async def sample(self, generation: Generation, consume: Consumer) -> Sample:
+    async def sample(
+        self, generation: Generation, consume: Consumer, overruled: Overruled = lambda ids: False
+    ) -> Sample:
         limits, timeout = await self.limits(), self._settings.engine_timeout
         sample = Sample(limits.fit(generation.sampling))
         try:
             async with asyncio.timeout(timeout) as deadline:
-                await self._sample(generation, sample, consume, deadline)
+                await self._sample(generation, sample, consume, overruled, deadline)
         except TimeoutError:
             raise EngineUnavailable(
                 f"{self.engine.name} gave no tokens for {timeout:g} s. Check it, or raise --engine-timeout."
@@ -195,12 +201,18 @@ class Sampler:
         return sample
 
     async def _sample(
-        self, first: Generation, sample: Sample, consume: Consumer, deadline: asyncio.Timeout
+        self,
+        first: Generation,
+        sample: Sample,
+        consume: Consumer,
+        overruled: Overruled,
+        deadline: asyncio.Timeout,
     ) -> None:
         retries, waits = iter(_RETRY_DELAYS), iter(_BUSY_DELAYS)
+        engine_stops = True
         while True:
             limits = await self.limits()
-            generation = _remainder(first, sample, limits)
+            generation = _remainder(first, sample, stop_strings=engine_stops and limits.stop_strings)
             finish, delay = None, 0.0
             try:
                 finish = await self._attempt(generation, sample, consume, deadline)
@@ -222,7 +234,13 @@ class Sampler:
                 self._refuses_stop_strings = True
                 self._limits = replace(await self.limits(), stop_strings=False)
             if finish == "stop" or (sample.ids and sample.ids[-1] in first.stop_ids):
-                return
+                if not (engine_stops and sample.ids and overruled(sample.ids)):
+                    return
+                # From here on the consumer alone says where the reply ends.
+                engine_stops = False
+                first = structs.replace(
+                    first, stop_ids=first.stop_ids - {first.tentative_stop_id}, stream=True
+                )
             spent = len(sample.ids) >= (sample.sampling.max_tokens or 0)
             if finish == "length" or spent or len(first.prompt) + len(sample.ids) > limits.max_prompt:
                 sample.truncated = True
@@ -321,11 +339,13 @@ class Sampler:
         raise EngineError(f"{self.engine.name} returned {fault}. The turn was not recorded.")
 
 
-def _remainder(first: Generation, sample: Sample, limits: Limits) -> Generation:
+def _remainder(first: Generation, sample: Sample, *, stop_strings: bool) -> Generation:
     """What the engine is asked next: all of the reply, or what an interruption left of it."""
     sampling = sample.sampling
-    if sampling.stop and not limits.stop_strings:
+    if sampling.stop and not stop_strings:
         sampling = structs.replace(sampling, stop=None)
+        interval = min(first.stream_interval, _INTERVAL_WITH_STOPS)
+        first = structs.replace(first, stream=True, stream_interval=interval)
     if not sample.ids:
         return structs.replace(first, sampling=sampling)
     return structs.replace(

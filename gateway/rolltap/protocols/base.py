@@ -18,6 +18,8 @@ from rolltap.errors import BodyTooLarge, InvalidRequest, RolltapError
 T = TypeVar("T")
 
 MAX_VALUES = 2_000_000
+# An escaped backslash or a whole pair is passed over. The group is half of a character.
+_LONE_SURROGATE = re.compile(rb"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(\\u[dD][89a-fA-F][\da-fA-F]{2})")
 
 
 @dataclass(slots=True)
@@ -94,7 +96,7 @@ def decode_json(data: bytes | msgspec.Raw, decoder: msgspec.json.Decoder[T], whe
     if isinstance(data, bytes) and len(data) > MAX_VALUES and sum(map(data.count, b",[{")) > MAX_VALUES:
         raise BodyTooLarge(f"The request has more than {MAX_VALUES:,} commas and brackets. Shorten it.")
     try:
-        return decoder.decode(data)
+        return _decode_with_cut_characters(data, decoder)
     except msgspec.ValidationError as error:
         reason, _, path = str(error).partition(" - at `")
         param = (where + re.sub(r"^.*\$|`$", "", path)).lstrip(".")
@@ -103,6 +105,16 @@ def decode_json(data: bytes | msgspec.Raw, decoder: msgspec.json.Decoder[T], whe
         ) from None
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise InvalidRequest(f"The request body is not valid JSON: {error}.") from None
+
+
+def _decode_with_cut_characters(data: bytes | msgspec.Raw, decoder: msgspec.json.Decoder[T]) -> T:
+    """Text that was cut within an emoji holds half of one, which no tokenizer takes. It becomes U+FFFD."""
+    try:
+        return decoder.decode(data)
+    except msgspec.DecodeError:
+        return decoder.decode(
+            _LONE_SURROGATE.sub(lambda found: rb"\ufffd" if found[1] else found[0], bytes(data))
+        )
 
 
 def placed(error: InvalidRequest, name: str, index: int) -> InvalidRequest:

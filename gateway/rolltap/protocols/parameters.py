@@ -5,8 +5,9 @@ from functools import lru_cache
 from typing import Literal
 
 import msgspec
+from msgspec import structs
 
-from rolltap.chat import Json, Message, Setup, ToolChoice, in_call_order
+from rolltap.chat import ChatRequest, Json, Message, Setup, ToolChoice, in_call_order
 from rolltap.errors import InvalidRequest, UnsupportedParameter
 from rolltap.protocols.base import decode_json, json_text
 from rolltap.sampling import Sampling
@@ -31,6 +32,20 @@ def checked_tool_choice(
     if mode == "required" and not setup.tools:
         raise InvalidRequest("`tool_choice` requires a call, but there are no `tools`.", param="tool_choice")
     return ToolChoice(mode, name, parallel)
+
+
+def continuing(request: ChatRequest, param: str) -> ChatRequest:
+    """The request, with its last message as the start of the reply."""
+    *messages, last = request.messages
+    if last.role != "assistant" or last.tool_calls or last.images or not messages:
+        raise InvalidRequest(
+            "Only an assistant's text can be continued, after at least one other message. "
+            "End the conversation with that, or with a user's message or tool results.",
+            param=param,
+        )
+    return structs.replace(
+        request, messages=messages, prefill=last if last.content or last.reasoning else None
+    )
 
 
 def refuse(wire: object, reasons: Mapping[str, str]) -> None:

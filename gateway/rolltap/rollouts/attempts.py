@@ -38,6 +38,8 @@ class Rollout(Struct, frozen=True, omit_defaults=True):
     seconds: float = 0
     # The labels that it gave a reward and never used.
     unused_labels: tuple[str, ...] = ()
+    # Those of its turns with a tool call that was cut short or could not be parsed.
+    malformed_turns: int = 0
 
     @property
     def counts(self) -> bool:

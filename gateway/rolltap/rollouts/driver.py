@@ -288,4 +288,5 @@ def _rollout(began: Began, outcome: Outcome, summary: SessionSummary | None, sec
         error,
         *counts,
         unused_labels=tuple(summary.unused_labels),
+        malformed_turns=summary.malformed_turns,
     )

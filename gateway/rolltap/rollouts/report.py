@@ -37,6 +37,8 @@ class Report(Struct):
     silent_reason: str | None
     # For each label that got a reward and was never used: in how many rollouts.
     unused_labels: dict[str, int] = {}
+    # The share of all turns whose tool call was cut short or could not be parsed. None if none were seen.
+    malformed_share: float | None = None
 
 
 def summarize_rollouts(rollouts: Sequence[Rollout], pass_threshold: float = 1.0) -> Report:
@@ -50,6 +52,7 @@ def summarize_rollouts(rollouts: Sequence[Rollout], pass_threshold: float = 1.0)
     groups = list(by_task.values())
     silent = [r for r in rollouts if r.turns == 0 and (r.counts or r.cause == "model_unreachable")]
     seen = [rollout for rollout in rollouts if rollout.turns is not None]
+    turns = sum(rollout.turns or 0 for rollout in seen)
     return Report(
         tasks=len({rollout.task_id for rollout in rollouts}),
         rollouts=len(rollouts),
@@ -63,6 +66,7 @@ def summarize_rollouts(rollouts: Sequence[Rollout], pass_threshold: float = 1.0)
         silent=len(silent),
         silent_reason=likely_reason(silent[0]) if silent else None,
         unused_labels=dict(Counter(label for rollout in rollouts for label in rollout.unused_labels)),
+        malformed_share=sum(rollout.malformed_turns for rollout in seen) / turns if turns else None,
     )
 
 

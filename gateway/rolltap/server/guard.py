@@ -2,11 +2,12 @@
 
 import re
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rolltap.errors import BodyTooLarge, Forbidden, Overloaded, RolltapError
 from rolltap.server.app import error_response
+from rolltap.server.compression import decompressed, is_compressed
 from rolltap.settings import Settings
 
 # How many bodies of the largest size may be in memory at once.
@@ -30,21 +31,30 @@ class Guard:
             return await self.app(scope, receive, send)
         size = 0
 
-        async def counted() -> Message:
-            nonlocal size
-            message = await receive()
-            size += (more := len(message.get("body", b"")))
-            self._held += more
-            if more:
-                self._check_size(size)
-            return message
+        def counted(read: Receive) -> Receive:
+            async def counting() -> Message:
+                nonlocal size
+                message = await read()
+                size += (more := len(message.get("body", b"")))
+                self._held += more
+                if more:
+                    self._check_size(size)
+                return message
+
+            return counting
 
         try:
-            self._check_headers(dict(scope["headers"]))
-        except RolltapError as error:
-            return await (await error_response(Request(scope), error))(scope, receive, send)
-        try:
-            await self.app(scope, counted, send)
+            try:
+                headers = dict(scope["headers"])
+                self._check_headers(headers)
+                if is_compressed(headers):
+                    scope, receive = await decompressed(scope, counted(receive))
+                    # From here on, the limit is on what it expands to.
+                    self._held -= size
+                    size = 0
+            except (RolltapError, ClientDisconnect) as error:
+                return await (await error_response(Request(scope), error))(scope, receive, send)
+            await self.app(scope, counted(receive), send)
         finally:
             self._held -= size
 

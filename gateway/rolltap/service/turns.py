@@ -31,6 +31,7 @@ _OFF_LOOP_CHARACTERS = 20_000
 _ALWAYS_ENCODED_CHARACTERS, _MOST_CHARACTERS_A_TOKEN = 1_000_000, 32
 # About what a template writes around a message or a call.
 _MARKUP_CHARACTERS = 20
+_SPECULATED_TOKENS = 16
 _PROMPT_TOKENS_AT_ONCE = 2_000_000
 # Each choice's turn keeps its parameters, schema and stop strings included.
 _MOST_SAMPLING_BYTES = 4_000_000
@@ -41,6 +42,7 @@ class _Answer:
     sample: Sample
     message: Message
     stop_string: str | None
+    given: tuple[int, int]
 
     @property
     def finish_reason(self) -> FinishReason:
@@ -115,6 +117,7 @@ class Turns:
                 images=images,
                 processor=processor,
                 shares_request=choice > 0,
+                given=answer.given,
             )
             for choice, answer in enumerate(answers)
         ]
@@ -133,13 +136,13 @@ class Turns:
         """Emit recorded turns as a call's reply, after their text if that has not been `streamed`."""
         choices = []
         for index, node in enumerate(nodes):
-            turn, logprobs = node.turn, None
+            turn, said, logprobs = node.turn, node.turn.continuation, None
             if request.logprobs is not None:
                 ids, values = np.frombuffer(turn.sampled, "<i4"), np.frombuffer(turn.logprobs, "<f4")
                 logprobs = self._logprobs(ids.tolist(), values.tolist(), turn.alternatives)
             if request.stream and not streamed:
-                call.stream(Delta(index, turn.reply.content, turn.reply.reasoning, logprobs))
-            choices.append(Choice(turn.reply, turn.finish_reason, logprobs, turn.stop_string))
+                call.stream(Delta(index, said.content, said.reasoning, logprobs))
+            choices.append(Choice(said, turn.finish_reason, logprobs, turn.stop_string))
         call.turns = [node.turn.index for node in nodes]
         prompt_tokens = nodes[0].length - nodes[0].turn.sampled_count
         call.answer(Reply(choices, prompt_tokens, sum(node.turn.sampled_count for node in nodes)))
@@ -151,7 +154,7 @@ class Turns:
         rendered = request.messages[
             match.start if appending and self._template.renderer.traits.window else 0 :
         ]
-        size = sum(map(_characters, rendered))
+        size = sum(map(_characters, [*rendered, request.prefill] if request.prefill else rendered))
         if not (parent and appending):
             size += len(request.setup.tools_json)
         if size > _ALWAYS_ENCODED_CHARACTERS:
@@ -192,7 +195,7 @@ class Turns:
         call.prompt_tokens = len(ids)
         max_tokens = await session.reserve(call, request.n, min(room, sampling.max_tokens or room))
         generation = structs.replace(generation, sampling=structs.replace(sampling, max_tokens=max_tokens))
-        return steer(self._template, generation, request, limits)
+        return steer(self._template, generation, request)
 
     async def _sample_all(
         self, call: Call, request: ChatRequest, prompt: Prompt, generation: Generation
@@ -236,9 +239,12 @@ class Turns:
                 send(
                     self._logprobs(chunk.ids[:count], chunk.logprobs, chunk.alternatives) if wanted else None
                 )
-            return count if parser.stop_string else None
+            return count if parser.stopped else None
 
-        sample = await self._sampler.sample(generation, consume)
+        def overruled(ids: list[int]) -> bool:
+            return not parser.stopped and self._looks_stopped(generation, ids)
+
+        sample = await self._sampler.sample(generation, consume, overruled)
         if sample.resumes:
             self._registry.metrics.resumes.inc(sample.resumes)
         if generation.images:
@@ -246,7 +252,17 @@ class Turns:
         message = parser.finish(truncated=sample.truncated)
         if request.stream:
             send(None)
-        return _Answer(sample, message, parser.stop_string)
+        return _Answer(sample, message, parser.stop_string, parser.given)
+
+    def _looks_stopped(self, generation: Generation, ids: list[int]) -> bool:
+        """Whether a reply ends as if the engine had found a stop string, or a call's closing marker."""
+        if ids[-1] in generation.stop_ids:
+            return ids[-1] == generation.tentative_stop_id
+        stops = generation.sampling.stop or ()
+        # A speculative step may have run on past it.
+        length = max((len(stop.encode()) for stop in stops), default=0) + _SPECULATED_TOKENS
+        end = self._template.vocabulary.decode(ids[-length:])
+        return any(stop in end for stop in stops)
 
     def _note_tokens(self, call: Call) -> None:
         now = self._sampler.clock.now()

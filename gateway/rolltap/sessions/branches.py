@@ -71,6 +71,7 @@ def summarize(session: Session) -> SessionSummary:
         total_tokens=sum(node.length for node in ends),
         versions=list(dict.fromkeys(span.version for turn in turns for span in turn.versions)),
         unused_labels=sorted((session.outcome.rewards or {}).keys() - labels),
+        malformed_turns=sum(turn.reply.malformed_call for turn in turns),
     )
 
 

@@ -2,7 +2,7 @@
 
 from rolltap.chat import Message, Setup
 from rolltap.sessions.matching import find_parent, has_issued_ids
-from rolltap.sessions.retelling import readings, without_note
+from rolltap.sessions.retelling import readings, without_note, without_tags
 from rolltap.sessions.session import Node, Session
 
 
@@ -52,7 +52,8 @@ class Conversations:
             if messages[index].role != "assistant":
                 continue
             echo = without_note(messages[index])
-            turns = self._turns.get(_fingerprint(messages[index - 1], echo), {})
+            keys = (_fingerprint(messages[index - 1], one) for one in (echo, without_tags(echo)))
+            turns = next(filter(None, map(self._turns.get, keys)), {})
             issuers = [session for node, session in turns.items() if has_issued_ids(echo, node)]
             # Strangers can end alike, as when both thank a tool for the same result.
             sessions = issuers or [

@@ -4,7 +4,7 @@ import struct
 from typing import Annotated, Literal
 
 import xxhash
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 from rolltap.chat import FinishReason, ImageSpan, Json, Message, Setup
 from rolltap.sampling import Alternatives, LogprobMode, Sampling, VersionSpan
@@ -74,6 +74,8 @@ class SessionSummary(Struct, frozen=True):
     versions: list[str | None]
     # The labels that were given a reward, and that none of its rows has.
     unused_labels: list[str] = []
+    # The turns with a tool call that was cut short or could not be parsed.
+    malformed_turns: int = 0
 
 
 class Rendered(Struct, frozen=True):
@@ -122,10 +124,21 @@ class Turn(Struct, frozen=True, omit_defaults=True, kw_only=True):
     processor: str | None = None  # JSON
     # A later choice of one call. Its setup, messages and prompt are the first choice's, and journaled there.
     shares_request: bool = False
+    # How many characters of the reply's content, and of its reasoning, the request gave as a prefill.
+    given: tuple[int, int] = (0, 0)
 
     @property
     def sampled_count(self) -> int:
         return len(self.sampled) // 4
+
+    @property
+    def continuation(self) -> Message:
+        """The reply as its client gets it."""
+        content, reasoning = self.given
+        if not (content or reasoning):
+            return self.reply
+        reply = self.reply
+        return structs.replace(reply, content=reply.content[content:], reasoning=reply.reasoning[reasoning:])
 
     def ends_with(self, token_id: int) -> bool:
         return self.sampled.endswith(struct.pack("<i", token_id))

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 
 from msgspec import structs
 
@@ -11,6 +12,8 @@ from rolltap.sessions.records import Turn
 # smolagents turns a reply's calls, or the code in it, into this note at the end of its text.
 _NOTE = "Calling tools:\n["
 _CODE_TOOL = "python_interpreter"
+# Pydantic AI and others put the reasoning into the content, between such tags.
+_OPENING_TAG = re.compile(r"\s*[<\[◁]([^\s<>\[\]/]{1,40})[>\]▷]")
 
 
 def retells(echo: Message, turn: Turn, *, by_call_id: bool) -> bool:
@@ -20,7 +23,7 @@ def retells(echo: Message, turn: Turn, *, by_call_id: bool) -> bool:
         issued = {(call.id, call.name): call for call in turn.reply.tool_calls}
         calls = tuple(issued.get((call.id, call.name), call) for call in plain.tool_calls)
         plain = structs.replace(plain, tool_calls=calls)
-    return any(replays(plain, reply) for reply in readings(turn))
+    return any(replays(one, reply) for one in (plain, without_tags(plain)) for reply in readings(turn))
 
 
 def readings(turn: Turn) -> list[Message]:
@@ -31,6 +34,18 @@ def readings(turn: Turn) -> list[Message]:
         if turn.stop_string
         else [reply]
     )
+
+
+def without_tags(echo: Message) -> Message:
+    """The message with the reasoning that opens its content, if any, back in its place."""
+    opening = _OPENING_TAG.match(echo.content)
+    if opening is None:
+        return echo
+    closing_tag = opening[0].lstrip().replace(opening[1], f"/{opening[1]}")
+    reasoning, closed, content = echo.content[opening.end() :].partition(closing_tag)
+    if not closed:
+        return echo
+    return structs.replace(echo, content=content, reasoning=reasoning.strip() or echo.reasoning)
 
 
 def without_note(echo: Message) -> Message:

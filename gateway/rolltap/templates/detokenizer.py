@@ -125,5 +125,10 @@ class StopScanner:
             self._held = text[position:]
         return text[:position]
 
+    @property
+    def holds(self) -> bool:
+        return bool(self._held)
+
     def flush(self) -> str:
-        return self._held
+        held, self._held = self._held, ""
+        return held

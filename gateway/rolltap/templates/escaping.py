@@ -14,6 +14,7 @@ _PREFIX = "@@rolltap"
 _PLACEHOLDER = re.compile(rf"{_PREFIX}(\d+);")
 # No escaped content can hold these, because the prefix is itself escaped.
 SENTINEL = f"{_PREFIX}.end;"
+CUT = f"{_PREFIX}.cut;"
 IMAGE_PLACE = f"{_PREFIX}.image;"
 
 

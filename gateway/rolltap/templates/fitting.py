@@ -8,6 +8,7 @@ from typing import Any
 from msgspec import structs
 
 from rolltap.chat import Json, Message, Role, Setup
+from rolltap.templates.calls.base import own_tag
 from rolltap.templates.escaping import IMAGE_PLACE, SENTINEL
 from rolltap.templates.grammar import tag_of
 from rolltap.templates.traits import Traits
@@ -38,6 +39,8 @@ class Fitter:
         if tools and traits.describe_tools:
             count = leading_instructions(messages)
             messages = [*messages[:count], self._describe(tools), *messages[count:]]
+        if tools and traits.tools_need_instructions and messages[0].role != "system":
+            messages = [Message("system"), *messages]
         if not traits.parallel_calls:
             messages = _one_call_each(messages, marked)
         fitted: list[Json] = []
@@ -80,7 +83,7 @@ class Fitter:
     def _describe(self, tools: list[Json]) -> Message:
         assert self._traits.calls is not None
         listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = self._traits.calls.spell([("tool_name", {"argument": "value"})])
+        example = self._traits.calls.write([("tool_name", {"argument": "value"})])
         return Message("system", f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}")
 
     def _callers(self, message: Message) -> dict[str, Json]:
@@ -88,7 +91,8 @@ class Fitter:
         rename = self._traits.calls and self._traits.calls.call_id
         callers = {}
         for position, call in enumerate(message.tool_calls):
-            call_id = rename(call.name, tag_of(call.id, position)) if rename else call.id
+            untagged = call.id if rename is own_tag else str(position)
+            call_id = rename(call.name, tag_of(call.id) or untagged) if rename else call.id
             callers[call.id] = {
                 "tool_call_id": self._escape(call_id, "tool"),
                 "name": self._escape(call.name, "tool"),
@@ -99,7 +103,7 @@ class Fitter:
         traits, reasoning = self._traits, self._escape(message.reasoning, "assistant")
         if reasoning and entry["content"] and message.tool_calls and not traits.content_beside_reasoning:
             reasoning, entry["content"] = f"{reasoning}\n\n{entry['content']}", ""
-        if reasoning:
+        if reasoning or traits.always_reasoning:
             entry[traits.reasoning_key] = reasoning
         calls: list[tuple[str, Json]] = []
         for call in message.tool_calls:
@@ -112,7 +116,7 @@ class Fitter:
             entry["content"] = SENTINEL
 
         if calls and traits.inline_calls and traits.calls:
-            entry["content"] = "\n".join(filter(None, [entry["content"], traits.calls.spell(calls)]))
+            entry["content"] = "\n".join(filter(None, [entry["content"], traits.calls.write(calls)]))
         elif calls:
             entry["tool_calls"] = [
                 {

@@ -1,58 +1,30 @@
-"""The ways in which models write reasoning and tool calls, as data for the parser."""
+"""The formats that no template reveals: reasoning that it never writes, and replies made of sections."""
 
-import json
 import re
-from collections.abc import Callable, Iterable
-from dataclasses import KW_ONLY, dataclass, replace
-from itertools import starmap
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal
 
-from rolltap.chat import Json
 from rolltap.errors import SetupError
 from rolltap.plugins import load_object
-from rolltap.templates import readers
-from rolltap.templates.literals import GEMMA_QUOTE
-from rolltap.templates.readers import Call, Schemas
+from rolltap.templates.calls.base import Call, CallFormat, Schemas, own_tag, properties_of
+from rolltap.templates.calls.custom import Custom, ToolFormat
+from rolltap.templates.calls.framed import Framed
+from rolltap.templates.calls.named import FORMATS, invocations, json_call
+from rolltap.templates.calls.shapes import JsonArguments, Named, to_json
+from rolltap.templates.markers import ID, NAME
 
 Part = Literal["reasoning", "content", "call"]
 
 
 @dataclass(frozen=True)
-class ToolFormat:
-    """How a model writes tool calls. docs/templates.md shows how to add one."""
-
-    name: str
-    # With no opener, a reply that starts with `{` may be a call. With no closer, calls run to its end.
+class ReasoningFormat:
     opener: str
     closer: str
-    # From the text between the markers to each call's name and arguments. Raises ValueError if malformed.
-    read: Callable[[str, Schemas], Iterable[tuple[str, Json] | Call]]
-    _: KW_ONLY
-    # The tokenizer's added tokens that `read` needs to see.
-    tokens: tuple[str, ...] = ()
-    # What `tool_choice` prefills after the opener, for this tool or for any. None if no text forces that.
-    begin: Callable[[str | None], str | None] = lambda name: None if name else ""
-    # The reverse of `read`, for templates that do not write calls themselves.
-    write: Callable[[list[tuple[str, Json]]], str] | None = None
-    # A template that writes no calls means this format if it, or its tokenizer, has all of these.
-    cues: tuple[str, ...] = ()
-    # The ID by which the template must know a call, from the tool's name and the call's tag.
-    call_id: Callable[[str, str], str] | None = None
 
     @property
-    def markers(self) -> tuple[str, ...]:
-        return tuple(filter(None, (self.opener, self.closer, *self.tokens)))
-
-    def spell(self, calls: list[tuple[str, Json]]) -> str:
-        assert self.write is not None
-        return self.opener + self.write(calls) + self.closer
-
-
-@dataclass(frozen=True)
-class ReasoningFormat:
-    name: str
-    opener: str
-    closer: str
+    def name(self) -> str:
+        return f"{self.opener}…{self.closer}"
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -63,7 +35,6 @@ class ReasoningFormat:
 class Sections:
     """A reply as a run of sections, each with a header that says which part of the reply it is."""
 
-    name: str
     # Each ends a header.
     openers: tuple[str, ...]
     closer: str
@@ -72,38 +43,16 @@ class Sections:
     route: Callable[[str], Part | None]
     # The header of the answer.
     answer: str
-    calls: ToolFormat
+    # It reads a whole section, with its header.
+    calls: CallFormat
+
+    @property
+    def name(self) -> str:
+        return self.calls.name
 
     @property
     def markers(self) -> tuple[str, ...]:
         return *self.openers, self.closer, *self.tokens
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
-
-
-def _python_call(name: str, arguments: Json) -> str:
-    return f"{name}({', '.join(f'{key}={value!r}' for key, value in arguments.items())})"
-
-
-def _nine_characters(name: str, tag: str) -> str:
-    return tag.rjust(9, "0")[-9:]
-
-
-def _named(always: str, then: str) -> Callable[[str | None], str]:
-    """A call's beginning: the text before the tool's name, and after it."""
-    return lambda name: always + (name + then if name else "")
-
-
-def _json_head(lead: str, key: str) -> Callable[[str | None], str]:
-    # The space is left to the model, whose next token begins with it.
-    return lambda name: lead + '{"name":' + (f' {_json(name)}, "{key}":' if name else "")
-
-
-def _invocations(name: str, block: str, prefix: str) -> ToolFormat:
-    begin = _named(f'\n<{prefix}invoke name="', '">')
-    return ToolFormat(name, f"<{block}>", f"</{block}>", readers.invocations, begin=begin)
 
 
 def _harmony_part(header: str) -> Part | None:
@@ -112,178 +61,131 @@ def _harmony_part(header: str) -> Part | None:
     return "reasoning" if "<|channel|>analysis" in header else "content" if "<|" in header else None
 
 
+def _harmony_calls(section: str, schemas: Schemas) -> list[Call]:
+    header, arguments = section.split("<|message|>", 1)
+    [name] = set(re.findall(r"to=(?:functions\.)?([^\s<]+)", header))
+    if "<|channel|>" not in header and name not in schemas:
+        raise ValueError("the channel may have run into the name")
+    if not arguments.strip() and properties_of(schemas.get(name)):
+        raise ValueError("the arguments are missing")
+    return [Call(name, arguments.strip())]
+
+
+def _harmony_start(name: str | None) -> str:
+    return "<|channel|>commentary to=functions." + (f"{name} <|constrain|>json<|message|>" if name else "")
+
+
 def _muse_part(header: str) -> Part | None:
     if (to := re.search(r"to=([^\s<]*)", header)) is None:
         return "content" if "<|" in header else None
     return "reasoning" if to[1] == "self" else "content" if to[1] in ("user", "commentary") else "call"
 
 
-def _inkling_part(header: str) -> Part | None:
-    if header.endswith("<|content_invoke_tool_json|>"):
-        return "call"
-    return "reasoning" if header.endswith("<|content_thinking|>") else "content" if "<|" in header else None
+def _by_opener(call: str, reasoning: str) -> Callable[[str], Part | None]:
+    def route(header: str) -> Part | None:
+        if header.endswith(call):
+            return "call"
+        return "reasoning" if header.endswith(reasoning) else "content" if "<|" in header else None
+
+    return route
 
 
-REASONING_FORMATS: list[ReasoningFormat | Sections] = [
-    ReasoningFormat("think", "<think>", "</think>"),
-    ReasoningFormat("mistral", "[THINK]", "[/THINK]"),
-    ReasoningFormat("gemma", "<|channel>thought", "<channel|>"),
-    ReasoningFormat("kimi", "◁think▷", "◁/think▷"),
+def _after_header(opener: str, form: Framed) -> Callable[[str, Schemas], list[Call]]:
+    def read(section: str, schemas: Schemas) -> list[Call]:
+        calls: list[Call] = []
+        at = section.index(opener) + len(opener)
+        while section[at:].strip():
+            more, at = form.read(section, at, schemas, truncated=False)
+            calls += more
+        return calls
+
+    return read
+
+
+_HARMONY = ToolFormat("harmony", "", "", _harmony_calls, tokens=("<|constrain|>",), begin=_harmony_start)
+_MUSE = ToolFormat(
+    "muse",
+    "",
+    "",
+    _after_header("<|message|>", invocations("atem:function_calls", "atem:")),
+    begin=lambda name: name and f" to={name}<|message|>",
+)
+_INKLING_CALL = "<|content_invoke_tool_json|>"
+_INKLING = ToolFormat(
+    "inkling",
+    "",
+    "",
+    _after_header(_INKLING_CALL, Framed("", json_call("args"), "", "")),
+    begin=lambda name: name and f'{name}{_INKLING_CALL}{{"name":{to_json(name)},"args":',
+)
+_SOLAR_CALLS = Framed(
+    "<|tool_call:begin|>",
+    Named(f"{ID}<|tool_call:name|>{NAME}<|tool_call:args|>", JsonArguments()),
+    "<|tool_call:end|><|tool_call:begin|>",
+    "<|tool_call:end|>",
+)
+_SOLAR = ToolFormat(
+    "solar",
+    "",
+    "",
+    _after_header("<|tool_calls|>", _SOLAR_CALLS),
+    tokens=_SOLAR_CALLS.markers,
+    begin=lambda name: f"<|tool_calls|>{_SOLAR_CALLS.begin(name)}",
+    call_id=own_tag,
+)
+
+SECTIONS = [
     Sections(
-        "harmony",
         openers=("<|message|>",),
         closer="<|end|>",
         tokens=("<|start|>", "<|channel|>"),
         route=_harmony_part,
         answer="<|channel|>final<|message|>",
-        calls=ToolFormat(
-            "harmony",
-            "",
-            "",
-            readers.harmony,
-            tokens=("<|constrain|>",),
-            begin=_named("<|channel|>commentary to=functions.", " <|constrain|>json<|message|>"),
-        ),
+        calls=Custom(_HARMONY),
     ),
     Sections(
-        "muse",
         openers=("<|message|>",),
         closer="<|eom|>",
         tokens=("<|start|>",),
         route=_muse_part,
         answer=" to=user<|message|>",
-        calls=ToolFormat("muse", "", "", readers.muse, begin=lambda name: name and f" to={name}<|message|>"),
+        calls=Custom(_MUSE),
     ),
     Sections(
-        "inkling",
-        openers=("<|content_thinking|>", "<|content_text|>", "<|content_invoke_tool_json|>"),
+        openers=("<|content_thinking|>", "<|content_text|>", _INKLING_CALL),
         closer="<|end_message|>",
         tokens=("<|message_model|>",),
-        route=_inkling_part,
+        route=_by_opener(_INKLING_CALL, "<|content_thinking|>"),
         answer="<|content_text|>",
-        calls=ToolFormat(
-            "inkling",
-            "",
-            "",
-            readers.inkling,
-            begin=lambda name: name and f'{name}<|content_invoke_tool_json|>{{"name":{_json(name)},"args":',
-        ),
+        calls=Custom(_INKLING),
+    ),
+    Sections(
+        openers=("<|think|>", "<|content|>", "<|tool_calls|>"),
+        closer="<|end|>",
+        tokens=("<|begin|>",),
+        route=_by_opener("<|tool_calls|>", "<|think|>"),
+        answer="<|content|>",
+        calls=Custom(_SOLAR),
     ),
 ]
 
-_LFM = ToolFormat(
-    "lfm",
-    "<|tool_call_start|>",
-    "<|tool_call_end|>",
-    readers.python,
-    begin=_named("[", "("),
-    write=lambda calls: f"[{', '.join(starmap(_python_call, calls))}]",
-    cues=("<|tool_call_start|>",),
-)
-_DEEPSEEK = ToolFormat(
-    "deepseek-v3.1",
-    "<｜tool▁calls▁begin｜>",
-    "<｜tool▁calls▁end｜>",
-    readers.deepseek,
-    tokens=("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"),
-    begin=_named("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>"),
-    write=lambda calls: "".join(
-        f"<｜tool▁call▁begin｜>{name}<｜tool▁sep｜>{_json(value)}<｜tool▁call▁end｜>" for name, value in calls
-    ),
-)
-_FENCED = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>"
-
-TOOL_FORMATS = [
-    ToolFormat(
-        "json",
-        "<tool_call>",
-        "</tool_call>",
-        readers.json_object,
-        begin=_json_head("\n", "arguments"),
-        write=lambda calls: "</tool_call>\n<tool_call>".join(
-            f"\n{_json({'name': name, 'arguments': value})}\n" for name, value in calls
-        ),
-        cues=("<tool_call>", "arguments"),
-    ),
-    ToolFormat(
-        "xml",
-        "<tool_call>",
-        "</tool_call>",
-        readers.xml,
-        begin=lambda name: "\n<function" + (f"={name}>\n" if name else ""),
-    ),
-    ToolFormat(
-        "glm",
-        "<tool_call>",
-        "</tool_call>",
-        readers.key_values,
-        tokens=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
-        begin=_named("", ""),
-    ),
-    ToolFormat("llama3", "", "", readers.bare_json, begin=_json_head("", "parameters")),
-    ToolFormat(
-        "mistral",
-        "[TOOL_CALLS]",
-        "",
-        readers.mistral,
-        tokens=("[ARGS]", "[CALL_ID]"),
-        begin=_named("", ""),
-        call_id=_nine_characters,
-    ),
-    ToolFormat(
-        "mistral-list",
-        "[TOOL_CALLS]",
-        "",
-        readers.json_object,
-        begin=_json_head("[", "arguments"),
-        call_id=_nine_characters,
-    ),
-    ToolFormat(
-        "gemma",
-        "<|tool_call>",
-        "<tool_call|>",
-        readers.gemma,
-        tokens=(GEMMA_QUOTE,),
-        begin=_named("call:", "{"),
-    ),
-    ToolFormat(
-        "kimi",
-        "<|tool_calls_section_begin|>",
-        "<|tool_calls_section_end|>",
-        readers.kimi,
-        tokens=("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"),
-        begin=_named("<|tool_call_begin|>functions.", ":"),
-        call_id=lambda name, tag: f"functions.{name}:{tag}",
-    ),
-    _LFM,
-    replace(_LFM, name="lfm-unescaped", read=readers.unescaped_python, write=None, cues=()),
-    ToolFormat("olmo", "<function_calls>", "</function_calls>", readers.python, begin=_named("", "(")),
-    replace(
-        _DEEPSEEK,
-        name="deepseek-v3",
-        read=readers.fenced_deepseek,
-        begin=_named(_FENCED, "\n```json\n"),
-        write=lambda calls: "\n".join(
-            f"{_FENCED}{name}\n```json\n{_json(value)}\n```<｜tool▁call▁end｜>" for name, value in calls
-        ),
-        cues=(_DEEPSEEK.opener, "```json"),
-    ),
-    _DEEPSEEK,
-    _invocations("deepseek-v3.2", "｜DSML｜function_calls", "｜DSML｜"),
-    _invocations("deepseek-v4", "｜DSML｜tool_calls", "｜DSML｜"),
-    _invocations("deepseek-v4.1", "｜DSML｜ calls", "｜DSML｜ "),
-    _invocations("minimax", "minimax:tool_call", ""),
+# For templates that write no reasoning, but name its markers in a prefill or an instruction.
+REASONING_FORMATS = [
+    ReasoningFormat("<think>", "</think>"),
+    ReasoningFormat("[THINK]", "[/THINK]"),
+    ReasoningFormat("<|channel>thought", "<channel|>"),
+    ReasoningFormat("◁think▷", "◁/think▷"),
 ]
 
 
-def tool_format(choice: str) -> ToolFormat:
+def tool_format(choice: str) -> CallFormat:
     """The format that `--tool-format` names."""
-    sections = [form.calls for form in REASONING_FORMATS if isinstance(form, Sections)]
-    known = {form.name: form for form in (*TOOL_FORMATS, *sections)}
-    found = load_object(choice) if ":" in choice else known.get(choice)
-    if not isinstance(found, ToolFormat):
-        raise SetupError(
-            f"{choice!r} is not a tool format. Give one of {', '.join(known)}, "
-            "or module:name for a rolltap.ToolFormat of your own."
-        )
-    return found
+    known: dict[str, CallFormat] = {**FORMATS, **{form.name: form.calls for form in SECTIONS}}
+    if choice in known:
+        return known[choice]
+    if ":" in choice and isinstance(found := load_object(choice), ToolFormat):
+        return Custom(found)
+    raise SetupError(
+        f"{choice!r} is not a tool format. Give one of {', '.join(known)}, "
+        "or module:name for a rolltap.ToolFormat of your own."
+    )

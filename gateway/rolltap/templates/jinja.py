@@ -70,11 +70,13 @@ class Jinja:
         self._special_tokens = special_tokens
         self._reserved = {"messages", "tools", "add_generation_prompt", *special_tokens, *environment.globals}
 
-    def render(self, messages: list[Json], tools: list[Json], arguments: Json, *, prompt: bool = True) -> str:
+    def render(
+        self, messages: list[Json], tools: list[Json] | None, arguments: Json, *, prompt: bool = True
+    ) -> str:
         if reserved := self._reserved.intersection(arguments):
             raise UnsupportedParameter(f"chat_template_kwargs.{min(reserved)}", "the gateway sets it")
         context = {"documents": None, **arguments, **self._special_tokens}
-        context.update(messages=messages, tools=tools or None, add_generation_prompt=prompt)
+        context.update(messages=messages, tools=tools, add_generation_prompt=prompt)
         try:
             return self._template.render(context)
         except (

@@ -80,6 +80,11 @@ def _source(model: str, shipped: str | dict[str, str] | None, override: str | Pa
             return Path(override).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeDecodeError) as error:
             raise SetupError(f"Cannot read the chat template {override}: {error}") from None
+    if isinstance(shipped, dict) and "default" in shipped:
+        # transformers chooses between these two in the same way, and Jinja drops a template's last newline.
+        plain = shipped["default"].removesuffix("\n")
+        with_tools = shipped.get("tool_use", plain).removesuffix("\n")
+        return "{% if tools +%}" + with_tools + "{%+ else +%}" + plain + "{%+ endif %}"
     if isinstance(shipped, dict):
         raise SetupError(
             f"The model {model!r} has several chat templates ({', '.join(shipped)}). "

@@ -3,7 +3,7 @@
 from msgspec import structs
 
 from rolltap.chat import Message, Setup
-from rolltap.templates.escaping import SENTINEL, Escaper
+from rolltap.templates.escaping import CUT, SENTINEL, Escaper
 from rolltap.templates.fitting import Fitter, leading_instructions
 from rolltap.templates.jinja import Jinja, TemplateRefusal
 from rolltap.templates.traits import Traits
@@ -21,10 +21,13 @@ class Renderer:
         self._fitter = Fitter(traits, escaper.escape)
         self._call_tokens = set(vocabulary.added_in(*traits.calls.markers)) if traits.calls else set()
 
-    def render(self, messages: list[Message], setup: Setup, *, prompt: bool = True) -> str:
-        return self._run(messages, setup, with_tools=True, prompt=prompt)
+    def render(
+        self, messages: list[Message], setup: Setup, prefill: Message | None = None, *, prompt: bool = True
+    ) -> str:
+        """With a `prefill`, the text stops within that reply, where its content ends."""
+        return self._run(messages, setup, prefill, with_tools=True, prompt=prompt)
 
-    def tail(self, messages: list[Message], start: int, setup: Setup) -> str:
+    def tail(self, messages: list[Message], start: int, setup: Setup, prefill: Message | None = None) -> str:
         """What the template writes after the reply at `start - 1`, from the token that closes it."""
         before, calls = messages[: start - 1], messages[start - 1].tool_calls
         # Some templates number the images.
@@ -34,7 +37,8 @@ class Renderer:
         calls = calls if self.traits.parallel_calls else calls[-1:]
         reply = structs.replace(messages[start - 1], content="", reasoning="", tool_calls=calls)
         window = [*before, reply, *messages[start:]]
-        text = self._run(window, setup, with_tools=self.traits.window_needs_tools, prompt=True, marked=reply)
+        with_tools = self.traits.window_needs_tools
+        text = self._run(window, setup, prefill, with_tools=with_tools, prompt=True, marked=reply)
         mark = text.rfind(SENTINEL)
         if mark < 0 or (end := self.find_closer(text, mark)) is None:
             raise TemplateRefusal(
@@ -53,11 +57,24 @@ class Renderer:
         self,
         messages: list[Message],
         setup: Setup,
+        prefill: Message | None,
         *,
         with_tools: bool,
         prompt: bool,
         marked: Message | None = None,
     ) -> str:
         tools = self._fitter.tools(setup) if with_tools else []
-        fitted = self._fitter.messages(messages, tools, marked)
-        return self.jinja.render(fitted, tools, self.escaper.escape(setup.arguments, "system"), prompt=prompt)
+        fitted = self._fitter.messages([*messages, prefill] if prefill else messages, tools, marked)
+        if prefill:
+            last = fitted[-1]
+            holder, key = (last["content"][-1], "text") if self.traits.parts else (last, "content")
+            holder[key] += CUT
+        arguments = self.escaper.escape(setup.arguments, "system")
+        shown = tools if tools or self.traits.always_tools else None
+        text = self.jinja.render(fitted, shown, arguments, prompt=prompt and not prefill)
+        if prefill and CUT not in text:
+            raise TemplateRefusal(
+                "The model's chat template leaves out the last message, so it cannot be continued.",
+                param="messages",
+            )
+        return text.partition(CUT)[0] if prefill else text

@@ -4,7 +4,9 @@ import json
 
 from rolltap.chat import Image, Json, Message, Setup, ToolCall
 
-TOOL_NAME, ITEM = "probe_tool", "ProbeItem"
+# Templates may sort the keys, so they are in order.
+TOOL_NAME, CALL_ID, ITEM_KEY, NOTE_KEY = "probe_tool", "probe", "probe_item", "probe_note"
+ITEM, NOTE = "ProbeItem", "ProbeNote"
 
 
 def _setup(**function: object) -> Setup:
@@ -13,12 +15,16 @@ def _setup(**function: object) -> Setup:
 
 _PROPERTIES: Json = {
     "count": {"type": "integer", "description": "How many."},
-    "item": {"type": "string", "description": "Which item."},
+    "hot": {"type": "boolean", "description": "Whether it is hot."},
+    ITEM_KEY: {"type": "string", "description": "Which item."},
+    NOTE_KEY: {"type": "string", "description": "Any text."},
+    "tags": {"type": "array", "items": {"type": "string"}, "description": "Labels."},
 }
 PLAIN = Setup()
+THINKING = Setup(arguments_json='{"enable_thinking": true, "thinking": true}')
 TOOLS = _setup(
     description="Weighs items.",
-    parameters={"type": "object", "properties": _PROPERTIES, "required": ["item"]},
+    parameters={"type": "object", "properties": _PROPERTIES, "required": []},
 )
 BARE_TOOL = _setup()
 
@@ -29,16 +35,25 @@ ANSWER = Message("assistant", "ProbeAnswer")
 THOUGHT = Message("assistant", "ProbeAnswer", reasoning="ProbeThought")
 
 
-def exchange(*items: str, content: str = "", reasoning: str = "") -> list[Message]:
-    """A reply with a call for each item, then their results."""
+def exchange(*arguments: Json, content: str = "", reasoning: str = "") -> list[Message]:
+    """A reply with a call for each of these arguments, then their results."""
     calls = tuple(
-        ToolCall(f"probe{index:04}", TOOL_NAME, json.dumps({"count": 2, "item": item}))
-        for index, item in enumerate(items)
+        ToolCall(f"{CALL_ID}{index:04}", TOOL_NAME, json.dumps(value))
+        for index, value in enumerate(arguments)
     )
     results = [Message("tool", "ProbeResult", tool_call_id=call.id) for call in calls]
     return [Message("assistant", content, reasoning, calls), *results]
 
 
-CALL, RESULT = exchange(ITEM)
-# Tells apart the formats that differ only in what they escape.
-AWKWARD_CALL, _ = exchange('it\'s "C:\\new"\nand é')
+ARGUMENTS: Json = {"count": 2, ITEM_KEY: ITEM}
+# Tell apart the formats that differ only in what they escape, and in how they write other types.
+AWKWARD_ARGUMENTS: Json = {
+    "count": -3,
+    "hot": False,
+    ITEM_KEY: 'it\'s "C:\\new", {a: [1]}, b=2; c: 3 | d\n<b> &amp; é',
+    NOTE_KEY: "007",
+    "tags": ["a b", "1"],
+}
+CALL, RESULT = exchange(ARGUMENTS)
+ROUND = [ASK, CALL, RESULT]
+THINKING_CALL, _ = exchange(ARGUMENTS, reasoning=THOUGHT.reasoning)

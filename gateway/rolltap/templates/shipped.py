@@ -3,8 +3,8 @@
 import msgspec
 
 from rolltap.chat import Json, Message, Setup
+from rolltap.templates.calls.base import Call
 from rolltap.templates.grammar import ShippedReader, issue
-from rolltap.templates.readers import Call
 
 
 class _Function(msgspec.Struct):

@@ -10,7 +10,7 @@ from msgspec import structs
 from rolltap.chat import MAX_MESSAGES, ChatRequest, ImageSpan, Setup, same_message
 from rolltap.errors import InvalidRequest, UnsupportedParameter
 from rolltap.sessions.records import Rendered, Turn
-from rolltap.templates.formats import ToolFormat
+from rolltap.templates.calls.base import CallFormat
 from rolltap.templates.grammar import ShippedReader
 from rolltap.templates.jinja import Jinja, TemplateRefusal
 from rolltap.templates.openings import Openings
@@ -44,7 +44,7 @@ class Template:
         jinja: Jinja,
         vocabulary: Vocabulary,
         eos_ids: frozenset[int],
-        tool_format: ToolFormat | None = None,
+        tool_format: CallFormat | None = None,
         shipped: ShippedReader | None = None,
     ) -> None:
         findings = probe(jinja, vocabulary, eos_ids, tool_format, shipped)
@@ -64,6 +64,9 @@ class Template:
             )
         if self.no_tools and (request.setup.tools or any(m.tool_calls for m in request.messages)):
             raise UnsupportedParameter("tools", self.no_tools)
+        if request.prefill and (request.tool_choice.mode == "required" or request.sampling.json_schema):
+            param = "tool_choice" if request.tool_choice.mode == "required" else "response_format"
+            raise UnsupportedParameter(param, "it cannot shape a reply whose start is given")
         for token_id in request.sampling.logit_bias or ():
             if not 0 <= token_id < self.vocabulary.size:
                 raise InvalidRequest(f"{token_id} is not a token ID of this model.", param="logit_bias")
@@ -83,25 +86,37 @@ class Template:
     def append(self, request: ChatRequest, parent: Turn | None, start: int, expand: Expand = str) -> Prompt:
         """The prompt under `--history append`: the parent's IDs, then only `messages[start:]`."""
         if parent is None:
-            return self._prompt(request, expand(self.renderer.render(request.messages, request.setup)), None)
-        return self._prompt(
-            request, expand(self.renderer.tail(request.messages, start, request.setup)), parent
-        )
+            text = self.renderer.render(request.messages, request.setup, request.prefill)
+        else:
+            text = self.renderer.tail(request.messages, start, request.setup, request.prefill)
+        return self._prompt(request, expand(text), parent)
 
     def follow(self, request: ChatRequest, parent: Turn | None, start: int, expand: Expand = str) -> Prompt:
         """The prompt under `--history template`: the parent's IDs only where a full render agrees."""
-        text = self.renderer.render(request.messages, request.setup)
+        text = self.renderer.render(request.messages, request.setup, request.prefill)
         end = self._end_of_unchanged(text, parent, request, start) if parent else None
+        rendered = Rendered.of(text.removesuffix(self._given(request)))
         if end is None:
-            return self._prompt(request, expand(text), None, Rendered.of(text))
-        return self._prompt(request, expand(text[end:]), parent, Rendered.of(text))
+            return self._prompt(request, expand(text), None, rendered)
+        return self._prompt(request, expand(text[end:]), parent, rendered)
 
     def parser(self, request: ChatRequest, prompt: Prompt, stops: Sequence[str]) -> Parser:
         setup = Setup() if request.tool_choice.mode == "none" else request.setup
-        parser = Parser(self.grammar, setup, prompt.end, stops)
-        if prompt.prefill:
+        parser = Parser(self.grammar, setup, prompt.end, stops, one_call=self.ends_at_one_call(request))
+        if request.prefill:
+            parser.resume(request.prefill.reasoning, self.renderer.escaper.encode(self._given(request)))
+        elif prompt.prefill:
             parser.prime(prompt.prefill)
         return parser
+
+    def ends_at_one_call(self, request: ChatRequest) -> bool:
+        choice, calls = request.tool_choice, self.grammar.calls
+        single = choice.mode != "none" and (choice.name or not choice.parallel)
+        return bool(single and request.setup.tools and calls and calls.closer)
+
+    def _given(self, request: ChatRequest) -> str:
+        """The content with which the request begins the reply, as it is rendered."""
+        return self.renderer.escaper.escape(request.prefill.content, "assistant") if request.prefill else ""
 
     def _end_of_unchanged(self, text: str, parent: Turn, request: ChatRequest, start: int) -> int | None:
         """Where the parent's reply ends in a full render, if all up to there reads as it was sampled."""
@@ -109,7 +124,7 @@ class Template:
         if seen is None or parent.stop_string or Rendered.of(earlier := text[: seen.length]) != seen:
             return None
         try:
-            tail = self.renderer.tail(request.messages, start, request.setup)
+            tail = self.renderer.tail(request.messages, start, request.setup, request.prefill)
         except TemplateRefusal:
             return None
         if not text.endswith(tail, seen.length):
@@ -129,16 +144,21 @@ class Template:
         else:
             ids = self.renderer.escaper.encode(text)
             del ids[: self._already_sampled(parent, ids)]
-        end = text[-_END_CHARACTERS:]
+        end = text.removesuffix(self._given(request).lstrip())[-_END_CHARACTERS:]
         prefill = self._prefill(request, end)
         return Prompt(ids + prefill, parent is None, end, prefill, rendered)
 
     def _already_sampled(self, parent: Turn, tail: list[int]) -> int:
         """A tail starts with the tokens that close the parent's reply, which the model may have sampled."""
-        if tail[: len(self._ending)] == self._ending and any(
-            map(parent.ends_with, self.renderer.traits.enders)
+        if (
+            self._ending
+            and self._ending[-1] in tail
+            and any(map(parent.ends_with, self.renderer.traits.enders))
         ):
-            return len(self._ending)
+            # There may be space between the tokens of an ending.
+            start = tail[: tail.index(self._ending[-1]) + 1]
+            if [token for token in start if self.vocabulary.pieces[token].strip()] == self._ending:
+                return len(start)
         return int(parent.ends_with(tail[0]))
 
     def _prefill(self, request: ChatRequest, prompt_end: str) -> list[int]:
@@ -165,5 +185,5 @@ class Template:
             if start is None and len(names) == 1:
                 start = calls.begin(self.renderer.escaper.escape(names[0], "tool")) or calls.begin(None)
             if start is not None:
-                return calls.opener + start
+                return start
         raise UnsupportedParameter("tool_choice", "this model's format cannot be made to begin such a call")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rolltap.templates.formats import ToolFormat
+from rolltap.templates.calls.base import CallFormat
 
 
 @dataclass(frozen=True)
@@ -15,18 +15,23 @@ class Traits:
     later_system: bool = True
     repeated_user: bool = True
     reasoning_key: str = "reasoning_content"
+    # Whether it fails on a reply without that field, and on `tools=None`.
+    always_reasoning: bool = False
+    always_tools: bool = False
 
     # The added tokens with which it ends a reply. None if the next message's opener does that.
     ending: tuple[str, ...] = ()
     # The stop tokens that, when sampled, take the place of that ending.
     enders: frozenset[int] = frozenset()
 
-    calls: ToolFormat | None = None
+    calls: CallFormat | None = None
     # Whether Rolltap lists the tools, and writes past calls, because the template does not.
     describe_tools: bool = False
     inline_calls: bool = False
     # Whether it fails on a tool with no description or parameters.
     whole_tools: bool = False
+    # Whether it shows tools only within a system message.
+    tools_need_instructions: bool = False
     text_arguments: bool = False
     parallel_calls: bool = True
     # Whether a message with calls may have both content and reasoning.

@@ -9,20 +9,24 @@ from rolltap.chat import ChatRequest, Json, Setup, ToolChoice
 from rolltap.errors import InvalidRequest, UnsupportedParameter
 from rolltap.protocols.base import Context, decode_json, json_text
 from rolltap.protocols.chat_completions.messages import decode_messages, decode_tools
-from rolltap.protocols.parameters import ANY_OBJECT, checked_sampling, checked_tool_choice, with_arguments
+from rolltap.protocols.parameters import (
+    ANY_OBJECT,
+    checked_sampling,
+    checked_tool_choice,
+    continuing,
+    with_arguments,
+)
 from rolltap.sampling import Sampling
 
 
 class _Refused(Struct, kw_only=True):
     """OpenAI's, vLLM's and SGLang's parameters that would change sampling. Each may have its default."""
 
-    add_generation_prompt: Any = True
     allowed_token_ids: Any = None
     audio: Any = None
     bad_words: Any = None
     best_of: Any = 1
     chat_template: Any = None
-    continue_final_message: Any = False
     custom_logit_processor: Any = None
     documents: Any = None
     ebnf: Any = None
@@ -82,6 +86,8 @@ class _Request(_Refused, kw_only=True):
     tool_choice: Literal["auto", "none", "required"] | _NamedTool | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: Json | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     reasoning_effort: str | None = None
     response_format: _ResponseFormat | None = None
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
@@ -116,6 +122,10 @@ def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, bool]:
         if (value := getattr(wire, name)) is not None and value != default and value != []:
             hint = "use `tools` and `tool_choice`" if name.startswith("function") else "leave it out"
             raise UnsupportedParameter(name, f"Rolltap does not support it; {hint}")
+    if wire.add_generation_prompt is False and not wire.continue_final_message:
+        raise UnsupportedParameter(
+            "add_generation_prompt", "it can be false only with `continue_final_message`"
+        )
     if wire.top_logprobs and not wire.logprobs:
         raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
     setup = with_arguments(decode_tools(wire.tools), wire.chat_template_kwargs)
@@ -129,6 +139,8 @@ def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, bool]:
         logprobs=wire.top_logprobs or 0 if wire.logprobs else None,
         stream=bool(wire.stream),
     )
+    if wire.continue_final_message:
+        request = continuing(request, "continue_final_message")
     return request, bool(wire.stream_options and wire.stream_options.include_usage)
 
 

@@ -3,7 +3,7 @@
 import msgspec
 
 from rolltap.chat import ChatRequest
-from rolltap.errors import InvalidRequest, RolltapError
+from rolltap.errors import RolltapError
 from rolltap.protocols.base import Context
 from rolltap.protocols.messages.answer import MessageAnswer, error_json
 from rolltap.protocols.messages.request import decode_request
@@ -12,11 +12,6 @@ from rolltap.protocols.messages.request import decode_request
 class Messages:
     def decode(self, body: bytes, context: Context) -> tuple[ChatRequest, MessageAnswer]:
         request, show_thinking = decode_request(body, context)
-        if request.messages[-1].role == "assistant":
-            raise InvalidRequest(
-                "This model does not support assistant message prefill. End `messages` with a user message.",
-                param="messages",
-            )
         return request, MessageAnswer(context.model, show_thinking=show_thinking)
 
     def decode_count(self, body: bytes, context: Context) -> ChatRequest:

@@ -71,17 +71,26 @@ class _SplitMemo:
 
 
 def decode_messages(system: Raw, raws: list[Raw]) -> list[Message]:
-    messages = []
+    messages: list[Message] = []
     for index, raw in enumerate(raws):
         try:
-            messages += _messages.get(raw)
+            split = _messages.get(raw)
         except InvalidRequest as error:
             raise placed(error, "messages", index) from None
+        if messages and split and messages[-1].role == split[0].role == "assistant":
+            split = [_joined(messages.pop(), split[0])]
+        messages += split
     if not messages:
         raise InvalidRequest("`messages` is empty. Send at least one message.", param="messages")
     if (instructions := _systems.get(system)).content or instructions.images:
         messages.insert(0, instructions)
     return results_in_order(messages, "messages")
+
+
+def _joined(start: Message, rest: Message) -> Message:
+    """Replies in a row are one, as when a client keeps a prefill apart from what followed it."""
+    calls = start.tool_calls + rest.tool_calls
+    return Message("assistant", start.content + rest.content, start.reasoning + rest.reasoning, calls)
 
 
 def _system(raw: Raw) -> Message:

@@ -12,6 +12,7 @@ from rolltap.protocols.messages.content import decode_messages
 from rolltap.protocols.parameters import (
     checked_sampling,
     checked_tool_choice,
+    continuing,
     function_tool,
     refuse,
     with_arguments,
@@ -119,6 +120,8 @@ def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, bool]:
         reasoning_effort=effort,
         stream=bool(wire.stream),
     )
+    if request.messages[-1].role == "assistant":
+        request = continuing(request, "messages")
     return request, thinks
 
 

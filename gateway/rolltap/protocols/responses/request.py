@@ -12,6 +12,7 @@ from rolltap.protocols.parameters import (
     ANY_OBJECT,
     checked_sampling,
     checked_tool_choice,
+    continuing,
     refuse,
     results_in_order,
     with_arguments,
@@ -63,6 +64,7 @@ class _Request(Struct):
     reasoning: _Reasoning | None = None
     text: _Text | None = None
     chat_template_kwargs: Json | None = None
+    continue_final_message: bool | None = None
     include: list[str] | None = None
     truncation: str | None = None
     metadata: Json | None = None
@@ -113,6 +115,8 @@ def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, Toolbox,
         ),
         stream=bool(wire.stream),
     )
+    if wire.continue_final_message:
+        request = continuing(request, "continue_final_message")
     repeated = {name: getattr(wire, name) for name in _REPEATED} | {
         "model": context.model,
         "tools": wire.tools or [],

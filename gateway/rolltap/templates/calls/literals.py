@@ -1,4 +1,4 @@
-"""Reads argument values that are written much like JSON: Python's literals, and Gemma's."""
+"""Reads values that are written much like JSON: as in Python, or with a marker for a quote."""
 
 import re
 from collections.abc import Callable
@@ -11,8 +11,6 @@ from rolltap.chat import Json
 
 T = TypeVar("T")
 
-GEMMA_QUOTE = '<|"|>'
-
 _SPACE = re.compile(r"\s*")
 _WORD = re.compile(r"[\w.+-]+")
 _BARE_KEY = re.compile(r"[^\s:=,(){}\[\]][^:=,(){}\[\]]*")
@@ -21,7 +19,7 @@ _QUOTED = re.compile(
     re.DOTALL,
 )
 # With nothing escaped, a quote ends the value only where the next argument, the next call or the end follows.
-_UNESCAPED = re.compile(r"""(['"])(.*?)\1(?=, [\w.-]+=|\), [\w.-]+\(|\)\]\s*\Z)""", re.DOTALL)
+_UNESCAPED = re.compile(r"""(['"])(.*?)\1(?=, [\w.-]+=|\), [\w.-]+\(|\)\]\s*(?:<|\Z))""", re.DOTALL)
 _ESCAPE = re.compile(r"\\(x[\da-fA-F]{2}|u[\da-fA-F]{4}|U00[\da-fA-F]{6}|.)", re.DOTALL)
 _ESCAPED = dict(zip("nrtbf\\'\"/\n", [*"\n\r\t\b\f\\'\"/", ""], strict=True))
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -50,31 +48,27 @@ def _unescape(found: re.Match[str]) -> str:
 class Cursor:
     """Moves through a text. Each method raises ValueError where the text is not what it reads."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, at: int = 0, quote: str = "") -> None:
         self._text = text
-        self._at = 0
+        self._quote = quote
+        self.at = at
+
+    def skip_space(self) -> int:
+        return self._match(_SPACE).end()
 
     def accept(self, expected: str) -> bool:
         self._match(_SPACE)
-        found = self._text.startswith(expected, self._at)
-        self._at += len(expected) * found
+        found = self._text.startswith(expected, self.at)
+        self.at += len(expected) * found
         return found
 
     def expect(self, expected: str) -> None:
         if not self.accept(expected):
             raise ValueError(f"expected {expected!r}")
 
-    def at_end(self) -> bool:
-        self._match(_SPACE)
-        return self._at == len(self._text)
-
     def expect_end(self) -> None:
-        if not self.at_end():
-            raise ValueError(f"unexpected text at {self._at}")
-
-    def word(self) -> str:
-        self._match(_SPACE)
-        return self._match(_WORD)[0]
+        if self.skip_space() < len(self._text):
+            raise ValueError(f"unexpected text at {self.at}")
 
     def items(self, item: Callable[[], T], closer: str) -> list[T]:
         """Items with commas between them, up to the closer."""
@@ -103,19 +97,20 @@ class Cursor:
         for opener, closer in ("[]", "()"):
             if self.accept(opener):
                 return self.items(self.value, closer)
-        return scalar(self.word())
+        return scalar(self._match(_WORD)[0])
 
     def unescaped_value(self) -> object:
         """A value that, if it is a string, stands between its quotes just as it is."""
-        quoted = self._text.startswith(("'", '"'), self._at)
+        quoted = self._text.startswith(("'", '"'), self.at)
         return self._match(_UNESCAPED)[2] if quoted else self.value()
 
     def _string(self) -> str | None:
-        if self.accept(GEMMA_QUOTE):
-            start, end = self._at, self._text.index(GEMMA_QUOTE, self._at)
-            self._at = end + len(GEMMA_QUOTE)
+        self.skip_space()
+        if self._quote and self.accept(self._quote):
+            start, end = self.at, self._text.index(self._quote, self.at)
+            self.at = end + len(self._quote)
             return self._text[start:end]
-        if not self._text.startswith(("'", '"'), self._at):
+        if not self._text.startswith(("'", '"'), self.at):
             return None
         found = self._match(_QUOTED)
         text = _ESCAPE.sub(_unescape, found[found.lastindex or 0])
@@ -123,8 +118,8 @@ class Cursor:
         return text.encode("utf-16", "surrogatepass").decode("utf-16")
 
     def _match(self, pattern: re.Pattern[str]) -> re.Match[str]:
-        found = pattern.match(self._text, self._at)
+        found = pattern.match(self._text, self.at)
         if found is None:
-            raise ValueError(f"unexpected text at {self._at}")
-        self._at = found.end()
+            raise ValueError(f"unexpected text at {self.at}")
+        self.at = found.end()
         return found

@@ -1,9 +1,12 @@
 """Types the arguments of call formats that write every value as bare text."""
 
+import re
+
 import msgspec
 
 from rolltap.chat import Json
-from rolltap.templates.literals import literal, scalar
+from rolltap.templates.calls.base import properties_of
+from rolltap.templates.calls.literals import literal, scalar
 
 _TYPE_NAMES = {
     type(None): {"null"},
@@ -13,16 +16,33 @@ _TYPE_NAMES = {
     list: {"array"},
     dict: {"object"},
 }
+# Schemas that were written by hand, or made from Python's annotations, have other names for the types.
+_ALIASES = {
+    "string": "str|text|varchar|char|enum",
+    "integer": r"u?int\d*|long|short|unsigned",
+    "number": r"float\d*|double|decimal|num",
+    "boolean": "bool",
+    "array": "list|tuple|set|sequence|arr",
+    "object": "dict|map|mapping|hashmap",
+    "null": "none|nonetype",
+}
+_TYPE_NAME = re.compile(
+    "|".join(rf"(?P<{name}>{name}|{aliases})\b" for name, aliases in _ALIASES.items()), re.IGNORECASE
+)
 
 
-def typed_arguments(texts: list[tuple[str, str]], schema: Json) -> Json:
-    """Convert each (name, text) by the tool's schema. What fits no declared type stays text."""
-    properties = schema.get("properties")
+def typed_arguments(texts: list[tuple[str, str]], schema: Json, *, quoted: bool = False) -> Json:
+    """Convert each (name, text) by the tool's schema. What fits no declared type stays text.
+
+    A value that was `quoted` also stays text wherever a string is allowed.
+    """
     required = schema.get("required")
     arguments: Json = {}
     for name, text in texts:
-        types = _types(properties.get(name) if isinstance(properties, dict) else None, schema, set())
-        if text.strip() or not types or "string" in types:
+        types = _types(properties_of(schema).get(name), schema, set())
+        if quoted and (not types or "string" in types):
+            arguments[name] = text
+        elif text.strip() or not types or "string" in types:
             arguments[name] = _convert(text, types)
         elif "null" in types:
             arguments[name] = None
@@ -52,9 +72,10 @@ def _types(schema: object, root: Json, seen: set[str]) -> set[str]:
     if not isinstance(schema, dict):
         return set()
     declared = schema.get("type")
-    types = {
+    names = [
         name for name in (declared if isinstance(declared, list) else [declared]) if isinstance(name, str)
-    }
+    ]
+    types = {found.lastgroup or "" for name in names if (found := _TYPE_NAME.match(name.strip()))}
     for key in ("anyOf", "oneOf", "allOf"):
         for option in options if isinstance(options := schema.get(key), list) else []:
             types |= _types(option, root, seen)

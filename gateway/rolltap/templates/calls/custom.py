@@ -1,0 +1,88 @@
+"""Formats that a function reads: a user's own, and those of models that write sections."""
+
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import KW_ONLY, dataclass
+from itertools import islice
+
+import msgspec
+
+from rolltap.chat import Json
+from rolltap.templates.calls.base import Call, CallId, Schemas
+
+# A string in a call may hold the closing marker, so this many are tried as the call's end.
+_CLOSERS_TRIED = 8
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    """How a model writes tool calls. docs/templates.md shows how to add one."""
+
+    name: str
+    # With no opener, a reply that starts with `{` may be a call. With no closer, calls run to its end.
+    opener: str
+    closer: str
+    # From the text between the markers to each call's name and arguments. Raises ValueError if malformed.
+    read: Callable[[str, Schemas], Iterable[tuple[str, Json] | Call]]
+    _: KW_ONLY
+    # The tokenizer's added tokens that `read` needs to see.
+    tokens: tuple[str, ...] = ()
+    # What `tool_choice` prefills after the opener, for this tool or for any. None if no text forces that.
+    begin: Callable[[str | None], str | None] = lambda name: None if name else ""
+    # The reverse of `read`, for templates that do not write calls themselves.
+    write: Callable[[list[tuple[str, Json]]], str] | None = None
+    # A template that writes no calls means this format if it, or its tokenizer, has all of these.
+    cues: tuple[str, ...] = ()
+    # The ID by which the template must know a call, from the tool's name and the call's tag.
+    call_id: CallId | None = None
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return tuple(filter(None, (self.opener, self.closer, *self.tokens)))
+
+    def spell(self, calls: list[tuple[str, Json]]) -> str:
+        assert self.write is not None
+        return self.opener + self.write(calls) + self.closer
+
+
+class Custom:
+    """A `ToolFormat` as the parser takes it."""
+
+    def __init__(self, form: ToolFormat) -> None:
+        self._form = form
+        self.name = form.name
+        self.opener = form.opener
+        self.closer = form.closer
+        self.triggers = (form.opener or "{",)
+        self.markers = form.markers
+        self.call_id = form.call_id
+        self.cues = form.cues
+
+    def read(self, text: str, start: int, schemas: Schemas, *, truncated: bool) -> tuple[list[Call], int]:
+        start += len(self.opener)
+        closers = re.compile(re.escape(self.closer)).finditer(text, start) if self.closer else iter(())
+        ends = [closer.span() for closer in islice(closers, _CLOSERS_TRIED)]
+        if not ends and not truncated:
+            ends = [(len(text), len(text))]
+        for end, after in ends:
+            with suppress(ValueError, msgspec.DecodeError):
+                if calls := [Call(*call) for call in self._form.read(text[start:end], schemas)]:
+                    return calls, after
+        raise ValueError("the text between the markers is no call")
+
+    def skip(self, text: str, start: int, schemas: Schemas) -> int:
+        closer = text.find(self.closer, start + 1) if self.closer else -1
+        return len(text) if closer < 0 else closer + len(self.closer)
+
+    def resembles(self, text: str, schemas: Schemas) -> bool:
+        if not self.opener:
+            return text.lstrip().startswith("{") and '"parameters"' in text
+        return self.opener in text or (bool(self.closer) and self.closer in text)
+
+    def begin(self, name: str | None) -> str | None:
+        start = self._form.begin(name)
+        return None if start is None else self.opener + start
+
+    def write(self, calls: list[tuple[str, Json]]) -> str | None:
+        return self._form.spell(calls) if self._form.write else None
