@@ -3,7 +3,6 @@
 It answers at once. Words in the URL's path change that:
     /paced     100 tokens a second, as on a GPU
     /long      replies as long as `max_new_tokens`
-    /deltas    as with --incremental-streaming-output
     /unasked   `stream_interval` is ignored, as behind sglang-router
 """
 
@@ -14,7 +13,6 @@ import itertools
 import json
 import random
 import sys
-from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -42,15 +40,15 @@ class _Request(msgspec.Struct):
 
 
 class _List:
-    """Any slice of a list as JSON, without writing its items again."""
+    """The start of a list as JSON, without writing its items again."""
 
     def __init__(self, items: list[object]) -> None:
         texts = [msgspec.json.encode(item) + b"," for item in items]
         self._text = b"".join(texts)
         self._offsets = [0, *itertools.accumulate(map(len, texts))]
 
-    def between(self, start: int, end: int) -> msgspec.Raw:
-        return msgspec.Raw(b"[%s]" % self._text[self._offsets[start] : self._offsets[end] - 1])
+    def first(self, count: int) -> msgspec.Raw:
+        return msgspec.Raw(b"[%s]" % self._text[: self._offsets[count] - 1])
 
 
 class _Reply:
@@ -61,7 +59,7 @@ class _Reply:
         self._ids = _List([*ids])
         self._logprobs = _List([[-random.random(), token, None] for token in ids])
 
-    def output(self, start: int, end: int, experts: str | None = None) -> bytes:
+    def output(self, end: int, experts: str | None = None) -> bytes:
         """With the fields that SGLang 1.0.1 sends."""
         meta: dict[str, object] = {
             "id": "65add6b238d446dbbd7566fbb686612a",
@@ -69,7 +67,7 @@ class _Reply:
             "weight_version": "default",
             "num_retractions": 0,
             "input_token_logprobs": [],
-            "output_token_logprobs": self._logprobs.between(start, end),
+            "output_token_logprobs": self._logprobs.first(end),
             "output_token_logprobs_length": end,
             "reasoning_tokens": 0,
             "completion_tokens": end,
@@ -82,10 +80,8 @@ class _Reply:
             meta["weight_versions"] = [{"version": "default", "start": 0, "end": end}]
             meta["routed_experts"] = experts
         length = len(self._text)
-        text = self._text[length * start // self.count : length * end // self.count]
-        return msgspec.json.encode(
-            {"text": text, "output_ids": self._ids.between(start, end), "meta_info": meta}
-        )
+        text = self._text[: length * end // self.count]
+        return msgspec.json.encode({"text": text, "output_ids": self._ids.first(end), "meta_info": meta})
 
 
 def _completion(text: str, ids: list[int] | None = None) -> bytes:
@@ -106,8 +102,9 @@ def _routing(asked: _Request, reply: _Reply) -> str | None:
     return base64.b64encode(experts.data).decode()
 
 
-def _bursts(count: int, interval: int) -> Iterator[tuple[int, int]]:
-    return itertools.pairwise([0, *range(1, count, interval), count])
+def _bursts(count: int, interval: int) -> list[int]:
+    """After how many tokens each event is sent."""
+    return [*range(1, count, interval), count]
 
 
 def _json(body: bytes) -> web.Response:
@@ -136,17 +133,15 @@ def main(port: int, replies: list[tuple[str, list[int]]]) -> None:
         reply = long_reply(limit) if "/long" in request.path or limit == 1 else next(generated)
         if not asked.stream:
             await _sampling(request, began, reply.count)
-            return _json(reply.output(0, reply.count, _routing(asked, reply)))
+            return _json(reply.output(reply.count, _routing(asked, reply)))
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         calls["now"] += 1
         calls["peak"] = max(calls.values())
         interval = 1 if "/unasked" in request.path else asked.sampling_params.stream_interval
-        for start, end in _bursts(reply.count, interval):
+        for end in _bursts(reply.count, interval):
             await _sampling(request, began, end)
-            await response.write(
-                b"data: %s\n\n" % reply.output(start if "/deltas" in request.path else 0, end)
-            )
+            await response.write(b"data: %s\n\n" % reply.output(end))
         calls["now"] -= 1
         await response.write(b"data: [DONE]\n\n")
         return response

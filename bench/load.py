@@ -45,19 +45,16 @@ async def streams(bench: Bench, load: workload.Workload) -> None:
         await asyncio.sleep(delay)
         await _stream(http, next(names), [{"role": "user", "content": "Go."}], tokens)
 
-    for mode in ("", "/deltas"):
-        with bench.gateway("rolltap", mode=f"/paced/long{mode}") as served:
-            async with served.client() as http:
-                await asyncio.gather(*(stream(tokens, 0) for tokens in (200, 200)))
-                costs = []
-                # The same number of streams at once, so that the idle process weighs alike in both.
-                for tokens in (1000, 16000):
-                    cpu = cpu_seconds(served.process)
-                    await asyncio.gather(*(stream(tokens, at / 50) for at in range(64)))
-                    costs.append((cpu_seconds(served.process) - cpu) * 1e6 / (64 * tokens))
-        print(
-            f"{mode[1:] or 'cumulative'}: CPU µs a token: {costs[0]:.1f} at 1,000, {costs[1]:.1f} at 16,000"
-        )
+    with bench.gateway("rolltap", mode="/paced/long") as served:
+        async with served.client() as http:
+            await asyncio.gather(*(stream(tokens, 0) for tokens in (200, 200)))
+            costs = []
+            # The same number of streams at once, so that the idle process weighs alike in both.
+            for tokens in (1000, 16000):
+                cpu = cpu_seconds(served.process)
+                await asyncio.gather(*(stream(tokens, at / 50) for at in range(64)))
+                costs.append((cpu_seconds(served.process) - cpu) * 1e6 / (64 * tokens))
+    print(f"streams: CPU µs a token: {costs[0]:.1f} at 1,000, {costs[1]:.1f} at 16,000")
 
 
 async def crowd(bench: Bench, load: workload.Workload) -> None:

@@ -73,7 +73,7 @@ def test_the_reply_and_the_row_are_the_same_at_every_interval(
 
 
 @pytest.mark.parametrize(
-    ("flag", "own", "asked"), [({}, None, 128), ({"stream_interval": 1}, None, 1), ({}, 5, 5)]
+    ("flag", "own", "asked"), [({}, None, 512), ({"stream_interval": 1}, None, 1), ({}, 5, 5)]
 )
 def test_the_flag_and_the_session_set_what_the_engine_is_asked(make_rig, flag, own, asked):
     rig = make_rig(**flag)

@@ -40,7 +40,7 @@ class Settings:
     max_context: int | None = None
     logprob_mode: LogprobMode | None = None
     routed_experts: bool = False
-    stream_interval: int = 128
+    stream_interval: int = 512
     idle_timeout: float = 3600
     conversation_timeout: float = 60
     engine_timeout: float = 1800

@@ -45,14 +45,14 @@ class Relay(Response):
             self._postpone()
             self._tick()
         try:
-            event = await self._outcome(send)
+            event, unsent = await self._outcome(send)
             if isinstance(event, RolltapError) and not self._begun:
                 await self._json(self._wire.error(event), event.status)(scope, receive, send)
             elif isinstance(event, Reply) and not self._stream:
                 await self._json(self._answer.whole(self._listener.call.id, event), 200)(scope, receive, send)
             elif event is not None:
-                await self._begin(send)
-                await send({"type": "http.response.body", "body": self._answer.streamed(event)})
+                last = unsent + await self._begin(send) + self._answer.streamed(event)
+                await send({"type": "http.response.body", "body": last})
         finally:
             watcher.cancel()
             if self._timer:
@@ -62,35 +62,35 @@ class Relay(Response):
     def _json(self, body: bytes, status: int) -> Response:
         return Response(body, status, self._own_headers(), "application/json")
 
-    async def _outcome(self, send: Send) -> Reply | RolltapError | None:
-        """Send deltas and keep-alives. Returns the event that ends the call, or None if the client left."""
+    async def _outcome(self, send: Send) -> tuple[Reply | RolltapError | None, bytes]:
+        """Send deltas and keep-alives until the call ends, or the client leaves, which gives None.
+
+        Each write wakes the client, so the deltas that come with the end are returned, to go out with it.
+        """
         while True:
-            events = await self._listener.take()
+            events, data = await self._listener.take(), b""
             if self._listener.left:
-                return None
+                return None, b""
             # Until the prompt is known to fit, the status may still have to be a 400.
             if not events and self._listener.call.prompt_tokens is not None:
-                await self._begin(send)
-                await self._write(send, self._answer.keep_alive())
+                data = await self._begin(send) + self._answer.keep_alive()
             if deltas := [event for event in events if isinstance(event, Delta)]:
-                await self._begin(send)
-                await self._write(send, b"".join(map(self._answer.streamed, deltas)))
-            for event in events:
-                if not isinstance(event, Delta):
-                    return event
+                data = await self._begin(send) + b"".join(map(self._answer.streamed, deltas))
+            if events and not isinstance(events[-1], Delta):
+                return events[-1], data
+            if data:
+                await send({"type": "http.response.body", "body": data, "more_body": True})
+                self._postpone()
 
-    async def _begin(self, send: Send) -> None:
-        if not self._begun:
-            self._begun, self.status_code, self.media_type = True, 200, "text/event-stream"
-            self.init_headers(self._own_headers() | _STREAM_HEADERS)
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            call = self._listener.call
-            await self._write(send, self._answer.begin(call.id, call.prompt_tokens or 0))
-
-    async def _write(self, send: Send, events: bytes) -> None:
-        if events:
-            await send({"type": "http.response.body", "body": events, "more_body": True})
-            self._postpone()
+    async def _begin(self, send: Send) -> bytes:
+        """Send the status, unless it has gone. Returns the events that then open the stream."""
+        if self._begun:
+            return b""
+        self._begun, self.status_code, self.media_type = True, 200, "text/event-stream"
+        self.init_headers(self._own_headers() | _STREAM_HEADERS)
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        call = self._listener.call
+        return self._answer.begin(call.id, call.prompt_tokens or 0)
 
     def _postpone(self) -> None:
         self._due = self._loop.time() + KEEP_ALIVE_SECONDS

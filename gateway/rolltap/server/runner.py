@@ -1,6 +1,7 @@
 """Puts a gateway together from its settings, and serves it on a socket."""
 
 import asyncio
+import ctypes
 import gc
 import signal
 import socket
@@ -85,6 +86,10 @@ class Server(uvicorn.Server):
         """For a process that does nothing else."""
         # The event loop waits this long for the GIL after each system call, while a thread is busy.
         sys.setswitchinterval(0.0005)
+        gc.collect()
+        # Loading a tokenizer leaves over 100 MB free, which glibc keeps unless it is asked.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
         # A collection stalls every call, and only failed calls leave cycles. It waits for much net growth.
         gc.freeze()
         gc.set_threshold(500_000, 1, 20)

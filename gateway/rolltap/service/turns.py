@@ -235,10 +235,11 @@ class Turns:
             count = parser.feed(chunk.ids)
             if request.stream:
                 call.streamed_tokens += count
-                wanted = request.logprobs is not None
-                send(
-                    self._logprobs(chunk.ids[:count], chunk.logprobs, chunk.alternatives) if wanted else None
-                )
+                if request.logprobs is not None:
+                    send(self._logprobs(chunk.ids[:count], chunk.logprobs, chunk.alternatives))
+                elif chunk.finish in (None, "abort"):
+                    # The last burst goes out with the reply.
+                    send(None)
             return count if parser.stopped else None
 
         def overruled(ids: list[int]) -> bool:

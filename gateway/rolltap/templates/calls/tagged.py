@@ -147,7 +147,8 @@ class Tagged:
     @cached_property
     def _opening(self) -> str:
         key = _KEY if self.before_key.strip() else _WORD_KEY
-        return rf"{exactly(self.before_key)}(?P<key>{key})\s{{0,9}}{self._after_key}"
+        space = r"\s" if self.before_key.strip() and self.before_key[-1].isspace() else ""
+        return rf"{exactly(self.before_key)}{space}(?P<key>{key})\s{{0,9}}{self._after_key}"
 
     @cached_property
     def _closing(self) -> str:
