@@ -101,6 +101,22 @@ def test_the_reply_and_the_row_are_the_same_at_every_interval(gateway, stop):
         assert row["logprobs"] == pytest.approx(rows[0]["logprobs"], abs=1e-4)
 
 
+def test_a_prefill_is_continued_and_sampling_goes_on_past_a_stop_string_in_the_thinking(sglang, tmp_path):
+    template = models.trl_template("qwen3")
+    with serving(
+        "--model", models.SMOLLM2, "--chat-template", template, "--engine", sglang, "--store", tmp_path
+    ) as (_, url):
+        served = Served(url, tmp_path, "thinker")
+        start = {"role": "assistant", "content": "<think>\nThe capital of France is"}
+        with served.client as client:
+            options = {"temperature": 0, "max_tokens": 12, "extra_body": {"continue_final_message": True}}
+            [choice] = ask(client, [user("What is the capital of France?"), start], stop="Paris", **options)
+        [row] = served.finish()
+    before, _, after = choice["message"]["reasoning"].partition("Paris")
+    assert not before.strip() and after
+    assert models.forward_gap(models.causal_lm(models.SMOLLM2), row) < 1e-3
+
+
 def test_a_weight_update_is_resumed_and_versioned(served, sglang):
     before = httpx.get(f"{sglang}/model_info").json()["weight_version"]
     chunks = served.client.chat.completions.create(
