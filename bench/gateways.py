@@ -40,7 +40,10 @@ class Bench:
 
     @contextmanager
     def gateway(self, name: str, *flags: object, mode: str = "") -> Iterator[Served]:
-        with serve(lambda port: [*self._command(name, port, self.engine + mode), *flags]) as (process, url):
+        def command(port: int) -> list[object]:
+            return [*self._command(name, port, self.engine + mode), *flags]
+
+        with serve(command, healthz=name == "ray") as (process, url):
             yield Served(name, process, url)
 
     def _command(self, name: str, port: int, engine: str) -> list[object]:

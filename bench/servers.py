@@ -45,7 +45,8 @@ def free_port() -> int:
 
 
 @contextmanager
-def serve(command: Command) -> Iterator[tuple[psutil.Process, str]]:
+def serve(command: Command, *, healthz: bool = False) -> Iterator[tuple[psutil.Process, str]]:
+    """With `healthz`, it has that route, and a 404 comes from a proxy that is ready before it is."""
     port = free_port()
     url, environment = (
         f"http://127.0.0.1:{port}",
@@ -61,7 +62,7 @@ def serve(command: Command) -> Iterator[tuple[psutil.Process, str]]:
         list(map(str, command(port))), stdout=subprocess.DEVNULL, env=environment
     ) as process:
         try:
-            while not _is_up(url):
+            while not _is_up(url, (200,) if healthz else (200, 404, 405)):
                 if process.poll() is not None:
                     raise SystemExit(f"{process.args!r} exited with {process.returncode}")
                 time.sleep(0.05)
@@ -75,7 +76,7 @@ def cpu_seconds(process: psutil.Process) -> float:
     return sum(time.clock_gettime(~one.pid << 3 | 2) for one in (process, *process.children(recursive=True)))
 
 
-def _is_up(url: str) -> bool:
+def _is_up(url: str, statuses: tuple[int, ...]) -> bool:
     with suppress(httpx.TransportError):
-        return httpx.get(f"{url}/healthz").status_code in (200, 404, 405)
+        return httpx.get(f"{url}/healthz").status_code in statuses
     return False

@@ -203,3 +203,11 @@ def test_a_tasks_bad_image_is_refused_with_its_line(tmp_path, fields, reason):
 def test_an_image_field_that_names_a_container_reaches_the_agent_as_it_is(tmp_path):
     (tmp_path / "t.jsonl").write_text(json.dumps(fields := {"prompt": "Q?", "image": "python:3.11"}))
     assert load_tasks(str(tmp_path / "t.jsonl")).tasks[0].fields == fields
+
+
+def test_a_last_task_may_be_called_total(tmp_path):
+    (tmp_path / "t.csv").write_text("prompt,answer\nsum,3\ncount,4\ntotal,5\n")
+    assert len(load_tasks(str(tmp_path / "t.csv")).tasks) == 3
+    (tmp_path / "t.csv").write_text("prompt,answer\nsum,3\ncount,4\ntotal,7\n")
+    with pytest.raises(SetupError, match="looks like a total"):
+        load_tasks(str(tmp_path / "t.csv"))

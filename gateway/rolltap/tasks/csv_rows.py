@@ -2,6 +2,7 @@
 
 import csv
 import io
+import math
 import re
 from collections.abc import Iterator
 from itertools import islice, zip_longest
@@ -29,7 +30,7 @@ def csv_rows(path: Path, text: str) -> Iterator[tuple[str, Json]]:
     header = _header(path, *first)
     width = max(index for index, name in enumerate(header, 1) if name)
     body = list(records)
-    if body and _is_total(body[-1][1]):
+    if body and _ends_with_total([cells for _, cells in body]):
         raise SetupError(f"{path}, line {body[-1][0]}: this looks like a total, not a task. Delete the line.")
     for line, cells in body:
         origin = f"{path}, line {line}"
@@ -56,9 +57,18 @@ def csv_rows(path: Path, text: str) -> Iterator[tuple[str, Json]]:
         yield origin, row
 
 
-def _is_total(cells: list[str]) -> bool:
-    label, *rest = filter(None, cells)
-    return bool(re.fullmatch(r"(?i)(grand )?totals?:?", label)) and not re.search(r"[^\W\d]", "".join(rest))
+def _ends_with_total(rows: list[list[str]]) -> bool:
+    """A task may be called `total` too. Then its numbers are like those above it, and do not sum them up."""
+    *earlier, last = rows
+    label, *rest = filter(None, last)
+    if not re.fullmatch(r"(?i)(grand )?totals?:?", label) or re.search(r"[^\W\d]", "".join(rest)):
+        return False
+    columns = [at for at, cell in enumerate(last) if cell and cell != label]
+    try:
+        numbers = [(float(last[at]), [float(cells[at]) for cells in earlier]) for at in columns]
+    except (ValueError, IndexError):
+        return True
+    return not numbers or any(own == len(above) or math.isclose(own, sum(above)) for own, above in numbers)
 
 
 def _records(path: Path, text: str, delimiter: str, *, strict: bool = True) -> Iterator[Record]:
