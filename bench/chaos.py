@@ -154,7 +154,7 @@ async def evaluate(
         printed, log = await driver.communicate()
         # It may also stop, with a status that says so, if the gateway is down at its start or stays down.
         if driver.returncode:
-            found[f"runs of eval that stopped: {log.decode().splitlines()[-1][:60]}"] += 1
+            found[f"runs of eval that stopped: {log.decode().rpartition('rolltap: ')[2][:40]}"] += 1
         else:
             found["runs of eval"] += 1
             found["tasks that eval did not account for"] += abs(json.loads(printed)["rollouts"] - len(tasks))
