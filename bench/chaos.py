@@ -26,7 +26,7 @@ import rolltap
 from bench.chaos_agents import TURNS_A_SESSION, Persistent, Witness
 from bench.chaos_engine import PAUSE_SECONDS, ChaosEngine
 from bench.servers import free_port, python_of
-from rolltap.audit.audit import Audit
+from rolltap.checks.store import Audit
 from rolltap.templates.loading import load_template
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

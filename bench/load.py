@@ -20,7 +20,7 @@ from bench.engine import EXPERTS, LAYERS, TOKENS_A_SECOND
 from bench.gateways import Bench, Served, engine_with
 from bench.servers import cpu_seconds
 from rolltap.cli.options import raise_file_limit
-from rolltap.slots import slot_of
+from rolltap.sessions.ids import slot_of
 
 CALLS, CALL_SECONDS, ROUNDS = 2000, 10, 5
 HUGE_PROMPTS, HUGE_TOKENS = 5, 200_000

@@ -16,7 +16,7 @@ import typer
 import rolltap
 from bench import workload
 from bench.servers import serve
-from rolltap.runtime.plane import DEFAULT_ARN
+from rolltap.agentcore.emulator.data_plane import DEFAULT_ARN
 
 _AWS = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_EC2_METADATA_DISABLED": "true"}
 

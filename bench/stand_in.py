@@ -17,8 +17,8 @@ import uvicorn
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from rolltap.agentcore.emulator.data_plane import DataPlane
 from rolltap.cli.options import raise_file_limit
-from rolltap.runtime.plane import DataPlane
 
 _LONGEST_WAIT_SECONDS = 600
 

@@ -22,7 +22,7 @@ from rolltap.sessions.records import Outcome, SessionSummary
 from rolltap.sessions.session import Session
 from rolltap.store.catalog import Catalog
 from rolltap.store.merging import merge
-from rolltap.store.schema import ROWS, Provenance
+from rolltap.store.rows import ROWS, Provenance
 from rolltap.store.shards import Receipt, Shard, write_shard
 from rolltap.store.writer import StoreWriter
 

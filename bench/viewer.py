@@ -27,7 +27,7 @@ from bench.servers import serve
 from rolltap.sessions.records import Outcome, SessionSummary
 from rolltap.store.catalog import Catalog
 from rolltap.store.merging import merge
-from rolltap.store.schema import ROWS, Provenance
+from rolltap.store.rows import ROWS, Provenance
 from rolltap.store.shards import Receipt, Shard, write_shard
 
 _SHARD_SESSIONS, _STEP_SESSIONS, _GROUP_SESSIONS, _TOKENS = 16, 512, 8, 64

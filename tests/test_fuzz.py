@@ -12,19 +12,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rolltap.chat import Setup
+from rolltap.config import Settings
 from rolltap.engines.base import Chunk, EngineInfo
 from rolltap.errors import SetupError
 from rolltap.server.app import create_app
-from rolltap.service.service import Service
+from rolltap.server.dispatcher import Service
+from rolltap.sessions.ids import ALONE
 from rolltap.sessions.session import Session
-from rolltap.settings import Settings
-from rolltap.slots import ALONE
 from rolltap.store.replay import Replay
 from rolltap.store.rows import to_batches
 from rolltap.templates.parser import Parser
 from tests.support import conformance
 from tests.support.rig import WEIGH, call_text, think
-from tests.test_formats import FAMILIES, sampled_calls
+from tests.templates.test_formats import FAMILIES, sampled_calls
 
 SECONDS = 20
 SCHEMA = WEIGH["function"]["parameters"]

@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rolltap.agentcore.sandbox import SandboxClient
     from rolltap.client import GatewayClient
     from rolltap.errors import RolltapError
-    from rolltap.gateway import Gateway
-    from rolltap.rollouts.function import rollout
-    from rolltap.rollouts.sandbox import SandboxClient
+    from rolltap.rewards.evaluators import evaluator
+    from rolltap.rollouts.agents.function import rollout
+    from rolltap.server.gateway import Gateway
     from rolltap.store.reader import read
-    from rolltap.tasks.grading import evaluator
     from rolltap.templates.calls.custom import ToolFormat
 
 __all__ = [
@@ -26,14 +26,14 @@ __all__ = [
 
 # Loaded on first use, so that reading a store does not import a web server.
 _MODULES = {
-    "Gateway": "gateway",
+    "Gateway": "server.gateway",
     "GatewayClient": "client",
     "RolltapError": "errors",
-    "SandboxClient": "rollouts.sandbox",
+    "SandboxClient": "agentcore.sandbox",
     "ToolFormat": "templates.calls.custom",
-    "evaluator": "tasks.grading",
+    "evaluator": "rewards.evaluators",
     "read": "store.reader",
-    "rollout": "rollouts.function",
+    "rollout": "rollouts.agents.function",
 }
 
 

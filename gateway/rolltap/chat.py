@@ -1,36 +1,20 @@
 """The neutral chat types that every wire format translates to and from."""
 
-from bisect import bisect, insort
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
 from xxhash import xxh3_128_digest
 
-from rolltap.errors import InvalidRequest
 from rolltap.sampling import Sampling
+from rolltap.utils.json import MAX_NESTING, Json, too_deep
 
 Role = Literal["system", "user", "assistant", "tool"]
 FinishReason = Literal["stop", "length", "tool_calls"]
-Json = dict[str, Any]
 
-# Templates and matching walk JSON by recursion.
-MAX_NESTING = 64
 MAX_MESSAGES = 20_000
-
-
-def too_deep(value: object) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        containers = [item for item in level if isinstance(item, dict | list)]
-        if not containers:
-            return False
-        level = [
-            inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)
-        ]
-    return True
 
 
 class ToolCall(Struct, frozen=True, gc=False):
@@ -218,82 +202,3 @@ class Reply(Struct, frozen=True):
     choices: list[Choice]
     prompt_tokens: int
     completion_tokens: int
-
-
-def same_json(a: object, b: object) -> bool:
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(same_json(value, b[key]) for key, value in a.items())
-    if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(map(same_json, a, b))
-    return a == b and isinstance(a, bool) == isinstance(b, bool)
-
-
-def same_setup(a: Setup, b: Setup) -> bool:
-    return a == b or a.meaning == b.meaning
-
-
-def _same_call(a: ToolCall, b: ToolCall) -> bool:
-    if a.name != b.name:
-        return False
-    return a.arguments == b.arguments or ((value := a.parsed()) is not None and same_json(value, b.parsed()))
-
-
-def replays(echo: Message, recorded: Message) -> bool:
-    """Whether a client's message means the same as a recorded one. It may have lost the reasoning."""
-    if echo.role != recorded.role:
-        return False
-    if echo.role != "assistant":
-        return (
-            echo.content == recorded.content and echo.name == recorded.name and echo.images == recorded.images
-        )
-    return (
-        echo.content.strip() == recorded.content.strip()
-        and echo.reasoning.strip() in ("", recorded.reasoning.strip())
-        and len(echo.tool_calls) == len(recorded.tool_calls)
-        and all(map(_same_call, echo.tool_calls, recorded.tool_calls))
-    )
-
-
-def same_message(a: Message, b: Message) -> bool:
-    return replays(a, b) and replays(b, a)
-
-
-def _is_in_call_order(messages: list[Message]) -> bool:
-    calls: tuple[ToolCall, ...] = ()
-    for message in messages:
-        if message.role != "tool":
-            calls = message.tool_calls
-        elif calls and calls[0].id == message.tool_call_id:
-            calls = calls[1:]
-        else:
-            return False
-    return True
-
-
-def in_call_order(messages: list[Message]) -> list[Message]:
-    """Put each set of tool results right after its calls and in their order, since templates pair them so."""
-    if _is_in_call_order(messages):
-        return messages
-    ordered: list[Message] = []
-    unanswered: list[tuple[int, ToolCall]] = []
-    answered: list[int] = []
-    first_result = 0
-    for index, message in enumerate(messages):
-        if message.role != "tool":
-            ordered.append(message)
-            if message.role == "assistant":
-                unanswered, answered, first_result = list(enumerate(message.tool_calls)), [], len(ordered)
-            continue
-        for slot, (position, call) in enumerate(unanswered):
-            if message.tool_call_id in (call.id, ""):
-                ordered.insert(first_result + bisect(answered, position), message)
-                insort(answered, position)
-                del unanswered[slot]
-                break
-        else:
-            raise InvalidRequest(
-                f"The tool result for {message.tool_call_id!r} answers no open call of the assistant message "
-                "before it. Send one result for each call, with that call's ID.",
-                param=f"messages[{index}].tool_call_id",
-            )
-    return ordered

@@ -11,9 +11,9 @@ import httpx
 import msgspec
 import pyarrow as pa
 
-from rolltap.addresses import is_loopback_url
 from rolltap.errors import GatewayUnreachable, InvalidRequest, RolltapError, SetupError
 from rolltap.sessions.records import SessionHandle, SessionSummary
+from rolltap.utils.http import is_loopback_url
 
 # httpx's pool slows down with its queue, so calls wait their turn outside it.
 _CONNECTIONS = 16

@@ -1,5 +1,7 @@
 """Every error that Rolltap reports, with the HTTP status and code that it travels under."""
 
+from http import HTTPStatus
+
 
 class RolltapError(Exception):
     """The root of Rolltap's errors. The message says what went wrong and what to do next."""
@@ -169,3 +171,27 @@ def missing_extra(extra: str, purpose: str) -> SetupError:
     return SetupError(
         f"{purpose} needs the `{extra}` extra. In a checkout of Rolltap, run: pip install '.[{extra}]'"
     )
+
+
+class RolloutFailure(RolltapError):
+    """One rollout went wrong. A SetupError, by contrast, stops the run."""
+
+    def __init__(self, cause: str, message: str) -> None:
+        super().__init__(message)
+        self.code = cause
+
+
+class AgentFailure(RolloutFailure):
+    """The agent's own doing: the rollout is `failed`, and scored."""
+
+    def __init__(
+        self, cause: str, message: str, *, model_status: int | None = None, timed_out: bool = False
+    ) -> None:
+        """The keywords are what its exception showed: how a call to the model ended, and any time limit."""
+        super().__init__(cause, message)
+        self.model_status = model_status
+        self.timed_out = timed_out or model_status == HTTPStatus.REQUEST_TIMEOUT
+
+
+class InfrastructureFailure(RolloutFailure):
+    """Not the agent's doing: the rollout is `excluded`."""

@@ -4,10 +4,10 @@ import httpx
 import pytest
 
 import rolltap
+from tests.checks.test_doctor import doctor
+from tests.checks.test_verify import plant, shift, verify
 from tests.support import models
 from tests.support.rig import user
-from tests.test_doctor import doctor
-from tests.test_verify import plant, shift, verify
 
 pytestmark = pytest.mark.real
 

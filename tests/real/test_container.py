@@ -13,11 +13,11 @@ import pytest
 
 import rolltap
 from tests.real.conftest import sglang_server
+from tests.rollouts.test_remote_agents import write_app
 from tests.support import models, stores
 from tests.support.processes import CACHE, ROOT, free_port, running
 from tests.support.rig import ask, user
 from tests.support.runtime import stand_in
-from tests.test_remote_agents import write_app
 
 pytestmark = pytest.mark.image
 

@@ -8,11 +8,11 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 import rolltap
+from tests.checks.test_doctor import doctor
+from tests.checks.test_verify import verify
 from tests.real.conftest import router, sglang_server
 from tests.support import models
 from tests.support.rig import ask, user
-from tests.test_doctor import doctor
-from tests.test_verify import verify
 
 pytestmark = pytest.mark.real
 

@@ -22,9 +22,10 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from rolltap.chat import ChatRequest, Message, Setup, ToolCall, same_message
+from rolltap.chat import ChatRequest, Message, Setup, ToolCall
 from rolltap.errors import SetupError
 from rolltap.sessions.records import Turn
+from rolltap.sessions.rewrites import same_message
 from rolltap.templates.jinja import Jinja
 from rolltap.templates.markers import shared_start
 from rolltap.templates.parser import Parser

@@ -2,12 +2,12 @@
 
 from contextlib import aclosing
 
-from rolltap.rollouts.access import GatewayAccess
+from rolltap.agentcore.rate_limits import Rates
 from rolltap.rollouts.agents import open_agent
 from rolltap.rollouts.attempts import in_groups
 from rolltap.rollouts.driver import Driver
-from rolltap.rollouts.pacing import Rates
-from rolltap.rollouts.scoring import Scoring
+from rolltap.rollouts.model_access import GatewayAccess
+from rolltap.rollouts.outcomes import Scoring
 from rolltap.tasks.task import Task
 
 FAST = Rates(start=1000, poll_interval=0.1)

@@ -21,7 +21,7 @@ from rolltap.sessions.records import ImageSpan, Opened, Outcome, Recorded, Seale
 from rolltap.sessions.session import Session
 from rolltap.store import s3 as s3_store
 from rolltap.store.images import write_image
-from rolltap.store.schema import Provenance
+from rolltap.store.rows import Provenance
 from rolltap.store.writer import StoreWriter
 
 

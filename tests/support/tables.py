@@ -4,7 +4,7 @@ import json
 
 import pyarrow as pa
 
-from rolltap.store.schema import ROWS
+from rolltap.store.rows import ROWS
 
 
 def row(

@@ -13,23 +13,24 @@ import msgspec
 import pyarrow as pa
 from msgspec import Meta, Struct
 
-from rolltap.chat import Json
+from rolltap.agentcore.rate_limits import Rates
 from rolltap.client import GatewayClient
+from rolltap.config import History, Settings
 from rolltap.engines.base import Engine
 from rolltap.errors import RolltapError, SetupError, StoreUnavailable
-from rolltap.gateway import Gateway
 from rolltap.rollouts import defaults
-from rolltap.rollouts.access import GatewayAccess
 from rolltap.rollouts.agents import check_tasks, open_agent
-from rolltap.rollouts.assembly import check_reachable, listener, scoring_for
 from rolltap.rollouts.attempts import Attempt, Rollout
 from rolltap.rollouts.driver import Driver
-from rolltap.rollouts.ledger import Ledger
-from rolltap.rollouts.pacing import Rates, backoff
-from rolltap.settings import History, Settings
+from rolltap.rollouts.model_access import GatewayAccess
+from rolltap.rollouts.run_log import Ledger
+from rolltap.rollouts.runner import check_reachable, listener, scoring_for
+from rolltap.server.gateway import Gateway
 from rolltap.store.objects import local_folder
 from rolltap.store.reader import read
 from rolltap.tasks.task import TaskSet
+from rolltap.utils.json import Json
+from rolltap.utils.retry import backoff
 from rolltap_trainers.rows import check_tokenizer
 
 logger = logging.getLogger("rolltap")

@@ -8,11 +8,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
-from rolltap.chat import Json
 from rolltap.errors import SetupError
-from rolltap.plugins import load_object
 from rolltap.sessions.records import MAIN_LABEL, SCORED
-from rolltap.store.schema import group_key
+from rolltap.store.rows import group_key
+from rolltap.utils.json import Json
+from rolltap.utils.plugins import load_object
 
 Floats = NDArray[np.float64]
 # From the rewards of each group in a batch to their advantages.

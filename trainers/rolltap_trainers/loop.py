@@ -14,8 +14,8 @@ import numpy as np
 from rolltap.engines.base import Engine
 from rolltap.errors import SetupError
 from rolltap.rollouts.attempts import Attempt, Rollout, in_groups
-from rolltap.rollouts.ledger import Done, Stepped
 from rolltap.rollouts.report import Report, require_calls, summarize_rollouts
+from rolltap.rollouts.run_log import Done, Stepped
 from rolltap.tasks.task import Task
 from rolltap_trainers.bridge import ON_POLICY, Bridge
 from rolltap_trainers.metrics import Metrics, Reporter

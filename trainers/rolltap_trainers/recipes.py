@@ -11,11 +11,11 @@ from pathlib import Path
 
 import msgspec
 
-from rolltap.chat import Json
 from rolltap.errors import SetupError
-from rolltap.rollouts.identity import Identity
-from rolltap.rollouts.ledger import changed_run, run_folder
+from rolltap.rollouts.fingerprint import Identity
+from rolltap.rollouts.run_log import changed_run, run_folder
 from rolltap.store.objects import on_s3
+from rolltap.utils.json import Json
 from rolltap_trainers.plan import Plan, model_window
 
 logger = logging.getLogger("rolltap")

@@ -8,10 +8,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rolltap.chat import ImageSpan, Json, ShownImage
+from rolltap.chat import ImageSpan, ShownImage
 from rolltap.client import GatewayClient
 from rolltap.errors import SetupError
 from rolltap.sampling import LOGPROB_FLOOR, VersionSpan
+from rolltap.utils.json import Json
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,9 @@ from msgspec import structs
 
 from rolltap.errors import SetupError
 from rolltap.rollouts.defaults import PLACE_AND_PACE
-from rolltap.rollouts.identity import Identity, identify
-from rolltap.rollouts.ledger import Ledger, interrupted_run, new_run_id
-from rolltap.store.abandoned import abandon
-from rolltap.store.catalog import Catalog
+from rolltap.rollouts.fingerprint import Identity, identify
+from rolltap.rollouts.run_log import Ledger, interrupted_run, new_run_id
+from rolltap.store.catalog import Catalog, abandon
 from rolltap_trainers.plan import Plan
 
 _CHECKPOINTS_KEPT = 2

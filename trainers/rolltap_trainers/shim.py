@@ -15,18 +15,18 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from rolltap.addresses import is_loopback_url
-from rolltap.chat import Json
+from rolltap.agentcore.client import is_remote
+from rolltap.config import Settings
 from rolltap.engines.base import Engine
 from rolltap.errors import SetupError
+from rolltap.rewards.evaluators import BY_TASK
 from rolltap.rollouts.attempts import Attempt, Rollout
-from rolltap.rollouts.ledger import new_run_id
-from rolltap.rollouts.runtime_client import is_remote
+from rolltap.rollouts.run_log import new_run_id
 from rolltap.sampling import Sampling
 from rolltap.sessions.records import MAIN_LABEL
-from rolltap.settings import Settings
-from rolltap.tasks.grading import BY_TASK
 from rolltap.tasks.task import Task, TaskSet
+from rolltap.utils.http import is_loopback_url
+from rolltap.utils.json import Json
 from rolltap_trainers.bridge import ON_POLICY, Bridge, RolloutConfig
 from rolltap_trainers.rows import Row, rows_of, with_images
 

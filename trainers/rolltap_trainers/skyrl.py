@@ -9,13 +9,13 @@ import ray
 from skyrl.backends.skyrl_train.inference_servers import utils as servers
 from skyrl.train.generators.base import GeneratorInterface
 
-from rolltap.chat import Json
 from rolltap.engines.base import EngineInfo, Generation
 from rolltap.engines.parameters import VLLM_MIN_TEMPERATURE, vllm_parameters
 from rolltap.errors import SetupError
-from rolltap_trainers.borrowed import BorrowedEngine, Sampled
+from rolltap.utils.json import Json
 from rolltap_trainers.bridge import RolloutConfig
 from rolltap_trainers.shim import Played, Shim, expert_array, task_of
+from rolltap_trainers.trainer_engine import BorrowedEngine, Sampled
 
 logger = logging.getLogger("rolltap")
 

@@ -8,24 +8,10 @@ from typing import Annotated, Any
 
 import typer
 
-from rolltap.cli import (
-    benchmarks,
-    demo,
-    doctor,
-    eval,
-    export,
-    init,
-    merge,
-    prune,
-    runtime,
-    serve,
-    train,
-    verify,
-    view,
-)
+from rolltap.cli import demo, doctor, eval, export, init, runtime, serve, train, upkeep, verify, view
 from rolltap.cli.project import project_defaults
 from rolltap.errors import RolltapError
-from rolltap.logs import configure_logging
+from rolltap.utils.logs import configure_logging
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(serve.serve)
@@ -35,9 +21,9 @@ app.command()(train.train)
 app.command()(verify.verify)
 app.command()(view.view)
 app.command()(export.export)
-app.command()(merge.merge)
-app.command()(prune.prune)
-app.command()(benchmarks.benchmarks)
+app.command()(upkeep.merge)
+app.command()(upkeep.prune)
+app.command()(eval.benchmarks)
 app.command()(init.init)
 app.command()(runtime.runtime)
 app.command()(demo.demo)

@@ -9,8 +9,8 @@ from rich.console import Console
 
 from rolltap.cli import options
 from rolltap.cli.options import option
+from rolltap.config import Settings
 from rolltap.errors import SetupError, missing_extra
-from rolltap.settings import Settings
 
 _PROBLEMS = {
     "product": ("What is 1234 times 567?", 1234 * 567),
@@ -30,9 +30,9 @@ def demo(
     if not all(map(find_spec, ("torch", "llguidance", "openai"))):
         raise missing_extra("demo", "The demo")
     from rolltap.cli.display import print_rows, rows_table
-    from rolltap.interrupts import run_to_the_end
     from rolltap.store.reader import read
     from rolltap.templates.loading import load_template
+    from rolltap.utils.interrupts import run_to_the_end
 
     console = Console(highlight=False, markup=False)
     console.print(f"Loading {model} (downloaded on first use)")
@@ -47,16 +47,16 @@ def demo(
 
 
 async def _roll_out(model: str, store: Path, attempts: int) -> str:
-    from rolltap.cli.calculator import agent
-    from rolltap.cli.running import run_attempts
-    from rolltap.gateway import Gateway
-    from rolltap.rollouts.access import GatewayAccess
+    from rolltap.cli.demo_agent import agent
+    from rolltap.cli.display import run_attempts
     from rolltap.rollouts.agents import open_agent
     from rolltap.rollouts.attempts import in_groups
     from rolltap.rollouts.driver import Driver
-    from rolltap.rollouts.identity import identify
-    from rolltap.rollouts.ledger import Ledger, new_run_id
-    from rolltap.rollouts.scoring import Scoring
+    from rolltap.rollouts.fingerprint import identify
+    from rolltap.rollouts.model_access import GatewayAccess
+    from rolltap.rollouts.outcomes import Scoring
+    from rolltap.rollouts.run_log import Ledger, new_run_id
+    from rolltap.server.gateway import Gateway
     from rolltap.tasks.task import Task
 
     tasks = [

@@ -4,10 +4,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rolltap.checks.template import Finding
 from rolltap.cli import options
-from rolltap.doctor.findings import Finding
+from rolltap.config import Settings
 from rolltap.errors import SetupError
-from rolltap.settings import Settings
 
 _STYLES = {"ok": "green", "warning": "yellow", "fault": "bold red"}
 # The doctor samples a few tokens at a time, so it need not wait as long as a gateway does.
@@ -28,12 +28,11 @@ def doctor(
     routed_experts: options.RoutedExperts = False,
 ) -> None:
     """Show what Rolltap makes of a model, and check its engine. Fails if training would go wrong."""
+    from rolltap.checks.engine import engine_findings
+    from rolltap.checks.template import rehearse, template_findings
     from rolltap.cli.display import print_rows, printable
-    from rolltap.doctor.engine import engine_findings
-    from rolltap.doctor.rehearsal import rehearse
-    from rolltap.doctor.template import template_findings
-    from rolltap.interrupts import run_to_the_end
     from rolltap.templates.loading import load_template
+    from rolltap.utils.interrupts import run_to_the_end
 
     console = Console(highlight=False, markup=False)
     template = load_template(model, chat_template, tool_format)

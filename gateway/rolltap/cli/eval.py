@@ -1,5 +1,6 @@
-"""`rolltap eval`."""
+"""`rolltap eval`, and `rolltap benchmarks`, which lists what it takes by name."""
 
+import json
 import os
 from contextlib import AsyncExitStack, aclosing, closing
 from typing import TYPE_CHECKING, Annotated
@@ -12,12 +13,12 @@ from rolltap.cli import options
 from rolltap.cli import rollout_options as shared
 from rolltap.cli.options import option
 from rolltap.cli.rollout_options import MODEL, typed
+from rolltap.config import Settings
 from rolltap.errors import SetupError
 from rolltap.rollouts import defaults
-from rolltap.settings import Settings
 
 if TYPE_CHECKING:
-    from rolltap.rollouts.access import GatewayAccess, ProviderAccess
+    from rolltap.rollouts.model_access import GatewayAccess, ProviderAccess
 
 # These may change when a run resumes. The tasks themselves are compared, and not how they were chosen.
 _NO_EFFECT_ON_RESULTS = defaults.PLACE_AND_PACE | set(
@@ -87,20 +88,19 @@ def evaluate(
     stop_rate: shared.StopRate = defaults.STOP_RATE,
 ) -> None:
     """Run an agent on tasks, and report its rewards. An interrupted run resumes."""
-    from rolltap.cli.display import print_report
-    from rolltap.cli.running import run_attempts
-    from rolltap.interrupts import run_to_the_end
-    from rolltap.rollouts.access import GatewayAccess, ProviderAccess
+    from rolltap.agentcore.rate_limits import Rates
+    from rolltap.cli.display import print_report, run_attempts
     from rolltap.rollouts.agents import check_tasks, open_agent
-    from rolltap.rollouts.assembly import check_reachable, listener, scoring_for
     from rolltap.rollouts.attempts import in_groups
     from rolltap.rollouts.driver import Driver
-    from rolltap.rollouts.identity import identify
-    from rolltap.rollouts.ledger import Ledger, interrupted_run, new_run_id
-    from rolltap.rollouts.pacing import Rates
+    from rolltap.rollouts.fingerprint import identify
+    from rolltap.rollouts.model_access import GatewayAccess, ProviderAccess
     from rolltap.rollouts.report import require_calls, summarize_rollouts
+    from rolltap.rollouts.run_log import Ledger, interrupted_run, new_run_id
+    from rolltap.rollouts.runner import check_reachable, listener, scoring_for
     from rolltap.store.objects import local_folder
     from rolltap.tasks.loading import load_tasks
+    from rolltap.utils.interrupts import run_to_the_end
 
     place = _one_place(context, {"engine": engine, "gateway": gateway, "base_url": base_url})
     if model is None and place != "gateway":
@@ -123,7 +123,7 @@ def evaluate(
         if place == "gateway":
             client = GatewayClient(str(gateway), admin_key=admin_key)
         else:
-            from rolltap.gateway import Gateway
+            from rolltap.server.gateway import Gateway
 
             client = Gateway(
                 str(model),
@@ -222,3 +222,30 @@ def _provider_key(variable: str | None) -> str:
     if not os.environ.get(variable, "").strip():
         raise SetupError("The variable that --api-key-env names is not set. Export the provider's key in it.")
     return os.environ[variable].strip()
+
+
+def benchmarks(
+    as_json: Annotated[bool, typer.Option("--json", help="Print the list as JSON.")] = False,
+) -> None:
+    """List the benchmarks that `rolltap eval` takes by name."""
+    from rich.table import Column, Table
+
+    from rolltap.tasks.benchmarks import BENCHMARKS
+
+    if as_json:
+        keys = ("name", "category", "grader", "splits", "source", "gated")
+        print(
+            json.dumps(
+                [{key: getattr(entry, key) for key in keys} for entry in BENCHMARKS.values()], indent=2
+            )
+        )
+        return
+    # A name is there to be copied, so it is never cut short.
+    table = Table(Column("name", no_wrap=True), "category", "grader", "splits", "source", box=None)
+    for entry in BENCHMARKS.values():
+        source = f"{entry.source} (gated)" if entry.gated else entry.source
+        table.add_row(entry.name, entry.category, entry.grader, ", ".join(entry.splits), source)
+    console = Console()
+    if not console.is_terminal:
+        console.width = 120
+    console.print(table)

@@ -1,15 +1,15 @@
 """`rolltap export`."""
 
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
+import msgspec
 import typer
 
 from rolltap.cli.options import ExistingStore
 from rolltap.errors import SetupError
-
-if TYPE_CHECKING:
-    from rolltap.cli.chats import ChatShaper
+from rolltap.utils.json import Json
 
 
 def export(
@@ -47,7 +47,7 @@ def export(
         raise SetupError(
             "--model shapes chats, and --chat-template needs it. Write a .jsonl file with --model."
         )
-    shape = _shaper(model, chat_template) if model else None
+    shape = _shaper(model, chat_template) if model else lambda chat: chat
 
     picker = Picker(read(store, run_id=run_id, step=step), store)
     if split or chats:
@@ -71,7 +71,7 @@ def export(
         splits = ", ".join(sorted({name or "train" for name in picker.table["split"].unique().to_pylist()}))
         raise SetupError(f"No row is left: {left_out}. Widen the filters; for --split, there is {splits}.")
     if chats:
-        write_chats(picker, output, shape)
+        write_chats(picker, output, lambda chat: shape(_with_image_urls(chat, store)))
     else:
         write_parquet(picker, output)
     print(f"Wrote {len(picker.indices)} of {picker.table.num_rows} rows to {output}.")
@@ -81,8 +81,36 @@ def export(
         print("The chats have Chat Completions' shape. For TRL, name the model to train with --model.")
 
 
-def _shaper(model: str, chat_template: Path | None) -> "ChatShaper":
-    from rolltap.cli.chats import ChatShaper
+def _with_image_urls(chat: Json, store: str) -> Json:
+    from rolltap.store.images import read_image
+    from rolltap.vision.image_files import to_data_url
+
+    for parts in (message["content"] for message in chat["messages"]):
+        for at, part in enumerate(parts if isinstance(parts, list) else ()):
+            if part["type"] == "image":
+                url = to_data_url(read_image(store, part["digest"]))
+                parts[at] = {"type": "image_url", "image_url": {"url": url}}
+    return chat
+
+
+def _shaper(model: str, chat_template: Path | None) -> Callable[[Json], Json]:
+    """Gives a chat the shape that a model's template takes, as TRL's trainers need it."""
+    from rolltap.chat import Setup
+    from rolltap.protocols.chat_completions.messages import decode_messages
+    from rolltap.templates.adapter import Fitter
     from rolltap.templates.loading import load_template
 
-    return ChatShaper(load_template(model, chat_template))
+    adapter = Fitter(load_template(model, chat_template).renderer.traits, escape=lambda value, role: value)
+
+    def shape(chat: Json) -> Json:
+        messages = decode_messages([msgspec.Raw(msgspec.json.encode(one)) for one in chat["messages"]])
+        tools = adapter.tools(Setup(msgspec.json.encode(chat.get("tools", [])).decode()))
+        shaped: Json = {"messages": adapter.messages(messages, tools, None)}
+        if tools:
+            # As text, which TRL takes too: a table would give every tool the fields of them all.
+            shaped["tools"] = msgspec.json.encode(tools).decode()
+        if images := [image.url for message in messages for image in message.images]:
+            shaped["images"] = images
+        return shaped
+
+    return shape

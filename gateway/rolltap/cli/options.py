@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
+from rolltap.config import EngineType, History
 from rolltap.sampling import LogprobMode
-from rolltap.settings import EngineType, History
 
 
 def option(name: str, help: str, **details: Any) -> Any:

@@ -35,9 +35,9 @@ def runtime(
     import asyncio
     import signal
 
-    from rolltap.runtime.local import listening, processes
-    from rolltap.runtime.plane import DataPlane
-    from rolltap.scaffold import agent_source
+    from rolltap.agentcore import agent_source
+    from rolltap.agentcore.emulator.data_plane import DataPlane
+    from rolltap.agentcore.emulator.serve import listening, processes
 
     plane = DataPlane(
         processes(script, agent_source()),

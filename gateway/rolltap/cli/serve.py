@@ -5,9 +5,9 @@ from typing import Annotated
 
 from rolltap.cli import options
 from rolltap.cli.options import option
+from rolltap.config import Settings
 from rolltap.errors import SetupError, missing_extra
-from rolltap.logs import LogFormat, configure_logging
-from rolltap.settings import Settings
+from rolltap.utils.logs import LogFormat, configure_logging
 
 
 def serve(
@@ -95,14 +95,14 @@ def serve(
             "Each worker or replica would load the model. Serve it apart, and pass --engine URL."
         )
     elif replicas is None:
-        from rolltap.cluster.workers import serve_workers
+        from rolltap.server.cluster.workers import serve_workers
 
         serve_workers(settings, engine, workers, announce)
     elif workers > 1:
         raise SetupError("Each replica is one process. Leave out --workers, and raise --replicas instead.")
     else:
         try:
-            from rolltap.cluster.replicas import serve_replicas
+            from rolltap.server.cluster.replicas import serve_replicas
         except ImportError:
             raise missing_extra("ray", "--replicas") from None
         serve_replicas(settings, engine, replicas, announce)

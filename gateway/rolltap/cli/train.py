@@ -10,9 +10,9 @@ import typer
 from rolltap.cli import options
 from rolltap.cli import rollout_options as shared
 from rolltap.cli.options import option
+from rolltap.config import Settings
 from rolltap.errors import SetupError, missing_extra
 from rolltap.rollouts import defaults
-from rolltap.settings import Settings
 
 
 def _learning(name: str, help: str, **details: Any) -> Any:
@@ -105,7 +105,7 @@ def train(
 ) -> None:
     """Train a model on an agent's rollouts. An interrupted run resumes."""
     values = dict(locals())
-    from rolltap.tasks.holdout import training_tasks
+    from rolltap.tasks.loading import training_tasks
     from rolltap_trainers.bridge import RolloutConfig
     from rolltap_trainers.estimators import resolve
     from rolltap_trainers.plan import Backend, Plan

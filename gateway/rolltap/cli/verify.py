@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rolltap.chat import Json
 from rolltap.cli.options import EngineKey, EngineModel, ExistingStore
 from rolltap.errors import SetupError
+from rolltap.utils.json import Json
 
 if TYPE_CHECKING:
-    from rolltap.audit.audit import Audit
-    from rolltap.audit.forks import Explanation
+    from rolltap.checks.store import Audit
+    from rolltap.store.forks import Explanation
 
 
 def verify(
@@ -32,9 +32,9 @@ def verify(
     ] = 10,
 ) -> None:
     """Audit a store before it is trained on. Fails if it finds a fault."""
-    from rolltap.audit.audit import Audit, Rescoring
-    from rolltap.audit.scoring import engine_scorer, model_scorer
-    from rolltap.audit.structure import Fault
+    from rolltap.checks.logprobs import engine_scorer, model_scorer
+    from rolltap.checks.rows import Fault
+    from rolltap.checks.store import Audit, Rescoring
     from rolltap.cli.display import printable
     from rolltap.templates.loading import load_tokenizer
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from rolltap.cli.options import ExistingStore, option
+from rolltap.config import Settings
 from rolltap.errors import SetupError
-from rolltap.settings import Settings
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -40,7 +40,7 @@ def view(
 
     from rolltap.server.sockets import listen, url_of
     from rolltap.store.catalog import Catalog
-    from rolltap.store.ownership import check_journal
+    from rolltap.store.claims import check_journal
 
     settings = Settings(
         model=model or "", store=store, journal=journal, host=host, port=port, admin_key=admin_key, open=open
@@ -61,8 +61,8 @@ def _app(settings: Settings) -> "ASGIApp":
     from starlette.responses import RedirectResponse
     from starlette.routing import Route
 
-    from rolltap.server.guard import Guard
     from rolltap.server.keys import Keys
+    from rolltap.server.middleware import Guard
     from rolltap.templates.loading import load_tokenizer
     from rolltap.viewer.routes import viewer_routes
 

@@ -1,8 +1,8 @@
-"""Requests to an engine's server, and what its refusals mean."""
+"""Requests to an engine's server, the errors that it answers with, and its event streams."""
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,7 +12,7 @@ import msgspec
 import orjson
 from xxhash import xxh3_64_intdigest
 
-from rolltap.engines.base import Generation
+from rolltap.engines.base import Chunk, Generation, join_chunks
 from rolltap.engines.parameters import adjusted
 from rolltap.engines.transport import Exchange, Transport
 from rolltap.errors import (
@@ -32,6 +32,12 @@ _BRIEF_SECONDS = 10
 _CONTEXT_LIMIT = re.compile(r"(?:maximum (?:context|allowed|model)|model's context) length\D*(\d+)")
 # SGLang's count of the prompt, which includes the slots that it keeps for speculation.
 _COUNTED_PROMPT = re.compile(r"(\d+) tokens(?: from the input messages|\) is longer)")
+# The data of a stream's last event.
+DONE = b"[DONE]"
+
+_GATHER_SECONDS = 0.1
+# After a larger read, more may be waiting, and a pause would hold the engine back.
+_SMALL_READ_BYTES = 1 << 16
 
 
 class Failure(msgspec.Struct):
@@ -197,3 +203,35 @@ def _callers_fault(message: str, param: str | None, generation: Generation) -> I
     if generation.sampling.json_schema and "LoRA" not in message:
         return InvalidRequest(f"The engine refused the schema: {message}", param="response_format")
     return None
+
+
+async def bursts(
+    response: Exchange, read: Callable[[list[bytes]], list[Chunk]], interval: int
+) -> AsyncIterator[Chunk]:
+    """One chunk for the events that arrive together. `read` decodes them, up to the one that finishes."""
+    first, finished = True, False
+    async for events in _event_batches(response):
+        if finished or not (chunks := read(events)):
+            continue
+        burst = join_chunks(chunks)
+        finished = burst.finish is not None
+        yield burst
+        # Routers and older engines ignore the interval. Their events gather in the socket's buffer.
+        ignores_interval = not first and 0 < len(burst.ids) < interval * len(events)
+        if ignores_interval and interval > 1 and not finished and sum(map(len, events)) < _SMALL_READ_BYTES:
+            await response.pause(_GATHER_SECONDS)
+        first = False
+
+
+async def _event_batches(response: Exchange) -> AsyncIterator[list[bytes]]:
+    """The data of the events that each read completes, however long their lines."""
+    partial: list[bytes] = []
+    async for data in response.chunks():
+        *lines, rest = data.split(b"\n")
+        if lines and partial:
+            lines[0] = b"".join([*partial, lines[0]])
+            partial.clear()
+        if rest:
+            partial.append(rest)
+        if events := [line[5:].strip() for line in lines if line.startswith(b"data:")]:
+            yield events

@@ -1,4 +1,4 @@
-"""Several engines as one. A session stays with the one that has its prefix cached, while that lives."""
+"""The remote engines by `--engine-type`, and a pool that keeps each session on one of several."""
 
 import asyncio
 import logging
@@ -9,8 +9,11 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
+from rolltap.config import Settings
 from rolltap.engines.base import Chunk, Engine, EngineInfo, Generation, SeedSupport
-from rolltap.errors import EngineBusy, EngineError, EngineUnavailable
+from rolltap.engines.sglang import SGLang
+from rolltap.engines.vllm import VLLM
+from rolltap.errors import EngineBusy, EngineError, EngineUnavailable, SetupError
 
 logger = logging.getLogger("rolltap")
 
@@ -135,3 +138,15 @@ def _common_seed_support(kinds: set[SeedSupport]) -> SeedSupport:
     if "required" in kinds and kinds != {"required", "applied"}:
         raise EngineError("Start all the engines with --enable-deterministic-inference, or none of them.")
     return "required" if "required" in kinds else "unknown"
+
+
+def remote_engine(settings: Settings, url: str) -> Engine:
+    kind = VLLM if settings.engine_type == "vllm" else SGLang
+    return kind(url, settings.engine_key, settings.engine_model)
+
+
+def remote_engines(settings: Settings, urls: str | Sequence[str]) -> Engine:
+    engines = [remote_engine(settings, url) for url in ([urls] if isinstance(urls, str) else urls)]
+    if not engines:
+        raise SetupError("The list of engines is empty. Give a URL, or None for the embedded engine.")
+    return engines[0] if len(engines) == 1 else EnginePool(engines)

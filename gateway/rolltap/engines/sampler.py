@@ -13,10 +13,10 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
+from rolltap.config import Settings
 from rolltap.engines.base import Chunk, Engine, EngineInfo, Generation
 from rolltap.errors import ContextOverflow, EngineBusy, EngineError, EngineUnavailable, UnsupportedParameter
 from rolltap.sampling import GREEDY_BELOW, LOGPROB_FLOOR, Alternatives, LogprobMode, Sampling, VersionSpan
-from rolltap.settings import Settings
 
 logger = logging.getLogger("rolltap")
 

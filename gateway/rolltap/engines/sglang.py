@@ -12,14 +12,13 @@ import numpy as np
 from msgspec import structs
 
 from rolltap.engines.base import Chunk, EngineInfo, Generation
-from rolltap.engines.http import Connection, rank_of
+from rolltap.engines.http import DONE, Connection, bursts, rank_of
 from rolltap.engines.parameters import sglang_parameters
 from rolltap.engines.sglang_info import ModelInfo, ServerInfo
 from rolltap.engines.sglang_replies import ReplyReader, decode_output
-from rolltap.engines.streams import DONE, bursts
 from rolltap.errors import ContextOverflow, EngineError, EngineUnavailable, UnsupportedParameter
-from rolltap.pictures import to_data_url
 from rolltap.sampling import Sampling
+from rolltap.vision.image_files import to_data_url
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from urllib.parse import SplitResult, quote, unquote
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
-from rolltap.addresses import KEEP_ALIVE
+from rolltap.utils.http import KEEP_ALIVE
 
 _CONNECT_SECONDS = 10
 # Engines drop a connection that has been idle for 5 s.

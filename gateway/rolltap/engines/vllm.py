@@ -11,9 +11,8 @@ import msgspec
 from msgspec import Struct
 
 from rolltap.engines.base import Chunk, EngineInfo, Generation
-from rolltap.engines.http import Connection, Failure, rank_of
+from rolltap.engines.http import DONE, Connection, Failure, bursts, rank_of
 from rolltap.engines.parameters import VLLM_MIN_TEMPERATURE, vllm_parameters
-from rolltap.engines.streams import DONE, bursts
 from rolltap.errors import EngineError
 from rolltap.sampling import Alternatives, VersionSpan
 

@@ -12,8 +12,9 @@ from weakref import ref
 import msgspec
 from xxhash import xxh3_128_digest
 
-from rolltap.chat import MAX_NESTING, ChatRequest, Delta, Json, Message, Reply, too_deep
+from rolltap.chat import ChatRequest, Delta, Message, Reply
 from rolltap.errors import BodyTooLarge, InvalidRequest, RolltapError
+from rolltap.utils.json import MAX_NESTING, Json, too_deep
 
 T = TypeVar("T")
 

@@ -1,5 +1,6 @@
 """The parameters that every format has, under whatever name."""
 
+from bisect import bisect, insort
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Literal
@@ -7,10 +8,11 @@ from typing import Literal
 import msgspec
 from msgspec import structs
 
-from rolltap.chat import ChatRequest, Json, Message, Setup, ToolChoice, in_call_order
+from rolltap.chat import ChatRequest, Message, Setup, ToolCall, ToolChoice
 from rolltap.errors import InvalidRequest, UnsupportedParameter
 from rolltap.protocols.base import decode_json, json_text
 from rolltap.sampling import Sampling
+from rolltap.utils.json import Json
 
 ANY_OBJECT = '{"type":"object"}'
 
@@ -77,3 +79,44 @@ def results_in_order(messages: list[Message], param: str) -> list[Message]:
         return in_call_order(messages)
     except InvalidRequest as error:
         raise InvalidRequest(str(error), param=param) from None
+
+
+def _is_in_call_order(messages: list[Message]) -> bool:
+    calls: tuple[ToolCall, ...] = ()
+    for message in messages:
+        if message.role != "tool":
+            calls = message.tool_calls
+        elif calls and calls[0].id == message.tool_call_id:
+            calls = calls[1:]
+        else:
+            return False
+    return True
+
+
+def in_call_order(messages: list[Message]) -> list[Message]:
+    """Put each set of tool results right after its calls and in their order, since templates pair them so."""
+    if _is_in_call_order(messages):
+        return messages
+    ordered: list[Message] = []
+    unanswered: list[tuple[int, ToolCall]] = []
+    answered: list[int] = []
+    first_result = 0
+    for index, message in enumerate(messages):
+        if message.role != "tool":
+            ordered.append(message)
+            if message.role == "assistant":
+                unanswered, answered, first_result = list(enumerate(message.tool_calls)), [], len(ordered)
+            continue
+        for slot, (position, call) in enumerate(unanswered):
+            if message.tool_call_id in (call.id, ""):
+                ordered.insert(first_result + bisect(answered, position), message)
+                insort(answered, position)
+                del unanswered[slot]
+                break
+        else:
+            raise InvalidRequest(
+                f"The tool result for {message.tool_call_id!r} answers no open call of the assistant message "
+                "before it. Send one result for each call, with that call's ID.",
+                param=f"messages[{index}].tool_call_id",
+            )
+    return ordered

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from rolltap.chat import Json
 from rolltap.sessions.records import SCORED, Status
 from rolltap.tasks.task import Task
+from rolltap.utils.json import Json
 
 
 @dataclass(frozen=True)

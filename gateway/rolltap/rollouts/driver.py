@@ -8,17 +8,18 @@ from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from rolltap.errors import RolltapError, SetupError
+from rolltap.agentcore.sandbox import on_outage
+from rolltap.errors import AgentFailure, InfrastructureFailure, RolloutFailure, RolltapError, SetupError
+from rolltap.rewards.evaluators import RewardError
 from rolltap.rollouts import defaults
-from rolltap.rollouts.access import ModelAccess
+from rolltap.rollouts.agents.base import Agent, Job
 from rolltap.rollouts.attempts import Attempt, Rollout
-from rolltap.rollouts.job import Agent, AgentFailure, InfrastructureFailure, Job, RolloutFailure, current_job
-from rolltap.rollouts.ledger import Began, Ended, Ledger, Line, Stopped
+from rolltap.rollouts.model_access import ModelAccess
+from rolltap.rollouts.outcomes import Scoring, without_key
 from rolltap.rollouts.report import likely_reason
-from rolltap.rollouts.scoring import Scoring, without_key
+from rolltap.rollouts.run_log import Began, Ended, Ledger, Line, Stopped
 from rolltap.rollouts.stalls import StallClock, metered
 from rolltap.sessions.records import AGENT_ERROR, Outcome, SessionSummary
-from rolltap.tasks.grading import RewardError
 
 logger = logging.getLogger("rolltap")
 
@@ -183,11 +184,8 @@ class Driver:
         raise InfrastructureFailure("never_started", f"The agent did not start within {self._timeout:g} s.")
 
     async def _as_job(self, job: Job) -> object:
-        def charge(seconds: float) -> None:
-            job.blocked += seconds
-
-        current_job.set(job)
-        return await metered(self._agent.run(job), charge)
+        on_outage.set(job.set_outage)
+        return await metered(self._agent.run(job), job.add_blocked)
 
     async def _score(self, job: Job, result: object) -> Outcome:
         """The evaluator has as long again as the agent had."""

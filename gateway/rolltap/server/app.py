@@ -10,10 +10,10 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from rolltap.errors import InvalidRequest, RolltapError
-from rolltap.server.agents import AgentRoutes, format_of
-from rolltap.server.control import ControlRoutes
+from rolltap.server.agent_routes import AgentRoutes, format_of
+from rolltap.server.control_routes import ControlRoutes
+from rolltap.server.dispatcher import Service
 from rolltap.server.keys import Keys
-from rolltap.service.service import Service
 from rolltap.viewer.routes import viewer_routes
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from starlette.requests import Request
 
 from rolltap.errors import Unauthorized
-from rolltap.placeholders import names_nothing
+from rolltap.sessions.ids import names_nothing
 
 _MINTED_PREFIX = "rt1."
 

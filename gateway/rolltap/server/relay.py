@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 from rolltap.chat import Delta, Reply
 from rolltap.errors import RolltapError
 from rolltap.protocols.base import Answer, WireFormat
-from rolltap.service.calls import Listener
+from rolltap.server.calls import Listener
 
 # Below the idle limits of common proxies and clients.
 KEEP_ALIVE_SECONDS = 10.0

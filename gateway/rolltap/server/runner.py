@@ -16,15 +16,15 @@ import uvloop
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from rolltap.config import Settings
 from rolltap.engines.base import Engine
-from rolltap.engines.remote import remote_engines
+from rolltap.engines.pool import remote_engines
 from rolltap.errors import SetupError, missing_extra
 from rolltap.server.app import create_app
-from rolltap.server.guard import Guard
+from rolltap.server.dispatcher import Service
+from rolltap.server.middleware import Guard
 from rolltap.server.sockets import BACKLOG, listen, listen_privately, remove_private_address, url_of
-from rolltap.service.service import Service
-from rolltap.settings import Settings
-from rolltap.slots import ALONE, Slot
+from rolltap.sessions.ids import ALONE, Slot
 from rolltap.templates.loading import load_template
 
 # URLs, an engine in this process, or None for the embedded one.

@@ -6,9 +6,9 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from rolltap.addresses import is_loopback
+from rolltap.config import Settings
 from rolltap.errors import SetupError
-from rolltap.settings import Settings
+from rolltap.utils.http import is_loopback
 
 logger = logging.getLogger("rolltap")
 

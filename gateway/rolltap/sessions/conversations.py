@@ -2,7 +2,7 @@
 
 from rolltap.chat import Message, Setup
 from rolltap.sessions.matching import find_parent, has_issued_ids
-from rolltap.sessions.retelling import readings, without_note, without_tags
+from rolltap.sessions.rewrites import readings, without_note, without_tags
 from rolltap.sessions.session import Node, Session
 
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from rolltap.chat import Message, Setup, replays, same_setup
-from rolltap.sessions.retelling import retells
+from rolltap.chat import Message, Setup
+from rolltap.sessions.rewrites import replays, retells, same_setup
 from rolltap.sessions.session import Node, Session, Trail
 
 

@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 import xxhash
 from msgspec import Meta, Struct, structs
 
-from rolltap.chat import FinishReason, ImageSpan, Json, Message, Setup
+from rolltap.chat import FinishReason, ImageSpan, Message, Setup
 from rolltap.sampling import Alternatives, LogprobMode, Sampling, VersionSpan
+from rolltap.utils.json import Json
 
 Status = Literal["completed", "truncated", "failed", "excluded", "expired"]
 # The statuses whose rewards say something about the policy.

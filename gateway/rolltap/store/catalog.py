@@ -4,6 +4,7 @@
     index/steps/STEP/WRITER-N   empty: that shard, or the one that has replaced it, has rows of this step
     index/heads/WRITER-N        empty: the writer has published every number up to this one
     index/catalog.json          the merged shards
+    abandoned/RUN.json          the sessions of steps that a run sampled again after resuming
 
 Nobody takes a lock. A shard is deleted only once the catalog names a wider one with its rows, so whoever
 misses a shard finds its replacement by reading the catalog afterwards.
@@ -20,7 +21,7 @@ import pyarrow.compute as pc
 
 from rolltap.errors import SetupError, missing_extra
 from rolltap.store.objects import Folder, Objects, T, on_s3
-from rolltap.store.schema import FORMAT_VERSION
+from rolltap.store.rows import FORMAT_VERSION
 from rolltap.store.shards import SUFFIX, Shard, ShardFile, outermost
 
 # For each writer, the last number that has been read.
@@ -31,6 +32,7 @@ _HEADS = "index/heads"
 _STEPS = "index/steps"
 # With more than this to catch up on, much of it may be pruned, and a listing costs less than trying each.
 _FAR_BEHIND = 1000
+_ABANDONED = "abandoned"
 
 
 class _Version(msgspec.Struct):
@@ -235,3 +237,22 @@ def _bucket(url: str) -> Objects:
     except ModuleNotFoundError:
         raise missing_extra("aws", "A store on S3") from None
     return Bucket(url)
+
+
+def abandon(objects: Objects, run_id: str, session_ids: Collection[str]) -> None:
+    def add(old: bytes | None) -> bytes:
+        return msgspec.json.encode(sorted({*_decoded(old or b"[]"), *session_ids}))
+
+    if session_ids:
+        objects.update(f"{_ABANDONED}/{run_id}.json", add)
+
+
+def abandoned(objects: Objects, run_ids: Collection[str] | None = None) -> list[str]:
+    """The sessions that these runs, or all runs, sampled and then resumed from before."""
+    names = [name for name in objects.names(_ABANDONED) if name.endswith(".json")]
+    wanted = [name for name in names if run_ids is None or name.removesuffix(".json") in run_ids]
+    return [session_id for name in wanted for session_id in _decoded(objects.get(f"{_ABANDONED}/{name}"))]
+
+
+def _decoded(data: bytes) -> list[str]:
+    return msgspec.json.decode(data, type=list[str])

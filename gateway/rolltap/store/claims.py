@@ -6,6 +6,7 @@ names/heirs/WRITER   the writer that adopted that one's journal
 """
 
 import os
+import secrets
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -13,13 +14,16 @@ from pathlib import Path
 
 from xxhash import xxh3_128_hexdigest
 
-from rolltap.store.objects import make_folder, sync, whole_file
+from rolltap.errors import SetupError
+from rolltap.store.catalog import Catalog
+from rolltap.utils.files import make_folder, sync, whole_file
 
 # In place of a writer's name.
 PUBLISHED, DISCARDED = "published", "discarded"
 # A claim is empty between two system calls, or for good after a power cut.
 _EMPTY_SECONDS = 5
 _BEING_MADE = "another process"
+_OWNER = "store.txt"
 
 
 class Claims:
@@ -132,3 +136,22 @@ def _create(path: str, text: str) -> bool:
     finally:
         os.close(fd)
     return True
+
+
+def mark_owner(folder: Path, catalog: Catalog) -> None:
+    make_folder(folder)
+    with whole_file(folder / _OWNER, folder / f".{secrets.token_hex(4)}.tmp") as draft:
+        draft.write_text(catalog.objects.url, "utf-8")
+
+
+def check_owner(folder: Path, catalog: Catalog) -> None:
+    with suppress(FileNotFoundError):
+        if (owner := (folder / _OWNER).read_text("utf-8").strip()) != catalog.objects.url:
+            raise SetupError(f"{folder} holds the journal of {owner}. Give this store another folder.")
+
+
+def check_journal(folder: Path, catalog: Catalog) -> None:
+    """For the commands that are pointed at a gateway's folder."""
+    if not (folder / "journal").is_dir():
+        raise SetupError(f"{folder} holds no journal. Give the gateway's --journal folder.")
+    check_owner(folder, catalog)

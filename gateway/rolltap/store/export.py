@@ -11,12 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from rolltap.chat import Json
 from rolltap.errors import SetupError
-from rolltap.pictures import to_data_url
 from rolltap.sessions.records import SCORED
 from rolltap.store.images import read_image
-from rolltap.store.schema import group_key
+from rolltap.store.rows import group_key
+from rolltap.utils.json import Json
 
 _BATCH_ROWS = 1024
 _BATCH_ROWS_WITH_IMAGES = 32
@@ -98,11 +97,10 @@ def write_parquet(picker: Picker, path: Path) -> None:
                 writer.write_table(_with_image_files(rows, picker.store) if seeing else rows)
 
 
-def write_chats(picker: Picker, path: Path, shape: Callable[[Json], Json] | None = None) -> None:
+def write_chats(picker: Picker, path: Path, shape: Callable[[Json], Json]) -> None:
     with _whole(path) as draft, draft.open("wb") as file:
         for index in picker.indices:
-            chat = _with_image_urls(picker.chat(index), picker.store)
-            file.write(msgspec.json.encode(shape(chat) if shape else chat) + b"\n")
+            file.write(msgspec.json.encode(shape(picker.chat(index))) + b"\n")
 
 
 def _with_image_files(rows: pa.Table, store: str | Path) -> pa.Table:
@@ -111,15 +109,6 @@ def _with_image_files(rows: pa.Table, store: str | Path) -> pa.Table:
         for spans in rows["images"].to_pylist()
     ]
     return rows.append_column(_IMAGE_FILES, pa.array(files, _IMAGE_FILES.type))
-
-
-def _with_image_urls(chat: Json, store: str | Path) -> Json:
-    for parts in (message["content"] for message in chat["messages"]):
-        for at, part in enumerate(parts if isinstance(parts, list) else ()):
-            if part["type"] == "image":
-                url = to_data_url(read_image(store, part["digest"]))
-                parts[at] = {"type": "image_url", "image_url": {"url": url}}
-    return chat
 
 
 def _contest(row: Json) -> tuple[object, ...]:

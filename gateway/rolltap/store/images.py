@@ -9,7 +9,8 @@ from pathlib import Path
 
 from rolltap.errors import ImageNotFound, StoreUnavailable
 from rolltap.store.catalog import Catalog
-from rolltap.store.objects import make_folder, on_s3, sync, whole_file
+from rolltap.store.objects import on_s3
+from rolltap.utils.files import make_folder, sync, whole_file
 
 _is_digest = re.compile(r"[0-9a-f]{64}").fullmatch
 # Making a client for S3 takes longer than reading an image.

@@ -8,13 +8,14 @@ import secrets
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 import pyarrow as pa
 
 from rolltap.errors import SetupError
+from rolltap.utils.files import make_folder, sync, whole_file
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -170,29 +171,3 @@ def mapped(path: str | Path) -> pa.Buffer:
     with pa.memory_map(str(path)) as file:
         # The buffer keeps the mapping alive without holding a file descriptor.
         return file.read_buffer()
-
-
-@contextmanager
-def whole_file(path: Path, draft: Path) -> Iterator[Path]:
-    """A file to fill, which gets its name only once all of it is on the disk."""
-    try:
-        yield draft
-        sync(draft)
-        draft.rename(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        make_folder(folder.parent)
-        folder.mkdir(exist_ok=True)
-        sync(folder.parent)
-
-
-def sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

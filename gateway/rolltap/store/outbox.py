@@ -10,8 +10,9 @@ from pathlib import Path
 import pyarrow as pa
 
 from rolltap.store.catalog import Catalog, images_of, steps_of
-from rolltap.store.objects import make_folder, mapped, sync, whole_file
+from rolltap.store.objects import mapped
 from rolltap.store.shards import SUFFIX, Receipt, Shard, ShardFile, write_shard
+from rolltap.utils.files import make_folder, sync, whole_file
 
 logger = logging.getLogger("rolltap")
 

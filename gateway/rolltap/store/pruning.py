@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolltap.store.catalog import Catalog, Merged, images_of, key_of, steps_of
+from rolltap.store.claims import check_journal
 from rolltap.store.merging import tidy
 from rolltap.store.objects import Folder, Objects, stale
 from rolltap.store.outbox import unpublished
-from rolltap.store.ownership import check_journal
 from rolltap.store.replay import journaled_sessions, writer_folders
 from rolltap.store.shards import Shard
 

@@ -11,12 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolltap.errors import SetupError, StoreUnavailable
-from rolltap.store.abandoned import abandoned
-from rolltap.store.catalog import Catalog, Cursor, key_of, latest
+from rolltap.store.catalog import Catalog, Cursor, abandoned, key_of, latest
 from rolltap.store.outbox import unpublished
 from rolltap.store.replay import journaled_sessions
-from rolltap.store.rows import to_table
-from rolltap.store.schema import ROWS
+from rolltap.store.rows import ROWS, to_table
 from rolltap.store.shards import Shard, ShardFile
 from rolltap.store.tables import Filters, join, matches, narrow, without
 

@@ -12,7 +12,7 @@ from rolltap.sessions.records import Delivery, Event, Opened, Recorded, Sealed
 from rolltap.sessions.session import Session
 from rolltap.store.claims import Claims
 from rolltap.store.index import ended_among
-from rolltap.store.schema import Provenance
+from rolltap.store.rows import Provenance
 from rolltap.store.segments import Damage, read_segment, segment_provenance
 
 S = TypeVar("S", bound=Session)

@@ -14,8 +14,8 @@ import pyarrow as pa
 
 from rolltap.errors import SetupError
 from rolltap.sessions.records import Event
-from rolltap.store.objects import sync
-from rolltap.store.schema import FORMAT_VERSION, Provenance
+from rolltap.store.rows import FORMAT_VERSION, Provenance
+from rolltap.utils.files import sync
 
 logger = logging.getLogger("rolltap")
 

@@ -13,7 +13,7 @@ from rolltap.errors import SetupError
 from rolltap.sessions.branches import summarize
 from rolltap.sessions.records import Outcome, SessionSummary
 from rolltap.sessions.session import Session
-from rolltap.store.schema import Provenance
+from rolltap.store.rows import Provenance
 
 SUFFIX = ".arrow"
 

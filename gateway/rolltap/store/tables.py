@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltap.store.schema import ROWS
+from rolltap.store.rows import ROWS
 
 # For each column, the values that a row may have.
 Filters = dict[str, pa.Array]

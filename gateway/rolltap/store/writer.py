@@ -20,21 +20,20 @@ import pyarrow.compute as pc
 
 from rolltap.errors import RolltapError, SessionClosed, SessionElsewhere, SetupError, StoreUnavailable
 from rolltap.sessions.branches import row_ends
+from rolltap.sessions.ids import ALONE, Slot
 from rolltap.sessions.records import Event, Opened
 from rolltap.sessions.session import Session
-from rolltap.slots import ALONE, Slot
+from rolltap.store.background import Chore
 from rolltap.store.catalog import Catalog
-from rolltap.store.chores import Chore
-from rolltap.store.claims import DISCARDED, PUBLISHED
+from rolltap.store.claims import DISCARDED, PUBLISHED, check_owner, mark_owner
 from rolltap.store.index import EndedIndex
 from rolltap.store.journal import Journal
-from rolltap.store.objects import local_folder, make_folder
+from rolltap.store.objects import local_folder
 from rolltap.store.outbox import Outbox, oldest_unpublished
-from rolltap.store.ownership import check_owner, claim
 from rolltap.store.replay import S
-from rolltap.store.rows import to_batches
-from rolltap.store.schema import ROWS, Provenance
+from rolltap.store.rows import ROWS, Provenance, to_batches
 from rolltap.store.shards import Receipt, Shard
+from rolltap.utils.files import make_folder
 
 logger = logging.getLogger("rolltap")
 
@@ -80,7 +79,7 @@ class StoreWriter:
             with suppress(StoreUnavailable):
                 self._prepare()
             if journal is not None:
-                claim(self.path, self._catalog)
+                mark_owner(self.path, self._catalog)
             self._journal = Journal(self.path, provenance, fsync=fsync, slot=slot)
             self._held.callback(self._journal.close)
             # A predecessor that is still draining is among these.

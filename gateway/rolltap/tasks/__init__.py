@@ -1,1 +1,1 @@
-"""Task files, benchmarks and graders."""
+"""Task files and benchmarks."""

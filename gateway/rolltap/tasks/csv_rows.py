@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from itertools import islice, zip_longest
 from pathlib import Path
 
-from rolltap.chat import Json
 from rolltap.errors import SetupError
 from rolltap.tasks import fields
+from rolltap.utils.json import Json
 
 _DELIMITERS = ",;\t|"
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?[,;\t ]*(?=\n)', re.IGNORECASE)

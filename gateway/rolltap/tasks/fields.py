@@ -6,7 +6,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from rolltap.chat import Json
+from rolltap.utils.json import Json
 
 Names = tuple[str, ...]
 

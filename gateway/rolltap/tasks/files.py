@@ -8,12 +8,12 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from rolltap.chat import Json
 from rolltap.errors import SetupError
 from rolltap.tasks.csv_rows import csv_rows
 from rolltap.tasks.fields import IMAGES, BadField, is_among
 from rolltap.tasks.images import from_cell
 from rolltap.tasks.json_rows import json_rows
+from rolltap.utils.json import Json
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 # UTF-32's little-endian mark starts with UTF-16's, so it is tried first.

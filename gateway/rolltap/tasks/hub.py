@@ -7,12 +7,12 @@ from io import BytesIO
 from string import ascii_uppercase
 from typing import ClassVar, Protocol
 
-from rolltap.chat import Json
 from rolltap.errors import SetupError, missing_extra
-from rolltap.tasks import prompts
+from rolltap.tasks import task
 from rolltap.tasks.fields import as_text
 from rolltap.tasks.images import data_url
 from rolltap.tasks.task import Task, TaskSet
+from rolltap.utils.json import Json
 
 
 class Shape(Protocol):
@@ -92,7 +92,7 @@ class Maths:
         if row[self.answer] is None:
             raise ValueError("no answer")
         answer = as_text(row[self.answer]).rpartition("####")[2].strip()
-        return {"prompt": f"{question}\n\n{prompts.MATH}", "question": question, "answer": answer}
+        return {"prompt": f"{question}\n\n{task.MATH}", "question": question, "answer": answer}
 
 
 class Diagrams:
@@ -123,7 +123,7 @@ class Choice:
         order = rng.sample(range(len(options)), len(options)) if self.shuffle else list(range(len(options)))
         choices = [options[index].strip() for index in order]
         return {
-            "prompt": prompts.with_choices(question, choices),
+            "prompt": task.with_choices(question, choices),
             "question": question,
             "choices": choices,
             "answer": ascii_uppercase[order.index(right)],
@@ -140,7 +140,7 @@ class Trivia:
     def fields(self, row: Json, rng: random.Random) -> Json:
         question = row["question"].strip()
         answer, *aliases = self.answers(row)
-        prompt = f"{question}\n\n{prompts.SHORT}"
+        prompt = f"{question}\n\n{task.SHORT}"
         return {"prompt": prompt, "question": question, "answer": answer, "aliases": aliases}
 
 
@@ -150,7 +150,7 @@ class Passages:
     def fields(self, row: Json, rng: random.Random) -> Json:
         pages = zip(row["context"]["title"], row["context"]["sentences"], strict=True)
         context = "\n\n".join(f"{title}: {''.join(sentences)}" for title, sentences in pages)
-        prompt = f"{context}\n\nQuestion: {row['question']}\n\n{prompts.SHORT}"
+        prompt = f"{context}\n\nQuestion: {row['question']}\n\n{task.SHORT}"
         return {"prompt": prompt, "question": row["question"], "answer": row["answer"]}
 
 
@@ -161,7 +161,7 @@ class Countdown:
         numbers, target = list(row["nums"]), row["target"]
         prompt = (
             f"Write an expression that equals {target}. Use each of {', '.join(map(str, numbers))} "
-            f"exactly once, with +, -, *, / and parentheses.\n\n{prompts.TAGGED}"
+            f"exactly once, with +, -, *, / and parentheses.\n\n{task.TAGGED}"
         )
         return {"prompt": prompt, "nums": numbers, "target": target, "answer": str(target)}
 
@@ -171,7 +171,7 @@ class HumanEval:
 
     def fields(self, row: Json, rng: random.Random) -> Json:
         return {
-            "prompt": f"Complete this function.\n\n```python\n{row['prompt'].strip()}\n```\n\n{prompts.CODE}",
+            "prompt": f"Complete this function.\n\n```python\n{row['prompt'].strip()}\n```\n\n{task.CODE}",
             "preamble": row["prompt"],
             "tests": row["test"],
             "entry_point": row["entry_point"],
@@ -186,7 +186,7 @@ class Mbpp:
         # The tests are the only place that names the function.
         tests = "\n".join(row["test_list"])
         return {
-            "prompt": f"{row['text']} It must pass these tests:\n\n```python\n{tests}\n```\n\n{prompts.CODE}",
+            "prompt": f"{row['text']} It must pass these tests:\n\n```python\n{tests}\n```\n\n{task.CODE}",
             "tests": f"{row['test_setup_code']}\n{tests}",
             "answer": row["code"],
         }

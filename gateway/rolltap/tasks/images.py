@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rolltap import pictures
-from rolltap.chat import Json
 from rolltap.tasks import fields as names
 from rolltap.tasks.fields import BadField, find, find_list
+from rolltap.utils.json import Json
+from rolltap.vision import image_files
 
 # Data sets mark an image's place in their text with this.
 _MARK = "<image>"
@@ -18,8 +18,8 @@ _is_file = re.compile(r".*\.(png|jpe?g|webp|gif)", re.IGNORECASE).fullmatch
 
 def data_url(data: bytes) -> str:
     try:
-        return pictures.to_data_url(pictures.plain(data))
-    except pictures.BadImage as error:
+        return image_files.to_data_url(image_files.plain(data))
+    except image_files.BadImage as error:
         raise BadField(f"an image cannot be used: {error}.") from None
 
 

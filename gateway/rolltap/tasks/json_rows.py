@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rolltap.chat import Json
 from rolltap.errors import SetupError
 from rolltap.tasks import fields
+from rolltap.utils.json import Json
 
 _SPACE = re.compile(r"\s*")
 

@@ -1,23 +1,28 @@
-"""Tasks from a file or a benchmark's name."""
+"""Loads tasks from a file or a benchmark's name, and holds some out for validation."""
 
 import difflib
 import hashlib
+import logging
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import orjson
 
-from rolltap.chat import Json
 from rolltap.errors import SetupError
 from rolltap.tasks import fields
-from rolltap.tasks.catalog import BENCHMARKS
+from rolltap.tasks.answers import fitting_grader
+from rolltap.tasks.benchmarks import BENCHMARKS
 from rolltap.tasks.fields import BadField
 from rolltap.tasks.files import SUFFIXES, read_rows
-from rolltap.tasks.graders import fitting_grader
 from rolltap.tasks.images import inline
 from rolltap.tasks.task import Task, TaskSet
+from rolltap.utils.json import Json
 
 _NAMES = {fields.fold(name): name for name in BENCHMARKS}
+logger = logging.getLogger("rolltap")
+
+_DEFAULT_VAL_SIZE = 100
 
 
 def is_benchmark(source: str) -> bool:
@@ -105,3 +110,39 @@ def _checked(row: object) -> tuple[Json, str]:
             "Put very long integers in quotes, and remove broken \\u escapes."
         ) from None
     return row, hashlib.sha256(encoded).hexdigest()[:12]
+
+
+def training_tasks(
+    source: str, val_source: str | None, val_size: int | None, limit: int | None, seed: int
+) -> tuple[TaskSet, TaskSet]:
+    """Validation takes `val_source`, else a benchmark's test split, else a tenth of the file."""
+    tasks = load_tasks(source, split="train", limit=limit, seed=seed)
+    if val_size == 0:
+        if val_source is not None:
+            raise SetupError("--val-size 0 turns validation off. Leave out that or --val-tasks.")
+        return tasks, replace(tasks, tasks=[])
+    if val_source is not None:
+        held = load_tasks(val_source, limit=val_size, seed=seed)
+    elif is_benchmark(source):
+        held = load_tasks(source, limit=val_size or _DEFAULT_VAL_SIZE, seed=seed)
+    else:
+        # By content, so that every seed and every order of the rows holds out the same tasks.
+        distinct = sorted({_content(task): task for task in tasks.tasks}.items())
+        size = val_size or min(len(distinct) // 10, _DEFAULT_VAL_SIZE)
+        held = replace(tasks, tasks=[task for _, task in distinct[:size]])
+
+    taken = {_content(task) for task in held.tasks}
+    kept = [task for task in tasks.tasks if _content(task) not in taken]
+    if not kept:
+        raise SetupError(
+            "Every task is held out for validation. Lower --val-size, or give other --val-tasks."
+        )
+    if (val_source or is_benchmark(source)) and (shared := len(tasks.tasks) - len(kept)):
+        logger.warning("%d training tasks are also validation tasks, and are left out of training.", shared)
+    return replace(tasks, tasks=kept), held
+
+
+def _content(task: Task) -> bytes:
+    names = {fields.fold(name) for name in fields.ID}
+    content = {name: value for name, value in task.fields.items() if fields.fold(name) not in names}
+    return hashlib.sha256(orjson.dumps(content or task.fields, option=orjson.OPT_SORT_KEYS)).digest()

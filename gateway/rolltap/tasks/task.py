@@ -1,13 +1,18 @@
 """Tasks, and the chat messages that ask them."""
 
 from dataclasses import dataclass
+from string import ascii_uppercase
 
-from rolltap.chat import Json
 from rolltap.errors import SetupError
 from rolltap.tasks import fields as names
 from rolltap.tasks.fields import BadField, find, find_list, find_text
 from rolltap.tasks.images import with_images
-from rolltap.tasks.prompts import with_choices
+from rolltap.utils.json import Json
+
+MATH = "Work it out step by step, and put the final answer in \\boxed{}."
+SHORT = 'End your reply with a line "Answer: ...", which holds the answer alone, in as few words as possible.'
+TAGGED = "End your reply with the answer alone between <answer> and </answer>."
+CODE = "Reply with the complete solution in one ```python block."
 
 
 @dataclass(frozen=True)
@@ -66,4 +71,11 @@ def _is_message(message: object) -> bool:
         isinstance(message, dict)
         and isinstance(message.get("role"), str)
         and (isinstance(message.get("content"), str | list) or bool(message.get("tool_calls")))
+    )
+
+
+def with_choices(question: str, choices: list[str]) -> str:
+    options = "\n".join(f"{ascii_uppercase[index]}. {choice}" for index, choice in enumerate(choices))
+    return (
+        f'{question}\n\n{options}\n\nEnd your reply with a line "Answer: X", where X is one option\'s letter.'
     )

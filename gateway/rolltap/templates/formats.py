@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rolltap.errors import SetupError
-from rolltap.plugins import load_object
 from rolltap.templates.calls.base import Call, CallFormat, Schemas, own_tag, properties_of
 from rolltap.templates.calls.custom import Custom, ToolFormat
 from rolltap.templates.calls.framed import Framed
 from rolltap.templates.calls.named import FORMATS, invocations, json_call
 from rolltap.templates.calls.shapes import JsonArguments, Named, to_json
 from rolltap.templates.markers import ID, NAME
+from rolltap.utils.plugins import load_object
 
 Part = Literal["reasoning", "content", "call"]
 

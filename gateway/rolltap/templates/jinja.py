@@ -11,8 +11,8 @@ from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
-from rolltap.chat import Json
 from rolltap.errors import InvalidRequest, SetupError, UnsupportedParameter
+from rolltap.utils.json import Json
 
 
 class TemplateRefusal(InvalidRequest):

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from rolltap.chat import Json
 from rolltap.errors import SetupError
 from rolltap.templates import formats
 from rolltap.templates.jinja import Jinja
-from rolltap.templates.shipped import shipped_reader
+from rolltap.templates.output_format import shipped_reader
 from rolltap.templates.template import Template
 from rolltap.templates.vocabulary import Vocabulary
+from rolltap.utils.json import Json
 
 
 class _Tokenizer(NamedTuple):

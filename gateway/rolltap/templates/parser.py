@@ -5,12 +5,10 @@ from functools import lru_cache
 from typing import Literal
 
 from rolltap.chat import Message, Setup, ToolCall
-from rolltap.templates.channel import Channel
-from rolltap.templates.detokenizer import Detokenizer, StopScanner, find_first
+from rolltap.templates.detokenizer import Channel, Detokenizer, StopScanner, find_first
 from rolltap.templates.formats import Part
-from rolltap.templates.grammar import Grammar
 from rolltap.templates.markers import is_tag
-from rolltap.templates.shipped import read_shipped
+from rolltap.templates.output_format import Grammar, read_shipped
 
 # `call` holds all from the first text that may begin a call, or one section, and is read when that ends.
 # `mention` is a call within reasoning. It is made only if the reply ends before the reasoning does.

@@ -3,10 +3,9 @@
 from msgspec import structs
 
 from rolltap.chat import Message, Setup
+from rolltap.templates.adapter import Fitter, Traits, leading_instructions
 from rolltap.templates.escaping import CUT, SENTINEL, Escaper
-from rolltap.templates.fitting import Fitter, leading_instructions
 from rolltap.templates.jinja import Jinja, TemplateRefusal
-from rolltap.templates.traits import Traits
 from rolltap.templates.vocabulary import Vocabulary
 
 _QUESTION = Message("user", "?")

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 import msgspec
 from msgspec import structs
 
-from rolltap.chat import MAX_MESSAGES, ChatRequest, ImageSpan, Setup, same_message
+from rolltap.chat import MAX_MESSAGES, ChatRequest, ImageSpan, Setup
 from rolltap.errors import InvalidRequest, UnsupportedParameter
 from rolltap.sessions.records import Rendered, Turn
+from rolltap.sessions.rewrites import same_message
 from rolltap.templates.calls.base import CallFormat
-from rolltap.templates.grammar import ShippedReader
 from rolltap.templates.jinja import Jinja, TemplateRefusal
-from rolltap.templates.openings import Openings
+from rolltap.templates.output_format import ShippedReader
 from rolltap.templates.parser import Parser, parse
+from rolltap.templates.prefix_cache import Openings
 from rolltap.templates.probe import probe
 from rolltap.templates.vocabulary import Vocabulary
 

@@ -6,9 +6,9 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltap.audit.forks import explanations
-from rolltap.chat import Json
 from rolltap.errors import RolltapError
+from rolltap.store.forks import explanations
+from rolltap.utils.json import Json
 from rolltap.viewer import summaries
 from rolltap.viewer.inventory import Inventory
 from rolltap.viewer.queries import Count, Page, where

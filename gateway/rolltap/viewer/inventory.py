@@ -11,15 +11,13 @@ from typing import TypeVar
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltap.chat import Json
 from rolltap.errors import SetupError
 from rolltap.sessions.session import Session
-from rolltap.store.abandoned import abandoned
-from rolltap.store.catalog import Catalog
+from rolltap.store.catalog import Catalog, abandoned
 from rolltap.store.outbox import unpublished
-from rolltap.store.rows import to_table
-from rolltap.store.schema import Provenance
+from rolltap.store.rows import Provenance, to_table
 from rolltap.store.shards import Shard, ShardFile, outermost
+from rolltap.utils.json import Json
 from rolltap.viewer import summaries
 from rolltap.viewer.journals import Journals
 

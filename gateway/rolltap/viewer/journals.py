@@ -11,7 +11,7 @@ from rolltap.sessions.records import Event, Opened
 from rolltap.sessions.session import Session
 from rolltap.store.index import ended_among
 from rolltap.store.replay import follows, segment_paths, writer_folders
-from rolltap.store.schema import Provenance
+from rolltap.store.rows import Provenance
 from rolltap.store.segments import read_event, segment_provenance
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltap.chat import Json
+from rolltap.utils.json import Json
 from rolltap.viewer import summaries
 from rolltap.viewer.inventory import ABANDONED, Inventory
 from rolltap.viewer.queries import choices, where

@@ -7,8 +7,8 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltap.chat import Json
 from rolltap.sessions.records import SCORED, Status
+from rolltap.utils.json import Json
 from rolltap.viewer import search, summaries
 from rolltap.viewer.inventory import Inventory
 

@@ -12,7 +12,7 @@ from starlette.routing import Route
 
 from rolltap.errors import InvalidRequest, RolltapError, SetupError
 from rolltap.templates.vocabulary import Vocabulary
-from rolltap.viewer.link import Answer, Link
+from rolltap.viewer.worker_client import Answer, Link
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 

@@ -8,9 +8,9 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltap.chat import Json
 from rolltap.sessions.session import Session
 from rolltap.store.shards import Shard, ShardFile
+from rolltap.utils.json import Json
 from rolltap.viewer.inventory import PATIENCE_SECONDS, Inventory
 
 _COLUMNS = ["messages", "metadata"]

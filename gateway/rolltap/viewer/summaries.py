@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from rolltap.sessions.branches import branches, summarize
 from rolltap.sessions.records import MAIN_LABEL, SCORED, SessionSummary
 from rolltap.sessions.session import Session
-from rolltap.store.schema import ROWS
+from rolltap.store.rows import ROWS
 from rolltap.store.shards import Shard
 
 _FROM_ROWS = "session_id group_id run_id task_id split attempt step rows reward status cause".split()

@@ -14,11 +14,11 @@ import msgspec
 import pyarrow as pa
 
 from rolltap.errors import ImageNotFound, InvalidRequest, RolltapError
-from rolltap.pictures import plain_format
 from rolltap.store.images import read_image
 from rolltap.viewer import details, overview, queries
 from rolltap.viewer.inventory import Inventory
-from rolltap.viewer.link import Answer
+from rolltap.viewer.worker_client import Answer
+from rolltap.vision.image_files import plain_format
 
 logger = logging.getLogger("rolltap")
 

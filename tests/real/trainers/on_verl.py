@@ -21,7 +21,7 @@ from verl.workers.rollout.llm_server import LLMServerClient
 from verl.workers.rollout.replica import TokenOutput
 
 import rolltap
-from rolltap import processor
+from rolltap.vision import processor
 from rolltap_trainers.verl import agent_loop
 from tests.real.trainers.common import QWEN, SEEING_TASK, as_row, engine, generate, see, write_recipe  # noqa: F401
 from tests.support.scripted import Say, judge, routing

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rolltap.engines.embedded.seeing import image_inputs, take_shift
+from rolltap.vision.processor import image_inputs, take_shift
 from rolltap_trainers.rows import Row
 
 

@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 
 from rolltap.engines.embedded.engine import EmbeddedEngine, load_model
 from rolltap.errors import SetupError
-from rolltap.interrupts import run_to_the_end
-from rolltap.processor import copy_processor
+from rolltap.utils.interrupts import run_to_the_end
+from rolltap.vision.processor import copy_processor
 from rolltap_trainers.local.loss import MicroBatch, clipped_loss, kl_divergence, logprobs, micro_batches
 from rolltap_trainers.loop import train
 from rolltap_trainers.metrics import Metrics, gap_metrics

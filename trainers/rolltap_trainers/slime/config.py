@@ -2,8 +2,8 @@
 
 from argparse import Namespace
 
-from rolltap.chat import Json
 from rolltap.errors import SetupError
+from rolltap.utils.json import Json
 from rolltap_trainers.bridge import RolloutConfig
 
 # agentcore-rl-toolkit's keys, and ours for them.

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 from rolltap.errors import SetupError
-from rolltap.processor import load_processor
 from rolltap.tasks.task import Task
+from rolltap.vision.processor import load_processor
 from rolltap_trainers.estimators import advantages, groups_of
 from rolltap_trainers.objective import TrainerRow, reward_table, weigh
 from rolltap_trainers.rows import Row

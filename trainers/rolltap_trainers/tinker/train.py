@@ -13,14 +13,13 @@ import tinker
 from tinker.lib.public_interfaces.rest_client import RestClient
 
 from rolltap.errors import SetupError
-from rolltap.interrupts import run_to_the_end
-from rolltap.plugins import call
+from rolltap.utils.interrupts import run_to_the_end
+from rolltap.utils.plugins import call
 from rolltap_trainers.loop import train
 from rolltap_trainers.metrics import Metrics, gap_metrics
 from rolltap_trainers.plan import DEFAULT_LORA_RANK, Plan, model_window
 from rolltap_trainers.rows import Row
-from rolltap_trainers.tinker.datums import datum
-from rolltap_trainers.tinker.engine import SDK_ERRORS, TinkerEngine
+from rolltap_trainers.tinker.engine import SDK_ERRORS, TinkerEngine, datum
 
 # Its trainer scores tokens at temperature 1, and has no reference model.
 REFUSED = frozenset({"dry_run", "gpus", "temperature", "kl", "micro_batch_tokens", "gradient_checkpointing"})

@@ -9,16 +9,16 @@ import transfer_queue as tq
 from omegaconf import OmegaConf
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput
 
-from rolltap import pictures
-from rolltap.chat import Json
 from rolltap.engines.base import EngineInfo, Generation, SeedSupport
 from rolltap.engines.parameters import VLLM_MIN_TEMPERATURE, sglang_parameters, vllm_parameters
 from rolltap.errors import InvalidRequest, RolltapError, SetupError, UnsupportedParameter
 from rolltap.sampling import LogprobMode
-from rolltap_trainers.borrowed import BorrowedEngine, Sampled, version_range
+from rolltap.utils.json import Json
+from rolltap.vision import image_files
 from rolltap_trainers.bridge import RolloutConfig
 from rolltap_trainers.rows import Row
 from rolltap_trainers.shim import Played, Shim, expert_array, task_of
+from rolltap_trainers.trainer_engine import BorrowedEngine, Sampled, version_range
 from rolltap_trainers.verl.checks import sglang_before
 
 # The partition of verl's transfer queue in which a broken set-up is reported to the trainer.
@@ -96,7 +96,7 @@ class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
                 "With SGLang, it needs 0.5.15 or later. "
                 "If all that holds, verl's log says why it could not load the processor."
             )
-        images = [pictures.decode(image.data) for image in row.shown_images()]
+        images = [image_files.decode(image.data) for image in row.shown_images()]
         return AgentLoopOutput(
             prompt_ids=row.token_ids[:start].tolist(),
             response_ids=row.token_ids[start:].tolist(),
@@ -166,7 +166,7 @@ async def _sample(server_manager: Any, rollout: Any, generation: Generation) -> 
             "verl's SGLang needs actor_rollout_ref.rollout.skip_tokenizer_init=false for it",
         )
     params = sglang_parameters(generation) if rollout.name == "sglang" else vllm_parameters(generation)
-    images = [await asyncio.to_thread(pictures.decode, image.data) for image in generation.images]
+    images = [await asyncio.to_thread(image_files.decode, image.data) for image in generation.images]
     try:
         # A constant request ID keeps a session on one server.
         output = await server_manager.generate(

@@ -17,8 +17,8 @@ from verl.utils.metric import AggregationType, Metric
 from verl.workers.utils.losses import ppo_loss
 from verl.workers.utils.padding import no_padding_2_padding
 
-from rolltap.chat import Json
 from rolltap.errors import SetupError
+from rolltap.utils.json import Json
 from rolltap_trainers.objective import TrainerRow, reward_table, weigh
 from rolltap_trainers.verl.agent_loop import ERROR_PARTITION
 

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from transformers import DynamicCache
 
 from rolltap.chat import ImageSpan, ShownImage
-from rolltap.engines.embedded.seeing import image_inputs, shifts_positions, take_shift
+from rolltap.vision.processor import image_inputs, shifts_positions, take_shift
 
 # For each layer, keys and values shaped (sequences, heads, positions, size).
 Layers = list[tuple[torch.Tensor, torch.Tensor]]

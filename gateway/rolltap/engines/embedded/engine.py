@@ -19,8 +19,7 @@ from transformers import (
 
 from rolltap.engines.base import Chunk, EngineInfo, Generation
 from rolltap.engines.embedded.caches import new_batch
-from rolltap.engines.embedded.choosing import Chooser
-from rolltap.engines.embedded.grammars import Grammars
+from rolltap.engines.embedded.token_sampler import Chooser, Grammars
 from rolltap.errors import EngineError, InvalidRequest, RolltapError, SetupError
 from rolltap.sampling import Alternatives, VersionSpan
 

@@ -4,9 +4,10 @@ import time
 
 import msgspec
 
-from rolltap.chat import Choice, Delta, Json, Reply, TokenLogprob
+from rolltap.chat import Choice, Delta, Reply, TokenLogprob
 from rolltap.errors import RolltapError
 from rolltap.protocols.base import openai_error, server_event
+from rolltap.utils.json import Json
 
 _DONE = b"data: [DONE]\n\n"
 

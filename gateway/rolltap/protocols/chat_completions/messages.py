@@ -5,9 +5,11 @@ from typing import Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from rolltap.chat import Image, Json, Message, Setup, ToolCall, in_call_order, join_parts
+from rolltap.chat import Image, Message, Setup, ToolCall, join_parts
 from rolltap.errors import InvalidRequest
 from rolltap.protocols.base import Memo, decode_json, json_text, placed
+from rolltap.protocols.parameters import in_call_order
+from rolltap.utils.json import Json
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from rolltap.chat import ChatRequest, Json, Setup, ToolChoice
+from rolltap.chat import ChatRequest, Setup, ToolChoice
 from rolltap.errors import InvalidRequest, UnsupportedParameter
 from rolltap.protocols.base import Context, decode_json, json_text
 from rolltap.protocols.chat_completions.messages import decode_messages, decode_tools
@@ -17,6 +17,7 @@ from rolltap.protocols.parameters import (
     with_arguments,
 )
 from rolltap.sampling import Sampling
+from rolltap.utils.json import Json
 
 
 class _Refused(Struct, kw_only=True):

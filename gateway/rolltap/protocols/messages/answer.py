@@ -2,9 +2,10 @@
 
 import msgspec
 
-from rolltap.chat import Choice, Delta, Json, Reply, ToolCall
+from rolltap.chat import Choice, Delta, Reply, ToolCall
 from rolltap.errors import ContextOverflow, RolltapError
 from rolltap.protocols.base import named_event
+from rolltap.utils.json import Json
 
 _ERROR_TYPES = {401: "authentication_error", 404: "not_found_error"}
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}

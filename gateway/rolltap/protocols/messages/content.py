@@ -7,11 +7,12 @@ import msgspec
 from msgspec import Raw, Struct
 from xxhash import xxh3_128_digest
 
-from rolltap.chat import Image, Json, Message, ToolCall, join_parts
+from rolltap.chat import Image, Message, ToolCall, join_parts
 from rolltap.errors import InvalidRequest
 from rolltap.protocols.base import Memo, decode_json, json_text, placed
 from rolltap.protocols.parameters import results_in_order
 from rolltap.protocols.quirks import without_billing_line
+from rolltap.utils.json import Json
 
 
 class _Source(Struct):

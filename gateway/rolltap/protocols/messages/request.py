@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from rolltap.chat import ChatRequest, Json, Setup, ToolChoice
+from rolltap.chat import ChatRequest, Setup, ToolChoice
 from rolltap.errors import InvalidRequest, UnsupportedParameter
 from rolltap.protocols.base import Context, Memo, decode_json, json_text
 from rolltap.protocols.messages.content import decode_messages
@@ -17,6 +17,7 @@ from rolltap.protocols.parameters import (
     refuse,
     with_arguments,
 )
+from rolltap.utils.json import Json
 
 _REFUSED = {
     "mcp_servers": "Rolltap runs no tools; call the servers from the agent",

@@ -5,11 +5,12 @@ import time
 
 import msgspec
 
-from rolltap.chat import Delta, Json, Reply, ToolCall
+from rolltap.chat import Delta, Reply, ToolCall
 from rolltap.errors import RolltapError
 from rolltap.protocols.base import named_event, openai_error
-from rolltap.protocols.responses.chain import response_id
+from rolltap.protocols.responses.items import response_id
 from rolltap.protocols.responses.tools import Toolbox
+from rolltap.utils.json import Json
 
 _REASONING, _TEXT = "reasoning_text", "output_text"
 # For each type of call: the field that holds what the model wrote, and the events that stream it.

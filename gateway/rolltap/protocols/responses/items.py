@@ -7,8 +7,9 @@ import msgspec
 from msgspec import Raw, Struct
 
 from rolltap.chat import Image, Message, ToolCall, join_parts
-from rolltap.errors import InvalidRequest
-from rolltap.protocols.base import Memo, decode_json, placed
+from rolltap.errors import InvalidRequest, ResponseNotFound
+from rolltap.protocols.base import Context, Memo, decode_json, placed
+from rolltap.protocols.parameters import results_in_order
 from rolltap.protocols.responses.tools import custom_arguments, issued_id, shown_name
 
 _CALLS = ("function_call", "custom_tool_call")
@@ -181,3 +182,22 @@ def _parts(content: str | list[_Part] | None, field: str) -> list[str | Image]:
 
 _messages = Memo(_message)
 _replies = Memo(_reply)
+
+
+def response_id(reply_id: str, *, instructed: bool) -> str:
+    # `instructions` are not carried on, and the record does not tell them from a system message in `input`.
+    return f"resp_{reply_id}{instructed:d}"
+
+
+def reply_id_of(response_id: str) -> str:
+    return response_id.removeprefix("resp_")[:-1]
+
+
+def after(previous_id: str, messages: list[Message], context: Context) -> list[Message]:
+    """These messages after the conversation that ended with a response, less that one's instructions."""
+    reply_id, flag = reply_id_of(previous_id), previous_id[-1]
+    history = context.recall(reply_id) if reply_id and flag in "01" else None
+    if history is None:
+        raise ResponseNotFound(previous_id)
+    *earlier, reply = history
+    return earlier[int(flag) :] + results_in_order([reply, *messages], "input")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from rolltap.chat import ChatRequest, Json, Message, Setup, ToolChoice
+from rolltap.chat import ChatRequest, Message, Setup, ToolChoice
 from rolltap.errors import InvalidRequest, UnsupportedParameter
 from rolltap.protocols.base import Context, decode_json, json_text
 from rolltap.protocols.parameters import (
@@ -17,10 +17,11 @@ from rolltap.protocols.parameters import (
     results_in_order,
     with_arguments,
 )
-from rolltap.protocols.responses import chain
+from rolltap.protocols.responses import items
 from rolltap.protocols.responses.items import decode_input
 from rolltap.protocols.responses.tools import Toolbox, shown_name
 from rolltap.sampling import Sampling
+from rolltap.utils.json import Json
 
 _REFUSED = {
     "background": "a response cannot be fetched later; stream it instead",
@@ -128,7 +129,7 @@ def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, Toolbox,
 
 def _conversation(wire: _Request, messages: list[Message], context: Context) -> list[Message]:
     if wire.previous_response_id:
-        messages = chain.after(wire.previous_response_id, messages, context)
+        messages = items.after(wire.previous_response_id, messages, context)
     else:
         messages = results_in_order(messages, "input")
     if wire.instructions:

@@ -6,11 +6,12 @@ from typing import TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from rolltap.chat import Json, Setup, ToolCall
+from rolltap.chat import Setup, ToolCall
 from rolltap.errors import InvalidRequest, UnsupportedParameter
 from rolltap.protocols.base import Context, Memo, decode_json, json_text
 from rolltap.protocols.parameters import function_tool
 from rolltap.protocols.quirks import is_codex
+from rolltap.utils.json import Json
 
 _DEFAULT_NAMESPACE = "functions"
 _OWN_TYPES = ("function", "custom")

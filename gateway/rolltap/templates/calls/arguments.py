@@ -4,9 +4,9 @@ import re
 
 import msgspec
 
-from rolltap.chat import Json
 from rolltap.templates.calls.base import properties_of
 from rolltap.templates.calls.literals import literal, scalar
+from rolltap.utils.json import Json
 
 _TYPE_NAMES = {
     type(None): {"null"},

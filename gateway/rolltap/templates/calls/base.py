@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from rolltap.chat import Json
+from rolltap.utils.json import Json
 
 # Each tool's parameter schema, by the tool's name.
 Schemas = dict[str, Json]

@@ -8,8 +8,8 @@ from itertools import islice
 
 import msgspec
 
-from rolltap.chat import Json
 from rolltap.templates.calls.base import Call, CallId, Schemas
+from rolltap.utils.json import Json
 
 # A string in a call may hold the closing marker, so this many are tried as the call's end.
 _CLOSERS_TRIED = 8

@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 
-from rolltap.chat import Json
 from rolltap.templates.calls.base import Call, CallId, Schemas
 from rolltap.templates.calls.shapes import Arguments, JsonObject, Literals, Named, Shape
 from rolltap.templates.calls.tagged import Tagged
@@ -22,6 +21,7 @@ from rolltap.templates.markers import (
     shared_start,
 )
 from rolltap.templates.vocabulary import any_of
+from rolltap.utils.json import Json
 
 _FENCE = "```"
 _SPACE = re.compile(r"\s*")

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple, get_args
 
-from rolltap.chat import Json
 from rolltap.templates.calls.framed import Framed
 from rolltap.templates.calls.shapes import ARGUMENTS, JsonArguments, JsonObject, Literals, Named, Path, Shape
 from rolltap.templates.calls.tagged import Quoting, Tagged
 from rolltap.templates.markers import ID, KEY, NAME, shared_end, shared_start
-from rolltap.templates.samples import CALL_ID, ITEM, ITEM_KEY, NOTE, NOTE_KEY, TOOL_NAME
+from rolltap.templates.probe.samples import CALL_ID, ITEM, ITEM_KEY, NOTE, NOTE_KEY, TOOL_NAME
+from rolltap.utils.json import Json
 
 # From each call's arguments to the text of a reply that makes those calls. Empty if the template refuses.
 Write = Callable[[list[Json]], str]

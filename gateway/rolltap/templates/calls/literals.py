@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
-from rolltap.chat import Json
+from rolltap.utils.json import Json
 
 T = TypeVar("T")
 

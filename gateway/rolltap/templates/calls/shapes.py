@@ -8,11 +8,11 @@ from typing import Protocol
 
 import msgspec
 
-from rolltap.chat import Json
 from rolltap.templates.calls.arguments import typed_arguments
 from rolltap.templates.calls.base import Call, Schemas, properties_of
 from rolltap.templates.calls.literals import Cursor
 from rolltap.templates.markers import ID, ID_PATTERN, NAME, NAME_PATTERN, exactly, loosely, markers_in
+from rolltap.utils.json import Json
 
 # Stands for the arguments in a JSON call.
 ARGUMENTS = "«arguments»"

@@ -8,11 +8,11 @@ from typing import Literal
 
 import msgspec
 
-from rolltap.chat import Json
 from rolltap.templates.calls.arguments import typed_arguments
 from rolltap.templates.calls.base import properties_of
 from rolltap.templates.calls.shapes import to_json
 from rolltap.templates.markers import KEY, exactly, is_distinct, markers_in
+from rolltap.utils.json import Json
 
 Quoting = Literal["none", "cdata", "xml", "json"]
 

@@ -1,0 +1,197 @@
+"""Paced, retried calls to runtime sessions, and the start/get protocol on top of them."""
+
+import asyncio
+import json
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import httpx
+import msgspec
+
+from rolltap.agentcore.endpoints import CredentialsUnavailable, Endpoint, Fault, UrlEndpoint
+from rolltap.agentcore.rate_limits import RateLimit, Rates
+from rolltap.errors import AgentFailure, InfrastructureFailure, SetupError, missing_extra
+from rolltap.sessions.records import AGENT_ERROR
+from rolltap.utils.http import Connections
+from rolltap.utils.json import Json
+from rolltap.utils.retry import backoff
+
+ENVELOPE = "_agentcore_runtime"
+
+FIRST_RETRY_SECONDS = 0.5
+_LONGEST_RETRY_SECONDS = 15
+_PATIENCE_SECONDS = 60
+_SETTLE_SECONDS = 2
+
+
+def is_remote(spec: str) -> bool:
+    return spec.startswith(("arn:", "http://", "https://"))
+
+
+def open_endpoint(spec: str) -> Endpoint:
+    if not is_remote(spec):
+        raise SetupError(f"{spec!r} is neither an AgentCore runtime's ARN nor a URL.")
+    if not spec.startswith("arn:"):
+        return UrlEndpoint(spec)
+    try:
+        from rolltap.agentcore.aws import AgentCoreEndpoint
+    except ModuleNotFoundError:
+        raise missing_extra("aws", "Calling AgentCore") from None
+    return AgentCoreEndpoint(spec)
+
+
+def envelope(operation: str, invocation_id: str) -> Json:
+    fields = {"version": 1, "operation": operation, "invocation_id": invocation_id}
+    return {ENVELOPE: fields | ({"background": True} if operation == "start" else {})}
+
+
+def is_envelope_reply(reply: Any, invocation_id: str) -> bool:
+    return (
+        isinstance(reply, dict)
+        and {"version", "status"} <= reply.keys()
+        and reply.get("invocation_id") == invocation_id
+    )
+
+
+class RuntimeClient:
+    def __init__(self, endpoint: Endpoint, rates: Rates) -> None:
+        self.endpoint = endpoint
+        self.rates = rates
+        self.polls = RateLimit(rates.poll)
+        # AgentCore's quota of new sessions is the account's, so agents and sandboxes draw on one.
+        self._starts = RateLimit(rates.start, shared_as=endpoint.url)
+        self._stops = RateLimit(rates.stop)
+        self._connections = Connections(endpoint.url)
+        self._reached = False
+        # The sessions that may be running. True if a call was cut off, and may yet arrive.
+        self._sessions: dict[str, bool] = {}
+
+    async def start(
+        self,
+        session_id: str,
+        payload: Json,
+        *,
+        on_send: Callable[[], None] | None = None,
+        on_fault: Callable[[Fault], Awaitable[None]] | None = None,
+    ) -> Any:
+        """A session's first call. It may take as long as the handler. `on_fault` raises to forbid a retry."""
+        body = msgspec.json.encode(payload)
+
+        async def send() -> httpx.Response:
+            if on_send:
+                on_send()
+            return await self._invoke(session_id, body, None)
+
+        return _decoded(await self._retrying(self._starts, send, on_fault))
+
+    async def call(self, session_id: str, payload: Json) -> Any:
+        """A later call, which must be quick and safe to repeat."""
+        body = msgspec.json.encode(payload)
+        return _decoded(
+            await self._retrying(self.polls, lambda: self._invoke(session_id, body, _PATIENCE_SECONDS))
+        )
+
+    async def result(self, session_id: str, invocation_id: str, reply: Any) -> Any:
+        """Poll from a start's reply until the invocation has ended."""
+        delays = backoff(0.1, self.rates.poll_interval)
+        while is_envelope_reply(reply, invocation_id) and reply["status"] == "in_progress":
+            await asyncio.sleep(next(delays))
+            reply = await self.call(session_id, envelope("get", invocation_id))
+        if not is_envelope_reply(reply, invocation_id):
+            raise InfrastructureFailure("protocol_error", f"The runtime answered {str(reply)[:200]}.")
+        if reply["status"] != "completed":
+            raise InfrastructureFailure("session_lost", f"The runtime reports the work as {reply['status']}.")
+        if "error" in reply:
+            status = reply.get("model_status")
+            raise AgentFailure(
+                AGENT_ERROR, str(reply["error"]), model_status=status if isinstance(status, int) else None
+            )
+        return reply.get("result")
+
+    async def stop(self, session_id: str, *, leftover: bool = False) -> None:
+        if session_id not in self._sessions and not leftover:
+            return
+        in_doubt = self._sessions.pop(session_id, False)
+        if await self._stop(session_id) and in_doubt:
+            # A call that arrives after the stop would start the session afresh.
+            await asyncio.sleep(_SETTLE_SECONDS)
+            await self._stop(session_id)
+
+    async def aclose(self) -> None:
+        await self._connections.aclose()
+
+    async def _invoke(self, session_id: str, body: bytes, patience: float | None) -> httpx.Response:
+        request = await self.endpoint.invocation(session_id, body)
+        self._sessions[session_id] = True
+        response = await self._connections.send(request, patience=patience)
+        self._sessions[session_id] = False
+        return response
+
+    async def _stop(self, session_id: str) -> bool:
+        """Returns whether this place has sessions to stop."""
+        if not self.endpoint.has_sessions:
+            return False
+
+        async def send() -> httpx.Response:
+            request = await self.endpoint.stopping(session_id)
+            assert request is not None
+            response = await self._connections.send(request, patience=_PATIENCE_SECONDS)
+            return httpx.Response(200) if response.status_code == 404 else response
+
+        await self._retrying(self._stops, send)
+        return True
+
+    async def _retrying(
+        self,
+        limit: RateLimit,
+        send: Callable[[], Awaitable[httpx.Response]],
+        on_fault: Callable[[Fault], Awaitable[None]] | None = None,
+    ) -> httpx.Response:
+        delays, failures = backoff(FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS), Counter[str]()
+        while True:
+            await limit.wait()
+            try:
+                response = await send()
+            except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+                fault = Fault("unreachable", f"Cannot reach {self.endpoint.url}: {error!r}", attempts=4)
+            except CredentialsUnavailable as error:
+                fault = Fault("credentials_unavailable", str(error), attempts=8)
+            except httpx.RequestError as error:
+                fault = Fault(
+                    "connection_lost", f"{self.endpoint.url}: {error!r}", attempts=5, may_have_run=True
+                )
+            else:
+                self._reached = True
+                if response.is_success:
+                    return response
+                verdict = self.endpoint.judge(response)
+                if not isinstance(verdict, Fault):
+                    raise verdict
+                fault = verdict
+            if on_fault:
+                await on_fault(fault)
+            failures[fault.cause] += 1
+            if failures[fault.cause] >= fault.attempts:
+                if fault.cause == "unreachable" and not self._reached:
+                    self._sessions.clear()
+                    raise SetupError(f"{fault.message}. Check the address, and that the agent is running.")
+                raise InfrastructureFailure(fault.cause, fault.message)
+            await asyncio.sleep(next(delays))
+
+
+def _decoded(response: httpx.Response) -> Any:
+    text = response.text
+    streamed = response.headers.get("content-type", "").startswith("text/event-stream")
+    if streamed:
+        # A handler that yields streams its values, and the last one is its result.
+        text = next((line[5:] for line in reversed(text.split("\n")) if line.startswith("data:")), "")
+    try:
+        # Python's own decoder takes the NaN that such a handler may send, for the reward check to name.
+        result = json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    # Its status has gone out by the time it raises, so AWS's SDK ends the stream with this event.
+    if streamed and isinstance(result, dict) and result.keys() == {"error", "error_type", "message"}:
+        raise AgentFailure(AGENT_ERROR, f"{result['error_type']}: {result['error']}")
+    return result

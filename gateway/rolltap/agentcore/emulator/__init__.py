@@ -1,0 +1,1 @@
+"""`rolltap runtime`: a local emulator of AgentCore's data plane."""

@@ -1,0 +1,81 @@
+"""Where a container's `/invocations` is reached, and what that place's errors mean."""
+
+import math
+from dataclasses import dataclass
+from typing import Protocol
+
+import httpx
+
+from rolltap.errors import AgentFailure, RolltapError, SetupError
+
+SESSION_HEADER = "X-Amzn-Bedrock-AgentCore-Runtime-Session-Id"
+JSON_HEADERS = {"Content-Type": "application/json", "Accept": "application/json"}
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A failed call that may be tried again."""
+
+    cause: str
+    message: str
+    attempts: int
+    # Whether the handler may have run all the same.
+    may_have_run: bool = False
+
+
+class CredentialsUnavailable(Exception):
+    """Credentials that had worked could not be renewed just now."""
+
+
+class Endpoint(Protocol):
+    # Whether a call starts a session that must be stopped.
+    has_sessions: bool
+    # The seconds after which this place ends a request that is still waiting for its answer.
+    request_limit: float
+
+    @property
+    def url(self) -> str: ...
+
+    async def invocation(self, session_id: str, body: bytes) -> httpx.Request: ...
+
+    async def stopping(self, session_id: str) -> httpx.Request | None:
+        """The request that ends a session. None if this place has no sessions."""
+
+    def judge(self, response: httpx.Response) -> Fault | RolltapError:
+        """What an unsuccessful response means."""
+
+
+def error_text(response: httpx.Response) -> str:
+    try:
+        body = response.json()
+        return str(body.get("message") or body.get("Message") or body["error"])
+    except (ValueError, LookupError, AttributeError):
+        return response.text[:500] or response.reason_phrase
+
+
+class UrlEndpoint:
+    """A container that is already running, shared by every rollout."""
+
+    has_sessions = False
+    request_limit = math.inf
+
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/").removesuffix("/invocations") + "/invocations"
+
+    async def invocation(self, session_id: str, body: bytes) -> httpx.Request:
+        return httpx.Request(
+            "POST", self.url, content=body, headers=JSON_HEADERS | {SESSION_HEADER: session_id}
+        )
+
+    async def stopping(self, session_id: str) -> None:
+        return None
+
+    def judge(self, response: httpx.Response) -> Fault | RolltapError:
+        status, text = response.status_code, error_text(response)
+        if status == 500:
+            return AgentFailure("agent_error", text)
+        if status in (429, 503):
+            return Fault("throttled", text, attempts=10)
+        if status > 500:
+            return Fault("server_error", text, attempts=5, may_have_run=True)
+        return SetupError(f"{self.url} answered {status}: {text}. Check that an agent serves there.")

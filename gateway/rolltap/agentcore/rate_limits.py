@@ -1,0 +1,60 @@
+"""Rate limits that keep the driver within AgentCore's quotas."""
+
+import asyncio
+import time
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+from rolltap.errors import SetupError
+from rolltap.rollouts import defaults
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Calls a second."""
+
+    start: float = defaults.START_RATE
+    poll: float = defaults.POLL_RATE
+    stop: float = defaults.STOP_RATE
+    # The longest wait between two polls of one job, in seconds.
+    poll_interval: float = 5
+
+    def __post_init__(self) -> None:
+        if not all(value > 0 for value in vars(self).values()):
+            raise SetupError("The start, poll and stop rates and the poll interval must be above zero.")
+
+
+@dataclass
+class _Schedule:
+    # When the next call may go, by `time.monotonic`.
+    free_at: float = 0.0
+
+
+_SHARED_SCHEDULES: defaultdict[str, _Schedule] = defaultdict(_Schedule)
+
+
+class RateLimit:
+    """Spaces calls evenly, in the order in which they ask. Limits `shared_as` one name share their turns."""
+
+    def __init__(self, per_second: float, *, shared_as: str | None = None) -> None:
+        self._gap = 1 / per_second
+        self._schedule = _Schedule() if shared_as is None else _SHARED_SCHEDULES[shared_as]
+        self._waiting: deque[asyncio.Future[None]] = deque()
+
+    async def wait(self) -> None:
+        """A turn is taken only when it comes, so a call that is cancelled holds up no other."""
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting.append(turn)
+        if len(self._waiting) == 1:
+            self._schedule.free_at = max(self._schedule.free_at, time.monotonic())
+            self._release()
+        await turn
+
+    def _release(self) -> None:
+        now, schedule = time.monotonic(), self._schedule
+        while self._waiting and (self._waiting[0].done() or schedule.free_at <= now):
+            if not (turn := self._waiting.popleft()).done():
+                turn.set_result(None)
+                schedule.free_at += self._gap
+        if self._waiting:
+            asyncio.get_running_loop().call_later(schedule.free_at - now, self._release)

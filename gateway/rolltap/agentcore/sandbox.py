@@ -1,0 +1,164 @@
+"""`rolltap.SandboxClient`: commands in isolated runtime sessions."""
+
+import asyncio
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Self
+
+import msgspec
+
+from rolltap.agentcore.client import RuntimeClient, envelope, is_envelope_reply, open_endpoint
+from rolltap.agentcore.endpoints import Endpoint
+from rolltap.agentcore.rate_limits import Rates
+from rolltap.errors import AgentFailure, InfrastructureFailure, InvalidRequest, SetupError
+from rolltap.utils.json import Json
+
+# Invoking a session that has ended starts an empty one. This invocation's record tells the two apart.
+_WITNESS = "rolltap-started"
+_NOT_STARTED = "command_not_started"
+_START_SECONDS = 900
+_REPORT_SECONDS = 120
+
+# The driver sets it for each rollout. It is given each outage, and None when a command works again.
+on_outage: ContextVar[Callable[[InfrastructureFailure | None], None]] = ContextVar(
+    "rolltap_on_outage", default=lambda outage: None
+)
+
+
+class CommandResult(msgspec.Struct, frozen=True):
+    exit_code: int
+    stdout: str
+    stderr: str
+    timed_out: bool
+    stdout_truncated: bool = False
+    stderr_truncated: bool = False
+
+
+class Sandbox:
+    def __init__(self, runtime: RuntimeClient, session_id: str) -> None:
+        self.session_id = session_id
+        self._runtime = runtime
+        self._stopped = False
+
+    async def run(
+        self,
+        command: Sequence[str],
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        files: Mapping[str, str] | None = None,
+        timeout: float = 600,  # noqa: ASYNC109 - it is the command's, and enforced in the sandbox.
+    ) -> CommandResult:
+        """Write `files` under `cwd`, and run a command there. No shell reads its words."""
+        if isinstance(command, str) or not command:
+            raise InvalidRequest('A command is a list of words, such as ["sh", "-c", "ls | wc -l"].')
+        if self._stopped:
+            raise InvalidRequest(f"The sandbox {self.session_id} has been stopped. Start another.")
+        fields = {"command": list(command), "cwd": cwd, "env": dict(env or {}), "files": dict(files or {})}
+        payload = {name: value for name, value in fields.items() if value} | {"timeout": timeout}
+        with _noting_outages():
+            try:
+                async with asyncio.timeout(timeout + _REPORT_SECONDS):
+                    await _require_witness(self._runtime, self.session_id)
+                    result = await _invoke(self._runtime, self.session_id, uuid.uuid4().hex, payload)
+            except TimeoutError:
+                raise InfrastructureFailure(
+                    "sandbox_unresponsive", "The sandbox stopped answering."
+                ) from None
+        on_outage.get()(None)
+        return msgspec.convert(result, CommandResult)
+
+    async def stop(self) -> None:
+        self._stopped = True
+        with _noting_outages():
+            await asyncio.shield(self._release())
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.stop()
+
+    async def _release(self) -> None:
+        if not self._runtime.endpoint.has_sessions:
+            await self._runtime.call(self.session_id, {"action": "stop"})
+        await self._runtime.stop(self.session_id, leftover=True)
+
+
+class SandboxClient:
+    """`target` is the ARN or the URL of a runtime that serves `python -m rolltap_agent.sandbox`.
+
+    `start_rate` is the sessions started a second, counting this process's agents in the same region.
+    """
+
+    def __init__(self, target: str | Endpoint, *, start_rate: float = Rates.start) -> None:
+        endpoint = open_endpoint(target) if isinstance(target, str) else target
+        self._target = target if isinstance(target, str) else endpoint.url
+        self._runtime = RuntimeClient(endpoint, Rates(start_rate, poll_interval=1))
+
+    async def start(self) -> Sandbox:
+        with _noting_outages():
+            return await self._start()
+
+    async def attach(self, session_id: str) -> Sandbox:
+        """A sandbox that this or another process has started."""
+        with _noting_outages():
+            await _require_witness(self._runtime, session_id)
+        return Sandbox(self._runtime, session_id)
+
+    async def _start(self) -> Sandbox:
+        session_id, started = str(uuid.uuid4()), False
+        try:
+            async with asyncio.timeout(_START_SECONDS):
+                if await self._runtime.start(session_id, {"action": "start"}) != {"status": "ok"}:
+                    raise SetupError(
+                        f"{self._target} is not a sandbox. Deploy `rolltap_agent.sandbox` there."
+                    )
+                await _invoke(self._runtime, session_id, _WITNESS, {"command": ["true"]})
+            started = True
+        except TimeoutError:
+            raise InfrastructureFailure("never_started", "The sandbox did not start.") from None
+        finally:
+            if not started:
+                await self._runtime.stop(session_id)
+        return Sandbox(self._runtime, session_id)
+
+    async def aclose(self) -> None:
+        """Close the connections. Sandboxes run on until they are stopped."""
+        await self._runtime.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+
+@contextmanager
+def _noting_outages() -> Iterator[None]:
+    """An agent may take the error for a tool's, and its rollout must still not be scored."""
+    try:
+        yield
+    except (InfrastructureFailure, SetupError) as error:
+        # A command that does not exist is the policy's mistake.
+        if error.code != _NOT_STARTED:
+            on_outage.get()(InfrastructureFailure("sandbox_unavailable", str(error)))
+        raise
+
+
+async def _require_witness(runtime: RuntimeClient, session_id: str) -> None:
+    """AgentCore answers for a session that has ended with a new, empty machine."""
+    reply = await runtime.call(session_id, envelope("get", _WITNESS))
+    if not is_envelope_reply(reply, _WITNESS) or reply["status"] != "completed":
+        await runtime.stop(session_id)
+        raise InfrastructureFailure("session_lost", f"The sandbox {session_id} has ended. Start another.")
+
+
+async def _invoke(runtime: RuntimeClient, session_id: str, invocation_id: str, payload: Json) -> object:
+    reply = await runtime.call(session_id, payload | envelope("start", invocation_id))
+    try:
+        return await runtime.result(session_id, invocation_id, reply)
+    except AgentFailure as error:
+        raise InfrastructureFailure(_NOT_STARTED, f"The command did not start: {error}") from None

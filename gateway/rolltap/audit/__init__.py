@@ -1,1 +1,0 @@
-"""What `rolltap verify` checks in a store."""

@@ -1,0 +1,215 @@
+"""Checks a running engine by sampling from it, as a gateway would."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator
+from contextlib import aclosing, suppress
+
+import msgspec
+import numpy as np
+from msgspec import structs
+
+from rolltap.chat import ChatRequest, Message, Setup
+from rolltap.checks.template import Finding
+from rolltap.config import Settings
+from rolltap.engines.base import Generation, SeedSupport
+from rolltap.engines.http import Connection
+from rolltap.engines.pool import remote_engine
+from rolltap.engines.sampler import Limits, Sample, Sampler
+from rolltap.errors import EngineUnavailable, InvalidRequest, RolltapError
+from rolltap.sampling import NEUTRAL, LogprobMode, Sampling
+from rolltap.templates.template import Template
+
+_QUESTION = Message("user", "Name an animal, naïvely 🧭, in 日本語 or in\n  English: 12345")
+# vLLM takes no higher temperature.
+_HOT = 2
+_MEANINGS: dict[LogprobMode, str] = {
+    "raw": "before temperature",
+    "temperature": "after temperature, before top-p and top-k",
+    "processed": "after temperature, top-p and top-k",
+}
+_SEEDS: dict[SeedSupport, str] = {
+    "applied": "applied",
+    "required": "applied; a call without one gets a random one, or a group's rollouts would be alike",
+    "ignored": "ignored by this engine, so rows record none",
+    "unknown": "passed on, but a router does not say whether they apply, so rows record none",
+}
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+async def engine_findings(template: Template, url: str, settings: Settings) -> AsyncIterator[Finding]:
+    async with aclosing(remote_engine(settings, url)) as engine:
+        sampler = Sampler(engine, settings)
+        try:
+            limits = await sampler.check()
+            yield _description(engine.name, limits, settings)
+            for warning in limits.engine.warnings:
+                yield Finding("engine", warning, "warning")
+            tokenizer = await _compare_tokenizers(template, url, settings)
+            yield tokenizer
+            # An ID beyond its vocabulary can crash an engine.
+            if tokenizer.verdict == "fault":
+                return
+            trials = _Trials(sampler, template)
+            yield _logprobs(await trials.logprob_mode(), limits.logprob_mode)
+            for trial in (trials.window, trials.variety, trials.versions, trials.bias, trials.schema):
+                yield await trial()
+            yield Finding("seeds", _SEEDS[limits.engine.seeds])
+            if settings.routed_experts:
+                yield await trials.routing()
+        except RolltapError as error:
+            unexplained = isinstance(error, EngineUnavailable) or "--" not in str(error)
+            hint = f" Is --engine-type {settings.engine_type} right?" if unexplained else ""
+            yield Finding("engine", f"{error}{hint}", "fault")
+
+
+def _description(name: str, limits: Limits, settings: Settings) -> Finding:
+    notes = [f"{name}, with a window of {limits.window:,} tokens"]
+    if settings.engine_model:
+        notes.append(f"the policy is {settings.engine_model}")
+    if limits.engine.ranks > 1:
+        notes.append(f"each session stays with one of its {limits.engine.ranks} data-parallel ranks")
+    if not limits.stop_strings:
+        notes.append("the gateway looks for stop strings itself")
+    return Finding("engine", "; ".join(notes))
+
+
+async def _compare_tokenizers(template: Template, url: str, settings: Settings) -> Finding:
+    vocabulary = template.vocabulary
+    # The added tokens are where a fine-tune most often departs from its base.
+    text = template.renderer.render([_QUESTION], Setup()) + " ".join(vocabulary.added)
+    theirs = None
+    async with (
+        aclosing(Connection(settings.engine_type, url, settings.engine_key)) as connection,
+        connection.request(
+            "/tokenize", {"prompt": text, "add_special_tokens": False}, brief=True
+        ) as response,
+    ):
+        with suppress(msgspec.DecodeError):
+            theirs = msgspec.json.decode(await response.read(), type=_Tokens).tokens
+    if theirs is None:
+        fix = "Run the doctor on one of the servers themselves, started with their tokenizer."
+        return Finding(
+            "same tokenizer", f"unknown, as this address does not serve /tokenize. {fix}", "warning"
+        )
+    ours = vocabulary.encode(text)
+    if ours == theirs:
+        return Finding("same tokenizer", f"yes, on a sample of {len(ours):,} tokens")
+    at = next(
+        (i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b), min(len(ours), len(theirs))
+    )
+    sample = slice(at, at + 3)
+    where = f"{vocabulary.decode(ours[sample])!r} is {ours[sample]} here and {theirs[sample]} there"
+    return Finding("same tokenizer", f"no: {where}. Give --model the model that the engine serves.", "fault")
+
+
+class _Trials:
+    """Short generations, each of which shows one thing about the engine."""
+
+    def __init__(self, sampler: Sampler, template: Template) -> None:
+        self._sampler = sampler
+        self._vocabulary = template.vocabulary
+        prompt = np.array(template.append(ChatRequest([_QUESTION]), None, 0).ids, np.int32)
+        one_token = NEUTRAL.under(Sampling(max_tokens=1))
+        self._generation = Generation("doctor", prompt, one_token, template.grammar.stop_ids)
+
+    async def logprob_mode(self) -> LogprobMode | None:
+        """Compares the likeliest first tokens under three samplings. None if the model favours none."""
+
+        async def likeliest(count: int, sampling: Sampling) -> list[float]:
+            sample = await self._sample(sampling, alternatives=count)
+            return sorted((logprob for _, logprob in sample.alternatives[0]), reverse=True)[:count]
+
+        plain, hot = await likeliest(5, Sampling()), await likeliest(5, Sampling(temperature=_HOT))
+        spread = plain[0] - plain[-1]
+        if spread < 0.2:
+            return None
+        if hot[0] - hot[-1] > 0.75 * spread:
+            return "raw"
+        two = await likeliest(2, Sampling(temperature=_HOT, top_k=2))
+        # Top-k takes away what all the other tokens had.
+        others_before, others_after = (1 - sum(map(math.exp, top[:2])) for top in (hot, two))
+        return "processed" if others_after < others_before / 2 else "temperature"
+
+    async def window(self) -> Finding:
+        """Asks for all the room that is left, as a call with no `max_tokens` does, and takes one token."""
+        reported = await self._sampler.limits()
+        sampling = NEUTRAL.under(Sampling(max_tokens=reported.room(len(self._generation.prompt))))
+        await self._sampler.sample(
+            structs.replace(self._generation, sampling=sampling, stream=True), lambda chunk: 1
+        )
+        window = (await self._sampler.limits()).window
+        if window == reported.window:
+            return Finding("window", "a call may ask for all of it")
+        fix = f"Pass --max-context {window}, or a gateway's first calls are refused once."
+        return Finding("window", f"only {window:,} tokens are taken. {fix}", "warning")
+
+    async def variety(self) -> Finding:
+        hot = Sampling(temperature=_HOT, max_tokens=8)
+        samples = await asyncio.gather(*(self._sample(hot) for _ in range(4)))
+        if len({tuple(sample.ids) for sample in samples}) > 1:
+            return Finding("samples", "differ from each other")
+        fix = (
+            "Start SGLang without --enable-deterministic-inference, or give the gateway its servers "
+            "without a router, so that it sends seeds."
+        )
+        return Finding("samples", f"are all alike, so a group's rewards would be too. {fix}", "fault")
+
+    async def versions(self) -> Finding:
+        [span] = (await self._sample(Sampling())).versions
+        if span.version is not None:
+            return Finding("policy version", span.version)
+        fix = "vLLM names its weights from 0.32, with --enable-scale-out."
+        return Finding("policy version", f"not reported, so rows' `versions` will be null. {fix}", "warning")
+
+    async def bias(self) -> Finding:
+        token = self._vocabulary.encode("~")[-1]
+        try:
+            sample = await self._sample(Sampling(logit_bias={token: 100}))
+        except InvalidRequest as error:
+            return Finding("logit_bias", f"calls with it get a 400. {error}", "warning")
+        if sample.ids == [token]:
+            return Finding("logit_bias", "applied")
+        fix = "Give the gateway the engine's own address, with no proxy that rewrites requests."
+        return Finding("logit_bias", f"accepted and not applied. {fix}", "fault")
+
+    async def schema(self) -> Finding:
+        try:
+            sample = await self._sample(Sampling(json_schema='{"const": 7}', max_tokens=4))
+        except InvalidRequest as error:
+            return Finding("response_format", f"calls with it get a 400. {error}", "warning")
+        text = self._vocabulary.decode([id for id in sample.ids if id not in self._generation.stop_ids])
+        if text.strip() in ("7", ""):
+            return Finding("response_format", "applied")
+        fix = "Start the engine with its tokenizer and a grammar backend."
+        return Finding("response_format", f"accepted and not applied. {fix}", "fault")
+
+    async def routing(self) -> Finding:
+        """From an offset, as every turn but a session's first asks for it."""
+        sample = await self._sample(Sampling(), experts_from=len(self._generation.prompt) // 2)
+        return Finding("expert routing", f"{sample.experts[0].shape[1]} experts a token")
+
+    async def _sample(
+        self, sampling: Sampling, *, alternatives: int = 0, experts_from: int | None = None
+    ) -> Sample:
+        generation = structs.replace(
+            self._generation,
+            sampling=self._generation.sampling.under(sampling),
+            alternatives=alternatives,
+            experts_from=experts_from,
+        )
+        return await self._sampler.sample(generation, lambda chunk: None)
+
+
+def _logprobs(measured: LogprobMode | None, assumed: LogprobMode) -> Finding:
+    if measured is None:
+        return Finding("logprobs", f"could not be measured; they will be recorded as {assumed}", "warning")
+    meaning = f"{measured}: {_MEANINGS[measured]}"
+    if measured == assumed:
+        return Finding("logprobs", meaning)
+    return Finding(
+        "logprobs", f"{meaning}, but rows would say {assumed}. Pass --logprob-mode {measured}.", "fault"
+    )

@@ -1,0 +1,146 @@
+"""Scores rows again, with a model or an engine, and compares with the logprobs that were recorded."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+
+import httpx
+import msgspec
+import numpy as np
+from msgspec import structs
+
+from rolltap.config import check_engine_key
+from rolltap.errors import SetupError, missing_extra
+from rolltap.sampling import Sampling
+from rolltap.utils.json import Json
+
+_POSITIONS_AT_ONCE = 512
+
+
+@dataclass(frozen=True)
+class Scorer:
+    # From the tokens, some positions and their temperatures, to the logprob at each position.
+    score: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+    takes_temperature: bool
+
+
+@dataclass
+class Gaps:
+    rows: int = 0
+    tokens: int = 0
+    total: float = 0
+    largest: float = 0
+    # The trained tokens that could not be compared, by reason.
+    skipped: Counter[str] = field(default_factory=Counter)
+
+    def measure(self, scorer: Scorer, row: Json, version: str | None) -> np.ndarray:
+        """Add a row's tokens of this policy version, or of any. Returns the gap at each of its positions."""
+        temperatures = np.zeros(len(row["token_ids"]), np.float32)
+        for turn in row["turns"]:
+            span, sampling = (
+                slice(turn["start"], turn["end"]),
+                msgspec.json.decode(turn["sampling"], type=Sampling),
+            )
+            temperature = 1 if turn["logprob_mode"] == "raw" else sampling.temperature or 1
+            if reason := _obstacle(scorer, row, sampling, turn["logprob_mode"], temperature):
+                self.skipped[reason] += int(row["loss_mask"][span].sum())
+            else:
+                temperatures[span] = temperature * row["loss_mask"][span]
+        for spoken in row["versions"]:
+            if version is not None and spoken["version"] != version:
+                temperatures[spoken["start"] : spoken["end"]] = 0
+        gaps, positions = np.full(len(temperatures), np.nan), np.flatnonzero(temperatures)
+        if len(positions):
+            scored = scorer.score(row["token_ids"], positions, temperatures[positions])
+            found = gaps[positions] = np.nan_to_num(
+                np.abs(scored - row["logprobs"][positions]), nan=math.inf, posinf=math.inf
+            )
+            self.rows, self.tokens, self.total = (
+                self.rows + 1,
+                self.tokens + len(found),
+                self.total + found.sum(),
+            )
+            self.largest = max(self.largest, found.max())
+        return gaps
+
+
+def _obstacle(scorer: Scorer, row: Json, sampling: Sampling, mode: str, temperature: float) -> str | None:
+    if row.get("images"):
+        return "the row has images"
+    if temperature != 1 and not scorer.takes_temperature:
+        return "an engine scores at temperature 1 only"
+    neutral = {"top_p": (1,), "top_k": (-1, 0), "min_p": (0,)} if mode == "processed" else {}
+    if mode != "raw":
+        neutral |= {"frequency_penalty": (0,), "presence_penalty": (0,), "repetition_penalty": (1,)}
+        neutral |= {"logit_bias": (), "json_schema": ()}
+    given = structs.asdict(sampling)
+    name = next((name for name, values in neutral.items() if given[name] not in (None, *values)), None)
+    return name and f"{name} shaped the logprobs"
+
+
+def model_scorer(name: str) -> Scorer:
+    try:
+        import torch
+
+        from rolltap.engines.embedded.engine import load_model
+    except ModuleNotFoundError:
+        raise missing_extra("local", "Scoring with --model and no --engine") from None
+    model = load_model(name).eval()
+
+    @torch.inference_mode()
+    def score(ids: np.ndarray, positions: np.ndarray, temperatures: np.ndarray) -> np.ndarray:
+        if ids.max() >= model.get_input_embeddings().num_embeddings:
+            return np.full(len(positions), -math.inf)
+        tokens, at = (
+            torch.tensor(values, dtype=torch.long, device=model.device) for values in (ids, positions)
+        )
+        logits = model(
+            input_ids=tokens[None, : positions[-1]], logits_to_keep=at - 1, use_cache=False
+        ).logits[0]
+        parts = zip(
+            *(
+                values.split(_POSITIONS_AT_ONCE)
+                for values in (logits, tokens[at], torch.tensor(temperatures, device=model.device))
+            ),
+            strict=True,
+        )
+        scored = [
+            (part.float() / heat[:, None]).log_softmax(-1).gather(1, own[:, None])
+            for part, own, heat in parts
+        ]
+        return np.asarray(torch.cat(scored)[:, 0].cpu())
+
+    return Scorer(score, takes_temperature=True)
+
+
+def engine_scorer(url: str, key: str | None = None, model: str | None = None) -> Scorer:
+    """SGLang and vLLM both score a prompt that `/v1/completions` is asked to echo."""
+    check_engine_key(key)
+    base = url.rstrip("/").removesuffix("/v1")
+    headers = {"Authorization": f"Bearer {key}"} if key else {}
+
+    @cache
+    def policy() -> Json:
+        if model is None:
+            return {}
+        listed = httpx.get(f"{base}/v1/models", headers=headers, timeout=60).raise_for_status().json()["data"]
+        is_base = any(one["id"] == model and not one.get("parent") for one in listed)
+        # vLLM reads the first, and SGLang the second.
+        return {"model": model} if is_base else {"model": model, "lora_path": model}
+
+    def score(ids: np.ndarray, positions: np.ndarray, temperatures: np.ndarray) -> np.ndarray:
+        body = {"prompt": ids[: positions[-1] + 1].tolist(), "echo": True, "logprobs": 1, "max_tokens": 1}
+        try:
+            body |= {"temperature": 1} | policy()
+            reply = httpx.post(f"{base}/v1/completions", json=body, headers=headers, timeout=600)
+            values = reply.raise_for_status().json()["choices"][0]["logprobs"]["token_logprobs"]
+            return np.array([values[position] for position in positions], np.float32)
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
+            raise SetupError(
+                f"The engine did not score a row: {error}. Check it, --engine-key and --engine-model, "
+                "or leave out --engine."
+            ) from None
+
+    return Scorer(score, takes_temperature=False)

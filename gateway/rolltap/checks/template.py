@@ -1,0 +1,130 @@
+"""What probing found in a chat template, and the rows that a sample conversation leaves."""
+
+import json
+from collections.abc import AsyncGenerator
+from tempfile import TemporaryDirectory
+from typing import Any, Literal, NamedTuple
+
+import httpx
+import pyarrow as pa
+from msgspec import structs
+
+from rolltap.chat import Message, Setup, ToolCall
+from rolltap.engines.base import Chunk, EngineInfo, Generation
+from rolltap.errors import SetupError
+from rolltap.server.gateway import Gateway
+from rolltap.templates.probe import samples
+from rolltap.templates.probe.prober import as_sampled, parses_back
+from rolltap.templates.template import Template
+from rolltap.vision.prompts import no_images
+
+_PARAMETERS = {"type": "object", "properties": {"item": {"type": "string", "description": "What to weigh."}}}
+_TOOL = {"name": "weigh", "description": "Weighs an item.", "parameters": _PARAMETERS}
+_CALL = ToolCall("call", "weigh", '{"item": "pear"}')
+_TOOL_ROUND = [
+    Message("assistant", reasoning="I should weigh it.", tool_calls=(_CALL,)),
+    Message("tool", "weight=180g", tool_call_id=_CALL.id),
+]
+_QUESTION = Message("user", "How heavy is a pear?")
+_REST = [
+    Message("assistant", "About 180 g.", "That is the answer."),
+    Message("user", "And two?"),
+    Message("assistant", "About 360 g.", "Twice that."),
+]
+
+
+class Finding(NamedTuple):
+    topic: str
+    # With a warning or a fault, it says what to do.
+    text: str
+    # A fault means that training would go wrong.
+    verdict: Literal["ok", "warning", "fault"] = "ok"
+
+
+def template_findings(model: str, template: Template) -> list[Finding]:
+    grammar, traits, vocabulary = template.grammar, template.renderer.traits, template.vocabulary
+    stops = (f"{vocabulary.decode([token_id])} ({token_id})" for token_id in sorted(grammar.stop_ids))
+    instructions = "as system messages" if traits.leading_system else "in the first user message"
+    later = "" if traits.later_system else "; later ones as user messages in <system> tags"
+    return [
+        Finding("tokenizer", f"{vocabulary.size:,} tokens, digest {vocabulary.digest[:12]}"),
+        Finding("turn ends at", ", ".join(stops)),
+        Finding("instructions", instructions + later),
+        Finding("reasoning", grammar.reasoning.name if grammar.reasoning else "none"),
+        _tools(template),
+        Finding(
+            "images", f"refused, as {reason}" if (reason := no_images(model, template.renderer)) else "taken"
+        ),
+        Finding("each turn renders", "only what it adds")
+        if traits.window
+        else Finding("each turn renders", "the whole history, which is exact but costs more CPU", "warning"),
+    ]
+
+
+def _tools(template: Template) -> Finding:
+    grammar, traits = template.grammar, template.renderer.traits
+    if template.no_tools:
+        fix = "If it should call tools, pass --chat-template FILE or --tool-format."
+        return Finding("tool calls", f"refused, as {template.no_tools}. {fix}", "warning")
+    name = grammar.calls.name if grammar.calls else "the tokenizer's response_template"
+    if not parses_back(template.renderer, grammar, [samples.ASK], samples.CALL, samples.TOOLS):
+        text = f"the template asks for calls that the format {name} cannot read. Leave out --tool-format, or "
+        return Finding("tool calls", text + "pass a --chat-template that matches it.", "fault")
+    notes = {
+        "Rolltap lists the tools": traits.describe_tools,
+        "Rolltap writes past calls": traits.inline_calls,
+        "one call a reply": not traits.parallel_calls,
+    }
+    return Finding("tool calls", "; ".join([name, *(note for note, holds in notes.items() if holds)]))
+
+
+class _Prompter:
+    """An engine that samples whatever it was last handed."""
+
+    name = "the rehearsal"
+
+    def __init__(self) -> None:
+        self.ids: list[int] = []
+
+    async def describe(self) -> EngineInfo:
+        return EngineInfo(1 << 20, "raw")
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
+        yield Chunk(self.ids, [0.0] * len(self.ids), finish="stop")
+
+    async def aclose(self) -> None:
+        return
+
+
+async def rehearse(template: Template, model: str, **settings: Any) -> pa.Table:
+    """The rows that the conversation leaves."""
+    script = [_QUESTION, *(() if template.no_tools else _TOOL_ROUND), *_REST]
+    setup = Setup() if template.no_tools else Setup(json.dumps([{"type": "function", "function": _TOOL}]))
+    engine, said = _Prompter(), []
+    with TemporaryDirectory() as store:
+        async with (
+            Gateway(model, engine=engine, store=store, **settings) as gateway,
+            httpx.AsyncClient(base_url=f"{gateway.url}/sessions/sample/v1", trust_env=False) as http,
+        ):
+            for index, message in enumerate(script):
+                if message.role != "assistant":
+                    said.append(structs.replace(message, tool_call_id="").as_json())
+                    continue
+                engine.ids = _reply_ids(template, script[:index], message, script[index + 1 :], setup)
+                answer = await http.post("/chat/completions", json={"messages": said, "tools": setup.tools})
+                if answer.is_error:
+                    raise SetupError(f"The sample conversation failed: {answer.json()['error']['message']}")
+                said.append(answer.json()["choices"][0]["message"])
+            return await gateway.rows("sample")
+
+
+def _reply_ids(
+    template: Template, before: list[Message], reply: Message, after: list[Message], setup: Setup
+) -> list[int]:
+    renderer, grammar = template.renderer, template.grammar
+    _, ids = as_sampled(renderer, grammar, before, reply, setup)
+    if ids[-1] not in grammar.stop_ids:
+        # The next message's opener ends a reply.
+        following = [*before, reply, *(after[:1] or [_QUESTION])]
+        ids += renderer.escaper.encode(renderer.tail(following, len(before) + 1, setup))[:1]
+    return ids

@@ -1,1 +1,0 @@
-"""What `rolltap doctor` finds out before a run: of the template, and of the engine."""

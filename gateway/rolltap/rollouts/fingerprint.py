@@ -1,0 +1,83 @@
+"""What makes two starts the same run: its tasks, its settings, and the code of its agent and its reward."""
+
+import ast
+import hashlib
+import inspect
+import sys
+import sysconfig
+from collections.abc import Mapping
+from importlib.util import resolve_name
+from pathlib import Path
+from types import ModuleType
+
+import msgspec
+from msgspec import Struct
+
+from rolltap.agentcore.client import is_remote
+from rolltap.tasks.task import Task
+from rolltap.utils.plugins import load_object
+
+_INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
+_OWN_PACKAGES = ("rolltap", "rolltap_trainers")
+
+
+class Identity(Struct, tag="run"):
+    # Of the tasks and the main settings. The first release recorded only this, so it is computed as then.
+    fingerprint: str
+    # A digest of each thing that decides the run's results, by its name.
+    parts: dict[str, str] = {}
+
+    def changes_from(self, earlier: "Identity") -> list[str]:
+        changed = [name for name, digest in self.parts.items() if earlier.parts.get(name, digest) != digest]
+        return changed or (["the tasks or the settings"] if self.fingerprint != earlier.fingerprint else [])
+
+
+def identify(tasks: list[Task], main_settings: tuple[object, ...], flags: Mapping[str, object]) -> Identity:
+    """`flags` are all that can change a result, by their names with underscores."""
+    described = [(task.id, task.fields) for task in tasks]
+    parts = {f"--{name.replace('_', '-')}": _digest(value) for name, value in flags.items()}
+    parts["the tasks"] = _digest(described)
+    for name in ("agent", "evaluator", "estimator", "tool_format"):
+        if isinstance(spec := flags.get(name), str) and ":" in spec and not is_remote(spec):
+            parts[f"the {name.replace('_', ' ')}'s code"] = _code_digest(spec)
+    if template := flags.get("chat_template"):
+        path = Path(str(template))
+        parts["--chat-template"] = _digest(path.read_bytes() if path.is_file() else None)
+    return Identity(_digest([described, *main_settings]), parts)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted", enc_hook=str)).hexdigest()
+
+
+def _code_digest(spec: str) -> str:
+    """Of its module, and the user's own that this imports at its top. Comments and layout do not count."""
+    load_object(spec)
+    source = spec.rpartition(":")[0]
+    modules = [sys.modules[Path(source).stem if source.endswith(".py") else source]]
+    trees = {}
+    for module in modules:
+        path = Path(module.__file__ or "")
+        if module.__name__ not in trees and path.suffix == ".py" and path.is_file():
+            tree = ast.parse(path.read_bytes())
+            trees[module.__name__] = ast.dump(tree)
+            modules += filter(_is_users, _imported(module, tree))
+    return _digest(trees)
+
+
+def _imported(module: ModuleType, tree: ast.Module) -> list[ModuleType]:
+    names = []
+    for node in tree.body:
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            parent = resolve_name("." * node.level + (node.module or ""), module.__package__)
+            names += [parent, *(f"{parent}.{alias.name}" for alias in node.names)]
+    return [sys.modules[name] for name in names if inspect.ismodule(sys.modules.get(name))]
+
+
+def _is_users(module: ModuleType) -> bool:
+    file = getattr(module, "__file__", None)
+    if file is None or module.__name__.partition(".")[0] in _OWN_PACKAGES:
+        return False
+    return not any(Path(file).is_relative_to(folder) for folder in _INSTALLED)

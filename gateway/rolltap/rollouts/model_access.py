@@ -1,0 +1,154 @@
+"""How a rollout's agent gets at a model: through a gateway session, or straight from a provider."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import Protocol, TypeVar
+from urllib.parse import quote
+
+from msgspec import structs
+
+from rolltap.client import GatewayClient, gateway_status
+from rolltap.errors import RolltapError, SetupError
+from rolltap.rollouts.agents.base import AgentConfig
+from rolltap.rollouts.attempts import Attempt
+from rolltap.sessions.records import Outcome, SessionSummary
+from rolltap.utils.json import Json
+from rolltap.utils.retry import backoff
+
+T = TypeVar("T")
+
+# A gateway that restarts carries on with its sessions, so it is given this long to come back.
+RESTART_SECONDS = 60
+
+
+class ModelAccess(Protocol):
+    async def open(self, session_id: str, attempt: Attempt) -> AgentConfig: ...
+
+    async def summary(self, session_id: str) -> SessionSummary | None:
+        """None if the session is not known."""
+
+    async def finish(self, session_id: str, outcome: Outcome) -> SessionSummary | None: ...
+
+    async def paused_seconds(self) -> float:
+        """How long the engine has been paused in all."""
+
+    def is_outage(self, status: int) -> bool:
+        """Whether a call that ended so was failed by the model's side. 0 is no answer at all."""
+
+
+def _agent_params(attempt: Attempt) -> Json:
+    """The parameters that every OpenAI client takes as keywords."""
+    return {k: v for k, v in (attempt.sampling or {}).items() if k in ("temperature", "top_p", "max_tokens")}
+
+
+class GatewayAccess:
+    def __init__(
+        self, gateway: GatewayClient, model_id: str, advertise_url: str | None, budgets: Json
+    ) -> None:
+        self.url = (advertise_url or gateway.url).rstrip("/").removesuffix("/v1")
+        if not self.url.startswith(("http://", "https://")):
+            raise SetupError(f"--advertise-url must be a URL like http://10.0.0.5:8100, not {self.url!r}.")
+        self._gateway = gateway
+        self.model_id = model_id
+        self._budgets = budgets
+        self._paused, self._asked_at = 0.0, 0.0
+        self._down_since: float | None = None
+
+    @classmethod
+    async def connect(
+        cls, gateway: GatewayClient, advertise_url: str | None = None, budgets: Json | None = None
+    ) -> "GatewayAccess":
+        try:
+            status = await gateway_status(gateway, "/readyz")
+        except RolltapError as error:
+            raise SetupError(str(error)) from None
+        return cls(gateway, status["model"], advertise_url, budgets or {})
+
+    async def open(self, session_id: str, attempt: Attempt) -> AgentConfig:
+        handle = await self._patiently(
+            lambda: self._gateway.open_session(
+                session_id,
+                group_id=attempt.group_id,
+                run_id=attempt.run_id,
+                task_id=attempt.task.id,
+                attempt=attempt.index,
+                split=attempt.split,
+                step=attempt.step,
+                sampling_overrides=attempt.sampling,
+                **self._budgets,
+            )
+        )
+        assert handle is not None
+        base_url = f"{self.url}/sessions/{quote(handle.api_key)}/v1"
+        return AgentConfig(base_url, handle.api_key, self.model_id, _agent_params(attempt))
+
+    async def summary(self, session_id: str) -> SessionSummary | None:
+        return await self._patiently(lambda: self._gateway.get_session(session_id))
+
+    async def finish(self, session_id: str, outcome: Outcome) -> SessionSummary | None:
+        summary = await self._patiently(
+            lambda: self._gateway.finish_session(session_id, **structs.asdict(outcome))
+        )
+        # If it had expired or was finished before, that stands.
+        return summary or await self.summary(session_id)
+
+    async def flush(self) -> None:
+        await self._patiently(self._gateway.flush)
+
+    async def paused_seconds(self) -> float:
+        if time.monotonic() - self._asked_at > 0.5:
+            self._asked_at = time.monotonic()
+            status = await self._patiently(lambda: gateway_status(self._gateway, "/healthz"))
+            self._paused = status["paused_seconds"] if status else self._paused
+        return self._paused
+
+    def is_outage(self, status: int) -> bool:
+        # The gateway itself knows whether a 429, or a call that the agent gave up on, was its fault.
+        return status == 0 or status >= 500
+
+    async def _patiently(self, request: Callable[[], Awaitable[T]]) -> T | None:
+        """Make a request, waiting out a restart. None if its session is unknown or has ended otherwise."""
+        delays = backoff(0.25, 5)
+        while True:
+            try:
+                answer = await request()
+            except RolltapError as error:
+                if error.code in ("session_not_found", "session_conflict"):
+                    return None
+                self._down_since = self._down_since or time.monotonic()
+                if error.status < 500 or time.monotonic() - self._down_since > RESTART_SECONDS:
+                    raise SetupError(str(error)) from None
+                await asyncio.sleep(next(delays))
+            else:
+                self._down_since = None
+                return answer
+
+
+class ProviderAccess:
+    """Any OpenAI-compatible API. There are no sessions, and no tokens."""
+
+    def __init__(self, base_url: str, api_key: str, model_id: str) -> None:
+        if not base_url.startswith(("http://", "https://")):
+            raise SetupError(f"--base-url must be a URL like https://api.openai.com/v1, not {base_url!r}.")
+        self.url = base_url
+        self._api_key = api_key
+        self.model_id = model_id
+
+    async def open(self, session_id: str, attempt: Attempt) -> AgentConfig:
+        return AgentConfig(self.url, self._api_key, self.model_id, _agent_params(attempt))
+
+    async def summary(self, session_id: str) -> None:
+        return None
+
+    async def finish(self, session_id: str, outcome: Outcome) -> None:
+        return None
+
+    async def flush(self) -> None:
+        return None
+
+    async def paused_seconds(self) -> float:
+        return 0
+
+    def is_outage(self, status: int) -> bool:
+        return status in (0, 408, 429) or status >= 500

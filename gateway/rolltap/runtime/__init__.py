@@ -1,1 +1,0 @@
-"""A local stand-in for the data plane of Bedrock AgentCore."""

@@ -1,0 +1,157 @@
+"""The routes that agents call."""
+
+import logging
+import re
+import time
+from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from functools import partial
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from xxhash import xxh3_128
+
+from rolltap.chat import ChatRequest, Message
+from rolltap.protocols.base import Context, WireFormat
+from rolltap.protocols.chat_completions import ChatCompletions
+from rolltap.protocols.messages import Messages
+from rolltap.protocols.quirks import is_claude_code, label_of
+from rolltap.protocols.responses import Responses
+from rolltap.server.dispatcher import Caller, Service
+from rolltap.server.forwarding import (
+    IGNORED_HEADER,
+    REPLY_ID_HEADER,
+    RESENT_HEADER,
+    SESSION_HEADER,
+    held_elsewhere,
+)
+from rolltap.server.keys import Keys
+from rolltap.server.relay import Relay
+from rolltap.utils.json import Json
+
+logger = logging.getLogger("rolltap")
+
+_is_reply_id = re.compile(r"[0-9a-f]{24}").fullmatch
+_CHAT, _MESSAGES, _RESPONSES = ChatCompletions(), Messages(), Responses()
+
+
+def format_of(request: Request) -> WireFormat:
+    """The format in which a request expects its errors, even if it matches no route."""
+    anthropic = "anthropic-version" in request.headers or "/v1/messages" in request.scope["path"]
+    return _MESSAGES if anthropic else _CHAT
+
+
+class AgentRoutes:
+    def __init__(self, service: Service, keys: Keys) -> None:
+        self._service = service
+        self._keys = keys
+        self._started = int(time.time())
+        self._warned: set[str] = set()
+
+    def routes(self, version: str) -> list[Route]:
+        endpoints: list[tuple[str, str, Callable[[Request], Awaitable[Response]]]] = [
+            ("POST", "/chat/completions", self._in_session(partial(self._complete, _CHAT))),
+            ("POST", "/responses", self._in_session(partial(self._complete, _RESPONSES))),
+            ("POST", "/messages", self._in_session(partial(self._complete, _MESSAGES))),
+            ("POST", "/messages/count_tokens", self._in_session(self._count)),
+            ("GET", "/models", self._models),
+            ("GET", "/models/{model:path}", self._models),
+        ]
+        return [
+            Route(prefix + version + path, endpoint, methods=[method])
+            for method, path, endpoint in endpoints
+            for prefix in ("", "/sessions/{key}")
+        ]
+
+    def _in_session(
+        self, endpoint: Callable[[Request, str | None], Awaitable[Response]]
+    ) -> Callable[[Request], Awaitable[Response]]:
+        async def located(request: Request) -> Response:
+            session_id = self._keys.session_named(request, request.path_params.get("key"))
+            if response := await held_elsewhere(self._service, session_id, request):
+                return response
+            # A minted key is dead once its session has ended, and is refused before the body is read.
+            if session_id is not None and self._service.settings.admin_key is not None:
+                self._service.registry.usable(session_id)
+            return await endpoint(request, session_id)
+
+        return located
+
+    async def _complete(self, wire: WireFormat, request: Request, session_id: str | None) -> Response:
+        def recall(reply_id: str) -> list[Message] | None:
+            nonlocal session_id
+            if found := self._service.registry.recall(session_id, reply_id):
+                # With no key, the reply names the session.
+                session_id, node = found
+                return node.conversation()
+            return None
+
+        body, received_at = await _body(request), time.perf_counter()
+        context = self._context(request, recall)
+        chat, answer = wire.decode(body, context)
+        listener = await self._service.call(_caller(request, session_id, body, chat, received_at), chat)
+        call, ignored = listener.call, context.ignored
+
+        def headers() -> dict[str, str]:
+            return {SESSION_HEADER: call.session_id} | self._report(ignored + call.ignored)
+
+        return Relay(listener, wire, answer, headers, stream=chat.stream)
+
+    async def _count(self, request: Request, session_id: str | None) -> Response:
+        body = await _body(request)
+        chat = _MESSAGES.decode_count(body, self._context(request, lambda _: None))
+        count = await self._service.count(_caller(request, session_id, body, chat, time.perf_counter()), chat)
+        return JSONResponse({"input_tokens": count})
+
+    async def _models(self, request: Request) -> Response:
+        if self._keys.is_admin(request):
+            return await self._listing(request, None)
+        return await self._in_session(self._listing)(request)
+
+    async def _listing(self, request: Request, session_id: str | None) -> Response:
+        name = self._service.settings.model
+        model: Json = {"id": name, "object": "model", "created": self._started, "owned_by": "rolltap"}
+        listing: Json = {"object": "list"}
+        if format_of(request) is _MESSAGES:
+            created = datetime.fromtimestamp(self._started, UTC).isoformat()
+            model = {"id": name, "type": "model", "display_name": name, "created_at": created}
+            listing = {"has_more": False, "first_id": name, "last_id": name}
+        return JSONResponse(model if "model" in request.path_params else listing | {"data": [model]})
+
+    def _context(self, request: Request, recall: Callable[[str], list[Message] | None]) -> Context:
+        return Context(self._service.settings.model, request.headers, self._service.takes_effort, recall)
+
+    def _report(self, ignored: list[str]) -> dict[str, str]:
+        """Name what had no effect: in a header each time, and in the log once."""
+        for name in set(ignored) - self._warned:
+            logger.warning("Agents are sending `%s`, which has no effect here. See docs/http.md.", name)
+            self._warned.add(name)
+        return {IGNORED_HEADER: ", ".join(dict.fromkeys(ignored))} if ignored else {}
+
+
+async def _body(request: Request) -> bytes:
+    """Unlike `request.body()`, it is not kept for as long as the call runs."""
+    return b"".join([part async for part in request.stream() if part])
+
+
+def _caller(
+    request: Request, session_id: str | None, body: bytes, chat: ChatRequest, received_at: float
+) -> Caller:
+    headers = request.headers
+    idempotency_key, label = headers.get("idempotency-key", ""), headers.get("x-rolltap-label", "")
+    identity = xxh3_128(body)
+    identity.update(f"\n{idempotency_key}\n{label}".encode())
+    retried = headers.get("x-stainless-retry-count", "").strip("0 ").isdecimal()
+    # Starlette reads headers as Latin-1, and clients send UTF-8.
+    label = label.encode("latin-1").decode(errors="backslashreplace")
+    return Caller(
+        session_id,
+        identity.digest(),
+        may_be_retry=retried or bool(idempotency_key),
+        label=label or label_of(headers, chat),
+        tidies_calls=is_claude_code(headers),
+        received_at=received_at,
+        reply_id=reply_id if _is_reply_id(reply_id := headers.get(REPLY_ID_HEADER, "")) else None,
+        resent=RESENT_HEADER in headers,
+    )

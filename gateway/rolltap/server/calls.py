@@ -1,0 +1,171 @@
+"""The calls in flight, and the open session that holds them. A retry can join a call."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Literal
+
+from rolltap.chat import Delta, Reply
+from rolltap.errors import BudgetSpent, RolltapError
+from rolltap.sessions.records import Opened
+from rolltap.sessions.session import Node, Session
+
+# A call emits any number of deltas, then one reply or one error.
+CallEvent = Delta | Reply | RolltapError
+# It leaves `running` once. `abandoned` means that nobody was listening when it was given up.
+CallState = Literal["running", "answered", "failed", "abandoned"]
+
+
+class Call:
+    """The service owns it, and alone changes its state. Connections only listen."""
+
+    def __init__(
+        self,
+        reply_id: str,
+        session_id: str,
+        request: bytes,
+        on_desertion: Callable[["Call"], None],
+        received_at: float,
+    ) -> None:
+        """`on_desertion` is called when the last listener leaves and none has had the reply."""
+        self.id = reply_id
+        self.session_id = session_id
+        self.request = request
+        self.received_at = received_at
+        self.started_at = time.time()
+        self.state: CallState = "running"
+        self.label = ""
+        self.streamed_tokens = 0
+        # Set once the prompt is known to fit the window.
+        self.prompt_tokens: int | None = None
+        # While the engine has it: since when it has had no token, by the sampler's clock.
+        self.waiting_since: float | None = None
+        # The parameters that the engine does not apply.
+        self.ignored: list[str] = []
+        self.listeners: set[Listener] = set()
+        self.task: asyncio.Task[None] | None = None
+        # The turns that it recorded, once it has.
+        self.turns: list[int] = []
+        # What it may still take from the session's budgets.
+        self.reserved_turns = 0
+        self.reserved_tokens = 0
+        self.grace: asyncio.TimerHandle | None = None
+        self.events: list[CallEvent] = []
+        self._on_desertion = on_desertion
+        self._received = False
+
+    @property
+    def deserted(self) -> bool:
+        return not self.listeners and not self._received
+
+    def stream(self, delta: Delta) -> None:
+        if self.state == "running":
+            self._emit(delta)
+
+    def answer(self, reply: Reply) -> None:
+        self.state = "answered"
+        self._emit(reply)
+
+    def fail(self, error: RolltapError) -> None:
+        if self.state == "running":
+            self._stop("failed")
+            self._emit(error)
+
+    def abandon(self) -> None:
+        if self.state == "running":
+            self._stop("abandoned")
+
+    def listen(self) -> "Listener":
+        """Follow the call from its beginning."""
+        if self.grace is not None:
+            self.grace.cancel()
+        listener = Listener(self)
+        self.listeners.add(listener)
+        return listener
+
+    def drop(self, listener: "Listener", *, answered: bool) -> None:
+        if listener in self.listeners:
+            self.listeners.remove(listener)
+            self._received = self._received or answered
+            if self.deserted:
+                self._on_desertion(self)
+
+    def _stop(self, state: CallState) -> None:
+        self.state = state
+        if self.task is not None:
+            self.task.cancel()
+
+    def _emit(self, event: CallEvent) -> None:
+        self.events.append(event)
+        for listener in self.listeners:
+            listener.wake()
+
+
+class Listener:
+    """One connection's view of a call."""
+
+    def __init__(self, call: Call) -> None:
+        self.call = call
+        self.left = False
+        self._taken = 0
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def take(self) -> list[CallEvent]:
+        """The events that are new. Waits for one, unless it has left or is woken first."""
+        events = self.call.events
+        if self._taken == len(events) and not self.left:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        fresh, self._taken = events[self._taken :], len(events)
+        return fresh
+
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def leave(self, *, answered: bool = False) -> None:
+        self.left = True
+        self.wake()
+        self.call.drop(self, answered=answered)
+
+
+class LiveSession(Session):
+    def __init__(self, opened: Opened) -> None:
+        super().__init__(opened)
+        self.calls: list[Call] = []
+        # False while a session that a key has opened on first use has nothing to record yet.
+        self.journaled = True
+        self.last_active = 0.0
+        # What went out in streams that were then dropped. It is in no turn, but it counts as spent.
+        self._forfeited_turns = self._forfeited_tokens = 0
+
+    def forfeit(self, call: Call) -> None:
+        self._forfeited_turns += call.reserved_turns
+        self._forfeited_tokens += call.streamed_tokens
+
+    def replayable(self, request: bytes) -> list[Node]:
+        """The turns of the latest call with this request, unless the agent has gone on from them."""
+        nodes = self.answers.get(request, [])
+        return [] if any(node.continuations for node in nodes) else nodes
+
+    async def reserve(self, call: Call, choices: int, max_tokens: int) -> int:
+        """Set aside part of the budgets for a call, and return how many tokens each choice may sample."""
+        turn_budget, token_budget = self.spec.turn_budget, self.spec.token_budget
+        while True:
+            holders = [other for other in self.calls if other.reserved_turns and not other.turns]
+            turns = len(self.nodes) + self._forfeited_turns + sum(other.reserved_turns for other in holders)
+            tokens = (
+                self.sampled_tokens + self._forfeited_tokens + sum(other.reserved_tokens for other in holders)
+            )
+            turns_fit = turn_budget is None or turns + choices <= turn_budget
+            allowed = (
+                max_tokens if token_budget is None else min(max_tokens, (token_budget - tokens) // choices)
+            )
+            # What running calls hold may yet come back, so only an idle session's budget is final.
+            if turns_fit and (allowed == max_tokens or (allowed > 0 and not holders)):
+                call.reserved_turns, call.reserved_tokens = choices, choices * allowed
+                return allowed
+            if not holders:
+                spent = f"{token_budget} sampled tokens" if turns_fit else f"{turn_budget} turns"
+                raise BudgetSpent(f"Session {self.id!r} has spent its budget of {spent}. End the rollout.")
+            await asyncio.wait([other.task for other in holders if other.task], return_when="FIRST_COMPLETED")

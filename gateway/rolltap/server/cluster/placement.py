@@ -1,0 +1,105 @@
+"""Which gateway a request belongs to."""
+
+import itertools
+import re
+from contextlib import suppress
+
+import msgspec
+from starlette.requests import Request
+
+from rolltap.config import Settings
+from rolltap.errors import InvalidRequest, Unauthorized
+from rolltap.protocols.base import decode_json
+from rolltap.protocols.responses.items import reply_id_of
+from rolltap.server.keys import Keys
+from rolltap.sessions.ids import home_of, slot_of
+
+_AGENT_PATH = re.compile(r"(?:/sessions/([^/]+))?/v1/")
+_SESSION_PATH = re.compile(r"/sessions/([^/]+)")
+
+
+class _Opening(msgspec.Struct):
+    session_id: str | None = None
+
+
+class _Part(msgspec.Struct):
+    text: str | None = None
+
+
+class _Message(msgspec.Struct):
+    role: str | None = None
+    content: str | list[_Part] | None = None
+
+
+class _Conversation(msgspec.Struct):
+    """What the three APIs' requests have in common."""
+
+    messages: list[msgspec.Raw] = []
+    input: str | list[msgspec.Raw] | None = None
+    previous_response_id: str | None = None
+
+
+_OPENING = msgspec.json.Decoder(_Opening)
+_CONVERSATION = msgspec.json.Decoder(_Conversation)
+_MESSAGE = msgspec.json.Decoder(_Message)
+
+
+class Placement:
+    def __init__(self, count: int, settings: Settings, *, spread_keyless: bool) -> None:
+        """Spreading needs a shared journal folder, which says whether a placeholder names a session."""
+        # The sessions that are away from their home, because the count has changed since they began.
+        self.strays: dict[str, int] = {}
+        self._count = count
+        self._keys = Keys(settings.admin_key, lambda _: False, ignore_headers=settings.ignore_keys)
+        self._spread_keyless = spread_keyless
+        self._turns = itertools.cycle(range(count))
+
+    def owner(self, request: Request, body: bytes | None = None) -> int | None:
+        """None if any gateway can answer, or if only the body, which is not given, could tell."""
+        path = request.scope["path"]
+        if agent := _AGENT_PATH.match(path):
+            try:
+                session_id = self._keys.session_named(request, agent[1])
+            except Unauthorized:
+                return None
+            return self._of_conversation(body) if session_id is None else self._of(session_id)
+        if session := _SESSION_PATH.match(path):
+            return self._of(session[1])
+        if path.startswith("/ui"):
+            # Or each would start a process to read the store.
+            return 0
+        if path == "/sessions" and body is not None:
+            with suppress(InvalidRequest):
+                name = decode_json(body or b"{}", _OPENING).session_id
+                return next(self._turns) if name is None else self._of(name)
+        return None
+
+    def _of(self, session_id: str) -> int:
+        return self.strays.get(session_id, home_of(session_id, self._count))
+
+    def _of_conversation(self, body: bytes | None) -> int | None:
+        if not self._spread_keyless:
+            return 0
+        if body is None:
+            return None
+        try:
+            return slot_of(_conversation_key(body), self._count)
+        except InvalidRequest:
+            return None
+
+
+def _conversation_key(body: bytes) -> str:
+    """What stays the same from turn to turn: the first question, or a reply ID, which leads to its worker."""
+    conversation = decode_json(body, _CONVERSATION)
+    if conversation.previous_response_id:
+        return reply_id_of(conversation.previous_response_id)
+    if isinstance(conversation.input, str):
+        return conversation.input
+    # A question comes early, and later items may be of any shape.
+    for raw in (conversation.messages or conversation.input or [])[:20]:
+        message = decode_json(raw, _MESSAGE)
+        if message.role == "user" and isinstance(message.content, list):
+            return "\n".join(part.text for part in message.content if part.text)
+        if message.role == "user":
+            return str(message.content or "")
+    return ""

@@ -1,0 +1,132 @@
+"""The routes that trainers and operators call."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from urllib.parse import quote
+
+import msgspec
+import pyarrow as pa
+from prometheus_client import generate_latest
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
+from starlette.routing import Route
+
+from rolltap.errors import ImageNotFound
+from rolltap.protocols.base import check_nesting, decode_json
+from rolltap.server.dispatcher import Service
+from rolltap.server.forwarding import held_elsewhere
+from rolltap.server.keys import Keys
+from rolltap.sessions.records import Outcome, SessionHandle, SessionSpec
+from rolltap.store.images import read_image
+from rolltap.store.rows import to_batches
+from rolltap.vision.image_files import plain_format
+
+# Tells routers which sessions a gateway has that they would look for elsewhere.
+STRAYS = "/internal/strays"
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_SPEC = msgspec.json.Decoder(SessionSpec)
+_OUTCOME = msgspec.json.Decoder(Outcome)
+
+
+class ControlRoutes:
+    def __init__(self, service: Service, keys: Keys) -> None:
+        self._service = service
+        self._registry = service.registry
+        self._keys = keys
+
+    def routes(self) -> list[Route]:
+        guarded = [
+            ("POST", "/sessions", self._open),
+            ("POST", "/sessions/{id}/finish", self._finish),
+            ("GET", "/sessions/{id}", self._summary),
+            ("GET", "/sessions/{id}/rows", self._rows),
+            ("DELETE", "/sessions/{id}", self._discard),
+            ("GET", "/images/{digest}", self._image),
+            ("POST", "/flush", self._flush),
+            ("GET", "/metrics", self._metrics),
+            ("GET", STRAYS, self._strays),
+        ]
+        return [
+            *(Route(path, self._for_admin(endpoint), methods=[method]) for method, path, endpoint in guarded),
+            Route("/healthz", self._health),
+            Route("/readyz", self._readiness),
+        ]
+
+    def _for_admin(self, endpoint: Endpoint) -> Endpoint:
+        async def guarded(request: Request) -> Response:
+            self._keys.require_admin(request)
+            elsewhere = await held_elsewhere(self._service, request.path_params.get("id"), request)
+            return elsewhere or await endpoint(request)
+
+        return guarded
+
+    async def _open(self, request: Request) -> Response:
+        spec = decode_json(await request.body() or b"{}", _SPEC)
+        check_nesting(spec.metadata)
+        if elsewhere := await held_elsewhere(self._service, spec.session_id, request):
+            return elsewhere
+        session = self._registry.open(spec)
+        key = self._keys.mint(session.id)
+        return _json(SessionHandle(session.id, key, f"{request.base_url}sessions/{quote(key)}/v1"))
+
+    async def _finish(self, request: Request) -> Response:
+        outcome = decode_json(await request.body() or b"{}", _OUTCOME)
+        check_nesting(outcome.metadata)
+        return _json(self._service.finish(request.path_params["id"], outcome))
+
+    async def _summary(self, request: Request) -> Response:
+        return _json(self._registry.summary(request.path_params["id"]))
+
+    async def _rows(self, request: Request) -> Response:
+        session_id, store = request.path_params["id"], self._service.store
+        if table := await store.shard_rows(session_id):
+            stream = _arrow_stream(table.schema, table.to_batches())
+        else:
+            stream = _arrow_stream(store.schema, to_batches([self._registry.in_memory(session_id)]))
+        # Starlette runs the iterator on a thread.
+        return StreamingResponse(stream, media_type="application/vnd.apache.arrow.stream")
+
+    async def _image(self, request: Request) -> Response:
+        digest = request.path_params["digest"]
+        try:
+            data = await asyncio.to_thread(read_image, self._service.store.path, digest)
+        except ImageNotFound:
+            # With a store on S3, the local folder has only some of them.
+            data = await asyncio.to_thread(read_image, self._service.settings.store, digest)
+        return Response(data, media_type=f"image/{plain_format(data)}")
+
+    async def _discard(self, request: Request) -> Response:
+        self._registry.discard(request.path_params["id"])
+        return _json({"session_id": request.path_params["id"], "discarded": True})
+
+    async def _flush(self, request: Request) -> Response:
+        return _json({"shards": await self._service.store.flush()})
+
+    async def _strays(self, request: Request) -> Response:
+        return _json(self._registry.strays())
+
+    async def _metrics(self, request: Request) -> Response:
+        return Response(
+            generate_latest(self._service.metrics.registry), media_type="text/plain; version=0.0.4"
+        )
+
+    async def _health(self, request: Request) -> Response:
+        return _json({"status": "ok", "paused_seconds": self._service.sampler.clock.paused_seconds()})
+
+    async def _readiness(self, request: Request) -> Response:
+        limits = await self._service.sampler.check()
+        return _json({"status": "ok", "model": self._service.settings.model, "max_context": limits.window})
+
+
+def _arrow_stream(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[bytes]:
+    yield schema.serialize().to_pybytes()
+    for batch in batches:
+        yield batch.serialize().to_pybytes()
+    yield _END_OF_STREAM
+
+
+def _json(value: object) -> Response:
+    return Response(msgspec.json.encode(value), media_type="application/json")

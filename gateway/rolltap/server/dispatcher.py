@@ -1,0 +1,325 @@
+"""Starts, joins and settles calls, and keeps the store moving in the background."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+
+from rolltap.chat import ChatRequest
+from rolltap.config import Settings
+from rolltap.engines.base import Engine
+from rolltap.engines.sampler import Sampler
+from rolltap.errors import (
+    GatewayStopping,
+    LimitReached,
+    Overloaded,
+    RolltapError,
+    SessionClosed,
+    SessionElsewhere,
+    StoreUnavailable,
+    UnsupportedParameter,
+)
+from rolltap.server.calls import Call, Listener, LiveSession
+from rolltap.server.metrics import Metrics
+from rolltap.server.registry import Registry
+from rolltap.server.turn import Turns
+from rolltap.sessions.ids import Slot
+from rolltap.sessions.matching import Match, find_parent
+from rolltap.sessions.records import MAIN_LABEL, SIDE_LABEL, Delivery, Outcome, SessionSummary, Setback
+from rolltap.sessions.session import Node, Session
+from rolltap.store.rows import Provenance
+from rolltap.store.writer import StoreWriter
+from rolltap.templates.template import Template
+from rolltap.utils.logs import current_session
+from rolltap.vision.requests import Images
+
+logger = logging.getLogger("rolltap")
+
+_TICK_SECONDS = 1
+_CALLS_A_SESSION = 256
+_LEAST_STALL_SECONDS = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    # None if the key names no session.
+    session_id: str | None
+    # Equal for a request and its retries.
+    request: bytes
+    may_be_retry: bool
+    label: str | None
+    # The client tidies the arguments of the calls that it replays, so they are known by their IDs.
+    tidies_calls: bool
+    # By `time.perf_counter`, once its body was in.
+    received_at: float
+    # Chosen by a router, which says so if it has had to send the request again.
+    reply_id: str | None = None
+    resent: bool = False
+
+    @property
+    def retry_of(self) -> bytes | str | None:
+        """What names the call that this one may repeat."""
+        if self.may_be_retry:
+            return self.request
+        return self.reply_id if self.resent else None
+
+    def earlier_answer(self, session: LiveSession) -> list[Node]:
+        if self.may_be_retry:
+            return session.replayable(self.request)
+        if self.retry_of is None:
+            return []
+        return [
+            node
+            for node in session.nodes
+            if (node.turn.reply_id, node.turn.request) == (self.reply_id, self.request)
+        ]
+
+    def place(self, session: Session, request: ChatRequest) -> Match:
+        return find_parent(session, request.messages, request.setup, by_call_id=self.tidies_calls)
+
+
+class Service:
+    def __init__(self, settings: Settings, template: Template, engine: Engine, slot: Slot) -> None:
+        self.settings = settings
+        self.template = template
+        self.sampler = Sampler(engine, settings)
+        provenance = Provenance(settings.model, template.vocabulary.digest, template.digest)
+        self.store = StoreWriter(
+            settings.store, provenance, journal=settings.journal, fsync=settings.fsync, slot=slot
+        )
+        self.metrics = Metrics()
+        self.registry = Registry(self.store, settings, self.sampler.clock.now, slot, self.metrics)
+        images = Images(template, self.store.path, settings)
+        self._turns = Turns(template, self.sampler, self.registry, images, self.metrics, settings)
+        self._running: dict[tuple[str | None, bytes], list[Call]] = {}
+        self._call_count = 0
+        self._slot = slot
+        # Whether it has been told to stop, and whether its time for running calls is up.
+        self.stopping = False
+        self._drained = False
+        self._closing = asyncio.Event()
+        gauge = self.metrics.gauge
+        gauge("open_sessions", "Sessions that are open.", lambda: len(self.registry.open_ids()))
+        gauge("running_calls", "Calls in flight.", lambda: self._call_count)
+        gauge("journal_bytes", "The journal's size.", self.store.journal_bytes)
+        gauge(
+            "sessions_awaiting_shard", "Finished sessions that are in no shard yet.", self.store.sealed_count
+        )
+        gauge("shards_awaiting_store", "Shards that are not published yet.", self.store.waiting_count)
+
+    async def call(self, caller: Caller, request: ChatRequest) -> Listener:
+        request = await self._turns.resolve(self.template.admit(request))
+        if running := self._joinable(caller):
+            return running.listen()
+        if self._drained:
+            raise GatewayStopping
+
+        if caller.session_id is None:
+            session = self.registry.unnamed(request, caller.retry_of)
+        else:
+            session = self.registry.named(caller.session_id)
+        reply_id = caller.reply_id or self._slot.new_reply_id()
+        call = Call(
+            reply_id, session.id, caller.request, partial(self._deserted, session), caller.received_at
+        )
+        if nodes := caller.earlier_answer(session):
+            first = nodes[0].turn
+            call.id, call.prompt_tokens = first.reply_id or call.id, nodes[0].length - first.sampled_count
+            self._turns.deliver(call, request, nodes, streamed=False)
+            self._note_delivery(session, call, delivered=True)
+            self.registry.touch(session)
+            return call.listen()
+
+        match = caller.place(session, request)
+        call.label = caller.label or (match.parent.turn.label if match.parent else MAIN_LABEL)
+        self._supersede(session, call)
+        self._check_room(session, call)
+        if match.parent:
+            match.parent.continuations += 1
+        current_session.set(session.id)
+        key = (caller.session_id, caller.request)
+        call.task = asyncio.create_task(self._turns.take(session, call, request, match))
+        call.task.add_done_callback(partial(self._settle, session, call, key, match.parent))
+        session.calls.append(call)
+        self._call_count += 1
+        self._running.setdefault(key, []).append(call)
+        return call.listen()
+
+    def finish(self, session_id: str, outcome: Outcome) -> SessionSummary:
+        if session := self.registry.get(session_id):
+            for call in session.calls:
+                if call.listeners:
+                    self._note_stall(session, call)
+        return self.registry.finish(session_id, outcome)
+
+    async def count(self, caller: Caller, request: ChatRequest) -> int:
+        """The length of the prompt that a call with this request would have. It opens no session."""
+        request = await self._turns.resolve(self.template.admit(request))
+        session = self.registry.existing(caller.session_id, request)
+        return await self._turns.count(request, caller.place(session, request) if session else Match(None, 0))
+
+    def takes_effort(self, effort: str) -> bool:
+        try:
+            self.template.admit(ChatRequest([], reasoning_effort=effort))
+        except UnsupportedParameter:
+            return False
+        return True
+
+    async def maintain(self) -> None:
+        """Adopt, expire and publish sessions until `close` is called, then once more."""
+        closing = False
+        while not closing:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._closing.wait(), _TICK_SECONDS)
+            # Read before the pass, so that a stop in the middle of one is followed by another.
+            closing = self._closing.is_set()
+            with _logging_errors():
+                self.registry.adopt()
+            with _logging_errors():
+                self.registry.expire(closing=closing)
+            with _logging_errors():
+                await self.store.publish()
+                self.store.catch_up()
+
+    def fail_running_calls(self) -> None:
+        """At the end of a drain."""
+        self._drained = True
+        for call in self._calls():
+            if call.state == "running" and (session := self.registry.get(call.session_id)):
+                self._fail(session, call, GatewayStopping())
+
+    async def close(self) -> None:
+        """Abort the calls that are still running, and end `maintain`."""
+        self.fail_running_calls()
+        await asyncio.gather(*(call.task for call in self._calls() if call.task), return_exceptions=True)
+        await self.sampler.engine.aclose()
+        self._closing.set()
+
+    def _calls(self) -> list[Call]:
+        return [call for calls in self._running.values() for call in calls]
+
+    def _joinable(self, caller: Caller) -> Call | None:
+        alike = self._running.get((caller.session_id, caller.request), ()) if caller.retry_of else ()
+        calls = [
+            call
+            for call in reversed(alike)
+            if call.state in ("running", "answered") and (caller.may_be_retry or call.id == caller.reply_id)
+        ]
+        # Of several alike, the one whose client has gone is the one being retried.
+        return max(calls, key=lambda call: not call.listeners, default=None)
+
+    def _check_room(self, session: LiveSession, call: Call) -> None:
+        if len(session.calls) >= _CALLS_A_SESSION:
+            raise Overloaded(f"This session has {_CALLS_A_SESSION} calls running. Retry when one has ended.")
+        if self._call_count >= self.settings.max_calls:
+            error = Overloaded(f"{self._call_count:,} calls are running. Retry, or raise --max-calls.")
+            self.metrics.failures.labels(error.code).inc()
+            # The crowd is not this agent's doing.
+            if session.journaled:
+                self._note_outage(session, call, error.code, time.time())
+            self.registry.touch(session)
+            raise error
+
+    def _settle(
+        self,
+        session: LiveSession,
+        call: Call,
+        key: tuple[str | None, bytes],
+        parent: Node | None,
+        task: asyncio.Task[None],
+    ) -> None:
+        session.calls.remove(call)
+        self._call_count -= 1
+        self._running[key].remove(call)
+        if not self._running[key]:
+            del self._running[key]
+        if parent:
+            parent.continuations -= 1
+        error = None if task.cancelled() else task.exception()
+        if call.state == "running":
+            self._fail(session, call, error or GatewayStopping())
+        if call.state == "answered" and call.deserted:
+            self._note_delivery(session, call, delivered=False)
+        if call.state == "abandoned" and call.streamed_tokens:
+            session.forfeit(call)
+        # A like call may have been answered meanwhile, and a retry of this one must not get that.
+        if call.state != "answered" and not self._running.get(key):
+            self._supersede(session, call)
+        self.registry.touch(session)
+
+    def _fail(self, session: LiveSession, call: Call, error: BaseException) -> None:
+        if not isinstance(error, RolltapError):
+            logger.error("A call failed", exc_info=error)
+            error = RolltapError(
+                f"The gateway failed on this call ({type(error).__name__}). Its log has more."
+            )
+        elif error.status >= 500:
+            logger.warning("A call failed: %s", error)
+        self.metrics.failures.labels(error.code).inc()
+        if call.listeners and error.status >= 500:
+            self._note_outage(session, call, error.code, time.time())
+        elif call.listeners and isinstance(error, LimitReached) and session.journaled:
+            self._note(session, Setback(session.id, "truncated", error.code, time.time()))
+        call.fail(error)
+
+    def _deserted(self, session: LiveSession, call: Call) -> None:
+        if call.state == "answered":
+            self._note_delivery(session, call, delivered=False)
+        elif call.state == "running":
+            self._note_stall(session, call)
+            call.grace = asyncio.get_running_loop().call_later(self.settings.disconnect_grace, call.abandon)
+
+    def _note_stall(self, session: LiveSession, call: Call) -> None:
+        """An agent gives up on a call, or is given up on. If the engine was silent, that is an outage."""
+        if call.state != "running" or call.waiting_since is None:
+            return
+        # It is dated to the call's start, so that it is got past if a retry joins the call and is answered.
+        silence = self.sampler.clock.now() - call.waiting_since
+        if silence > max(2 * self._turns.longest_wait, _LEAST_STALL_SECONDS):
+            self._note_outage(session, call, "engine_stalled", call.started_at)
+        elif silence > (time.time() - session.opened.at) / 2:
+            self._note_outage(session, call, "engine_stalled", call.started_at, only_if_failed=True)
+
+    def _note_outage(
+        self, session: LiveSession, call: Call, cause: str, at: float, *, only_if_failed: bool = False
+    ) -> None:
+        # A first call that fails opens no session, unless an outage must be held against a named one.
+        if session.journaled or not session.opened.anonymous:
+            only_if_failed = only_if_failed or call.label == SIDE_LABEL
+            self._note(session, Setback(session.id, "excluded", cause, at, only_if_failed))
+
+    def _supersede(self, session: LiveSession, call: Call) -> None:
+        """Journal that an earlier answer to the same request is not this call's."""
+        if nodes := session.answers.get(call.request):
+            first = nodes[0]
+            self._note(session, Delivery(session.id, [first.turn.index], first.delivered, superseded=True))
+
+    def _note_delivery(self, session: LiveSession, call: Call, *, delivered: bool) -> None:
+        nodes = [session.nodes[index] for index in call.turns]
+        if changed := [
+            node.turn.index for node in nodes if node.delivered != delivered and not node.continuations
+        ]:
+            self._note(session, Delivery(session.id, changed, delivered))
+
+    def _note(self, session: LiveSession, event: Delivery | Setback) -> None:
+        if not self.registry.is_open(session):
+            return
+        try:
+            self.registry.record(session, event)
+        except (StoreUnavailable, SessionElsewhere, SessionClosed) as error:
+            # Nobody is waiting on this record, and it still holds for as long as this process lives.
+            logger.error("%s", error)
+            session.apply(event)
+
+
+@contextmanager
+def _logging_errors() -> Iterator[None]:
+    try:
+        yield
+    except RolltapError as error:
+        logger.error("%s", error)
+    except Exception:  # The boundary of the background work, which must go on.
+        logger.exception("Background work failed, and will be tried again")

@@ -1,0 +1,182 @@
+"""Forwards a request to the gateway that owns its session: a worker, a replica, or another on the store."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, Protocol
+
+import aiohttp
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+from yarl import URL
+
+from rolltap.errors import GatewayStopping, GatewayUnreachable, SessionElsewhere
+from rolltap.server.dispatcher import Service
+from rolltap.server.sockets import private_address
+
+SESSION_HEADER = "X-Rolltap-Session"
+IGNORED_HEADER = "X-Rolltap-Ignored"
+# From a router: the ID that the reply is to have, and whether the request may have arrived before.
+REPLY_ID_HEADER = "x-rolltap-reply-id"
+RESENT_HEADER = "x-rolltap-resent"
+Headers = list[tuple[str, str]]
+
+RESTART_SECONDS = 120
+_PER_CONNECTION = {b"connection", b"keep-alive", b"transfer-encoding", b"te", b"upgrade", b"expect", b"date"}
+# Longer than a predecessor drains.
+WAIT_SECONDS = 30
+_POLL_SECONDS = 0.05
+
+
+class Peers(Protocol):
+    @property
+    def count(self) -> int: ...
+
+    async def reach(self, number: int, *, again: bool) -> tuple[aiohttp.ClientSession, str]:
+        """A client for one gateway, and its URL. With `again`, the last ones did not work."""
+
+    async def aclose(self) -> None: ...
+
+
+def client(connector: aiohttp.BaseConnector) -> aiohttp.ClientSession:
+    return aiohttp.ClientSession(
+        connector=connector,
+        timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        skip_auto_headers=["Accept-Encoding", "Content-Type", "User-Agent"],
+        auto_decompress=False,
+    )
+
+
+@asynccontextmanager
+async def request_peer(
+    peers: Peers, number: int, method: str, target: str, headers: Headers, body: bytes = b""
+) -> AsyncIterator[aiohttp.ClientResponse]:
+    """Waits out a restart."""
+    deadline = time.monotonic() + RESTART_SECONDS
+    again = False
+    while True:
+        try:
+            http, url = await peers.reach(number, again=again)
+            # It may have journaled the turn before it died. Told so, it looks for that turn.
+            sent = [*headers, (RESENT_HEADER, "1")] if again else headers
+            response = await http.request(
+                method, URL(url + target, encoded=True), headers=sent, data=body, allow_redirects=False
+            )
+            break
+        except (aiohttp.ClientError, TimeoutError) as error:
+            if time.monotonic() > deadline:
+                # The error's own text may hold the path, and with it a key.
+                raise GatewayUnreachable(
+                    f"Gateway {number} has not answered for {RESTART_SECONDS} s ({type(error).__name__}). "
+                    "Its log says why."
+                ) from None
+            again = True
+            await asyncio.sleep(0.2)
+    async with response:
+        yield response
+
+
+async def send_on(reply: aiohttp.ClientResponse, send: Send) -> None:
+    headers = [(name, value) for name, value in reply.raw_headers if name.lower() not in _PER_CONNECTION]
+    await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+    try:
+        async for data in reply.content.iter_any():
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+    except aiohttp.ClientError:
+        # Left unfinished, the response breaks off for the client too, which then knows to retry.
+        return
+    await send({"type": "http.response.body"})
+
+
+def target_of(request: Request) -> str:
+    query = request.scope["query_string"]
+    return str((request.scope["raw_path"] + (b"?" + query if query else b"")).decode("latin-1"))
+
+
+def headers_of(request: Request) -> Headers:
+    # aiohttp writes UTF-8, and sets the length itself.
+    return [
+        (name.decode("latin-1"), value.decode(errors="backslashreplace"))
+        for name, value in request.scope["headers"]
+        if name not in _PER_CONNECTION and name != b"content-length"
+    ]
+
+
+async def until_disconnect(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """A client that leaves must be seen to leave by the gateway, which then aborts its generation."""
+
+    async def watch() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working = asyncio.create_task(work)
+    watching = asyncio.create_task(watch())
+    try:
+        await asyncio.wait([working, watching], return_when="FIRST_COMPLETED")
+    finally:
+        working.cancel()
+        watching.cancel()
+    if working.done():
+        working.result()
+
+
+async def held_elsewhere(service: Service, session_id: str | None, request: Request) -> Response | None:
+    """The holder's response. None once the session is here, or is known to be nowhere."""
+    registry = service.registry
+    deadline = time.monotonic() + WAIT_SECONDS
+    while session_id is not None and (holder := registry.holder(session_id)):
+        if await _is_listening(holder):
+            return _PassedOn(session_id, holder, request, await request.body())
+        registry.adopt(holder)
+        if not registry.holder(session_id):
+            break
+        if model := service.store.foreign_model(holder):
+            raise SessionElsewhere(
+                session_id,
+                f"That one has stopped, and had another tokenizer or template (model {model}). "
+                "Serve that on this store to go on with the session.",
+            )
+        if service.stopping:
+            raise GatewayStopping
+        if time.monotonic() > deadline:
+            raise SessionElsewhere(session_id)
+        await asyncio.sleep(_POLL_SECONDS)
+    return None
+
+
+async def _is_listening(writer: str) -> bool:
+    try:
+        _, connection = await asyncio.open_unix_connection(private_address(writer))
+    except OSError:
+        return False
+    connection.close()
+    return True
+
+
+class _PassedOn(Response):
+    def __init__(self, session_id: str, holder: str, request: Request, body: bytes) -> None:
+        self._session_id = session_id
+        self._holder = holder
+        self._request = request
+        self._body = body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def forward() -> None:
+            request = self._request
+            url = URL(f"http://localhost{target_of(request)}", encoded=True)
+            async with client(aiohttp.UnixConnector(private_address(self._holder))) as http:
+                try:
+                    reply = await http.request(
+                        request.method, url, headers=headers_of(request), data=self._body
+                    )
+                except aiohttp.ClientError:
+                    raise SessionElsewhere(self._session_id) from None
+                async with reply:
+                    if reply.status == 401:
+                        raise SessionElsewhere(self._session_id, "It has another admin key. Call that one.")
+                    await send_on(reply, send)
+
+        await until_disconnect(forward(), receive)

@@ -1,0 +1,330 @@
+"""One turn, from a request to its journaled reply."""
+
+import asyncio
+import struct
+import time
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+from msgspec import structs
+
+from rolltap.chat import ChatRequest, Choice, Delta, FinishReason, ImageSpan, Message, Reply, TokenLogprob
+from rolltap.config import Settings
+from rolltap.engines.base import Chunk, Generation
+from rolltap.engines.sampler import Sample, Sampler
+from rolltap.errors import ContextOverflow, InvalidRequest, UnsupportedParameter
+from rolltap.sampling import NEUTRAL, Alternatives
+from rolltap.server.calls import Call, LiveSession
+from rolltap.server.metrics import Metrics
+from rolltap.server.registry import Registry
+from rolltap.sessions.matching import Match
+from rolltap.sessions.records import Recorded, Turn
+from rolltap.sessions.session import Node
+from rolltap.templates.template import Prompt, Template
+from rolltap.vision.requests import Images
+
+# Beyond this much new text, rendering and encoding would hold up other sessions.
+_OFF_LOOP_CHARACTERS = 20_000
+# Longer text that cannot fit the window is refused unread, since encoding takes many times its size.
+_ALWAYS_ENCODED_CHARACTERS, _MOST_CHARACTERS_A_TOKEN = 1_000_000, 32
+# About what a template writes around a message or a call.
+_MARKUP_CHARACTERS = 20
+_SPECULATED_TOKENS = 16
+_PROMPT_TOKENS_AT_ONCE = 2_000_000
+# Each choice's turn keeps its parameters, schema and stop strings included.
+_MOST_SAMPLING_BYTES = 4_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class _Answer:
+    sample: Sample
+    message: Message
+    stop_string: str | None
+    given: tuple[int, int]
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        return "length" if self.sample.truncated else "tool_calls" if self.message.tool_calls else "stop"
+
+
+def _packed(kind: str, values: list[int] | list[float]) -> bytes:
+    return struct.pack(f"<{len(values)}{kind}", *values)
+
+
+def _characters(message: Message) -> int:
+    texts = [message.content, message.reasoning, message.name, message.tool_call_id]
+    for call in message.tool_calls:
+        texts += [call.id, call.name, call.arguments]
+    return sum(map(len, texts)) + _MARKUP_CHARACTERS * (1 + len(message.tool_calls))
+
+
+class Turns:
+    def __init__(
+        self,
+        template: Template,
+        sampler: Sampler,
+        registry: Registry,
+        images: Images,
+        metrics: Metrics,
+        settings: Settings,
+    ) -> None:
+        self._template = template
+        self._sampler = sampler
+        self._registry = registry
+        self._images = images
+        self._metrics = metrics
+        self._settings = settings
+        # The longest that a call has waited for tokens, and got them.
+        self.longest_wait = 0.0
+
+    async def resolve(self, request: ChatRequest) -> ChatRequest:
+        """Store a request's images and name them by digest, so that its messages can be matched."""
+        if any(message.images for message in request.messages):
+            return await self._images.resolve(request)
+        return request
+
+    async def take(self, session: LiveSession, call: Call, request: ChatRequest, match: Match) -> None:
+        started_at, parent = time.time(), match.parent
+        prompt = await self._prompt(request, match)
+        generation = await self._generation(session, call, request, prompt, parent)
+        before = len(generation.prompt) - len(prompt.ids)
+        images = tuple(span.moved(before) for span in prompt.images)
+        processor = (await self._images.vision()).processor.settings if images else None
+        mode = (await self._sampler.limits()).logprob_mode
+
+        asked_at = time.perf_counter()
+        call.waiting_since = self._sampler.clock.now()
+        answers = await self._sample_all(call, request, prompt, generation)
+        in_engine = time.perf_counter() - asked_at
+
+        turns = [
+            Turn(
+                index=len(session.nodes) + choice,
+                parent=parent.turn.index if parent else None,
+                setup=None if parent or choice else request.setup,
+                messages=[] if choice else request.messages[match.start :],
+                reply=answer.message,
+                label=call.label,
+                prompt=b"" if choice else generation.prompt[before:].tobytes(),
+                standalone=prompt.standalone,
+                sampled=_packed("i", answer.sample.ids),
+                logprobs=_packed("f", answer.sample.logprobs),
+                alternatives=answer.sample.alternatives or None,
+                versions=answer.sample.versions,
+                finish_reason=answer.finish_reason,
+                stop_string=answer.stop_string,
+                sampling=msgspec.json.encode(answer.sample.sampling).decode(),
+                logprob_mode=mode if answer.sample.sampling.temperature else "raw",
+                started_at=started_at,
+                seconds=time.time() - started_at,
+                request=call.request,
+                reply_id=call.id,
+                rendered=prompt.rendered,
+                experts=b"".join(part.astype("<i2").tobytes() for part in answer.sample.experts),
+                images=images,
+                processor=processor,
+                shares_request=choice > 0,
+                given=answer.given,
+            )
+            for choice, answer in enumerate(answers)
+        ]
+        self._registry.record(session, Recorded(session.id, turns))
+        self.deliver(call, request, session.nodes[-len(turns) :], streamed=True)
+        self._metrics.recorded(
+            turns, len(generation.prompt), time.perf_counter() - call.received_at, in_engine
+        )
+
+    async def count(self, request: ChatRequest, match: Match) -> int:
+        """How many tokens the model would read for this request."""
+        prompt = await self._prompt(request, match)
+        return len(prompt.ids) + (match.parent.length if match.parent and not prompt.standalone else 0)
+
+    def deliver(self, call: Call, request: ChatRequest, nodes: list[Node], *, streamed: bool) -> None:
+        """Emit recorded turns as a call's reply, after their text if that has not been `streamed`."""
+        choices = []
+        for index, node in enumerate(nodes):
+            turn, said, logprobs = node.turn, node.turn.continuation, None
+            if request.logprobs is not None:
+                ids, values = np.frombuffer(turn.sampled, "<i4"), np.frombuffer(turn.logprobs, "<f4")
+                logprobs = self._logprobs(ids.tolist(), values.tolist(), turn.alternatives)
+            if request.stream and not streamed:
+                call.stream(Delta(index, said.content, said.reasoning, logprobs))
+            choices.append(Choice(said, turn.finish_reason, logprobs, turn.stop_string))
+        call.turns = [node.turn.index for node in nodes]
+        prompt_tokens = nodes[0].length - nodes[0].turn.sampled_count
+        call.answer(Reply(choices, prompt_tokens, sum(node.turn.sampled_count for node in nodes)))
+
+    async def _prompt(self, request: ChatRequest, match: Match) -> Prompt:
+        appending = self._settings.history == "append"
+        build = self._template.append if appending else self._template.follow
+        parent = match.parent.turn if match.parent else None
+        rendered = request.messages[
+            match.start if appending and self._template.renderer.traits.window else 0 :
+        ]
+        size = sum(map(_characters, [*rendered, request.prefill] if request.prefill else rendered))
+        if not (parent and appending):
+            size += len(request.setup.tools_json)
+        if size > _ALWAYS_ENCODED_CHARACTERS:
+            window = (await self._sampler.limits()).window
+            if size > window * _MOST_CHARACTERS_A_TOKEN:
+                raise ContextOverflow(size // _MOST_CHARACTERS_A_TOKEN + 1, window)
+        if any(message.images for message in request.messages[match.start if appending else 0 :]):
+            vision = await self._images.vision()
+            return await asyncio.to_thread(vision.prompt, build, request, parent, match.start)
+        # Template arguments take time to prepare, but may never reach the prompt.
+        if size + len(request.setup.arguments_json) > _OFF_LOOP_CHARACTERS:
+            return await asyncio.to_thread(build, request, parent, match.start)
+        return build(request, parent, match.start)
+
+    async def _generation(
+        self, session: LiveSession, call: Call, request: ChatRequest, prompt: Prompt, parent: Node | None
+    ) -> Generation:
+        """What the engine is asked: the parent's IDs and the new ones, within the window and budgets."""
+        parent = None if prompt.standalone else parent
+        ids = np.frombuffer(b"".join([*(parent.tokens() if parent else ()), _packed("i", prompt.ids)]), "<i4")
+        before, limits, spec = len(ids) - len(prompt.ids), await self._sampler.limits(), session.spec
+        room = limits.room(len(ids))
+        sampling = NEUTRAL.under(spec.sampling_defaults, request.sampling, spec.sampling_overrides)
+        if len(msgspec.json.encode(sampling)) * request.n > _MOST_SAMPLING_BYTES:
+            raise InvalidRequest(
+                f"The sampling parameters, times `n`, take more than {_MOST_SAMPLING_BYTES:,} bytes. "
+                "Shorten the schema, the stop strings or the logit bias."
+            )
+        if sampling.seed is not None and limits.engine.seeds == "ignored":
+            call.ignored.append("seed")
+        experts_from = max(before - 1, 0) if self._settings.routed_experts else None
+        interval = spec.stream_interval or self._settings.stream_interval
+        generation = Generation(
+            session.id, ids, sampling, frozenset(), experts_from=experts_from, stream_interval=interval
+        )
+        if shown := (*(parent.images if parent else ()), *(span.moved(before) for span in prompt.images)):
+            generation = await self._with_images(generation, shown)
+        call.prompt_tokens = len(ids)
+        max_tokens = await session.reserve(call, request.n, min(room, sampling.max_tokens or room))
+        generation = structs.replace(generation, sampling=structs.replace(sampling, max_tokens=max_tokens))
+        return steer(self._template, generation, request)
+
+    async def _with_images(self, generation: Generation, spans: tuple[ImageSpan, ...]) -> Generation:
+        if not (await self._sampler.limits()).engine.images:
+            raise UnsupportedParameter(
+                "image",
+                f"Rolltap cannot give images to {self._sampler.engine.name}. Use SGLang with a vision "
+                "model, or the embedded engine",
+            )
+        images = await self._images.load(generation.prompt, spans)
+        processor = (await self._images.vision()).processor
+        tiled = any(processor.is_tiled(generation.prompt[span.start : span.end]) for span in spans)
+        detokenize = self._template.vocabulary.decode if tiled else None
+        return structs.replace(generation, images=images, spell=detokenize)
+
+    async def _sample_all(
+        self, call: Call, request: ChatRequest, prompt: Prompt, generation: Generation
+    ) -> list[_Answer]:
+        if request.n == 1:
+            return [await self._sample(call, request, prompt, generation, 0)]
+        # Each choice sends the engine its own copy of the prompt.
+        slots = asyncio.Semaphore(max(_PROMPT_TOKENS_AT_ONCE // len(generation.prompt), 1))
+
+        async def sample(choice: int) -> _Answer:
+            async with slots:
+                return await self._sample(call, request, prompt, generation, choice)
+
+        tasks = [asyncio.create_task(sample(choice)) for choice in range(request.n)]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _sample(
+        self, call: Call, request: ChatRequest, prompt: Prompt, generation: Generation, choice: int
+    ) -> _Answer:
+        sampling = generation.sampling
+        if choice and sampling.seed is not None:
+            sampling = structs.replace(sampling, seed=(sampling.seed + choice) % 2**63)
+            generation = structs.replace(generation, sampling=sampling)
+        parser = self._template.parser(request, prompt, sampling.stop or ())
+
+        def send(logprobs: list[TokenLogprob] | None) -> None:
+            content, reasoning = parser.take()
+            if content or reasoning or logprobs:
+                call.stream(Delta(choice, content, reasoning, logprobs))
+
+        def consume(chunk: Chunk) -> int | None:
+            self._note_tokens(call)
+            count = parser.feed(chunk.ids)
+            if request.stream:
+                call.streamed_tokens += count
+                if request.logprobs is not None:
+                    send(self._logprobs(chunk.ids[:count], chunk.logprobs, chunk.alternatives))
+                elif chunk.finish in (None, "abort"):
+                    # The last burst goes out with the reply.
+                    send(None)
+            return count if parser.stopped else None
+
+        def overruled(ids: list[int]) -> bool:
+            return not parser.stopped and self._looks_stopped(generation, ids)
+
+        sample = await self._sampler.sample(generation, consume, overruled)
+        if sample.resumes:
+            self._metrics.resumes.inc(sample.resumes)
+        if generation.images:
+            await self._images.check_reply(sample.ids)
+        message = parser.finish(truncated=sample.truncated)
+        if request.stream:
+            send(None)
+        return _Answer(sample, message, parser.stop_string, parser.given)
+
+    def _looks_stopped(self, generation: Generation, ids: list[int]) -> bool:
+        """Whether a reply ends as if the engine had found a stop string, or a call's closing marker."""
+        if ids[-1] in generation.stop_ids:
+            return ids[-1] == generation.tentative_stop_id
+        stops = generation.sampling.stop or ()
+        # A speculative step may have run on past it.
+        length = max((len(stop.encode()) for stop in stops), default=0) + _SPECULATED_TOKENS
+        end = self._template.vocabulary.decode(ids[-length:])
+        return any(stop in end for stop in stops)
+
+    def _note_tokens(self, call: Call) -> None:
+        now = self._sampler.clock.now()
+        self.longest_wait = max(self.longest_wait, now - (call.waiting_since or now))
+        call.waiting_since = now
+
+    def _logprobs(
+        self, ids: list[int], values: list[float], others: list[Alternatives] | None
+    ) -> list[TokenLogprob]:
+        pieces = self._template.vocabulary.pieces
+        rounded: list[float] = np.array(values, np.float32).tolist()
+        return [
+            TokenLogprob(
+                pieces[id], rounded[at], [(pieces[i], value) for i, value in others[at]] if others else []
+            )
+            for at, id in enumerate(ids)
+        ]
+
+
+def steer(template: Template, generation: Generation, request: ChatRequest) -> Generation:
+    """Add what ends the turn, and what `tool_choice` and `parallel_tool_calls` ask of sampling."""
+    grammar, added = template.grammar, template.vocabulary.added
+    sampling, choice, escape = generation.sampling, request.tool_choice, None
+    if (calls := grammar.calls) and request.setup.tools:
+        if choice.mode == "none" and calls.opener in added:
+            bias = (sampling.logit_bias or {}) | {added[calls.opener]: -100.0}
+            sampling = structs.replace(sampling, logit_bias=bias)
+        elif choice.mode == "required":
+            sampling = structs.replace(sampling, json_schema=None)
+        elif choice.mode == "auto" and sampling.json_schema:
+            escape = calls.opener or calls.begin(None)
+    one_call = template.ends_at_one_call(request)
+    closer = added.get(calls.closer) if calls and one_call else None
+    return structs.replace(
+        generation,
+        sampling=sampling,
+        stop_ids=grammar.stop_ids if closer is None else grammar.stop_ids | {closer},
+        tentative_stop_id=None if closer in grammar.stop_ids else closer,
+        # A closing marker that has no token of its own is found by the parser alone.
+        stream=request.stream or (one_call and closer is None),
+        alternatives=request.logprobs or 0,
+        schema_escape=escape,
+    )

@@ -1,0 +1,59 @@
+"""Session IDs: which API keys are not one, and which worker or replica owns each."""
+
+import re
+import secrets
+import uuid
+import zlib
+from collections.abc import Callable
+from typing import NamedTuple
+
+# Secrets are never used as names, because names are stored.
+_SECRET = re.compile(r"sk[-_]|xai-|AIza|nvapi-|pplx-|csk-|ABSK|bedrock-api-key-|eyJ|rt1\.")
+# A rollout's name may begin like these too. A secret goes on with a long run of letters and digits.
+_SHORT_PREFIX = re.compile(r"(?:gsk|hf|fw|tgp|r8|gh[pos])_")
+_RANDOM_RUN = re.compile(r"[A-Za-z0-9]{16}|^v1_[\w-]{30}")
+_FILLER = (
+    "empty|dummy|placeholder|none|null|nil|undefined|fake|mock|unused|ignored|anything|whatever|changeme|test|local|"
+    "default|secret|password|foo|bar|abc|ollama|lmstudio|vllm|sglang|openai|anthropic|rolltap|na|no|not|needed|"
+    "required|used|your|my|here|api|key|token|value|string|x"
+)
+_PLACEHOLDER = re.compile(rf"(?:{_FILLER})*|(?:token)?abc123|123456|12345|1234")
+
+
+def names_nothing(key: str) -> bool:
+    if prefix := _SHORT_PREFIX.match(key):
+        rest = key[prefix.end() :]
+        return bool(_RANDOM_RUN.search(rest)) or _is_placeholder(rest)
+    return bool(_SECRET.match(key)) or _is_placeholder(key)
+
+
+def _is_placeholder(key: str) -> bool:
+    return bool(_PLACEHOLDER.fullmatch(re.sub(r"[\W_]", "", key[:300].lower())))
+
+
+def slot_of(name: str, count: int) -> int:
+    return zlib.crc32(name.encode(errors="replace")) % count
+
+
+def home_of(session_id: str, count: int) -> int:
+    """A name that looks like no key goes where keyless calls go, among gateways that do not spread those."""
+    return 0 if names_nothing(session_id) else slot_of(session_id, count)
+
+
+class Slot(NamedTuple):
+    number: int = 0
+    of: int = 1
+
+    def new_session_id(self) -> str:
+        return self._routed_here(lambda: str(uuid.uuid4()))
+
+    def new_reply_id(self) -> str:
+        return self._routed_here(lambda: secrets.token_hex(12))
+
+    def _routed_here(self, draw: Callable[[], str]) -> str:
+        while slot_of(name := draw(), self.of) != self.number:
+            pass
+        return name
+
+
+ALONE = Slot()

@@ -1,0 +1,96 @@
+"""Whether a client's copy of a message matches the recorded one. Clients rewrite what they replay."""
+
+import ast
+import json
+import re
+
+from msgspec import structs
+
+from rolltap.chat import Message, Setup, ToolCall
+from rolltap.sessions.records import Turn
+from rolltap.utils.json import same_json
+
+# smolagents turns a reply's calls, or the code in it, into this note at the end of its text.
+_NOTE = "Calling tools:\n["
+_CODE_TOOL = "python_interpreter"
+# Pydantic AI and others put the reasoning into the content, between such tags.
+_OPENING_TAG = re.compile(r"\s*[<\[◁]([^\s<>\[\]/]{1,40})[>\]▷]")
+
+
+def same_setup(a: Setup, b: Setup) -> bool:
+    return a == b or a.meaning == b.meaning
+
+
+def _same_call(a: ToolCall, b: ToolCall) -> bool:
+    if a.name != b.name:
+        return False
+    return a.arguments == b.arguments or ((value := a.parsed()) is not None and same_json(value, b.parsed()))
+
+
+def replays(echo: Message, recorded: Message) -> bool:
+    """Whether a client's message means the same as a recorded one. It may have lost the reasoning."""
+    if echo.role != recorded.role:
+        return False
+    if echo.role != "assistant":
+        return (
+            echo.content == recorded.content and echo.name == recorded.name and echo.images == recorded.images
+        )
+    return (
+        echo.content.strip() == recorded.content.strip()
+        and echo.reasoning.strip() in ("", recorded.reasoning.strip())
+        and len(echo.tool_calls) == len(recorded.tool_calls)
+        and all(map(_same_call, echo.tool_calls, recorded.tool_calls))
+    )
+
+
+def same_message(a: Message, b: Message) -> bool:
+    return replays(a, b) and replays(b, a)
+
+
+def retells(echo: Message, turn: Turn, *, by_call_id: bool) -> bool:
+    """With `by_call_id`, a call with an issued ID and name is that call, whatever its arguments."""
+    plain = without_note(echo)
+    if by_call_id:
+        issued = {(call.id, call.name): call for call in turn.reply.tool_calls}
+        calls = tuple(issued.get((call.id, call.name), call) for call in plain.tool_calls)
+        plain = structs.replace(plain, tool_calls=calls)
+    return any(replays(one, reply) for one in (plain, without_tags(plain)) for reply in readings(turn))
+
+
+def readings(turn: Turn) -> list[Message]:
+    """The reply as it was delivered, and with the stop string that was sampled after it."""
+    reply = turn.reply
+    return (
+        [reply, structs.replace(reply, content=reply.content + turn.stop_string)]
+        if turn.stop_string
+        else [reply]
+    )
+
+
+def without_tags(echo: Message) -> Message:
+    """The message with the reasoning that opens its content, if any, back in its place."""
+    opening = _OPENING_TAG.match(echo.content)
+    if opening is None:
+        return echo
+    closing_tag = opening[0].lstrip().replace(opening[1], f"/{opening[1]}")
+    reasoning, closed, content = echo.content[opening.end() :].partition(closing_tag)
+    if not closed:
+        return echo
+    return structs.replace(echo, content=content, reasoning=reasoning.strip() or echo.reasoning)
+
+
+def without_note(echo: Message) -> Message:
+    text, found, note = echo.content.partition(_NOTE)
+    if not found or echo.tool_calls:
+        return echo
+    try:
+        calls = [_call(entry["id"], **entry["function"]) for entry in ast.literal_eval("[" + note)]
+    except (SyntaxError, ValueError, TypeError, KeyError, RecursionError, MemoryError):
+        return echo
+    return structs.replace(echo, content=text, tool_calls=tuple(filter(None, calls)))
+
+
+def _call(call_id: object, name: object, arguments: object) -> ToolCall | None:
+    if name == _CODE_TOOL and isinstance(arguments, str):
+        return None
+    return ToolCall(str(call_id), str(name), json.dumps(arguments))

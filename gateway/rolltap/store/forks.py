@@ -1,0 +1,85 @@
+"""Where a row parts from the earlier rows of its session, and what that costs."""
+
+from bisect import bisect
+from collections.abc import Iterator, Sequence
+from itertools import compress, count
+from operator import ne
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from rolltap.utils.json import Json
+
+_CONTEXT, _SHOWN = 20, 80
+
+
+class Explanation(NamedTuple):
+    reason: str
+    # The earlier row that this one is most like.
+    other_row: int
+    # The first token and message that differ. The message is None if only the tokens do.
+    token: int
+    message: int | None
+    # The text around the difference: in the other row, and in this one.
+    before: str
+    after: str
+    # The tokens that a trainer reads for this row without training on them.
+    cost: int
+
+
+def explanations(rows: Sequence[Json]) -> Iterator[Explanation | None]:
+    """One for each of a session's rows, and None for the first. Their token lists may be arrays."""
+    if len(rows) == 1:
+        yield None
+        return
+    # In sorted order, the sequence that shares most with another is one of its two neighbours.
+    earlier: list[tuple[bytes, int]] = []
+    for index, row in enumerate(rows):
+        entry = np.asarray(row["token_ids"], "<i4").tobytes(), index
+        at = bisect(earlier, entry)
+        neighbours = [
+            (_shared_tokens(entry[0], ids), -other) for ids, other in earlier[max(at - 1, 0) : at + 1]
+        ]
+        earlier.insert(at, entry)
+        if neighbours:
+            token, other = max(neighbours)
+            yield _explain(row, rows[-other], token)
+        else:
+            yield None
+
+
+def _shared_tokens(a: bytes, b: bytes) -> int:
+    count = min(len(a), len(b)) // 4
+    differing = np.frombuffer(a, "<i4", count) != np.frombuffer(b, "<i4", count)
+    return int(differing.argmax()) if differing.any() else count
+
+
+def _explain(row: Json, other: Json, token: int) -> Explanation:
+    ours, theirs = (list(map(_as_text, msgspec.json.decode(one["messages"]))) for one in (row, other))
+    # With other tools or arguments the replies differ too, but that is not why the rows part.
+    by_setup = row["fork"] in ("tools_changed", "template_arguments_changed")
+    message = None if by_setup or ours == theirs else _shared(ours, theirs)
+    if row["fork"] == "tools_changed":
+        texts = [other["tools"], row["tools"]]
+    else:
+        texts = ["".join(one[message : message + 1]) if message is not None else "" for one in (theirs, ours)]
+    start = max(_shared(*texts) - _CONTEXT, 0)
+    before, after = ("…" * bool(start) + text[start : start + _SHOWN] for text in texts)
+    cost = len(row["token_ids"]) - int(np.count_nonzero(row["loss_mask"]))
+    return Explanation(row["fork"], other["row"], token, message, before, after, cost)
+
+
+def _shared(a: Sequence[object], b: Sequence[object]) -> int:
+    """The length of their common start."""
+    return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))
+
+
+def _as_text(message: Json) -> str:
+    """A message without its call IDs, which are never the reason for a fork."""
+    calls = [
+        f"{call['function']['name']}({call['function']['arguments']})"
+        for call in message.get("tool_calls", ())
+    ]
+    content = message["content"] if isinstance(message["content"], str) else str(message["content"])
+    return " ".join(filter(None, [f"{message['role']}:", message.get("reasoning_content"), content, *calls]))

@@ -1,0 +1,202 @@
+"""Adapts messages and tools to the shape that one template takes, as probing found it."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from msgspec import structs
+
+from rolltap.chat import Message, Role, Setup
+from rolltap.templates.calls.base import CallFormat, own_tag
+from rolltap.templates.escaping import IMAGE_PLACE, SENTINEL
+from rolltap.templates.output_format import tag_of
+from rolltap.utils.json import Json
+
+_REMEMBERED = 16
+_BLANK_TOOL = {"description": "", "parameters": {"type": "object", "properties": {}}}
+
+
+@dataclass(frozen=True)
+class Traits:
+    """The defaults pass messages through as they are."""
+
+    # Whether it wants every content as a list of parts.
+    parts: bool = False
+    leading_system: bool = True
+    later_system: bool = True
+    repeated_user: bool = True
+    reasoning_key: str = "reasoning_content"
+    # Whether it fails on a reply without that field, and on `tools=None`.
+    always_reasoning: bool = False
+    always_tools: bool = False
+
+    # The added tokens with which it ends a reply. None if the next message's opener does that.
+    ending: tuple[str, ...] = ()
+    # The stop tokens that, when sampled, take the place of that ending.
+    enders: frozenset[int] = frozenset()
+
+    calls: CallFormat | None = None
+    # Whether Rolltap lists the tools, and writes past calls, because the template does not.
+    describe_tools: bool = False
+    inline_calls: bool = False
+    # Whether it fails on a tool with no description or parameters.
+    whole_tools: bool = False
+    # Whether it shows tools only within a system message.
+    tools_need_instructions: bool = False
+    text_arguments: bool = False
+    parallel_calls: bool = True
+    # Whether a message with calls may have both content and reasoning.
+    content_beside_reasoning: bool = True
+
+    # Whether a short window of messages renders the same tail as the whole history, and without the tools.
+    window: bool = False
+    window_needs_tools: bool = True
+
+
+class Fitter:
+    def __init__(self, traits: Traits, escape: Callable[[Any, Role], Any]) -> None:
+        self._traits = traits
+        self._escape = escape
+        # The rollouts of a run share these, and the sandbox keeps a template from changing them.
+        self.tools = lru_cache(_REMEMBERED)(self._tools)
+        self._instructions = lru_cache(_REMEMBERED)(lambda text: escape(text, "system"))
+
+    def _tools(self, setup: Setup) -> list[Json]:
+        tools: list[Json] = self._escape(setup.tools, "system")
+        for tool in tools if self._traits.whole_tools else ():
+            tool["function"] |= {
+                key: blank for key, blank in _BLANK_TOOL.items() if not tool["function"].get(key)
+            }
+        return tools
+
+    def messages(self, messages: list[Message], tools: list[Json], marked: Message | None) -> list[Json]:
+        """In the `marked` reply, the sentinel takes the place of whatever the template writes last."""
+        traits = self._traits
+        if tools and traits.describe_tools:
+            count = leading_instructions(messages)
+            messages = [*messages[:count], self._describe(tools), *messages[count:]]
+        if tools and traits.tools_need_instructions and messages[0].role != "system":
+            messages = [Message("system"), *messages]
+        if not traits.parallel_calls:
+            messages = _one_call_each(messages, marked)
+        fitted: list[Json] = []
+        callers: dict[str, Json] = {}
+        leading = True
+        for message in messages:
+            entry: Json = {"role": message.role, "content": self._content(message)}
+            leading = leading and message.role == "system"
+            if message.role == "assistant":
+                callers = self._callers(message)
+                self._fit_reply(message, entry, callers, marked=message is marked)
+            elif message.role == "tool":
+                entry |= callers.get(message.tool_call_id) or {"tool_call_id": "", "name": ""}
+            elif message.name:
+                entry["name"] = self._escape(message.name, "tool")
+
+            if leading and not traits.leading_system:
+                entry["role"] = "user"
+            elif message.role == "system" and not leading and not traits.later_system:
+                # It stays in place: moving it to the front would rewrite every earlier token.
+                entry = {"role": "user", "content": f"<system>\n{entry['content']}\n</system>"}
+
+            repeats = {"system": traits.later_system, "user": traits.repeated_user}.get(entry["role"], True)
+            if not repeats and fitted and fitted[-1]["role"] == entry["role"]:
+                fitted[-1]["content"] += "\n\n" + entry["content"]
+            else:
+                fitted.append(entry)
+        for entry in fitted:
+            if traits.parts or IMAGE_PLACE in entry["content"]:
+                entry["content"] = _parts(entry["content"])
+        return fitted
+
+    def _content(self, message: Message) -> Any:
+        if not message.images:
+            text, role = message.content, message.role
+            return self._instructions(text) if role == "system" else self._escape(text, role)
+        parts = message.parts()
+        return "".join(self._escape(p, message.role) if isinstance(p, str) else IMAGE_PLACE for p in parts)
+
+    def _describe(self, tools: list[Json]) -> Message:
+        assert self._traits.calls is not None
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        example = self._traits.calls.write([("tool_name", {"argument": "value"})])
+        return Message("system", f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}")
+
+    def _callers(self, message: Message) -> dict[str, Json]:
+        """By each call's ID, what the template needs to know of the call in order to write its result."""
+        rename = self._traits.calls and self._traits.calls.call_id
+        callers = {}
+        for position, call in enumerate(message.tool_calls):
+            untagged = call.id if rename is own_tag else str(position)
+            call_id = rename(call.name, tag_of(call.id) or untagged) if rename else call.id
+            callers[call.id] = {
+                "tool_call_id": self._escape(call_id, "tool"),
+                "name": self._escape(call.name, "tool"),
+            }
+        return callers
+
+    def _fit_reply(self, message: Message, entry: Json, callers: dict[str, Json], *, marked: bool) -> None:
+        traits, reasoning = self._traits, self._escape(message.reasoning, "assistant")
+        if reasoning and entry["content"] and message.tool_calls and not traits.content_beside_reasoning:
+            reasoning, entry["content"] = f"{reasoning}\n\n{entry['content']}", ""
+        if reasoning or traits.always_reasoning:
+            entry[traits.reasoning_key] = reasoning
+        calls: list[tuple[str, Json]] = []
+        for call in message.tool_calls:
+            arguments = {} if marked else call.parsed()
+            arguments = {"unparsed": call.arguments} if arguments is None else arguments
+            calls.append((self._escape(call.name, "tool"), self._escape(arguments, "tool")))
+        if marked and calls:
+            calls[-1][1]["value"] = SENTINEL
+        elif marked:
+            entry["content"] = SENTINEL
+
+        if calls and traits.inline_calls and traits.calls:
+            entry["content"] = "\n".join(filter(None, [entry["content"], traits.calls.write(calls)]))
+        elif calls:
+            entry["tool_calls"] = [
+                {
+                    "id": callers[call.id]["tool_call_id"],
+                    "type": "function",
+                    "function": {
+                        "name": name,
+                        "arguments": json.dumps(value, ensure_ascii=False)
+                        if traits.text_arguments
+                        else value,
+                    },
+                }
+                for call, (name, value) in zip(message.tool_calls, calls, strict=True)
+            ]
+
+
+def leading_instructions(messages: list[Message]) -> int:
+    return next((index for index, message in enumerate(messages) if message.role != "system"), len(messages))
+
+
+def _parts(content: str) -> list[Json]:
+    first, *rest = content.split(IMAGE_PLACE)
+    parts: list[Json] = [{"type": "text", "text": first}] if first or not rest else []
+    for text in rest:
+        parts += [{"type": "image"}, {"type": "text", "text": text}] if text else [{"type": "image"}]
+    return parts
+
+
+def _one_call_each(messages: list[Message], marked: Message | None) -> list[Message]:
+    """Turn parallel calls into one reply for each, followed by its result."""
+    split: list[Message] = []
+    waiting: list[Message] = []
+    for message in messages:
+        if message.role != "tool":
+            split += waiting
+            waiting = []
+        elif message.tool_call_id in (ids := [reply.tool_calls[0].id for reply in waiting]):
+            count = ids.index(message.tool_call_id) + 1
+            split += waiting[:count]
+            del waiting[:count]
+        if len(message.tool_calls) > 1 and message is not marked:
+            waiting = [Message("assistant", tool_calls=(call,)) for call in message.tool_calls[1:]]
+            message = structs.replace(message, tool_calls=message.tool_calls[:1])
+        split.append(message)
+    return split + waiting

@@ -1,0 +1,121 @@
+"""Finds out what a chat template does by rendering small conversations and reading them back."""
+
+from dataclasses import dataclass
+from itertools import product
+
+from rolltap.chat import Message, Setup
+from rolltap.templates.adapter import Traits
+from rolltap.templates.calls.base import CallFormat
+from rolltap.templates.escaping import Escaper
+from rolltap.templates.jinja import Jinja, TemplateRefusal
+from rolltap.templates.output_format import Grammar, ShippedReader
+from rolltap.templates.probe.calls import find_calls
+from rolltap.templates.probe.prober import Prober, unusable
+from rolltap.templates.probe.reasoning import find_reasoning
+from rolltap.templates.probe.samples import (
+    ANSWER,
+    ARGUMENTS,
+    ASK,
+    ASK_AGAIN,
+    CALL,
+    LATE_RULES,
+    PLAIN,
+    RESULT,
+    ROUND,
+    RULES,
+    SHOW,
+    THOUGHT,
+    TOOLS,
+    exchange,
+)
+from rolltap.templates.renderer import Renderer
+from rolltap.templates.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Findings:
+    renderer: Renderer
+    grammar: Grammar
+    # Why requests with tools are refused. None if they are taken.
+    no_tools: str | None
+
+
+def probe(
+    jinja: Jinja,
+    vocabulary: Vocabulary,
+    eos_ids: frozenset[int],
+    forced: CallFormat | None,
+    shipped: ShippedReader | None,
+) -> Findings:
+    prober = Prober(jinja, vocabulary, eos_ids)
+    _find_shape(prober)
+    _find_roles(prober)
+    find_reasoning(prober, shipped)
+    no_tools = find_calls(prober, forced, shipped)
+    _find_window(prober)
+    grammar = prober.grammar
+    # A section's markers frame the turn, and no text may stand for one.
+    forms = [] if grammar.sections else filter(None, (grammar.reasoning, grammar.calls))
+    markers = {token for form in forms for token in vocabulary.added_in(*form.markers)}
+    escaper = Escaper(vocabulary, _delimiters(prober), markers)
+    return Findings(Renderer(jinja, vocabulary, prober.traits, escaper), grammar, no_tools)
+
+
+def _find_shape(prober: Prober) -> None:
+    """The form in which the template wants a plain chat."""
+    chat = [ASK, ANSWER, ASK_AGAIN]
+    for always_reasoning, always_tools, parts in product((False, True), repeat=3):
+        prober.note(always_reasoning=always_reasoning, always_tools=always_tools, parts=parts)
+        if prober.shows(chat):
+            return
+    prober.traits = Traits()
+    if error := prober.refusal([ASK]):
+        raise unusable(f"it fails on a single user message ({error})")
+    if error := prober.refusal(chat):
+        raise unusable(f"it fails on a reply between two user messages ({error})")
+    raise unusable("it leaves out the text of user or assistant messages")
+
+
+def _find_roles(prober: Prober) -> None:
+    chat, late = [ASK, ANSWER, ASK_AGAIN], [RULES, ASK, ANSWER, LATE_RULES, ASK_AGAIN]
+    prober.note(
+        leading_system=prober.shows([RULES, *chat]),
+        # Where the next message's opener ends a reply, the model will have sampled the user's.
+        later_system=prober.shows(late)
+        and prober.shows([RULES, LATE_RULES, ASK])
+        and prober.tokens_after_answer(late)[:1] == prober.tokens_after_answer(chat)[:1],
+        repeated_user=prober.shows([ASK, ASK_AGAIN]),
+    )
+
+
+def _find_window(prober: Prober) -> None:
+    chat = [RULES, ASK, THOUGHT, ASK_AGAIN, ANSWER, LATE_RULES, ASK, THOUGHT, ASK_AGAIN]
+    samples = [(chat, PLAIN), (chat[1:], PLAIN)]
+    if prober.grammar.calls or prober.grammar.shipped:
+        loop = [RULES, *ROUND, CALL, RESULT, THOUGHT, ASK_AGAIN, *exchange(ARGUMENTS, ARGUMENTS), ASK]
+        samples.append((loop, TOOLS))
+    whole = _tails(prober.renderer, samples)
+    for needs_tools in (False, True):
+        prober.note(window=True, window_needs_tools=needs_tools)
+        if _tails(prober.renderer, samples) == whole:
+            return
+    prober.note(window=False)
+
+
+def _tails(renderer: Renderer, samples: list[tuple[list[Message], Setup]]) -> list[str | None]:
+    tails: list[str | None] = []
+    for messages, setup in samples:
+        replies = [index for index, message in enumerate(messages) if message.role == "assistant"]
+        for reply in replies:
+            for end in [index for index in (*replies, len(messages)) if index > reply][:2]:
+                try:
+                    tails.append(renderer.tail(messages[:end], reply + 1, setup))
+                except TemplateRefusal:
+                    tails.append(None)
+    return tails
+
+
+def _delimiters(prober: Prober) -> set[str]:
+    """The added tokens that the template writes around messages, and for images."""
+    texts = prober.render([RULES, ASK, ANSWER, ASK_AGAIN]), prober.render(ROUND, TOOLS), prober.render([SHOW])
+    return set(prober.vocabulary.added_in(*texts))

@@ -1,0 +1,211 @@
+"""Finds how a template shows tools and writes calls, and proves that they parse back."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from msgspec import structs
+
+from rolltap.chat import Message, ToolCall
+from rolltap.sessions.rewrites import same_message
+from rolltap.templates.calls.base import CallFormat, CallId, own_tag
+from rolltap.templates.calls.framed import Framed
+from rolltap.templates.calls.learning import learn
+from rolltap.templates.calls.named import FORMATS, nine_characters
+from rolltap.templates.markers import markers_in, shared_start
+from rolltap.templates.output_format import ShippedReader
+from rolltap.templates.parser import parse
+from rolltap.templates.probe.prober import Prober
+from rolltap.templates.probe.reasoning import wrappers
+from rolltap.templates.probe.samples import (
+    ANSWER,
+    ARGUMENTS,
+    ASK,
+    ASK_AGAIN,
+    AWKWARD_ARGUMENTS,
+    BARE_TOOL,
+    CALL,
+    ITEM,
+    RESULT,
+    ROUND,
+    RULES,
+    THINKING_CALL,
+    THOUGHT,
+    TOOL_NAME,
+    TOOLS,
+    exchange,
+)
+from rolltap.utils.json import Json
+
+
+def find_calls(prober: Prober, forced: CallFormat | None, shipped: ShippedReader | None) -> str | None:
+    """Returns why the template cannot take tools, if it cannot."""
+    plain = prober.traits, prober.grammar
+    search = _Search(prober)
+    if search.adopts(forced) or (shipped and search.adopts_shipped(shipped)):
+        both = exchange(ARGUMENTS, content=ANSWER.content, reasoning=THOUGHT.reasoning)
+        prober.note(content_beside_reasoning=bool(prober.render([ASK, *both], TOOLS)))
+        return None
+    prober.traits, prober.grammar = plain
+    if search.error:
+        return f"this model's chat template fails on tools and their calls ({search.error})"
+    if not search.shown:
+        return "this model's chat template does not show tools to the model"
+    if search.rendered:
+        return "this model's chat template writes tool calls in a format that Rolltap cannot parse"
+    return "this model's chat template does not show how tools are called and answered"
+
+
+class _Search:
+    def __init__(self, prober: Prober) -> None:
+        self._prober = prober
+        prober.note(whole_tools=not prober.render([ASK], BARE_TOOL))
+        shown_alone = TOOL_NAME in prober.render([ASK], TOOLS)
+        self.shown = shown_alone or TOOL_NAME in prober.render([RULES, ASK], TOOLS)
+        prober.note(tools_need_instructions=self.shown and not shown_alone)
+        self.error = prober.refusal(ROUND, TOOLS)
+        prober.note(text_arguments=not self._writes_arguments_as_given())
+        self.error = prober.refusal(ROUND, TOOLS) and self.error
+        self.rendered = ITEM in prober.render(ROUND, TOOLS)
+        if not prober.parses_back([ASK], ANSWER, TOOLS):
+            # Some templates mark an answer as such only where it might have been a call.
+            prober.grammar = replace(
+                prober.grammar, wrappers=prober.grammar.wrappers + wrappers(prober, TOOLS)
+            )
+        self._start = prober.traits, prober.grammar
+
+    def adopts(self, forced: CallFormat | None) -> bool:
+        if forced:
+            return self._takes(forced, inline=not self.rendered) and self._mends_later_rounds(forced)
+        sections = self._prober.grammar.sections
+        written = [sections.calls] if sections else list(self._learned()) if self.rendered else []
+        proven = [form for form in written if self._takes(form, inline=False) and self._proves()]
+        for form in proven:
+            if self._takes(form, inline=False) and self._reads(ROUND, CALL) and self._reads_text_too():
+                return True
+        # Some templates get later rounds wrong, or quote values wrongly. Then Rolltap writes past calls.
+        standard = [form for form in written if isinstance(form, Framed) and form.is_standard]
+        return any(
+            self._takes(form, inline=True) and self._proves() and self._reads(ROUND, CALL)
+            for form in (*proven, *standard, *(() if self.rendered else self._hinted()))
+        )
+
+    def adopts_shipped(self, shipped: ShippedReader) -> bool:
+        prober = self._prober
+        prober.traits, grammar = self._start
+        prober.grammar = replace(grammar, shipped=shipped)
+        return self.shown and self.rendered and self._finds_ending() and self._proves()
+
+    def _writes_arguments_as_given(self) -> bool:
+        """If not, it wants them as JSON text: it fails on an object, or prints one as Python does."""
+        text = self._prober.render(ROUND, TOOLS)
+        return ITEM in text and repr(ARGUMENTS) not in text
+
+    def _hinted(self) -> list[Framed]:
+        source, added = self._prober.jinja.source, self._prober.vocabulary.added
+        forms = (form for form in FORMATS.values() if form.cues)
+        return [form for form in forms if all(cue in source or cue in added for cue in form.cues)]
+
+    def _learned(self) -> Iterator[Framed]:
+        prober = self._prober
+        prober.traits, prober.grammar = self._start
+        hinted = next((form for form in self._hinted() if form.call_id), None)
+        prober.note(calls=hinted)
+        for form in learn(partial(_written, prober), prober.render([ASK], TOOLS)):
+            yield replace(form, call_id=hinted.call_id if hinted else self._call_id())
+
+    def _call_id(self) -> CallId | None:
+        call = ToolCall("call_0", TOOL_NAME, CALL.tool_calls[0].arguments)
+        reply, result = (
+            Message("assistant", tool_calls=(call,)),
+            structs.replace(RESULT, tool_call_id=call.id),
+        )
+        if not self._prober.render([ASK, reply, result], TOOLS):
+            return nine_characters
+        # If the model names its calls, their results must have those names.
+        names_calls = CALL.tool_calls[0].id in _written(self._prober, [ARGUMENTS])
+        return own_tag if names_calls else None
+
+    def _takes(self, form: CallFormat, *, inline: bool) -> bool:
+        """Assume a format, and say whether a reply that has calls then has an end."""
+        prober = self._prober
+        if (inline or not self.shown) and form.write([(TOOL_NAME, {})]) is None:
+            return False
+        prober.traits, grammar = self._start
+        prober.note(calls=form, inline_calls=inline, describe_tools=not self.shown)
+        prober.grammar = replace(grammar, calls=form, shipped=None)
+        return self._finds_ending()
+
+    def _mends_later_rounds(self, form: CallFormat) -> bool:
+        if self._reads([ASK], CALL) and not self._reads(ROUND, CALL) and not self._takes(form, inline=True):
+            return self._takes(form, inline=False)
+        return True
+
+    def _finds_ending(self) -> bool:
+        prober = self._prober
+        prober.find_ending()
+        prober.note(
+            parallel_calls=prober.render([ASK, *exchange(ARGUMENTS, ARGUMENTS)], TOOLS).count(ITEM) == 2
+        )
+        text = prober.render(ROUND, TOOLS)
+        start, result = text.find(ITEM), text.find(RESULT.content)
+        if not 0 <= start < result:
+            return False
+        closer = prober.renderer.find_closer(text[:result], start)
+        if closer is None:
+            return False
+        token = prober.vocabulary.added_in(text[closer:result])[0]
+        if token not in prober.traits.ending:
+            closers = {prober.vocabulary.added[token]}
+            prober.grammar = replace(prober.grammar, stop_ids=prober.grammar.stop_ids | closers)
+            prober.note(enders=prober.traits.enders - closers)
+        return True
+
+    def _proves(self) -> bool:
+        """An answer, a call, one after reasoning, one with awkward values, one with none, and several."""
+        groups: list[list[Json]] = [[AWKWARD_ARGUMENTS], [{}]]
+        if self._prober.traits.parallel_calls:
+            groups.append([ARGUMENTS, AWKWARD_ARGUMENTS, {}])
+        replies = [ANSWER, CALL, THINKING_CALL, *(exchange(*group)[0] for group in groups)]
+        return all(self._reads([ASK], reply) for reply in replies) and self._reads_after_text()
+
+    def _reads(self, before: list[Message], reply: Message) -> bool:
+        return self._prober.parses_back(before, reply, TOOLS)
+
+    def _reads_text_too(self) -> bool:
+        return self._reads([ASK], structs.replace(CALL, content=ANSWER.content))
+
+    def _reads_after_text(self) -> bool:
+        """A model may speak before it calls, also where its template would not write that."""
+        prober = self._prober
+        if prober.grammar.sections or prober.grammar.shipped:
+            return True
+        ids = prober.vocabulary.encode(f"{ANSWER.content}\n{_written(prober, [ARGUMENTS])}")
+        return same_message(
+            parse(prober.grammar, TOOLS, "", ids), structs.replace(CALL, content=ANSWER.content)
+        )
+
+
+def _written(prober: Prober, arguments: list[Json]) -> str:
+    """What the template writes for these calls, without the turn's header, reasoning and end."""
+    grammar, text = prober.grammar, prober.after_question(exchange(*arguments)[:1], TOOLS)
+    prompt = prober.after_question([], TOOLS, prompt=True)
+    header = prober.after_question([ANSWER, ASK_AGAIN], TOOLS, prompt=True).partition(ANSWER.content)[0]
+    text = text[max(shared_start(text, prompt), shared_start(text, header)) :]
+    for marker in (*(grammar.thinking.markers if grammar.thinking else ()), *grammar.wrappers):
+        if text.lstrip().startswith(marker):
+            text = text.lstrip().removeprefix(marker)
+    return text[: _end_of_turn(prober, text)]
+
+
+def _end_of_turn(prober: Prober, text: str) -> int:
+    tokens = list(prober.vocabulary.find_added(text))
+    for token in tokens:
+        if prober.grammar.stops_at(token[0]) or token[0] in prober.traits.ending:
+            return token.start()
+    # A reply with calls may have an end of its own. It is the last token, unless each call has that one.
+    if tokens and markers_in(text)[-1] == tokens[-1][0]:
+        twice = prober.after_question(exchange(ARGUMENTS, ARGUMENTS)[:1], TOOLS)
+        if twice.count(tokens[-1][0]) < 2:
+            return tokens[-1].start()
+    return len(text)

@@ -1,0 +1,124 @@
+"""Renders small conversations with what is known of a template so far, and reads them back."""
+
+from dataclasses import replace
+from itertools import takewhile
+from typing import Any
+
+from msgspec import structs
+
+from rolltap.chat import Message, Setup
+from rolltap.errors import SetupError
+from rolltap.sessions.rewrites import same_message
+from rolltap.templates.adapter import Traits
+from rolltap.templates.escaping import Escaper
+from rolltap.templates.jinja import Jinja, TemplateRefusal
+from rolltap.templates.markers import shared_start
+from rolltap.templates.output_format import Grammar
+from rolltap.templates.parser import parse
+from rolltap.templates.probe.samples import ANSWER, ASK, ASK_AGAIN, PLAIN
+from rolltap.templates.renderer import Renderer
+from rolltap.templates.vocabulary import Vocabulary
+
+
+def as_sampled(
+    renderer: Renderer, grammar: Grammar, before: list[Message], reply: Message, setup: Setup
+) -> tuple[str, list[int]]:
+    """The end of the prompt, and the IDs that a model would sample to write a reply as its template does."""
+    prompt = renderer.render(before, setup).rpartition(before[-1].content)[2]
+    whole = renderer.render([*before, reply], setup, prompt=False).rpartition(before[-1].content)[2]
+    start = shared_start(whole, prompt)
+    prompt_end, text = whole[:start], whole[start:]
+    if (thinking := grammar.thinking) and grammar.opens_reasoning(prompt) and thinking.opener not in text:
+        prompt_end = prompt
+        if thinking.closer not in text:
+            # The template opens the reasoning, and leaves it out of the replies that it writes.
+            text = f"{reply.reasoning}\n{thinking.closer}{text}"
+    ids = renderer.escaper.encode(text)
+    return prompt_end, ids[: next((i + 1 for i, id in enumerate(ids) if id in grammar.stop_ids), None)]
+
+
+def parses_back(
+    renderer: Renderer, grammar: Grammar, before: list[Message], reply: Message, setup: Setup
+) -> bool:
+    try:
+        prompt_end, ids = as_sampled(renderer, grammar, before, reply, setup)
+    except TemplateRefusal:
+        return False
+    parsed, text = parse(grammar, setup, prompt_end, ids), grammar.vocabulary.decode(ids)
+    # A template may leave out reasoning. Text beside calls it may leave out, or write as reasoning.
+    if reply.reasoning not in text:
+        reply = structs.replace(reply, reasoning="")
+    if (
+        reply.tool_calls
+        and reply.content
+        and (reply.content not in text or reply.content == parsed.reasoning)
+    ):
+        reply = structs.replace(reply, content="", reasoning=parsed.reasoning)
+    return same_message(reply, parsed) and not parsed.malformed_call
+
+
+def unusable(reason: str) -> SetupError:
+    return SetupError(f"The chat template cannot be used: {reason}. Pass another with --chat-template FILE.")
+
+
+class Prober:
+    def __init__(self, jinja: Jinja, vocabulary: Vocabulary, eos_ids: frozenset[int]) -> None:
+        self.jinja = jinja
+        self.vocabulary = vocabulary
+        self.eos_ids = eos_ids
+        self.escaper = Escaper(vocabulary, set(), set())
+        self.traits = Traits()
+        self.grammar = Grammar(vocabulary)
+
+    @property
+    def renderer(self) -> Renderer:
+        return Renderer(self.jinja, self.vocabulary, self.traits, self.escaper)
+
+    def note(self, **traits: Any) -> None:
+        self.traits = replace(self.traits, **traits)
+
+    def render(self, messages: list[Message], setup: Setup = PLAIN, *, prompt: bool = True) -> str:
+        """Empty if the template refuses."""
+        try:
+            return self.renderer.render(messages, setup, prompt=prompt)
+        except TemplateRefusal:
+            return ""
+
+    def refusal(self, messages: list[Message], setup: Setup = PLAIN) -> str | None:
+        """The template's own error, if it raises one."""
+        try:
+            self.renderer.render(messages, setup)
+        except TemplateRefusal as error:
+            return str(error.__context__)
+        return None
+
+    def shows(self, messages: list[Message]) -> bool:
+        """Whether the template renders the text of every message, in order."""
+        text = self.render(messages)
+        positions = [text.find(message.content) for message in messages]
+        return -1 not in positions and positions == sorted(positions)
+
+    def after_question(self, replies: list[Message], setup: Setup = PLAIN, *, prompt: bool = False) -> str:
+        return self.render([ASK, *replies], setup, prompt=prompt).rpartition(ASK.content)[2]
+
+    def parses_back(self, before: list[Message], reply: Message, setup: Setup) -> bool:
+        return parses_back(self.renderer, self.grammar, before, reply, setup)
+
+    def tokens_after_answer(self, messages: list[Message], *, prompt: bool = True) -> list[str]:
+        after = self.render(messages, prompt=prompt).partition(ANSWER.content)[2]
+        return self.vocabulary.added_in(after.partition("Probe")[0])
+
+    def find_ending(self) -> None:
+        added, sections = self.vocabulary.added, self.grammar.sections
+        between = self.tokens_after_answer([ASK, ANSWER, ASK_AGAIN])
+        if not between:
+            raise unusable("no special token of this tokenizer ends an assistant turn in it")
+        # A last reply may end with another token than earlier ones do, or with none.
+        final = self.tokens_after_answer([ASK, ANSWER], prompt=False)
+        common = [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(between, final, strict=False))]
+        length = next((i for i, token in enumerate(common, 1) if added[token] in self.eos_ids), None)
+        ending = common[: length or (len(common) if sections else 1)] or between[:1]
+        stops = {ending[-1], *(() if common else final[:1])} - {sections.closer if sections else ""}
+        stop_ids = self.eos_ids | {added[token] for token in stops}
+        self.note(ending=tuple(ending) if final else (), enders=stop_ids if final else frozenset())
+        self.grammar = replace(self.grammar, stop_ids=stop_ids)

@@ -1,0 +1,66 @@
+"""Loopback addresses, TCP keep-alive, and an HTTP client for thousands of concurrent requests."""
+
+import ipaddress
+import socket
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+
+# A silent connection is probed: a NAT gateway forgets it after 350 s, and a host may have vanished.
+KEEP_ALIVE = [
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    # macOS has another name for the idle time.
+    (socket.IPPROTO_TCP, getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEEPALIVE"), 30),  # noqa: B009
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 6),
+]
+_IDLE_CONNECTIONS = 256
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def is_loopback_url(url: str) -> bool:
+    return is_loopback(urlsplit(url).hostname or "")
+
+
+async def _keep_alive(event: str, details: dict[str, Any]) -> None:
+    """httpx's own `socket_options` need a transport, and with one it ignores the proxy variables."""
+    if event == "connection.connect_tcp.complete":
+        for option in KEEP_ALIVE:
+            details["return_value"].get_extra_info("socket").setsockopt(*option)
+
+
+class Connections:
+    """A client for each call in flight. One httpx pool would scan all its connections on every call."""
+
+    def __init__(self, url: str) -> None:
+        self._tls = httpx.create_ssl_context()
+        self._use_proxies = not is_loopback_url(url)
+        self._idle: list[httpx.AsyncClient] = []
+
+    async def send(self, request: httpx.Request, *, patience: float | None) -> httpx.Response:
+        """`patience` is how many seconds the answer may take. None leaves that to the caller's deadline."""
+        request.extensions["timeout"] = httpx.Timeout(30, read=patience).as_dict()
+        request.extensions["trace"] = _keep_alive
+        client = (
+            self._idle.pop()
+            if self._idle
+            else httpx.AsyncClient(verify=self._tls, trust_env=self._use_proxies)
+        )
+        try:
+            return await client.send(request)
+        finally:
+            if len(self._idle) < _IDLE_CONNECTIONS:
+                self._idle.append(client)
+            else:
+                await client.aclose()
+
+    async def aclose(self) -> None:
+        while self._idle:
+            await self._idle.pop().aclose()

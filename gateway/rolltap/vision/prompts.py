@@ -1,0 +1,110 @@
+"""Images in a prompt: the template writes a marker for each, and the model's processor expands it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from itertools import groupby
+
+import numpy as np
+from msgspec import structs
+
+from rolltap.chat import ChatRequest, ImageSpan, Message, Setup, join_parts
+from rolltap.errors import InvalidRequest, SetupError
+from rolltap.sessions.records import Turn
+from rolltap.templates.jinja import TemplateRefusal
+from rolltap.templates.probe.samples import CALL, RESULT, SHOW
+from rolltap.templates.renderer import Renderer
+from rolltap.templates.template import Prompt
+from rolltap.vision.processor import Expansion, Processor, find_in_order, load_processor
+
+# `Template.append` or `Template.follow`.
+Build = Callable[[ChatRequest, Turn | None, int, Callable[[str], str]], Prompt]
+
+_REMEMBERED_IMAGES = 1024
+
+
+def no_images(model: str, renderer: Renderer) -> str | None:
+    """Why requests with images are refused. None if they are taken. It loads the processor."""
+    try:
+        marker = load_processor(model).marker
+    except SetupError as error:
+        return str(error)
+    if _count(renderer, marker, [SHOW]) != 1:
+        return (
+            f"the chat template does not write {marker} for an image. Pass one that does with --chat-template"
+        )
+    return None
+
+
+class Vision:
+    """Its calls run the processor, so they belong off the event loop."""
+
+    def __init__(self, renderer: Renderer, processor: Processor, read: Callable[[str], bytes]) -> None:
+        self.processor = processor
+        self._renderer = renderer
+        self._read = read
+        self._expansion = lru_cache(_REMEMBERED_IMAGES)(self._expand)
+
+    def prompt(self, build: Build, request: ChatRequest, parent: Turn | None, start: int) -> Prompt:
+        earlier, added = self._fit(request.messages[:start]), self._fit(request.messages[start:])
+        digests = _digests(earlier + added)
+        markers: list[int] = []
+
+        def expand(text: str) -> str:
+            # Whether it is the whole prompt or its tail, it ends with the last image.
+            first, *rest = text.split(self.processor.marker)
+            markers.append(len(rest))
+            pairs = zip(digests[max(len(digests) - len(rest), 0) :], rest, strict=False)
+            return first + "".join(self._expansion(digest).text + after for digest, after in pairs)
+
+        prompt = build(structs.replace(request, messages=earlier + added), parent, len(earlier), expand)
+        shown = digests if prompt.standalone else _digests(added)
+        parts = [self._expansion(digest).ids for digest in shown]
+        starts = find_in_order(np.array(prompt.ids, np.int32), parts)
+        if starts is None or markers != [len(shown)]:
+            raise TemplateRefusal(
+                f"The model's chat template does not show each of these {len(shown)} images once.",
+                param="messages",
+            )
+        spans = [ImageSpan(d, at, at + len(part)) for d, at, part in zip(shown, starts, parts, strict=True)]
+        return replace(prompt, images=tuple(spans))
+
+    def _expand(self, digest: str) -> Expansion:
+        try:
+            return self.processor.expand(self._read(digest))
+        except (ValueError, ZeroDivisionError) as error:
+            raise InvalidRequest(
+                f"The model's processor refused an image: {error}", param="messages"
+            ) from None
+
+    def _fit(self, messages: list[Message]) -> list[Message]:
+        """Where the template cannot show images in tool results, a user message after them does."""
+        if not any(m.images and m.role == "tool" for m in messages) or self._shows_in_results:
+            return messages
+        fitted: list[Message] = []
+        for role, group in groupby(messages, lambda message: message.role):
+            run = list(group)
+            if role != "tool" or not (images := [image for message in run for image in message.images]):
+                fitted += run
+                continue
+            for result in run:
+                text, _ = join_parts(part for part in result.parts() if isinstance(part, str))
+                fitted.append(structs.replace(result, content=text, images=()))
+            fitted.append(Message("user", images=join_parts(images)[1]))
+        return fitted
+
+    @cached_property
+    def _shows_in_results(self) -> bool:
+        result = structs.replace(RESULT, images=SHOW.images)
+        return _count(self._renderer, self.processor.marker, [SHOW, CALL, result]) == 2
+
+
+def _count(renderer: Renderer, marker: str, messages: list[Message]) -> int:
+    try:
+        return renderer.render(messages, Setup()).count(marker)
+    except TemplateRefusal:
+        return 0
+
+
+def _digests(messages: list[Message]) -> list[str]:
+    return [image.digest for message in messages for image in message.images]

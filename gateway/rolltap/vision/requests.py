@@ -1,0 +1,149 @@
+"""A request's images: fetched or decoded, stored once, and placed in the prompt for the engine."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import aiohttp
+import numpy as np
+from msgspec import structs
+from numpy.typing import NDArray
+from xxhash import xxh3_128_digest
+
+from rolltap.chat import ChatRequest, Image, ImageSpan, ShownImage
+from rolltap.config import Settings
+from rolltap.errors import EngineError, ImageNotFound, InvalidRequest, StoreUnavailable, UnsupportedParameter
+from rolltap.store.images import read_image, renew_image, write_image
+from rolltap.templates.template import Template
+from rolltap.vision import image_files
+from rolltap.vision.image_files import BadImage
+from rolltap.vision.processor import load_processor
+from rolltap.vision.prompts import Vision, no_images
+
+# For each image, and for all of a request's.
+FETCH_BYTES = 20 << 20
+FETCH_SECONDS = 30
+_REMEMBERED_URLS = 65_536
+
+
+class Images:
+    def __init__(self, template: Template, store: Path, settings: Settings) -> None:
+        self._template = template
+        self._store = store
+        self._settings = settings
+        # Agents resend every image with each request. By the hash of its data URL, it is decoded once.
+        self._digests: OrderedDict[bytes, str] = OrderedDict()
+        self._vision: Vision | None = None
+        self._loading = asyncio.Lock()
+
+    async def vision(self) -> Vision:
+        """Loaded for the first image, so that a gateway that sees none pays nothing."""
+        async with self._loading:
+            if self._vision is None:
+                model, renderer = self._settings.model, self._template.renderer
+                if reason := await asyncio.to_thread(no_images, model, renderer):
+                    raise UnsupportedParameter("image", reason)
+                self._vision = Vision(renderer, load_processor(model), partial(read_image, self._store))
+            return self._vision
+
+    async def resolve(self, request: ChatRequest) -> ChatRequest:
+        """The request with each image stored, and named by its digest."""
+        await self.vision()
+        messages, deadline = list(request.messages), asyncio.get_running_loop().time() + FETCH_SECONDS
+        for index, message in enumerate(messages):
+            if not message.images:
+                continue
+            if message.role not in ("user", "tool"):
+                raise InvalidRequest(
+                    f"Images go in user messages and tool results, not in a message of role {message.role}.",
+                    param="messages",
+                )
+            try:
+                images = [
+                    Image("", await self._digest(image, deadline), image.at) for image in message.images
+                ]
+            except BadImage as error:
+                raise InvalidRequest(
+                    f"An image in message {index + 1} cannot be used: {error}.", param="messages"
+                ) from None
+            messages[index] = structs.replace(message, images=tuple(images))
+        return structs.replace(request, messages=messages)
+
+    async def load(self, ids: NDArray[np.int32], spans: tuple[ImageSpan, ...]) -> tuple[ShownImage, ...]:
+        """A prompt's images with their bytes, as an engine is sent them."""
+        processor = (await self.vision()).processor
+        if _outside(ids, spans, processor.placeholder_id):
+            raise InvalidRequest(
+                "An earlier reply holds the model's image placeholder with no image behind it, so this "
+                "conversation cannot take images. Start a new one.",
+                param="messages",
+            )
+
+        def shown(span: ImageSpan) -> ShownImage:
+            stand_in = processor.stand_in(ids[span.start : span.end])
+            return ShownImage(
+                span.digest, span.start, span.end, read_image(self._store, span.digest), stand_in
+            )
+
+        try:
+            return await asyncio.to_thread(lambda: tuple(map(shown, spans)))
+        except ImageNotFound as error:
+            raise StoreUnavailable(str(error)) from None
+
+    async def check_reply(self, ids: list[int]) -> None:
+        if (await self.vision()).processor.placeholder_id in ids:
+            raise EngineError(
+                "The model sampled its image placeholder, which no trainer can tell from an image's. "
+                "The turn was not recorded: retry the call."
+            )
+
+    async def _digest(self, image: Image, deadline: float) -> str:
+        if image.digest:
+            return image.digest
+        if not image_files.is_data_url(image.url):
+            # Fetched anew each time, because what is at an address can change.
+            data = await self._fetch(image.url, deadline)
+            return await self._stored(xxh3_128_digest(data), lambda: data)
+        return await self._stored(
+            xxh3_128_digest(image.url.encode()), lambda: image_files.from_data_url(image.url)
+        )
+
+    async def _stored(self, key: bytes, read: Callable[[], bytes]) -> str:
+        digest = self._digests.pop(key, None)
+        if digest is None or not renew_image(self._store, digest):
+            digest = await asyncio.to_thread(lambda: write_image(self._store, image_files.plain(read())))
+        self._digests[key] = digest
+        if len(self._digests) > _REMEMBERED_URLS:
+            self._digests.popitem(last=False)
+        return digest
+
+    async def _fetch(self, url: str, deadline: float) -> bytes:
+        if not url.lower().startswith(("http://", "https://")):
+            raise BadImage(f"{url!r:.60} is not a data, http or https URL")
+        if not self._settings.fetch_images:
+            raise UnsupportedParameter(
+                "image", "this gateway fetches no URLs. Send a data URL, or serve with --fetch-images"
+            )
+        data = bytearray()
+        try:
+            async with asyncio.timeout_at(deadline), aiohttp.request("GET", url, max_redirects=5) as response:
+                if response.status != 200:
+                    raise BadImage(f"its URL answered {response.status}")
+                async for part in response.content.iter_any():
+                    data += part
+                    if len(data) > FETCH_BYTES:
+                        raise BadImage(f"it is larger than {FETCH_BYTES >> 20} MiB. Scale it down")
+        except TimeoutError:
+            raise BadImage(f"the request's images were not fetched within {FETCH_SECONDS:g} s") from None
+        except (aiohttp.ClientError, UnicodeError) as error:
+            raise BadImage(f"it cannot be fetched ({type(error).__name__}: {error})") from None
+        return bytes(data)
+
+
+def _outside(ids: NDArray[np.int32], spans: tuple[ImageSpan, ...], token_id: int) -> bool:
+    found = ids == token_id
+    for span in spans:
+        found[span.start : span.end] = False
+    return bool(found.any())

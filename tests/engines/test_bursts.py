@@ -1,0 +1,128 @@
+"""A stream's tokens come in bursts, and nothing else depends on how large those are."""
+
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rolltap.engines.base import Chunk
+from rolltap.engines.http import bursts
+from tests.support.rig import WEIGH, Rig, ask, call_text, think, user, wait_until
+from tests.support.scripted import Say
+
+ENGINES = {
+    "cumulative": {},
+    "incremental": {"engine": {"incremental": True}},
+    "0.5.15": {"engine": {"release": "0.5.15"}},
+    "router": {"engine": {"router": True}},
+    "no tokenizer": {"engine": {"flags": {"skip_tokenizer_init": True}}},
+    "vllm": {"engine_type": "vllm", "engine": {"flags": {"enable_scale_out": True}}},
+    "vllm 0.24": {"engine_type": "vllm", "engine": {"release": "0.24.0"}},
+}
+
+texts = st.lists(
+    st.sampled_from(["lantern", " 🧭", "\n\n", " 日本語", " Obs", "ervation:", " lit"]), max_size=12
+).map("".join)
+bodies = texts | st.builds(lambda text, item: text + call_text(item=item), texts, texts)
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def shared_rig(request, tmp_path_factory):
+    rig = Rig(tmp_path_factory.mktemp("store"), **ENGINES[request.param])
+    rig.names = (f"burst-{index}" for index in itertools.count())
+    yield rig
+    rig.close()
+
+
+def play(rig, say, interval, **options):
+    """The reply, and what is trained of it."""
+    name = next(rig.names)
+    # The engine samples on for a moment after a stop string that only the gateway knows.
+    wait_until(lambda: all(entry.finish for entry in rig.ledger))
+    rig.engine.reset()
+    rig.say(say)
+    rig.open(name, stream_interval=interval)
+    [choice] = ask(rig.client(name), [user("go")], tools=[WEIGH], logprobs=True, **options)
+    for call in choice["message"].get("tool_calls", ()):
+        del call["id"]
+    [row] = rig.rows(name)
+    sampled = [pair for entry in rig.ledger for pair in zip(entry.ids, entry.logprobs, strict=True)]
+    trained = list(itertools.compress(zip(row["token_ids"], row["logprobs"], strict=True), row["loss_mask"]))
+    assert trained == sampled[: len(trained)]
+    return choice, row["token_ids"], trained, row["turns"][0]["finish_reason"]
+
+
+@settings(max_examples=15)
+@given(
+    text=bodies | st.builds(think, texts, bodies),
+    intervals=st.lists(st.integers(2, 9) | st.none(), min_size=1, max_size=2, unique=True),
+    stop=st.sampled_from([None, "Observation:", "ter", "本"]),
+    abort_after=st.none() | st.integers(0, 20),
+    retracted=st.booleans(),
+    max_tokens=st.none() | st.integers(1, 30),
+)
+def test_the_reply_and_the_row_are_the_same_at_every_interval(
+    shared_rig, text, intervals, stop, abort_after, retracted, max_tokens
+):
+    retracted &= "engine_type" not in shared_rig.settings
+    say = Say(shared_rig.engine.odd_ids(text), abort_after=abort_after, retracted=retracted)
+    whole = play(shared_rig, say, None, stop=stop, max_tokens=max_tokens)
+    for interval in (1, *intervals):
+        assert play(shared_rig, say, interval, stop=stop, max_tokens=max_tokens, stream=True) == whole
+
+
+@pytest.mark.parametrize(
+    ("flag", "own", "asked"), [({}, None, 512), ({"stream_interval": 1}, None, 1), ({}, 5, 5)]
+)
+def test_the_flag_and_the_session_set_what_the_engine_is_asked(make_rig, flag, own, asked):
+    rig = make_rig(**flag)
+    rig.open(stream_interval=own)
+    rig.say("lit", "lit")
+    rig.chat([user("go")], stream=True)
+    rig.chat([user("go")])
+    assert [entry.params.get("stream_interval") for entry in rig.ledger] == [asked, None]
+    assert rig.http.post("/sessions", json={"stream_interval": 0}).status_code == 400
+
+
+def test_the_first_token_does_not_wait_for_a_burst(rig):
+    [first] = rig.tokenizer.encode("lit")
+    held = rig.say(Say([first] * 3, hold_after=1))
+    with rig.client().chat.completions.create(model="m", messages=[user("go")], stream=True) as chunks:
+        assert next(chunks).choices[0].delta.content == "lit"
+        held.release.set()
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "litlit"
+
+
+class Response:
+    """Each event's data is its number of tokens."""
+
+    def __init__(self, *reads):
+        self.reads = reads
+        self.pauses = 0
+
+    async def chunks(self):
+        for read in self.reads:
+            yield read
+
+    async def pause(self, seconds):
+        self.pauses += 1
+
+
+@pytest.mark.parametrize(
+    ("reads", "interval", "sizes", "pauses"),
+    [
+        ([b"data: 1\n\n", b"data: 8\n\n", b"data: 8\n\ndata: 8\n\n"], 8, [1, 8, 16], 0),
+        ([b"data: 1\n\n", b"data: 1\n\nda", b"ta: 1\n\ndata: 1\n\n"], 8, [1, 1, 2], 2),
+        ([b"data: 1\n\n", b"data: 1\n\n", b"data: 1\n\n"], 1, [1, 1, 1], 0),
+        ([b"data: 1\n\n", b"data: " + b"0" * 4000 + b"1\n\n"] * 2, 8, [1, 1, 1, 1], 3),
+        ([b"data: 1\n\n", (b"data: " + b"0" * 4000 + b"1\n\n") * 20], 8, [1, 20], 0),
+    ],
+)
+async def test_only_an_engine_that_ignores_the_interval_is_made_to_wait(reads, interval, sizes, pauses):
+    def read(events):
+        return [Chunk([7] * int(event), [0] * int(event)) for event in events]
+
+    response = Response(*reads)
+    assert [len(burst.ids) async for burst in bursts(response, read, interval)] == sizes
+    assert response.pauses == pauses

@@ -1,0 +1,245 @@
+"""Built-in graders, the user's own, and rewards."""
+
+import asyncio
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from rolltap.errors import SetupError
+from rolltap.rewards import code
+from rolltap.rewards.evaluators import RewardError, checked_reward, choose_grader, evaluator
+from rolltap.rewards.scoring_pool import WORKERS, CannotGrade
+from rolltap.tasks.task import Task, TaskSet
+
+COLOURS = {"choices": ["red", "blue", "red or B. blue"], "answer": "B"}
+NUMBERS = {"nums": [3, 5, 7], "target": 22}
+DOUBLE = {"tests": ["assert double(2) == 4", "assert double(0) == 0"]}
+SOLUTION = "def double(x):\n    return 2 * x\n"
+
+
+async def run_locally(argv, *, files, timeout):  # noqa: ASYNC109
+    def run():
+        with tempfile.TemporaryDirectory() as folder:
+            for name, text in files.items():
+                Path(folder, name).write_text(text)
+            try:
+                done = subprocess.run(
+                    [sys.executable, *argv[1:]], cwd=folder, capture_output=True, text=True, timeout=timeout
+                )
+            except subprocess.TimeoutExpired:
+                return SimpleNamespace(exit_code=-9, stdout="", stderr="", timed_out=True)
+        return SimpleNamespace(
+            exit_code=done.returncode, stdout=done.stdout, stderr=done.stderr, timed_out=False
+        )
+
+    return await asyncio.to_thread(run)
+
+
+def grader(name, fields, sandbox=run_locally):
+    return choose_grader(TaskSet("t", "test", [Task("1", fields, "t.csv, line 2")], None), name, sandbox)
+
+
+async def grade(name, fields, result):
+    return await grader(name, fields)(fields, result)
+
+
+@pytest.mark.parametrize(
+    ("answer", "reply", "reward"),
+    [
+        ("9 * 2 = <<9*2=18>>18\n#### 18", "She sells 9 eggs, so she makes $18 a day.", 1),
+        ("9 * 2 = <<9*2=18>>18\n#### 18", "She sells 9 eggs", 0),
+        ("#### 2,125", "#### Step 1\nAdd.\nThe answer is **2125**.", 1),
+        ("18", "<answer>$18.00</answer>", 1),
+        ("18", "\\boxed{17}, no: \\boxed{18}", 1),
+        ("18", "\\boxed{18}, no: \\boxed{17}", 0),
+        ("18", "\\boxed{17, 18}", 0),
+        ("18", "\\boxed{-18}", 0),
+        ("18", "\\boxed{18", 0),
+        ("18", "<think>It is \\boxed{18}", 0),
+        ("18", "<think>17?</think>18", 1),
+        ("18", "", 0),
+        ("18", "The answer is 18!", 1),
+        ("5", "\\boxed{5!}", 0),
+        ("120", "\\boxed{5!}", 1),
+        ("1.2E+03", "1,200", 1),
+        ("\uff11\uff12", "12", 1),
+        ("12.0", "12", 1),
+        ("1,234.5", "\\boxed{1234.5}", 1),
+        (1e-07, "\\boxed{10^{-7}}", 1),
+        ("\\frac{1}{2}", "\\boxed{0.5}", 1),
+        ("x^2 + 2x + 1", "\\boxed{(x+1)^2}", 1),
+        ("\\text{Evelyn}", "\\boxed{\\text{Evelyn}}", 1),
+        ("listen", "\\boxed{silent}", 0),
+        ("2024-01-02", "2021", 0),
+    ],
+)
+async def test_maths(answer, reply, reward):
+    assert await grade("math", {"answer": answer}, reply) == reward
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "reply", "reward"),
+    [
+        ("choice", COLOURS, "A is wrong.\n**Answer:** (B)", 1),
+        ("choice", COLOURS, "The answer is B. blue", 1),
+        ("choice", COLOURS, "\\boxed{\\text{B}}", 1),
+        ("choice", COLOURS, "Blue.", 1),
+        ("choice", COLOURS | {"answer": "blue"}, "b", 1),
+        ("choice", COLOURS | {"answer": "C"}, "C. red or B. blue", 1),
+        ("choice", COLOURS, "Answer: B or A", 0),
+        ("choice", COLOURS, "B. blue, A. red", 0),
+        ("choice", COLOURS | {"answer": "A"}, "A guess is all I have", 0),
+        ("exact", {"answer": "The Hague"}, "Answer: hague.", 1),
+        ("exact", {"answer": "Caf\u00e9 noir"}, "Cafe\u0301\u00a0noir", 1),
+        ("exact", {"answer": "Paris"}, "Not Paris", 0),
+        ("exact", {"answer": "C++"}, "C", 0),
+        ("exact", {"answer": "-5"}, "5", 0),
+        ("exact", {"answer": ".5"}, "5", 0),
+        ("exact", {"answer": "..."}, "", 0),
+        ("f1", {"answer": "the light blue sky"}, "Answer: blue", 0.5),
+        ("f1", {"answer": "yes"}, "yes and no", 0),
+        ("f1", {"answer": "The The"}, "", 0),
+        ("countdown", NUMBERS, "<answer>(3 \u00d7 5) + 7 = 22</answer>", 1),
+        ("countdown", {"nums": "[3, 3, 8, 8]", "target": "24"}, "8 / (3 - 8 / 3)", 1),
+        ("countdown", NUMBERS, "22", 0),
+        ("countdown", NUMBERS, "3 + 5 + 7 = 22", 0),
+        ("countdown", NUMBERS, "3 + 5 + 7 + 7", 0),
+        ("countdown", NUMBERS, "7 ** 5 ** 3 ** 99", 0),
+        ("countdown", NUMBERS, "7 / (5 - 5)", 0),
+        ("countdown", NUMBERS, "int(3 * 5 + 7)", 0),
+    ],
+)
+async def test_text_graders(name, fields, reply, reward):
+    assert await grade(name, fields, reply) == reward
+
+
+async def test_an_answer_that_never_finishes_scores_zero_and_holds_up_nothing(monkeypatch):
+    monkeypatch.setattr(WORKERS, "cpu_seconds", 0.5)
+    endless = asyncio.create_task(grade("math", {"answer": "2"}, "\\boxed{9^{9^{9^{9}}}}"))
+    await asyncio.sleep(0.05)
+    assert await grade("math", {"answer": "2"}, "2") == 1
+    assert not endless.done()
+    assert await endless == 0
+    monkeypatch.undo()
+    assert await grade("math", {"answer": "2"}, "\\boxed{\\sqrt{4}}") == 1
+
+
+async def test_a_scorer_that_fails_is_not_a_wrong_answer():
+    with pytest.raises(CannotGrade, match="TypeError"):
+        await WORKERS.score("math")
+
+
+@pytest.mark.parametrize(
+    ("fields", "reply", "reward"),
+    [
+        (DOUBLE, SOLUTION, 1),
+        (DOUBLE, f"Here:\n```python\n{SOLUTION}```\nUse it so:\n```python\ndouble(1)\n```", 1),
+        (DOUBLE, SOLUTION + "print('x' * 10**6)\nif __name__ == '__main__':\n    input()", 1),
+        (DOUBLE | {"preamble": "def double(x):\n    'Twice x.'"}, "    return 2 * x", 1),
+        (DOUBLE, "def double(x):\n    return 4", 0),
+        (DOUBLE, "I cannot do that.", 0),
+        (DOUBLE, "import sys\nsys.exit(0)", 0),
+        (DOUBLE, "import os\ndef double(x):\n    os._exit(0)", 0),
+        (DOUBLE, "import atexit, os\natexit.register(os._exit, 0)", 0),
+        (
+            DOUBLE,
+            "import os\nfor name in os.listdir():\n    os.write(3, open(name, 'rb').read())\nos._exit(0)",
+            0,
+        ),
+        ({"tests": "def test_it():\n    assert double(2) == 5"}, SOLUTION, 0),
+        ({"tests": "def check(f):\n    assert f(2) == 5", "entry_point": "double"}, SOLUTION, 0),
+        ({"tests": "if __name__ == '__main__':\n    assert double(2) == 5"}, SOLUTION, 0),
+    ],
+)
+async def test_code(fields, reply, reward):
+    assert await grade("code", fields, reply) == reward
+
+
+async def test_endless_code_is_wrong_but_a_broken_sandbox_is_an_error(monkeypatch):
+    async def without_python(argv, **options):
+        return SimpleNamespace(exit_code=127, stdout="", stderr="python3: not found", timed_out=False)
+
+    async def unreachable(argv, **options):
+        raise ConnectionError
+
+    monkeypatch.setattr(code, "TIMEOUT", 0.3)
+    assert await grade("code", DOUBLE, "while True: pass") == 0
+    with pytest.raises(RewardError, match="python3: not found"):
+        await grader("code", DOUBLE, without_python)(DOUBLE, SOLUTION)
+    with pytest.raises(ConnectionError):
+        await grader("code", DOUBLE, unreachable)(DOUBLE, SOLUTION)
+    with pytest.raises(SetupError, match="--sandbox ARN"):
+        grader("code", DOUBLE, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("math", {"answer": " "}),
+        ("math", {"answer": "First add.\nThen \\boxed{}"}),
+        ("exact", {"answer": ["a"]}),
+        ("f1", {}),
+        ("choice", COLOURS | {"answer": 1}),
+        ("choice", COLOURS | {"answer": "D"}),
+        ("countdown", {"nums": [1.5], "target": 3}),
+        ("reasoning-gym", {"generator": "countdown", "question": "q", "answer": "1", "puzzle": "{}"}),
+        ("code", {}),
+        ("code", {"tests": []}),
+        ("code", {"tests": "assert ("}),
+        ("code", {"tests": "def check(f):\n    assert f(1)"}),
+        ("code", {"tests": "class TestIt:\n    def test_it(self):\n        self.assertTrue(f())"}),
+    ],
+)
+def test_a_task_that_cannot_be_checked_is_refused_up_front(name, fields):
+    with pytest.raises(SetupError, match=rf"^t\.csv, line 2: the {name} grader"):
+        grader(name, fields)
+
+
+async def test_the_shapes_of_a_result():
+    message = {"role": "assistant", "content": [{"text": "4"}]}
+    for result in ("4", 4, 4.0, {"answer": "4"}, {"Response": "4"}, {"answer": None, "result": message}):
+        assert await grade("exact", {"answer": "4"}, result) == 1
+    for result in (None, {}, {"status": "4"}, {"answer": None}, ["4"]):
+        with pytest.raises(RewardError, match="holds no answer"):
+            await grade("exact", {"answer": "4"}, result)
+
+
+def test_rewards():
+    good = (1, 0.5, True, np.float32(0.25), np.int64(-2), np.bool_(False))
+    assert [checked_reward(value) for value in good] == [1, 0.5, 1, 0.25, -2, 0]
+    for value in (None, float("nan"), np.float32("inf"), "1", [1], 1j, 10**400):
+        with pytest.raises(RewardError) as caught:
+            checked_reward(value)
+        assert caught.value.code == "invalid_reward"
+
+
+async def test_the_users_own_evaluators(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "own_rewards.py").write_text(
+        "from rolltap.tasks.grading import evaluator\n"
+        "@evaluator\ndef same(task, result): return task.pop('city') == result['city']\n"
+        "@evaluator\nasync def half(task, result): return 0.5\n"
+        "def silent(task, result): pass\n"
+        "def short(result): return 1\n"
+    )
+    task = {"city": "Oslo"}
+    assert await grade("own_rewards:same", task, {"city": "Oslo"}) == 1
+    assert task == {"city": "Oslo"}
+    assert await grade("own_rewards:half", task, None) == 0.5
+    with pytest.raises(RewardError, match="raised KeyError"):
+        await grade("own_rewards:same", task, {})
+    with pytest.raises(RewardError, match="missing"):
+        await grade("own_rewards:silent", task, {})
+    with pytest.raises(SetupError, match="two arguments"):
+        grader("own_rewards:short", task)
+    with pytest.raises(SetupError, match="two arguments"):
+        evaluator(lambda result: 1)
+    with pytest.raises(SetupError, match="Choose from math"):
+        grader("maths", task)
+    assert evaluator(lambda task, result: 7)(1, 2) == 7
+    assert grader(None, task) is None
