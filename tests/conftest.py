@@ -20,7 +20,7 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
-from rolltap.server import runner
+from rolltap.server import server
 from rolltap.templates import loading
 from tests.support import models, vision
 from tests.support.rig import Rig
@@ -37,7 +37,7 @@ def pytest_addoption(parser):
 def _load_each_tokenizer_once():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loading, "load_tokenizer", cache(loading.load_tokenizer))
-        patch.setattr(runner, "load_template", models.load_template)
+        patch.setattr(server, "load_template", models.load_template)
         yield
 
 

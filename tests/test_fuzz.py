@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rolltap.chat import Setup
-from rolltap.config import Settings
+from rolltap.config import GatewayConfig
 from rolltap.engines.base import Chunk, EngineInfo
 from rolltap.errors import SetupError
 from rolltap.server.app import create_app
@@ -199,7 +199,7 @@ class Target:
         self.folder, self.loop = tempfile.TemporaryDirectory(), asyncio.new_event_loop()
         template = conformance.walk("qwen3").template
         self.service = Service(
-            Settings(model="m", store=self.folder.name), template, Caller(template.vocabulary), ALONE
+            GatewayConfig(model="m", store=self.folder.name), template, Caller(template.vocabulary), ALONE
         )
         self.http = httpx.AsyncClient(
             transport=httpx.ASGITransport(create_app(self.service)), base_url="http://localhost"

@@ -1,16 +1,34 @@
-"""A gateway's configuration, shared by `rolltap serve` and `rolltap.Gateway`."""
+"""Every setting, defined once. `TrainConfig` and `EvalConfig` nest `DriverConfig`, which nests the gateway's.
+
+A field here is a flag, a ROLLTAP_* variable, a key of `rolltap.toml` and a key of the trainers' shims.
+"""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, Self
+
+import msgspec
 
 from rolltap.errors import SetupError
 from rolltap.sampling import LogprobMode
 from rolltap.utils.logs import LogFormat
+from rolltap.utils.settings import Config, UsedBy, setting
 
-History = Literal["append", "template"]
-EngineType = Literal["sglang", "vllm"]
+DEFAULT_LORA_RANK = 16
+
+_GATEWAYS = ~UsedBy.DOCTOR
+_ENGINES = UsedBy.SERVE | UsedBy.DOCTOR | UsedBy.EVAL
+_TRAINERS = UsedBy.TRAIN | UsedBy.SHIM
+
+_model = partial(setting, panel="Model")
+_server = partial(setting, panel="Gateway and store", may_change=True)
+_agent = partial(setting, panel="Agent and reward")
+_pace = partial(setting, panel="Pace", may_change=True)
+_learning = partial(setting, panel="Learning")
+_progress = partial(setting, panel="Validation and progress", may_change=True)
 
 
 def check_engine_key(key: str | None) -> None:
@@ -20,53 +38,205 @@ def check_engine_key(key: str | None) -> None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    model: str
-    engine_type: EngineType = "sglang"
-    engine_key: str | None = field(default=None, repr=False)
-    engine_model: str | None = None
-    store: str | Path = "rolltap-store"
-    journal: str | Path | None = None
-    fsync: bool = False
-    host: str = "127.0.0.1"
-    port: int = 8100
-    history: History = "append"
-    admin_key: str | None = field(default=None, repr=False)
-    open: bool = False
-    ignore_keys: bool = False
-    chat_template: str | Path | None = None
-    tool_format: str | None = None
-    fetch_images: bool = False
-    max_context: int | None = None
-    logprob_mode: LogprobMode | None = None
-    routed_experts: bool = False
-    stream_interval: int = 512
-    idle_timeout: float = 3600
-    conversation_timeout: float = 60
-    engine_timeout: float = 1800
-    disconnect_grace: float = 2
-    # In megabytes.
-    max_body: float = 128
-    max_sessions: int = 200_000
-    max_calls: int = 20_000
-    log_format: LogFormat = "text"
+class GatewayConfig(Config):
+    model: str = _model("", "A Hugging Face model name, or a folder.", ~UsedBy.SHIM)
+    engine: tuple[str, ...] = _model(
+        (), "An engine's URL; repeat it for more. Without it, the model runs here.", _ENGINES, may_change=True
+    )
+    engine_type: Literal["sglang", "vllm"] = _model(
+        "sglang", "What serves at the engine's URL.", _ENGINES, may_change=True
+    )
+    engine_key: str | None = _model(
+        None, "The engine's API key, if it has one.", _ENGINES, may_change=True, secret=True
+    )
+    engine_model: str | None = _model(
+        None, "The policy's name on the engine, if it is served as a LoRA adapter.", _ENGINES
+    )
+    history: Literal["append", "template"] = _model(
+        "append", "append keeps sampled thinking in context; template shows what a plain server would."
+    )
+    chat_template: str | None = _model(
+        None, "A Jinja file to use instead of the tokenizer's.", refers_to="path"
+    )
+    tool_format: str | None = _model(
+        None, "A call format's name, or module:object, instead of the probed one.", refers_to="code"
+    )
+    fetch_images: bool = _model(False, "Download the image URLs that agents send.", _GATEWAYS)
+    max_context: int | None = _model(
+        None, "The context window, if lower than the engine's or not reported.", positive=True
+    )
+    logprob_mode: LogprobMode | None = _model(
+        None,
+        "What the engine's logprobs mean, if it is not set up as by default.",
+        UsedBy.SERVE | UsedBy.DOCTOR,
+    )
+    routed_experts: bool = _model(
+        False, "Record a mixture-of-experts model's routing, for replay.", UsedBy.SERVE | UsedBy.DOCTOR
+    )
+
+    store: str = _server(
+        "rolltap-store",
+        "The folder for the journal and shards, or s3://bucket/prefix.",
+        _GATEWAYS,
+        refers_to="path",
+    )
+    journal: str | None = _server(
+        None, "With a store on S3, the local folder for the journal.", _GATEWAYS, refers_to="path"
+    )
+    fsync: bool = _server(False, "Sync each turn before answering, to survive power loss.", UsedBy.SERVE)
+    host: str = _server("127.0.0.1", "The address that the gateway listens on.", _GATEWAYS)
+    port: int = _server(8100, "The gateway's port; 0 takes a free one.", _GATEWAYS, min=0, max=65535)
+    admin_key: str | None = _server(
+        None, "Guards the session routes; agents then need minted keys.", _GATEWAYS, secret=True
+    )
+    open: bool = _server(False, "Listen beyond loopback without an admin key.", UsedBy.SERVE)
+    ignore_keys: bool = _server(False, "API keys name no session: for an app with one key.", UsedBy.SERVE)
+    stream_interval: int = _server(
+        512, "Tokens in each burst of a stream, after its first token.", UsedBy.SERVE, positive=True
+    )
+    idle_timeout: float = _server(
+        3600, "Idle seconds after which a named session expires.", UsedBy.SERVE, positive=True
+    )
+    conversation_timeout: float = _server(
+        60, "Idle seconds after which a conversation with no session key ends.", UsedBy.SERVE, positive=True
+    )
+    engine_timeout: float = _server(
+        1800, "Seconds that a call may wait for tokens, pauses included.", UsedBy.SERVE, positive=True
+    )
+    disconnect_grace: float = _server(
+        2, "Seconds for a retry to join a call whose client has gone.", UsedBy.SERVE, min=0
+    )
+    max_body: float = _server(128, "The largest request, in megabytes.", UsedBy.SERVE, positive=True)
+    max_sessions: int = _server(200_000, "Open sessions that a worker may hold.", UsedBy.SERVE, positive=True)
+    max_calls: int = _server(20_000, "Calls that one worker may run at once.", UsedBy.SERVE, positive=True)
+    log_format: LogFormat = _server("text", "How the log is written.", UsedBy.SERVE)
 
     def __post_init__(self) -> None:
-        choices = {
-            "history": get_args(History),
-            "log_format": get_args(LogFormat),
-            "engine_type": get_args(EngineType),
-            "logprob_mode": (*get_args(LogprobMode), None),
-        }
-        for name, allowed in choices.items():
-            if getattr(self, name) not in allowed:
-                raise SetupError(f"{name} must be one of {allowed}, not {getattr(self, name)!r}.")
-        timeouts = ("idle_timeout", "conversation_timeout", "engine_timeout")
-        for name in ("max_context", "max_body", "max_sessions", "max_calls", "stream_interval", *timeouts):
-            if (value := getattr(self, name)) is not None and not value > 0:
-                raise SetupError(f"{name} must be above zero, not {value}.")
+        super().__post_init__()
         check_engine_key(self.engine_key)
         if self.ignore_keys and self.admin_key is not None:
             raise SetupError("With --admin-key, agents need their minted keys. Leave out --ignore-keys.")
         if self.admin_key == "":
             raise SetupError("The admin key is empty. Give it a value, or leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DriverConfig(Config):
+    # The gateway that the driver starts, unless it is given `gateway` or `base_url`.
+    server: GatewayConfig = GatewayConfig(port=0)
+    gateway: str | None = _model(
+        None, "The URL of a running `rolltap serve`.", UsedBy.EVAL | UsedBy.SHIM, may_change=True
+    )
+    base_url: str | None = _model(
+        None, "An OpenAI-compatible provider. No tokens are recorded.", UsedBy.EVAL, may_change=True
+    )
+    api_key_env: str | None = _model(
+        None, "The variable that holds the provider's key.", UsedBy.EVAL, may_change=True
+    )
+    model_id: str | None = _model(None, "What agents are told that the model is called.", UsedBy.SHIM)
+    turn_budget: int | None = _model(None, "The most model calls in one rollout.", min=1)
+    run_id: str | None = setting(None, "Names the run. An existing one is resumed.", may_change=True)
+
+    agent: str | None = _agent(
+        None, "module:function, a URL or an AgentCore ARN. By default, a one-turn agent.", refers_to="code"
+    )
+    evaluator: str | None = _agent(
+        None,
+        "A built-in grader's name, or module:function. It outranks the agent's reward.",
+        refers_to="code",
+    )
+    grader: str | None = _agent(None, "The built-in grader for results with no reward.", UsedBy.SHIM)
+    sandbox: str | None = _agent(
+        None, "Where generated code is graded: an ARN, a URL, or `local` (not isolated).", may_change=True
+    )
+    failure_reward: float = _agent(0.0, "The reward of an agent that fails or times out.")
+    s3_bucket: str | None = _agent(None, "For agents that leave their results in S3.", may_change=True)
+    advertise_url: str | None = _agent(
+        None, "The gateway's address as agents reach it. Its port is the default --port.", may_change=True
+    )
+    timeout: float = _agent(1800.0, "Seconds that an agent has for a rollout.", positive=True)
+
+    skip_labels: tuple[str, ...] = _learning(
+        (), "A label whose rows are not trained. Repeat it for more.", _TRAINERS, flag="skip-label"
+    )
+    max_length: int | None = _learning(None, "Train only a row's first so many tokens.", _TRAINERS, min=2)
+
+    concurrency: int = _pace(256, "The most rollouts at once.", min=1)
+    # These are within AgentCore's default quotas.
+    start_rate: float = _pace(25.0, "Runtime sessions started a second.")
+    poll_rate: float = _pace(500.0, "Polls a second.")
+    stop_rate: float = _pace(100.0, "Runtime sessions stopped a second.")
+
+    @classmethod
+    def from_shim_keys(cls, keys: Mapping[str, Any], source: str = "The shim's keys") -> Self:
+        """`source` says where the user wrote the keys, for errors."""
+        types = {one.name: one.type for one in cls().settings(UsedBy.SHIM)}
+        values = {}
+        for name, value in keys.items():
+            if name not in types:
+                raise SetupError(f"{source}: unknown field `{name}`. The keys are {', '.join(types)}.")
+            try:
+                values[name] = msgspec.convert(value, types[name], strict=False)
+            except msgspec.ValidationError as error:
+                raise SetupError(f"{source}: `{name}` cannot be {value!r}. {error}.") from None
+        return cls().update(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(Config):
+    driver: DriverConfig = DriverConfig(concurrency=64)
+    temperature: float | None = _model(None, "Overrides the agent's.", min=0)
+    top_p: float | None = _model(None, "Overrides the agent's.", min=0, max=1)
+    max_tokens: int | None = _model(None, "The most tokens in one reply.", min=1)
+    attempts: int = setting(1, "Rollouts of each task.", min=1)
+    split: str | None = setting(None, "A benchmark's split, and the rows' `split`.")
+    # A run that resumes compares the tasks themselves, and not how they were chosen.
+    limit: int | None = setting(None, "Take only this many tasks.", min=1, may_change=True)
+    seed: int = setting(0, "For generated and shuffled tasks.", may_change=True)
+    pass_threshold: float = setting(1.0, "The reward that counts as a pass in pass@k.", may_change=True)
+    as_json: bool = setting(False, "Print the report as JSON.", flag="json", may_change=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(Config):
+    driver: DriverConfig = DriverConfig()
+    max_tokens: int = _model(1024, "The most tokens in one reply.", min=1)
+    backend: Literal["local", "tinker", "verl", "slime"] = setting("local", "What updates the weights.")
+    output: Path | None = setting(None, "The folder for the result.", may_change=True)
+    dry_run: bool = setting(False, "Print verl's or slime's recipe, and stop.", may_change=True)
+    limit: int | None = setting(None, "Take only this many tasks.", min=1, may_change=True)
+    seed: int = setting(0, "For the tasks, their order, and LoRA's first weights.", min=0)
+    gpus: int = setting(1, "GPUs for verl or slime.", min=1, may_change=True)
+    tinker_url: str | None = setting(None, "A Tinker server other than the hosted one.", may_change=True)
+
+    # It may change so that a run can be extended.
+    steps: int = _learning(100, "Weight updates.", min=1, may_change=True)
+    groups: int = _learning(8, "Tasks in a step; by default no more than there are.", min=1)
+    group_size: int = _learning(8, "Rollouts of each task.", min=1)
+    temperature: float = _learning(1.0, "Overrides the agent's.", min=0.01, max=100)
+    learning_rate: float | None = _learning(None, "By default 1e-4 with LoRA, else 1e-6.", min=1e-12)
+    lora_rank: int | None = _learning(None, "0 trains the full weights. By default 16; in verl, 0.", min=0)
+    estimator: str = _learning(
+        "grpo", "grpo, grpo-no-std, rloo, reinforce, reinforce++ or module:function.", refers_to="code"
+    )
+    by_label: bool = _learning(False, "Give each label its own baseline.")
+    keep_uniform: bool = _learning(False, "Keep groups whose rewards are equal.")
+    clip: float = _learning(0.2, "How far a token's ratio may be from 1.", min=0, max=1)
+    kl: float = _learning(0.0, "The weight of the KL to the first weights.", min=0)
+    micro_batch_tokens: int = _learning(4096, "Tokens in one backward pass.", min=1, may_change=True)
+    gradient_checkpointing: bool = _learning(False, "Recompute activations, to save memory.", may_change=True)
+
+    val_tasks: str | None = _progress(None, "A task file or a benchmark.")
+    val_size: int | None = _progress(None, "Tasks to validate on; 0 for none.", min=0)
+    val_every: int = _progress(10, "Steps between validations.", min=1)
+    val_temperature: float = _progress(0.0, "0 is greedy.", min=0, max=100)
+    save_every: int = _progress(10, "Steps between checkpoints.", min=1)
+    tensorboard: bool = _progress(False, "Also log to TensorBoard.")
+    wandb_project: str | None = _progress(None, "Also log to this W&B project.")
+
+    @property
+    def model(self) -> str:
+        return self.driver.server.model
+
+    def effective_learning_rate(self, *, lora: bool) -> float:
+        return self.learning_rate or (1e-4 if lora else 1e-6)

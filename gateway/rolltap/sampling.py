@@ -49,6 +49,15 @@ class Sampling(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
 
 
 NEUTRAL = Sampling(temperature=1.0, top_p=1.0)
+# Agents may ask for anything, and a trainer's logprobs assume none of it.
+ON_POLICY: dict[str, object] = {
+    "top_p": 1,
+    "top_k": -1,
+    "min_p": 0,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "repetition_penalty": 1,
+}
 
 
 class VersionSpan(Struct, frozen=True):

@@ -105,6 +105,8 @@ class Plane:
         answer = self.script[operation].pop(0) if self.script[operation] else default
         if answer == "hang":
             await asyncio.Event().wait()
+        if answer == "garbled":
+            return web.Response(text='{"reward": 1, "ans', content_type="application/json")
         if isinstance(answer, int):
             return web.json_response(
                 {"message": "scripted"}, status=answer, headers={"x-amzn-ErrorType": f"E{answer}"}
@@ -134,6 +136,7 @@ async def plane(monkeypatch):
         ({"start": [424] * 5}, ("excluded", "runtime_client_error", None)),
         ({"get": ["not_found"]}, ("excluded", "session_lost", None)),
         ({"get": ["interrupted"]}, ("excluded", "session_lost", None)),
+        ({"start": ["garbled"]}, ("excluded", "protocol_error", None)),
         ({"start": ["hang"]}, ("excluded", "never_started", None)),
         ({"get": ["hang"]}, ("failed", "timeout", 0)),
     ],

@@ -9,7 +9,7 @@ import numpy as np
 import openai
 import pytest
 
-from rolltap.config import Settings
+from rolltap.config import GatewayConfig
 from rolltap.engines.base import Chunk, EngineInfo, Generation
 from rolltap.engines.sampler import Sampler
 from rolltap.errors import EngineUnavailable
@@ -125,7 +125,7 @@ async def test_the_timeout_counts_from_the_last_token(monkeypatch):
                 await asyncio.sleep(0)
                 yield Chunk([1], [-1.0])
 
-    sampler = Sampler(Slowing(), Settings(model="any", engine_timeout=100))
+    sampler = Sampler(Slowing(), GatewayConfig(model="any", engine_timeout=100))
     generation = Generation("s", np.array([1], np.int32), Sampling(max_tokens=10), frozenset(), stream=True)
     with pytest.raises(EngineUnavailable, match="no tokens for 100 s"):
         await sampler.sample(generation, heard.append)

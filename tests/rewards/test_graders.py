@@ -221,7 +221,7 @@ def test_rewards():
 async def test_the_users_own_evaluators(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "own_rewards.py").write_text(
-        "from rolltap.tasks.grading import evaluator\n"
+        "from rolltap import evaluator\n"
         "@evaluator\ndef same(task, result): return task.pop('city') == result['city']\n"
         "@evaluator\nasync def half(task, result): return 0.5\n"
         "def silent(task, result): pass\n"

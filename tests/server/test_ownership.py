@@ -12,7 +12,7 @@ import pytest
 import rolltap
 from rolltap.checks.store import Audit
 from rolltap.errors import SessionClosed, SessionElsewhere, SetupError
-from rolltap.server import forwarding, runner
+from rolltap.server import forwarding, server
 from rolltap.sessions.ids import Slot
 from rolltap.store import outbox, writer
 from rolltap.store.index import EndedIndex
@@ -270,7 +270,7 @@ def test_background_work_outlives_an_unexpected_error(rig, monkeypatch, caplog):
 
 
 def test_a_call_that_outlasts_the_drain_gets_a_503_and_its_session_is_excluded(make_rig, monkeypatch):
-    monkeypatch.setattr(runner, "DRAIN_SECONDS", 0.1)
+    monkeypatch.setattr(server, "DRAIN_SECONDS", 0.1)
     rig = make_rig()
     rig.say(Say("never", hold_after=0))
     with ThreadPoolExecutor() as pool:

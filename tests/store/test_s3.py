@@ -10,13 +10,14 @@ import pyarrow.parquet as pq
 import pytest
 
 import rolltap
+from rolltap.config import DriverConfig
 from rolltap.rollouts.attempts import in_groups
+from rolltap.rollouts.runner import Runner
 from rolltap.store import pruning, reader
 from rolltap.store import s3 as s3_store
 from rolltap.store.catalog import Catalog
 from rolltap.store.images import read_image
 from rolltap.tasks.task import Task, TaskSet
-from rolltap_trainers.bridge import Bridge, RolloutConfig
 from tests.support import models, stores, trainees
 from tests.support.commands import invoke
 from tests.support.rig import wait_until
@@ -135,27 +136,27 @@ async def test_images_go_up_before_their_shard_and_are_pruned(s3, produce, tmp_p
 
 async def test_a_trainer_waits_out_an_outage_and_survives_a_merge(s3, tmp_path, monkeypatch, caplog):
     store, task = s3.new_store(), Task("t", {"prompt": "Go."}, "here")
-    config = RolloutConfig(agent=trainees.TWO_TURNS, store=store, journal=str(tmp_path))
+    config = DriverConfig().update(agent=trainees.TWO_TURNS, store=store, journal=str(tmp_path))
     with closing(ScriptedEngine(models.tokenizer(models.SMOLLM3))) as engine:
         engine.say(*["Gone."] * 8)
-        bridge = await Bridge.start(
-            config, models.SMOLLM3, engine.url, TaskSet("tasks", "train", [task], None)
+        runner = await Runner.start(
+            config.update(model=models.SMOLLM3), TaskSet("tasks", "train", [task], None), engine.url
         )
-        async with aclosing(bridge):
-            _, first = await bridge.batch(in_groups([task], 2, "run", "train", None, 0))
-            flush = bridge.gateway.flush
+        async with aclosing(runner):
+            _, first = await runner.batch(in_groups([task], 2, "run", "train", None, 0))
+            flush = runner.gateway.flush
 
             async def flush_then_merge():
                 await flush()
                 assert invoke("merge", store).startswith("Merged")
 
-            monkeypatch.setattr(bridge.gateway, "flush", flush_then_merge)
+            monkeypatch.setattr(runner.gateway, "flush", flush_then_merge)
             with s3.down():
-                batch = asyncio.create_task(bridge.batch(in_groups([task], 2, "run", "train", None, 1)))
+                batch = asyncio.create_task(runner.batch(in_groups([task], 2, "run", "train", None, 1)))
                 await asyncio.to_thread(wait_until, lambda: "Waiting for the store" in caplog.text)
             rollouts, second = await batch
             assert names(second) == sorted(rollout.session_id for rollout in rollouts)
-            assert await bridge.gateway.rows(names(first)[0]) == rolltap.read(
+            assert await runner.gateway.rows(names(first)[0]) == rolltap.read(
                 store, session_id=names(first)[0]
             )
     rows = first.to_pylist() + second.to_pylist()

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import typer
-from rolltap.cli.benchmarks import benchmarks
 from typer.testing import CliRunner
 
+from rolltap.cli.eval import benchmarks
 from rolltap.errors import SetupError
 from rolltap.rewards.evaluators import choose_grader
 from rolltap.tasks.benchmarks import BENCHMARKS

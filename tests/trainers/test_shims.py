@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
+from rolltap.config import DriverConfig
 from rolltap.errors import SetupError
-from rolltap_trainers.bridge import RolloutConfig
 from rolltap_trainers.shim import Shim, task_of
 from rolltap_trainers.slime import normalize_rewards
 from rolltap_trainers.slime.config import estimator_of, read_config
@@ -24,10 +24,10 @@ def slime_args(**values):
 def test_a_config_file_of_agentcore_rl_toolkit_is_understood():
     session = {"backend": "agentcore_rl_toolkit.x.AgentCoreHttpSession", "agentcore_runtime_arn": ARN}
     args = slime_args(rollout_session_backend=session, gateway_port=9090, max_rollout_time=900, tps_limit=5)
-    assert read_config(args) == RolloutConfig(agent=ARN, port=9090, timeout=900, start_rate=5)
+    assert read_config(args) == DriverConfig().update(agent=ARN, port=9090, timeout=900, start_rate=5)
     session |= {"backend": "x.AgentCoreS3Session", "rollout_output_s3": "s3://results/prefix"}
     assert read_config(args).s3_bucket == "results"
-    assert read_config(slime_args(agentcore_runtime_arn=ARN, rolltap={"port": 1})) == RolloutConfig(
+    assert read_config(slime_args(agentcore_runtime_arn=ARN, rolltap={"port": 1})) == DriverConfig().update(
         agent=ARN, port=1
     )
 
@@ -141,8 +141,10 @@ def test_a_remote_agent_gets_a_gateway_on_the_nodes_address():
         ("http://127.0.0.1:1", "127.0.0.1"),
         ("module:function", "127.0.0.1"),
     ):
-        with closing(Shim(RolloutConfig(agent=agent), "m", "http://127.0.0.1:9", lambda: "10.0.0.5")) as shim:
-            assert shim.config.host == host
+        with closing(
+            Shim(DriverConfig().update(agent=agent), "m", "http://127.0.0.1:9", lambda: "10.0.0.5")
+        ) as shim:
+            assert shim.config.server.host == host
 
 
 async def with_a_title(task, config):
@@ -153,7 +155,7 @@ async def with_a_title(task, config):
 
 
 async def play(rig, sampling=None, **keys):
-    config = RolloutConfig(agent="tests.trainers.test_shims:with_a_title", gateway=rig.url, **keys)
+    config = DriverConfig().update(agent="tests.trainers.test_shims:with_a_title", gateway=rig.url, **keys)
     with closing(Shim(config, keys.get("model_id", models.SMOLLM3), "unused", str)) as shim:
         rig.say("one", "two", "three")
         return await shim.play(
@@ -177,7 +179,7 @@ async def test_what_a_trainer_cannot_take_is_refused(rig):
 
 
 async def test_each_task_gets_the_grader_that_fits_it_whichever_comes_first(rig):
-    with closing(Shim(RolloutConfig(gateway=rig.url), models.SMOLLM3, "unused", str)) as shim:
+    with closing(Shim(DriverConfig().update(gateway=rig.url), models.SMOLLM3, "unused", str)) as shim:
         for answer, reply in (("Paris", "paris"), ("1000", "1,000")):
             rig.say(reply)
             played = await shim.play(task_of(None, "?", answer), "g", 0, training=True, step=0, sampling={})

@@ -11,15 +11,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from rolltap.config import TrainConfig
 from rolltap.engines.base import Engine
 from rolltap.errors import SetupError
 from rolltap.rollouts.attempts import Attempt, Rollout, in_groups
 from rolltap.rollouts.report import Report, require_calls, summarize_rollouts
 from rolltap.rollouts.run_log import Done, Stepped
-from rolltap.tasks.task import Task
-from rolltap_trainers.bridge import ON_POLICY, Bridge
+from rolltap.rollouts.runner import Runner
+from rolltap.sampling import ON_POLICY
+from rolltap.tasks.task import Task, TrainingTasks
 from rolltap_trainers.metrics import Metrics, Reporter
-from rolltap_trainers.plan import Plan
 from rolltap_trainers.rows import Row, with_images
 from rolltap_trainers.runs import Run
 from rolltap_trainers.selection import select
@@ -48,19 +49,19 @@ class Learner(Protocol):
         """Leave the result in a folder, and say where it is."""
 
 
-async def train(plan: Plan, learner: Learner, backend: str) -> None:
+async def train(config: TrainConfig, tasks: TrainingTasks, learner: Learner) -> None:
     async with AsyncExitStack() as stack:
-        run = stack.enter_context(closing(Run(plan, backend)))
+        run = stack.enter_context(closing(Run(config, tasks)))
         run.claim_output()
         checkpoint, first = run.latest_checkpoint()
         await learner.begin(checkpoint, first)
-        every_task = replace(plan.tasks, tasks=plan.tasks.tasks + plan.val_tasks.tasks)
-        bridge = await Bridge.start(plan.rollouts, plan.model, learner.engine, every_task, run.ledger)
-        await stack.enter_async_context(aclosing(bridge))
-        await bridge.driver.recover()
+        every_task = replace(tasks.train, tasks=tasks.train.tasks + tasks.validation.tasks)
+        runner = await Runner.start(config.driver, every_task, learner.engine, lambda model: run.ledger)
+        await stack.enter_async_context(aclosing(runner))
+        await runner.driver.recover()
         await asyncio.to_thread(run.abandon_after, first)
-        reporter = stack.enter_context(closing(Reporter(plan, run, first)))
-        await _Loop(plan, learner, bridge, reporter, run, first).run()
+        reporter = stack.enter_context(closing(Reporter(config, run, first)))
+        await _Loop(config, tasks, learner, runner, reporter, run, first).run()
         reporter.say(f"Trained model: {await learner.export(run.output)}")
         run.ledger.write(Done())
 
@@ -69,11 +70,19 @@ class _Loop:
     """Step N samples from the weights of N updates. Its rows, version and metrics have that number."""
 
     def __init__(
-        self, plan: Plan, learner: Learner, bridge: Bridge, reporter: Reporter, run: Run, first: int
+        self,
+        config: TrainConfig,
+        tasks: TrainingTasks,
+        learner: Learner,
+        runner: Runner,
+        reporter: Reporter,
+        run: Run,
+        first: int,
     ) -> None:
-        self._plan = plan
+        self._config = config
+        self._tasks = tasks
         self._learner = learner
-        self._bridge = bridge
+        self._runner = runner
         self._reporter = reporter
         self._run = run
         self._step = first
@@ -83,16 +92,16 @@ class _Loop:
         self._dropped: Counter[str] = Counter()
 
     async def run(self) -> None:
-        plan, first = self._plan, self._step
+        config, first = self._config, self._step
         try:
-            while self._step < plan.steps:
-                if self._step == first or self._step % plan.val_every == 0:
+            while self._step < config.steps:
+                if self._step == first or self._step % config.val_every == 0:
                     await self._validate()
                 began = time.monotonic()
                 rows, metrics = await self._sample()
                 await _uninterrupted(self._learn(rows, metrics, began))
                 self._require_signal()
-                if self._step % plan.save_every == 0 or self._step == plan.steps:
+                if self._step % config.save_every == 0 or self._step == config.steps:
                     await _uninterrupted(self._save())
             await self._validate()
         except asyncio.CancelledError:
@@ -103,21 +112,26 @@ class _Loop:
             raise
 
     async def _sample(self) -> tuple[list[Row], Metrics]:
-        plan = self._plan
-        attempts = self._attempts(_tasks_of(plan, self._step), plan.group_size, "train", plan.temperature)
-        rollouts, table = await self._bridge.batch(
+        config = self._config
+        attempts = self._attempts(
+            _tasks_of(config, self._tasks.train.tasks, self._step),
+            config.group_size,
+            "train",
+            config.temperature,
+        )
+        rollouts, table = await self._runner.batch(
             attempts, self._reporter.counter("sampling", len(attempts))
         )
         report = self._report(rollouts)
         selection = select(
             table,
-            plan.estimator,
-            model=plan.model,
-            by_label=plan.by_label,
-            keep_uniform=plan.keep_uniform,
-            skip_labels=plan.rollouts.skip_labels,
+            config.estimator,
+            model=config.model,
+            by_label=config.by_label,
+            keep_uniform=config.keep_uniform,
+            skip_labels=config.driver.skip_labels,
             oldest_version=self._step,
-            max_length=plan.rollouts.max_length,
+            max_length=config.driver.max_length,
         )
         self._dropped += selection.dropped
         metrics: Metrics = {
@@ -132,7 +146,7 @@ class _Loop:
         }
         if not selection.rows:
             metrics["skipped"] = _reasons(selection.dropped)
-        return await with_images(selection.rows, self._bridge.gateway), metrics
+        return await with_images(selection.rows, self._runner.gateway), metrics
 
     async def _learn(self, rows: list[Row], metrics: Metrics, began: float) -> None:
         self._reporter.counter("learning", None)
@@ -143,10 +157,10 @@ class _Loop:
         self._run.ledger.write(Stepped(self._step))
 
     async def _validate(self) -> None:
-        plan = self._plan
-        if attempts := self._attempts(plan.val_tasks.tasks, 1, "validation", plan.val_temperature):
+        config = self._config
+        if attempts := self._attempts(self._tasks.validation.tasks, 1, "validation", config.val_temperature):
             progress = self._reporter.counter("validating", len(attempts))
-            report = self._report(await self._bridge.driver.run(attempts, progress))
+            report = self._report(await self._runner.driver.run(attempts, progress))
             self._reporter.record(self._step, {"val_reward": report.mean_reward, "val_scored": report.scored})
 
     async def _save(self) -> None:
@@ -156,7 +170,7 @@ class _Loop:
             self._saved = self._step
 
     def _attempts(self, tasks: list[Task], size: int, split: str, temperature: float) -> list[Attempt]:
-        sampling = ON_POLICY | {"temperature": temperature, "max_tokens": self._plan.max_tokens}
+        sampling = ON_POLICY | {"temperature": temperature, "max_tokens": self._config.max_tokens}
         return in_groups(tasks, size, self._run.name, split, sampling, self._step, self._run.start_id)
 
     def _report(self, rollouts: list[Rollout]) -> Report:
@@ -166,7 +180,7 @@ class _Loop:
         return report
 
     def _require_signal(self) -> None:
-        if not self._trained and self._step >= min(_STEPS_TO_FIND_A_SIGNAL, self._plan.steps):
+        if not self._trained and self._step >= min(_STEPS_TO_FIND_A_SIGNAL, self._config.steps):
             advice = (
                 "Each group's rewards were equal: check the reward, try easier tasks, or raise --group-size."
                 if "uniform_group" in self._dropped
@@ -192,9 +206,8 @@ def _reasons(dropped: Counter[str]) -> str:
     return ", ".join(f"{reason} ({count})" for reason, count in dropped.most_common())
 
 
-def _tasks_of(plan: Plan, step: int) -> list[Task]:
+def _tasks_of(config: TrainConfig, tasks: list[Task], step: int) -> list[Task]:
     """A step's tasks follow from the seed alone, so a resumed run goes on as it would have."""
-    tasks = plan.tasks.tasks
-    epoch, turn = divmod(step, max(len(tasks) // plan.groups, 1))
-    order = np.random.default_rng([plan.seed, epoch]).permutation(len(tasks))
-    return [tasks[index] for index in order[turn * plan.groups : (turn + 1) * plan.groups]]
+    epoch, turn = divmod(step, max(len(tasks) // config.groups, 1))
+    order = np.random.default_rng([config.seed, epoch]).permutation(len(tasks))
+    return [tasks[index] for index in order[turn * config.groups : (turn + 1) * config.groups]]

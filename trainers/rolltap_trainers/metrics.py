@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from rolltap.config import TrainConfig
 from rolltap.errors import SetupError
-from rolltap_trainers.plan import Plan
 from rolltap_trainers.runs import Run
 
 Metrics = dict[str, float | str | None]
@@ -34,7 +34,7 @@ def gap_metrics(differences: list[float]) -> Metrics:
 
 
 class Reporter:
-    def __init__(self, plan: Plan, run: Run, first_step: int) -> None:
+    def __init__(self, config: TrainConfig, run: Run, first_step: int) -> None:
         self._console = Console(highlight=False, markup=False, soft_wrap=True)
         self._path = run.folder / "metrics.jsonl"
         # What came after the checkpoint is about to be done again.
@@ -44,8 +44,8 @@ class Reporter:
         self.say(f"{verb} {run.name} at step {first_step}. Metrics: {self._path}")
 
         with ExitStack() as stack:
-            self._sinks = [_tensorboard(stack, run, first_step)] if plan.tensorboard else []
-            self._sinks += [_wandb(stack, run, plan.wandb_project)] if plan.wandb_project else []
+            self._sinks = [_tensorboard(stack, run, first_step)] if config.tensorboard else []
+            self._sinks += [_wandb(stack, run, config.wandb_project)] if config.wandb_project else []
             columns = (
                 TextColumn("{task.description}"),
                 BarColumn(),
@@ -54,7 +54,7 @@ class Reporter:
             )
             self._progress = stack.enter_context(Progress(*columns, console=self._console, transient=True))
             self._stack = stack.pop_all()
-        self._steps = self._progress.add_task("steps", total=plan.steps, completed=first_step)
+        self._steps = self._progress.add_task("steps", total=config.steps, completed=first_step)
         self._phase = self._progress.add_task("starting", total=None)
 
     def say(self, text: str) -> None:

@@ -11,12 +11,15 @@ from pathlib import Path
 
 import msgspec
 
+from rolltap.config import DriverConfig, TrainConfig
 from rolltap.errors import SetupError
 from rolltap.rollouts.fingerprint import Identity
 from rolltap.rollouts.run_log import changed_run, run_folder
-from rolltap.store.objects import on_s3
+from rolltap.store.objects import local_folder
+from rolltap.tasks.task import TrainingTasks
+from rolltap.templates.loading import model_window
 from rolltap.utils.json import Json
-from rolltap_trainers.plan import Plan, model_window
+from rolltap.utils.settings import UsedBy
 
 logger = logging.getLogger("rolltap")
 
@@ -27,54 +30,40 @@ DEFAULT_CONTEXT = 16384
 OWN_LOOP_FLAGS = frozenset({"by_label", "tinker_url", "admin_key"})
 
 
-def recipe_folder(plan: Plan, backend: str, identity: Identity) -> Path:
+def recipe_folder(config: TrainConfig, identity: Identity) -> Path:
     """The same command gets the same folder, where the trainer finds its checkpoints."""
-    first_name = plan.run_id or f"{backend}-{identity.fingerprint[:12]}"
+    first_name = config.driver.run_id or f"{config.backend}-{identity.fingerprint[:12]}"
+    store = local_folder(config.driver.server.store, config.driver.server.journal)
     for number in itertools.count(1):
         name = first_name if number == 1 else f"{first_name}-{number}"
-        folder = run_folder(plan.rollouts.folder.absolute(), name)
+        folder = run_folder(store.absolute(), name)
         if not (folder / IDENTITY).exists():
             break
         changes = identity.changes_from(msgspec.json.decode((folder / IDENTITY).read_bytes(), type=Identity))
         if not changes:
             break
-        if plan.run_id:
+        if config.driver.run_id:
             raise changed_run(name, changes)
         logger.warning("The run %s is not resumed, as it differs in %s.", name, ", ".join(changes))
     return folder
 
 
-def shim_keys(plan: Plan, folder: Path) -> Json:
-    """The shim's configuration. Ray's workers start in other folders, so its paths are absolute."""
-    keys: Json = json.loads(msgspec.json.encode(plan.rollouts))
-    for name in ("agent", "evaluator", "tool_format"):
-        if name in keys:
-            keys[name] = anywhere(keys[name])
-    if "chat_template" in keys:
-        keys["chat_template"] = str(Path(keys["chat_template"]).absolute())
-    grader = {"grader": plan.tasks.grader} if plan.tasks.grader else {}
-    if not on_s3(plan.rollouts.store):
-        keys["store"] = str(Path(plan.rollouts.store).absolute())
-    if "journal" in keys:
-        keys["journal"] = str(Path(keys["journal"]).absolute())
-    return keys | grader | {"run_id": folder.name}
+def shim_keys(config: TrainConfig, tasks: TrainingTasks, folder: Path) -> Json:
+    """The keys that differ from a shim's defaults. Paths are absolute, as Ray's workers start elsewhere."""
+    driver = config.driver.absolute().update(grader=tasks.train.grader, run_id=folder.name)
+    defaults = list(DriverConfig().settings(UsedBy.SHIM))
+    return {one.name: one.value for one in driver.settings(UsedBy.SHIM) if one not in defaults}
 
 
-def anywhere(spec: str) -> str:
-    """A `file.py:function` that can be loaded from any folder. Other names stay as they are."""
-    source, _, function = spec.rpartition(":")
-    return f"{Path(source).absolute()}:{function}" if source.endswith(".py") else spec
-
-
-def context_length(plan: Plan) -> int:
+def context_length(config: TrainConfig) -> int:
     """The engines refuse to start with more than the model's own window."""
-    if plan.rollouts.max_context:
-        return plan.rollouts.max_context
-    return min(DEFAULT_CONTEXT, model_window(plan.model) or DEFAULT_CONTEXT)
+    if config.driver.server.max_context:
+        return config.driver.server.max_context
+    return min(DEFAULT_CONTEXT, model_window(config.model) or DEFAULT_CONTEXT)
 
 
-def model_path(plan: Plan) -> str:
-    return str(Path(plan.model).absolute()) if Path(plan.model).exists() else plan.model
+def model_path(config: TrainConfig) -> str:
+    return str(Path(config.model).absolute()) if Path(config.model).exists() else config.model
 
 
 def script(preamble: str, command: list[str]) -> str:

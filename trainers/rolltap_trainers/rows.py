@@ -2,7 +2,6 @@
 
 import asyncio
 from dataclasses import dataclass, replace
-from functools import cache
 
 import numpy as np
 import pyarrow as pa
@@ -107,21 +106,3 @@ async def with_images(rows: list[Row], gateway: GatewayClient) -> list[Row]:
         replace(row, images=tuple(ShownImage(i.digest, i.start, i.end, files[i.digest]) for i in row.images))
         for row in rows
     ]
-
-
-def check_tokenizer(table: pa.Table, model: str) -> None:
-    """Refuse rows whose IDs mean something else to this model."""
-    metadata = table.schema.metadata or {}
-    if table.num_rows and metadata.get(b"tokenizer_digest", b"").decode() != _digest(model):
-        source = metadata.get(b"model", b"several models").decode()
-        raise SetupError(
-            f"These rows were written with the tokenizer of {source}, which is not that of {model}. "
-            "Train on rows from this model."
-        )
-
-
-@cache
-def _digest(model: str) -> str:
-    from rolltap.templates.loading import load_tokenizer
-
-    return load_tokenizer(model).vocabulary.digest

@@ -1,46 +1,55 @@
 """A training run's folder in the store: its identity, its starts and its checkpoints."""
 
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from msgspec import structs
-
+from rolltap.config import TrainConfig
 from rolltap.errors import SetupError
-from rolltap.rollouts.defaults import PLACE_AND_PACE
 from rolltap.rollouts.fingerprint import Identity, identify
 from rolltap.rollouts.run_log import Ledger, interrupted_run, new_run_id
 from rolltap.store.catalog import Catalog, abandon
-from rolltap_trainers.plan import Plan
+from rolltap.store.objects import local_folder
+from rolltap.tasks.task import TrainingTasks
+from rolltap.utils.files import sync
+from rolltap.utils.settings import UsedBy
 
 _CHECKPOINTS_KEPT = 2
-# These may change when a run resumes. The number of steps is among them, so that a run can be extended.
-_NO_EFFECT_ON_WEIGHTS = PLACE_AND_PACE | set(
-    "tasks val_tasks rollouts output dry_run gpus tinker_url steps micro_batch_tokens gradient_checkpointing "
-    "val_every val_temperature save_every tensorboard wandb_project".split()
-)
 
 
-def run_identity(plan: Plan, backend: str) -> Identity:
+def run_identity(config: TrainConfig, tasks: TrainingTasks) -> Identity:
     """Names what decides the weights."""
-    data = (plan.model, plan.rollouts.agent, plan.rollouts.evaluator, plan.seed, plan.groups, plan.group_size)
-    objective = (plan.lora_rank, plan.learning_rate, plan.estimator, plan.temperature, plan.clip, plan.kl)
-    flags = structs.asdict(plan.rollouts) | vars(plan) | {"backend": backend}
-    deciding = {name: value for name, value in flags.items() if name not in _NO_EFFECT_ON_WEIGHTS}
-    return identify(plan.tasks.tasks, (backend, data, objective), deciding)
+    data = (
+        config.model,
+        config.driver.agent,
+        config.driver.evaluator,
+        config.seed,
+        config.groups,
+        config.group_size,
+    )
+    objective = (
+        config.lora_rank,
+        config.learning_rate,
+        config.estimator,
+        config.temperature,
+        config.clip,
+        config.kl,
+    )
+    return identify(tasks.train.tasks, (config.backend, data, objective), config.settings(UsedBy.TRAIN))
 
 
 class Run:
-    def __init__(self, plan: Plan, backend: str) -> None:
-        folder, identity = plan.rollouts.folder, run_identity(plan, backend)
-        self.name = plan.run_id or interrupted_run(folder, identity, "train") or new_run_id("train")
+    def __init__(self, config: TrainConfig, tasks: TrainingTasks) -> None:
+        folder = local_folder(config.driver.server.store, config.driver.server.journal)
+        identity = run_identity(config, tasks)
+        self.name = config.driver.run_id or interrupted_run(folder, identity, "train") or new_run_id("train")
         self.ledger = Ledger(folder, self.name, identity)
         self.folder = self.ledger.path.parent
-        self.output = plan.output or self.folder / "model"
-        self._store = plan.rollouts.store
+        self.output = config.output or self.folder / "model"
+        self._store = config.driver.server.store
         # A resumed run samples some steps again, and their groups must not mix with the first ones.
+        # The file gains one byte at each start, so its length is this start's number.
         with (self.folder / "starts").open("a") as starts:
             starts.write(".")
             self.start_id = self.name if starts.tell() == 1 else f"{self.name}.{starts.tell()}"
@@ -71,9 +80,7 @@ class Run:
         draft.mkdir(parents=True)
         yield draft
         for path in draft.rglob("*"):
-            if path.is_file():
-                with path.open("rb") as file:
-                    os.fsync(file.fileno())
+            sync(path)
         draft.rename(draft.with_name(f"step-{step:06d}"))
         for old in self._checkpoints()[:-_CHECKPOINTS_KEPT]:
             shutil.rmtree(old)

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 import pyarrow as pa
 
 from rolltap.sessions.records import MAIN_LABEL, SCORED
+from rolltap.templates.loading import check_tokenizer
 from rolltap_trainers.estimators import Estimator
 from rolltap_trainers.objective import weigh
-from rolltap_trainers.rows import Row, check_tokenizer, rows_of
+from rolltap_trainers.rows import Row, rows_of
 
 logger = logging.getLogger("rolltap")
 

@@ -12,22 +12,21 @@ from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
-from msgspec import structs
 from numpy.typing import NDArray
 
 from rolltap.agentcore.client import is_remote
-from rolltap.config import Settings
+from rolltap.config import DriverConfig, GatewayConfig
 from rolltap.engines.base import Engine
 from rolltap.errors import SetupError
 from rolltap.rewards.evaluators import BY_TASK
 from rolltap.rollouts.attempts import Attempt, Rollout
 from rolltap.rollouts.run_log import new_run_id
-from rolltap.sampling import Sampling
+from rolltap.rollouts.runner import Runner
+from rolltap.sampling import ON_POLICY, Sampling
 from rolltap.sessions.records import MAIN_LABEL
 from rolltap.tasks.task import Task, TaskSet
 from rolltap.utils.http import is_loopback_url
 from rolltap.utils.json import Json
-from rolltap_trainers.bridge import ON_POLICY, Bridge, RolloutConfig
 from rolltap_trainers.rows import Row, rows_of, with_images
 
 logger = logging.getLogger("rolltap")
@@ -72,27 +71,24 @@ class Played:
 
 
 class Shim:
-    """A bridge on an event loop of its own, so that trainers may call it from any of theirs."""
+    """A runner on an event loop of its own, so that trainers may call it from any of theirs."""
 
     def __init__(
         self,
-        config: RolloutConfig,
+        config: DriverConfig,
         model: str,
         engine: str | Engine,
         node_address: Callable[[], str],
         **settings: Any,
     ) -> None:
+        """`settings` are the gateway's, as the trainer's own configuration implies them."""
         agent = config.agent or ""
-        if (
-            is_remote(agent)
-            and not is_loopback_url(agent)
-            and config.host == Settings.host
-            and not config.advertise_url
-        ):
-            config = structs.replace(config, host=node_address())
-        self.config = config
-        self._start = partial(Bridge.start, config, model, engine, **settings)
-        self._bridge: asyncio.Task[Bridge] | None = None
+        elsewhere = is_remote(agent) and not is_loopback_url(agent)
+        if elsewhere and config.server.host == GatewayConfig.host and not config.advertise_url:
+            settings["host"] = node_address()
+        self.config = config.update(model=model, **settings)
+        self._start = partial(Runner.start, self.config, engine=engine)
+        self._runner: asyncio.Task[Runner] | None = None
         # A trainer that resumes counts its groups from an earlier number again.
         self._start_id = new_run_id("train")
         self._loop = asyncio.new_event_loop()
@@ -123,12 +119,12 @@ class Shim:
         self._loop.close()
 
     async def _play(self, attempt: Attempt) -> Played:
-        if self._bridge is None:
-            self._bridge = asyncio.create_task(
+        if self._runner is None:
+            self._runner = asyncio.create_task(
                 self._start(tasks=TaskSet("tasks", attempt.split, [attempt.task], BY_TASK))
             )
-        bridge = await asyncio.shield(self._bridge)
-        rollout, table = await bridge.rollout(attempt)
+        runner = await asyncio.shield(self._runner)
+        rollout, table = await runner.rollout(attempt)
         if not rollout.counts:
             logger.warning(
                 "Rollout %s is excluded: %s. %s", rollout.session_id, rollout.cause, rollout.error or ""
@@ -137,7 +133,7 @@ class Shim:
         wanted = [
             row for row in rows_of(table) if row.trained_tokens and row.label not in self.config.skip_labels
         ]
-        wanted = await with_images(wanted, bridge.gateway)
+        wanted = await with_images(wanted, runner.gateway)
         limit = self.config.max_length
         if limit is None or not (cut := sum(len(row.token_ids) > limit for row in wanted)):
             return Played(rollout, wanted, 0)
@@ -145,10 +141,10 @@ class Shim:
         return Played(rollout, [head for row in wanted if (head := row.head(limit)).trained_tokens], cut)
 
     async def _close(self) -> None:
-        if self._bridge is not None:
-            [bridge] = await asyncio.gather(self._bridge, return_exceptions=True)
-            if isinstance(bridge, Bridge):
-                await bridge.aclose()
+        if self._runner is not None:
+            [runner] = await asyncio.gather(self._runner, return_exceptions=True)
+            if isinstance(runner, Runner):
+                await runner.aclose()
 
 
 async def on_loop(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:

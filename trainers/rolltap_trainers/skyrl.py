@@ -9,11 +9,11 @@ import ray
 from skyrl.backends.skyrl_train.inference_servers import utils as servers
 from skyrl.train.generators.base import GeneratorInterface
 
+from rolltap.config import DriverConfig
 from rolltap.engines.base import EngineInfo, Generation
 from rolltap.engines.parameters import VLLM_MIN_TEMPERATURE, vllm_parameters
 from rolltap.errors import SetupError
 from rolltap.utils.json import Json
-from rolltap_trainers.bridge import RolloutConfig
 from rolltap_trainers.shim import Played, Shim, expert_array, task_of
 from rolltap_trainers.trainer_engine import BorrowedEngine, Sampled
 
@@ -48,7 +48,7 @@ class RolltapGenerator(GeneratorInterface):  # type: ignore[misc]
                 reduction,
             )
         self._engine = BorrowedEngine("SkyRL's engine", info, self._sample)
-        config, model = RolloutConfig.parse(keys, "RolltapGenerator"), cfg.trainer.policy.model.path
+        config, model = DriverConfig.from_shim_keys(keys, "RolltapGenerator"), cfg.trainer.policy.model.path
         self._shim = Shim(
             config, model, self._engine, ray.util.get_node_ip_address, routed_experts=self._routing
         )

@@ -17,7 +17,6 @@ from botocore.exceptions import BotoCoreError, ClientError
 from rolltap.agentcore.endpoints import (
     JSON_HEADERS,
     SESSION_HEADER,
-    CredentialsUnavailable,
     Fault,
     error_text,
 )
@@ -98,7 +97,8 @@ class AgentCoreEndpoint:
             return self._credentials.get_frozen_credentials()
         except (BotoCoreError, ClientError, RuntimeError) as error:
             if self._has_signed:
-                raise CredentialsUnavailable(f"Cannot renew the AWS credentials: {error}") from None
+                message = f"Cannot renew the AWS credentials: {error}"
+                raise Fault("credentials_unavailable", message, attempts=8) from None
             raise _no_credentials(error) from None
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import httpx
 import msgspec
 
-from rolltap.agentcore.endpoints import CredentialsUnavailable, Endpoint, Fault, UrlEndpoint
+from rolltap.agentcore.endpoints import Endpoint, Fault, UrlEndpoint
 from rolltap.agentcore.rate_limits import RateLimit, Rates
 from rolltap.errors import AgentFailure, InfrastructureFailure, SetupError, missing_extra
 from rolltap.sessions.records import AGENT_ERROR
 from rolltap.utils.http import Connections
 from rolltap.utils.json import Json
-from rolltap.utils.retry import backoff
+from rolltap.utils.retry import backoff, retry
 
 ENVELOPE = "_agentcore_runtime"
 
@@ -148,41 +148,45 @@ class RuntimeClient:
         send: Callable[[], Awaitable[httpx.Response]],
         on_fault: Callable[[Fault], Awaitable[None]] | None = None,
     ) -> httpx.Response:
-        delays, failures = backoff(FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS), Counter[str]()
-        while True:
+        failures = Counter[str]()
+
+        async def attempt() -> httpx.Response:
             await limit.wait()
             try:
-                response = await send()
-            except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-                fault = Fault("unreachable", f"Cannot reach {self.endpoint.url}: {error!r}", attempts=4)
-            except CredentialsUnavailable as error:
-                fault = Fault("credentials_unavailable", str(error), attempts=8)
-            except httpx.RequestError as error:
-                fault = Fault(
-                    "connection_lost", f"{self.endpoint.url}: {error!r}", attempts=5, may_have_run=True
-                )
-            else:
-                self._reached = True
-                if response.is_success:
-                    return response
-                verdict = self.endpoint.judge(response)
-                if not isinstance(verdict, Fault):
-                    raise verdict
-                fault = verdict
-            if on_fault:
-                await on_fault(fault)
-            failures[fault.cause] += 1
-            if failures[fault.cause] >= fault.attempts:
-                if fault.cause == "unreachable" and not self._reached:
-                    self._sessions.clear()
-                    raise SetupError(f"{fault.message}. Check the address, and that the agent is running.")
-                raise InfrastructureFailure(fault.cause, fault.message)
-            await asyncio.sleep(next(delays))
+                return await self._checked(send)
+            except Fault as fault:
+                if on_fault:
+                    await on_fault(fault)
+                failures[fault.cause] += 1
+                raise
+
+        delays = backoff(FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
+        try:
+            return await retry(attempt, Fault, delays, lambda fault: failures[fault.cause] < fault.attempts)
+        except Fault as fault:
+            if fault.cause == "unreachable" and not self._reached:
+                self._sessions.clear()
+                raise SetupError(f"{fault}. Check the address, and that the agent is running.") from None
+            raise InfrastructureFailure(fault.cause, str(fault)) from None
+
+    async def _checked(self, send: Callable[[], Awaitable[httpx.Response]]) -> httpx.Response:
+        url = self.endpoint.url
+        try:
+            response = await send()
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise Fault("unreachable", f"Cannot reach {url}: {error!r}", attempts=4) from None
+        except httpx.RequestError as error:
+            raise Fault("connection_lost", f"{url}: {error!r}", attempts=5, may_have_run=True) from None
+        self._reached = True
+        if not response.is_success:
+            raise self.endpoint.judge(response)
+        return response
 
 
 def _decoded(response: httpx.Response) -> Any:
     text = response.text
-    streamed = response.headers.get("content-type", "").startswith("text/event-stream")
+    content_type = response.headers.get("content-type", "")
+    streamed = content_type.startswith("text/event-stream")
     if streamed:
         # A handler that yields streams its values, and the last one is its result.
         text = next((line[5:] for line in reversed(text.split("\n")) if line.startswith("data:")), "")
@@ -190,6 +194,8 @@ def _decoded(response: httpx.Response) -> Any:
         # Python's own decoder takes the NaN that such a handler may send, for the reward check to name.
         result = json.loads(text)
     except (ValueError, RecursionError):
+        if content_type.startswith("application/json"):
+            raise InfrastructureFailure("protocol_error", f"The reply is not JSON: {text:.200}") from None
         return text
     # Its status has gone out by the time it raises, so AWS's SDK ends the stream with this event.
     if streamed and isinstance(result, dict) and result.keys() == {"error", "error_type", "message"}:

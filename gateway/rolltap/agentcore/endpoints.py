@@ -1,7 +1,6 @@
 """Where a container's `/invocations` is reached, and what that place's errors mean."""
 
 import math
-from dataclasses import dataclass
 from typing import Protocol
 
 import httpx
@@ -12,19 +11,14 @@ SESSION_HEADER = "X-Amzn-Bedrock-AgentCore-Runtime-Session-Id"
 JSON_HEADERS = {"Content-Type": "application/json", "Accept": "application/json"}
 
 
-@dataclass(frozen=True)
-class Fault:
-    """A failed call that may be tried again."""
+class Fault(Exception):
+    """A failed call that may be tried `attempts` times in all. Its handler may have run all the same."""
 
-    cause: str
-    message: str
-    attempts: int
-    # Whether the handler may have run all the same.
-    may_have_run: bool = False
-
-
-class CredentialsUnavailable(Exception):
-    """Credentials that had worked could not be renewed just now."""
+    def __init__(self, cause: str, message: str, attempts: int, may_have_run: bool = False) -> None:
+        super().__init__(message)
+        self.cause = cause
+        self.attempts = attempts
+        self.may_have_run = may_have_run
 
 
 class Endpoint(Protocol):
@@ -39,7 +33,7 @@ class Endpoint(Protocol):
     async def invocation(self, session_id: str, body: bytes) -> httpx.Request: ...
 
     async def stopping(self, session_id: str) -> httpx.Request | None:
-        """The request that ends a session. None if this place has no sessions."""
+        """The request that ends a session. None if there are no sessions here."""
 
     def judge(self, response: httpx.Response) -> Fault | RolltapError:
         """What an unsuccessful response means."""

@@ -5,17 +5,17 @@ import time
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
+from rolltap.config import DriverConfig
 from rolltap.errors import SetupError
-from rolltap.rollouts import defaults
 
 
 @dataclass(frozen=True)
 class Rates:
     """Calls a second."""
 
-    start: float = defaults.START_RATE
-    poll: float = defaults.POLL_RATE
-    stop: float = defaults.STOP_RATE
+    start: float = DriverConfig.start_rate
+    poll: float = DriverConfig.poll_rate
+    stop: float = DriverConfig.stop_rate
     # The longest wait between two polls of one job, in seconds.
     poll_interval: float = 5
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import boto3
@@ -12,11 +14,12 @@ from botocore.exceptions import BotoCoreError, ClientError
 from rolltap.agentcore.rate_limits import RateLimit
 from rolltap.errors import AgentFailure, InfrastructureFailure, SetupError
 from rolltap.utils.http import Connections
-from rolltap.utils.retry import backoff
+from rolltap.utils.retry import backoff, retry
 
 # The app adds these to the handler's result. `payload` holds the API key.
 _BOOKKEEPING = {"payload", "status_code", "stop_reason", "input_id", "s3_bucket", "result_key", "rewards"}
-_FAULTS_IN_A_ROW = 10
+_FAULTS = (httpx.HTTPError, BotoCoreError, ClientError)
+_ATTEMPTS = 10
 
 
 class S3Results:
@@ -37,24 +40,27 @@ class S3Results:
         self._connections = Connections(self._client.meta.endpoint_url)
 
     async def wait(self, key: str) -> object:
-        delays, faults = backoff(0.25, self._poll_interval), 0
-        while faults < _FAULTS_IN_A_ROW:
+        delays = backoff(0.25, self._poll_interval)
+        while True:
             await asyncio.sleep(next(delays))
-            await self._polls.wait()
             try:
-                url = await asyncio.to_thread(
-                    self._client.generate_presigned_url, "get_object", {"Bucket": self._bucket, "Key": key}
-                )
-                response = await self._connections.send(httpx.Request("GET", url), patience=60)
-            except (httpx.RequestError, BotoCoreError, ClientError):
-                faults += 1
-                continue
-            if response.is_success:
-                return _result(response.content)
-            if response.status_code == 403:
-                raise SetupError(f"S3 refused to show s3://{self._bucket}/{key}. Allow s3:GetObject on it.")
-            faults = 0 if response.status_code == 404 else faults + 1
-        raise InfrastructureFailure("s3_unavailable", f"Cannot read s3://{self._bucket}/{key}.")
+                body = await retry(partial(self._get, key), _FAULTS, islice(delays, _ATTEMPTS - 1))
+            except _FAULTS:
+                raise InfrastructureFailure(
+                    "s3_unavailable", f"Cannot read s3://{self._bucket}/{key}."
+                ) from None
+            if body is not None:
+                return _result(body)
+
+    async def _get(self, key: str) -> bytes | None:
+        """None if it is not there yet."""
+        await self._polls.wait()
+        place = {"Bucket": self._bucket, "Key": key}
+        url = await asyncio.to_thread(self._client.generate_presigned_url, "get_object", place)
+        response = await self._connections.send(httpx.Request("GET", url), patience=60)
+        if response.status_code == 403:
+            raise SetupError(f"S3 refused to show s3://{self._bucket}/{key}. Allow s3:GetObject on it.")
+        return None if response.status_code == 404 else response.raise_for_status().content
 
     async def aclose(self) -> None:
         await self._connections.aclose()

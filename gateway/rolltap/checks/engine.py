@@ -11,7 +11,7 @@ from msgspec import structs
 
 from rolltap.chat import ChatRequest, Message, Setup
 from rolltap.checks.template import Finding
-from rolltap.config import Settings
+from rolltap.config import GatewayConfig
 from rolltap.engines.base import Generation, SeedSupport
 from rolltap.engines.http import Connection
 from rolltap.engines.pool import remote_engine
@@ -40,15 +40,15 @@ class _Tokens(msgspec.Struct):
     tokens: list[int]
 
 
-async def engine_findings(template: Template, url: str, settings: Settings) -> AsyncIterator[Finding]:
-    async with aclosing(remote_engine(settings, url)) as engine:
-        sampler = Sampler(engine, settings)
+async def engine_findings(template: Template, url: str, config: GatewayConfig) -> AsyncIterator[Finding]:
+    async with aclosing(remote_engine(config, url)) as engine:
+        sampler = Sampler(engine, config)
         try:
             limits = await sampler.check()
-            yield _description(engine.name, limits, settings)
+            yield _description(engine.name, limits, config)
             for warning in limits.engine.warnings:
                 yield Finding("engine", warning, "warning")
-            tokenizer = await _compare_tokenizers(template, url, settings)
+            tokenizer = await _compare_tokenizers(template, url, config)
             yield tokenizer
             # An ID beyond its vocabulary can crash an engine.
             if tokenizer.verdict == "fault":
@@ -58,18 +58,18 @@ async def engine_findings(template: Template, url: str, settings: Settings) -> A
             for trial in (trials.window, trials.variety, trials.versions, trials.bias, trials.schema):
                 yield await trial()
             yield Finding("seeds", _SEEDS[limits.engine.seeds])
-            if settings.routed_experts:
+            if config.routed_experts:
                 yield await trials.routing()
         except RolltapError as error:
             unexplained = isinstance(error, EngineUnavailable) or "--" not in str(error)
-            hint = f" Is --engine-type {settings.engine_type} right?" if unexplained else ""
+            hint = f" Is --engine-type {config.engine_type} right?" if unexplained else ""
             yield Finding("engine", f"{error}{hint}", "fault")
 
 
-def _description(name: str, limits: Limits, settings: Settings) -> Finding:
+def _description(name: str, limits: Limits, config: GatewayConfig) -> Finding:
     notes = [f"{name}, with a window of {limits.window:,} tokens"]
-    if settings.engine_model:
-        notes.append(f"the policy is {settings.engine_model}")
+    if config.engine_model:
+        notes.append(f"the policy is {config.engine_model}")
     if limits.engine.ranks > 1:
         notes.append(f"each session stays with one of its {limits.engine.ranks} data-parallel ranks")
     if not limits.stop_strings:
@@ -77,13 +77,13 @@ def _description(name: str, limits: Limits, settings: Settings) -> Finding:
     return Finding("engine", "; ".join(notes))
 
 
-async def _compare_tokenizers(template: Template, url: str, settings: Settings) -> Finding:
+async def _compare_tokenizers(template: Template, url: str, config: GatewayConfig) -> Finding:
     vocabulary = template.vocabulary
     # The added tokens are where a fine-tune most often departs from its base.
     text = template.renderer.render([_QUESTION], Setup()) + " ".join(vocabulary.added)
     theirs = None
     async with (
-        aclosing(Connection(settings.engine_type, url, settings.engine_key)) as connection,
+        aclosing(Connection(config.engine_type, url, config.engine_key)) as connection,
         connection.request(
             "/tokenize", {"prompt": text, "add_special_tokens": False}, brief=True
         ) as response,

@@ -3,13 +3,14 @@
 import json
 from collections.abc import AsyncGenerator
 from tempfile import TemporaryDirectory
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import httpx
 import pyarrow as pa
 from msgspec import structs
 
 from rolltap.chat import Message, Setup, ToolCall
+from rolltap.config import GatewayConfig
 from rolltap.engines.base import Chunk, EngineInfo, Generation
 from rolltap.errors import SetupError
 from rolltap.server.gateway import Gateway
@@ -96,14 +97,15 @@ class _Prompter:
         return
 
 
-async def rehearse(template: Template, model: str, **settings: Any) -> pa.Table:
+async def rehearse(template: Template, config: GatewayConfig) -> pa.Table:
     """The rows that the conversation leaves."""
     script = [_QUESTION, *(() if template.no_tools else _TOOL_ROUND), *_REST]
     setup = Setup() if template.no_tools else Setup(json.dumps([{"type": "function", "function": _TOOL}]))
     engine, said = _Prompter(), []
+    rendering = {name: getattr(config, name) for name in ("history", "chat_template", "tool_format")}
     with TemporaryDirectory() as store:
         async with (
-            Gateway(model, engine=engine, store=store, **settings) as gateway,
+            Gateway(config.model, engine=engine, store=store, **rendering) as gateway,
             httpx.AsyncClient(base_url=f"{gateway.url}/sessions/sample/v1", trust_env=False) as http,
         ):
             for index, message in enumerate(script):

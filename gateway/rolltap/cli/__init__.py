@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from rolltap.cli import demo, doctor, eval, export, init, runtime, serve, train, upkeep, verify, view
-from rolltap.cli.project import project_defaults
+from rolltap.cli.options import project_defaults
 from rolltap.errors import RolltapError
 from rolltap.utils.logs import configure_logging
 

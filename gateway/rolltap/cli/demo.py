@@ -1,15 +1,14 @@
 """`rolltap demo`."""
 
-from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 from rich.console import Console
 
-from rolltap.cli import options
+from rolltap.cli.eval import run_eval
 from rolltap.cli.options import option
-from rolltap.config import Settings
+from rolltap.config import EvalConfig, GatewayConfig
 from rolltap.errors import SetupError, missing_extra
 
 _PROBLEMS = {
@@ -20,9 +19,11 @@ _PROBLEMS = {
 
 
 def demo(
-    model: options.Model = "ibm-granite/granite-4.0-350m",
+    model: Annotated[
+        str, option("model", "A Hugging Face model name, or a folder.")
+    ] = "ibm-granite/granite-4.0-350m",
     store: Annotated[Path, option("store", "The folder for the journal and the shards.")] = Path(
-        Settings.store
+        GatewayConfig.store
     ),
     attempts: Annotated[int, option("attempts", "Rollouts of each problem.", min=1)] = 2,
 ) -> None:
@@ -30,13 +31,25 @@ def demo(
     if not all(map(find_spec, ("torch", "llguidance", "openai"))):
         raise missing_extra("demo", "The demo")
     from rolltap.cli.display import print_rows, rows_table
+    from rolltap.rollouts.run_log import new_run_id
     from rolltap.store.reader import read
+    from rolltap.tasks.task import Task, TaskSet
     from rolltap.templates.loading import load_template
     from rolltap.utils.interrupts import run_to_the_end
 
     console = Console(highlight=False, markup=False)
     console.print(f"Loading {model} (downloaded on first use)")
-    run_id = run_to_the_end(_roll_out(model, store, attempts))
+    tasks = [
+        Task(name, {"question": question, "answer": answer}, name)
+        for name, (question, answer) in _PROBLEMS.items()
+    ]
+    run_id = new_run_id("demo")
+    config = EvalConfig(attempts=attempts).update(
+        model=model, store=str(store), run_id=run_id, agent="rolltap.cli.demo_agent:agent"
+    )
+    _, rollouts = run_to_the_end(run_eval(config, TaskSet("demo", "test", tasks, None)))
+    if not any(rollout.turns for rollout in rollouts):
+        raise SetupError(f"The demo's agent got no reply from this model: {rollouts[0].error}")
 
     rows = read(store, run_id=run_id)
     best = max(rows.to_pylist(), key=lambda row: (row["reward"] or 0, len(row["turns"])))
@@ -44,31 +57,3 @@ def demo(
     console.print(f"\nSession {best['session_id'][:8]}, as the model saw it. ", end="")
     print_rows(console, [best], load_template(model).vocabulary)
     console.print(f"\nShards: {store.resolve() / 'shards'}", soft_wrap=True)
-
-
-async def _roll_out(model: str, store: Path, attempts: int) -> str:
-    from rolltap.cli.demo_agent import agent
-    from rolltap.cli.display import run_attempts
-    from rolltap.rollouts.agents import open_agent
-    from rolltap.rollouts.attempts import in_groups
-    from rolltap.rollouts.driver import Driver
-    from rolltap.rollouts.fingerprint import identify
-    from rolltap.rollouts.model_access import GatewayAccess
-    from rolltap.rollouts.outcomes import Scoring
-    from rolltap.rollouts.run_log import Ledger, new_run_id
-    from rolltap.server.gateway import Gateway
-    from rolltap.tasks.task import Task
-
-    tasks = [
-        Task(name, {"question": question, "answer": answer}, name)
-        for name, (question, answer) in _PROBLEMS.items()
-    ]
-    async with Gateway(model, store=store) as gateway:
-        with closing(Ledger(store, new_run_id("demo"), identify(tasks, (model,), {}))) as ledger:
-            driver = Driver(open_agent(agent), await GatewayAccess.connect(gateway), Scoring(), ledger=ledger)
-            rollouts = await run_attempts(
-                driver, ledger, in_groups(tasks, attempts, ledger.run_id, "test", None)
-            )
-    if not any(rollout.turns for rollout in rollouts):
-        raise SetupError(f"The demo's agent got no reply from this model: {rollouts[0].error}")
-    return ledger.run_id

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rolltap.cli.options import EngineKey, EngineModel, ExistingStore
+from rolltap.cli.options import ExistingStore, option
 from rolltap.errors import SetupError
 from rolltap.utils.json import Json
 
@@ -22,8 +22,8 @@ def verify(
         str | None, typer.Option(help="Check its tokenizer, and score rows again with it.")
     ] = None,
     engine: Annotated[str | None, typer.Option(help="Score rows again with the engine at this URL.")] = None,
-    engine_key: EngineKey = None,
-    engine_model: EngineModel = None,
+    engine_key: Annotated[str | None, option("engine-key", "The engine's API key, if it has one.")] = None,
+    engine_model: Annotated[str | None, option("engine-model", "The policy's name on the engine.")] = None,
     policy_version: Annotated[str | None, typer.Option(help="Score only the tokens of this version.")] = None,
     rows: Annotated[int, typer.Option(help="How many rows to score.", min=1)] = 32,
     tolerance: Annotated[float, typer.Option(help="The mean logprob gap that a row may have.", min=0)] = 0.1,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from rolltap.cli.options import ExistingStore, option
-from rolltap.config import Settings
+from rolltap.config import GatewayConfig
 from rolltap.errors import SetupError
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def view(
         Path | None,
         option("journal", "The gateway's --journal folder, for open sessions and training metrics."),
     ] = None,
-    host: Annotated[str, option("host", "The address to listen on.")] = Settings.host,
+    host: Annotated[str, option("host", "The address to listen on.")] = GatewayConfig.host,
     port: Annotated[
         int, option("port", "The port to listen on; 0 takes a free one.", min=0, max=65535)
     ] = 8110,
@@ -42,21 +42,27 @@ def view(
     from rolltap.store.catalog import Catalog
     from rolltap.store.claims import check_journal
 
-    settings = Settings(
-        model=model or "", store=store, journal=journal, host=host, port=port, admin_key=admin_key, open=open
+    config = GatewayConfig(
+        model=model or "",
+        store=store,
+        journal=str(journal) if journal else None,
+        host=host,
+        port=port,
+        admin_key=admin_key,
+        open=open,
     )
     catalog = Catalog.existing(store)
     if journal is not None:
         check_journal(journal, catalog)
-    [listening] = listen(settings)
+    [listening] = listen(config)
     with listening:
-        config = uvicorn.Config(_app(settings), ws="none", lifespan="off", access_log=False, log_config=None)
+        served = uvicorn.Config(_app(config), ws="none", lifespan="off", access_log=False, log_config=None)
         print(f"Viewing {store}\n  {url_of(listening)}/ui/", flush=True)
         with suppress(KeyboardInterrupt):
-            uvicorn.Server(config).run([listening])
+            uvicorn.Server(served).run([listening])
 
 
-def _app(settings: Settings) -> "ASGIApp":
+def _app(config: GatewayConfig) -> "ASGIApp":
     from starlette.applications import Starlette
     from starlette.responses import RedirectResponse
     from starlette.routing import Route
@@ -67,7 +73,7 @@ def _app(settings: Settings) -> "ASGIApp":
     from rolltap.viewer.routes import viewer_routes
 
     # A model that was asked for is loaded now, so that a mistake in its name shows at once.
-    given = load_tokenizer(settings.model).vocabulary if settings.model else None
+    given = load_tokenizer(config.model).vocabulary if config.model else None
     loading = threading.Lock()
 
     @cache
@@ -83,6 +89,6 @@ def _app(settings: Settings) -> "ASGIApp":
                 return found
         raise SetupError("The model's tokenizer cannot be loaded here.")
 
-    keys = Keys(settings.admin_key, lambda name: False)
-    routes = viewer_routes(settings.store, settings.journal, vocabulary, keys.require_admin)
-    return Guard(Starlette(routes=[Route("/", RedirectResponse("ui/")), *routes]), settings)
+    keys = Keys(config.admin_key, lambda name: False)
+    routes = viewer_routes(config.store, config.journal, vocabulary, keys.require_admin)
+    return Guard(Starlette(routes=[Route("/", RedirectResponse("ui/")), *routes]), config)

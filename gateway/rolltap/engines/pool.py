@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
-from rolltap.config import Settings
+from rolltap.config import GatewayConfig
 from rolltap.engines.base import Chunk, Engine, EngineInfo, Generation, SeedSupport
 from rolltap.engines.sglang import SGLang
 from rolltap.engines.vllm import VLLM
-from rolltap.errors import EngineBusy, EngineError, EngineUnavailable, SetupError
+from rolltap.errors import EngineBusy, EngineError, EngineUnavailable
 
 logger = logging.getLogger("rolltap")
 
@@ -140,13 +140,11 @@ def _common_seed_support(kinds: set[SeedSupport]) -> SeedSupport:
     return "required" if "required" in kinds else "unknown"
 
 
-def remote_engine(settings: Settings, url: str) -> Engine:
-    kind = VLLM if settings.engine_type == "vllm" else SGLang
-    return kind(url, settings.engine_key, settings.engine_model)
+def remote_engine(config: GatewayConfig, url: str) -> Engine:
+    kind = VLLM if config.engine_type == "vllm" else SGLang
+    return kind(url, config.engine_key, config.engine_model)
 
 
-def remote_engines(settings: Settings, urls: str | Sequence[str]) -> Engine:
-    engines = [remote_engine(settings, url) for url in ([urls] if isinstance(urls, str) else urls)]
-    if not engines:
-        raise SetupError("The list of engines is empty. Give a URL, or None for the embedded engine.")
+def remote_engines(config: GatewayConfig) -> Engine:
+    engines = [remote_engine(config, url) for url in config.engine]
     return engines[0] if len(engines) == 1 else EnginePool(engines)

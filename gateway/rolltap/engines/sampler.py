@@ -13,7 +13,7 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from rolltap.config import Settings
+from rolltap.config import GatewayConfig
 from rolltap.engines.base import Chunk, Engine, EngineInfo, Generation
 from rolltap.errors import ContextOverflow, EngineBusy, EngineError, EngineUnavailable, UnsupportedParameter
 from rolltap.sampling import GREEDY_BELOW, LOGPROB_FLOOR, Alternatives, LogprobMode, Sampling, VersionSpan
@@ -126,10 +126,10 @@ class PauseClock:
 
 
 class Sampler:
-    def __init__(self, engine: Engine, settings: Settings) -> None:
+    def __init__(self, engine: Engine, config: GatewayConfig) -> None:
         self.engine = engine
         self.clock = PauseClock()
-        self._settings = settings
+        self._config = config
         self._limits: Limits | None = None
         self._asking = asyncio.Lock()
         self._warned: set[str] = set()
@@ -147,12 +147,12 @@ class Sampler:
         """Ask the engine whether it is up, and what it takes."""
         info = await self.engine.describe()
         self._warn(info)
-        windows = [one for one in (info.window, self._settings.max_context, self._refused_beyond) if one]
+        windows = [one for one in (info.window, self._config.max_context, self._refused_beyond) if one]
         if not windows:
             raise EngineError(f"{self.engine.name} does not report its context window. Set --max-context.")
         window = min(windows)
         max_prompt = min(window - 1, info.max_prompt or window)
-        mode = self._settings.logprob_mode or info.logprob_mode
+        mode = self._config.logprob_mode or info.logprob_mode
         stop_strings = info.stop_strings and not self._refuses_stop_strings
         self._limits = Limits(window, max_prompt, mode, stop_strings, info)
         return self._limits
@@ -174,7 +174,7 @@ class Sampler:
     async def sample(
         self, generation: Generation, consume: Consumer, overruled: Overruled = lambda ids: False
     ) -> Sample:
-        limits, timeout = await self.limits(), self._settings.engine_timeout
+        limits, timeout = await self.limits(), self._config.engine_timeout
         sample = Sample(limits.fit(generation.sampling))
         try:
             async with asyncio.timeout(timeout) as deadline:
@@ -318,7 +318,7 @@ class Sampler:
 
     def _extend(self, deadline: asyncio.Timeout) -> None:
         """By a hundredth more than it must, so that most tokens need no new timer."""
-        now, timeout = asyncio.get_running_loop().time(), self._settings.engine_timeout
+        now, timeout = asyncio.get_running_loop().time(), self._config.engine_timeout
         if (deadline.when() or 0) < now + timeout:
             deadline.reschedule(now + timeout * 1.01)
 

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from rolltap.agentcore.sandbox import on_outage
+from rolltap.config import DriverConfig
 from rolltap.errors import AgentFailure, InfrastructureFailure, RolloutFailure, RolltapError, SetupError
 from rolltap.rewards.evaluators import RewardError
-from rolltap.rollouts import defaults
 from rolltap.rollouts.agents.base import Agent, Job
 from rolltap.rollouts.attempts import Attempt, Rollout
 from rolltap.rollouts.model_access import ModelAccess
@@ -38,7 +38,7 @@ class Driver:
         scoring: Scoring,
         *,
         concurrency: int = 64,
-        timeout: float = defaults.TIMEOUT,
+        timeout: float = DriverConfig.timeout,
         ledger: Ledger | None = None,
     ) -> None:
         self._agent = agent
@@ -47,7 +47,7 @@ class Driver:
         self._concurrency = concurrency
         self._slots = asyncio.Semaphore(concurrency)
         self._timeout = timeout
-        self._ledger = ledger
+        self.ledger = ledger
         self._cleanups: set[asyncio.Task[Any]] = set()
         self._running = 0
         self._fruitless = 0
@@ -103,16 +103,16 @@ class Driver:
 
     async def recover(self) -> list[Rollout]:
         """Wind up what an earlier process left of this run, and return all the run's rollouts so far."""
-        if self._ledger is None:
+        if self.ledger is None:
             return []
         stops = asyncio.gather(
-            *(self._stop(session_id, leftover=True) for session_id in self._ledger.unstopped)
+            *(self._stop(session_id, leftover=True) for session_id in self.ledger.unstopped)
         )
         ended = await asyncio.gather(
-            *(self._finish(began, _INTERRUPTED, None) for began in self._ledger.unended)
+            *(self._finish(began, _INTERRUPTED, None) for began in self.ledger.unended)
         )
         await stops
-        return self._ledger.earlier + ended
+        return self.ledger.earlier + ended
 
     async def aclose(self) -> None:
         await self._drain()
@@ -247,8 +247,8 @@ class Driver:
             )
 
     def _write(self, line: Line) -> None:
-        if self._ledger is not None:
-            self._ledger.write(line)
+        if self.ledger is not None:
+            self.ledger.write(line)
 
     def _spawn(self, cleanup: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(cleanup)

@@ -5,7 +5,7 @@ import hashlib
 import inspect
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Iterable
 from importlib.util import resolve_name
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +16,7 @@ from msgspec import Struct
 from rolltap.agentcore.client import is_remote
 from rolltap.tasks.task import Task
 from rolltap.utils.plugins import load_object
+from rolltap.utils.settings import Setting
 
 _INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
 _OWN_PACKAGES = ("rolltap", "rolltap_trainers")
@@ -32,17 +33,18 @@ class Identity(Struct, tag="run"):
         return changed or (["the tasks or the settings"] if self.fingerprint != earlier.fingerprint else [])
 
 
-def identify(tasks: list[Task], main_settings: tuple[object, ...], flags: Mapping[str, object]) -> Identity:
-    """`flags` are all that can change a result, by their names with underscores."""
+def identify(tasks: list[Task], main_settings: tuple[object, ...], settings: Iterable[Setting]) -> Identity:
+    """`main_settings` make the fingerprint. Each of `settings` that can change a result gets a part."""
     described = [(task.id, task.fields) for task in tasks]
-    parts = {f"--{name.replace('_', '-')}": _digest(value) for name, value in flags.items()}
-    parts["the tasks"] = _digest(described)
-    for name in ("agent", "evaluator", "estimator", "tool_format"):
-        if isinstance(spec := flags.get(name), str) and ":" in spec and not is_remote(spec):
-            parts[f"the {name.replace('_', ' ')}'s code"] = _code_digest(spec)
-    if template := flags.get("chat_template"):
-        path = Path(str(template))
-        parts["--chat-template"] = _digest(path.read_bytes() if path.is_file() else None)
+    parts = {"the tasks": _digest(described)}
+    for name, _, value, definition in settings:
+        if definition.may_change:
+            continue
+        if value and definition.refers_to == "path":
+            value = Path(value).read_bytes() if Path(value).is_file() else None
+        parts[f"--{name.replace('_', '-')}"] = _digest(value)
+        if value and definition.refers_to == "code" and ":" in value and not is_remote(value):
+            parts[f"the {name.replace('_', ' ')}'s code"] = _code_digest(value)
     return Identity(_digest([described, *main_settings]), parts)
 
 

@@ -1,6 +1,5 @@
 """How a rollout's agent gets at a model: through a gateway session, or straight from a provider."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
@@ -14,7 +13,7 @@ from rolltap.rollouts.agents.base import AgentConfig
 from rolltap.rollouts.attempts import Attempt
 from rolltap.sessions.records import Outcome, SessionSummary
 from rolltap.utils.json import Json
-from rolltap.utils.retry import backoff
+from rolltap.utils.retry import backoff, retry
 
 T = TypeVar("T")
 
@@ -109,20 +108,20 @@ class GatewayAccess:
 
     async def _patiently(self, request: Callable[[], Awaitable[T]]) -> T | None:
         """Make a request, waiting out a restart. None if its session is unknown or has ended otherwise."""
-        delays = backoff(0.25, 5)
-        while True:
-            try:
-                answer = await request()
-            except RolltapError as error:
-                if error.code in ("session_not_found", "session_conflict"):
-                    return None
-                self._down_since = self._down_since or time.monotonic()
-                if error.status < 500 or time.monotonic() - self._down_since > RESTART_SECONDS:
-                    raise SetupError(str(error)) from None
-                await asyncio.sleep(next(delays))
-            else:
-                self._down_since = None
-                return answer
+        try:
+            answer = await retry(request, RolltapError, backoff(0.25, 5), when=self._may_be_restarting)
+        except RolltapError as error:
+            if error.code in ("session_not_found", "session_conflict"):
+                return None
+            raise SetupError(str(error)) from None
+        self._down_since = None
+        return answer
+
+    def _may_be_restarting(self, error: RolltapError) -> bool:
+        if error.status < 500:
+            return False
+        self._down_since = self._down_since or time.monotonic()
+        return time.monotonic() - self._down_since <= RESTART_SECONDS
 
 
 class ProviderAccess:

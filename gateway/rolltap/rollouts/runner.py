@@ -1,42 +1,171 @@
-"""The parts around a driver that `rolltap eval` and the trainers put together alike."""
+"""Assembles an agent, its scoring, a gateway and a driver. `eval`, `train` and the shims all run on it."""
 
+import asyncio
+import logging
+import os
 import secrets
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, aclosing, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
-from rolltap.errors import SetupError
-from rolltap.rewards.code import RunCommand, command_runner
+import pyarrow as pa
+
+from rolltap.agentcore.rate_limits import Rates
+from rolltap.client import GatewayClient
+from rolltap.config import DriverConfig
+from rolltap.engines.base import Engine
+from rolltap.errors import RolltapError, SetupError, StoreUnavailable
+from rolltap.rewards.code import command_runner
 from rolltap.rewards.evaluators import checked_reward, choose_grader
+from rolltap.rollouts.agents import check_tasks, open_agent
 from rolltap.rollouts.agents.base import Agent
 from rolltap.rollouts.agents.remote import RemoteAgent
+from rolltap.rollouts.attempts import Attempt, Rollout
+from rolltap.rollouts.driver import Driver
+from rolltap.rollouts.model_access import GatewayAccess, ProviderAccess
 from rolltap.rollouts.outcomes import Scoring
+from rolltap.rollouts.run_log import Ledger
+from rolltap.store.reader import read
 from rolltap.tasks.task import TaskSet
+from rolltap.templates.loading import check_tokenizer
 from rolltap.utils.http import is_loopback, is_loopback_url
+from rolltap.utils.retry import backoff, retry
+
+logger = logging.getLogger("rolltap")
+
+T = TypeVar("T")
 
 
-def listener(host: str, port: int, admin_key: str | None, advertise_url: str | None) -> dict[str, Any]:
-    """The settings with which a command's own gateway listens."""
+class Runner:
+    """Use it from the event loop that started it."""
 
-    if advertise_url and not port:
-        try:
-            port = urlsplit(advertise_url).port or 0
-        except ValueError:
-            port = 0
-        if not port:
-            raise SetupError(
-                "--advertise-url has no port. Give --port, so that its traffic can reach the gateway."
+    driver: Driver
+    access: GatewayAccess | ProviderAccess
+    # With a provider there is none, and so there are no rows to fetch.
+    gateway: GatewayClient
+
+    def __init__(self, config: DriverConfig) -> None:
+        self.config = config
+        self._stack = AsyncExitStack()
+
+    @classmethod
+    async def start(
+        cls,
+        config: DriverConfig,
+        tasks: TaskSet,
+        engine: str | Engine | None = None,
+        open_log: Callable[[str], Ledger] | None = None,
+    ) -> Self:
+        """Check the set-up, and start whatever it needs.
+
+        Args:
+            tasks: Checked against the agent and the grader. A shim that gets them one by one gives the first.
+            engine: What the runner's own gateway samples from, in place of the config's.
+            open_log: Given the model's name as the gateway reports it, returns the run's log.
+        """
+        self = cls(config)
+        async with AsyncExitStack() as stack:
+            rates = Rates(config.start_rate, config.poll_rate, config.stop_rate)
+            agent = open_agent(config.agent, rates, config.s3_bucket)
+            check_tasks(agent, tasks.tasks)
+            scoring = await _scoring(config, tasks, stack)
+            if config.base_url:
+                self.access = ProviderAccess(config.base_url, _provider_key(config), config.server.model)
+            else:
+                self.gateway = await stack.enter_async_context(_gateway(config, engine))
+                budgets = {"turn_budget": config.turn_budget}
+                self.access = await GatewayAccess.connect(self.gateway, config.advertise_url, budgets)
+            self.access.model_id = config.model_id or self.access.model_id
+            _check_reachable(agent, self.access.url)
+            log = open_log(self.access.model_id) if open_log else None
+            self.driver = Driver(
+                agent,
+                self.access,
+                scoring,
+                concurrency=config.concurrency,
+                timeout=config.timeout,
+                ledger=log,
             )
-    exposed = advertise_url is not None or not is_loopback(host)
-    return {
-        "host": host,
-        "port": port,
-        "admin_key": admin_key or (secrets.token_urlsafe() if exposed else None),
-    }
+            await stack.enter_async_context(aclosing(self.driver))
+            self._stack = stack.pop_all()
+        return self
+
+    async def rollout(self, attempt: Attempt) -> tuple[Rollout, pa.Table]:
+        """Run one attempt, and fetch its rows. Cancelling it stops the agent."""
+        rollout = await self.driver.rollout(attempt)
+        return rollout, await self._fetch(rollout)
+
+    async def batch(
+        self, attempts: Sequence[Attempt], on_rollout: Callable[[Rollout], None] | None = None
+    ) -> tuple[list[Rollout], pa.Table]:
+        """Run many attempts, and read their rows from the shards."""
+        rollouts = await self.driver.run(attempts, on_rollout)
+        steps = {attempt.step for attempt in attempts if attempt.step is not None}
+        if self.config.gateway or any(attempt.step is None for attempt in attempts):
+            return rollouts, pa.concat_tables(await asyncio.gather(*map(self._fetch, rollouts)))
+        await _through_outages(self.gateway.flush)
+        # By step, and not by the shards' names, which a merge may replace at any moment.
+        rows = partial(
+            read, self.config.server.store, step=steps, session_id=[one.session_id for one in rollouts]
+        )
+        return rollouts, await _through_outages(lambda: asyncio.to_thread(rows))
+
+    async def aclose(self) -> None:
+        await self._stack.aclose()
+
+    async def _fetch(self, rollout: Rollout) -> pa.Table:
+        table = await _through_outages(lambda: self.gateway.rows(rollout.session_id))
+        # A gateway of our own has the model's tokenizer by construction.
+        if self.config.gateway:
+            check_tokenizer(table, self.config.server.model)
+        return table
 
 
-def check_reachable(agent: Agent, model_url: str) -> None:
+async def _scoring(config: DriverConfig, tasks: TaskSet, stack: AsyncExitStack) -> Scoring:
+    run_command = None
+    if config.sandbox is not None:
+        run_command = await stack.enter_async_context(command_runner(config.sandbox, config.start_rate))
+    grader = choose_grader(
+        replace(tasks, grader=config.grader or tasks.grader), config.evaluator, run_command
+    )
+    return Scoring(grader, config.evaluator is not None, checked_reward(config.failure_reward))
+
+
+def _gateway(config: DriverConfig, engine: str | Engine | None) -> GatewayClient:
+    server = config.server
+    if config.gateway:
+        return GatewayClient(config.gateway, admin_key=server.admin_key)
+    from rolltap.server.gateway import Gateway
+
+    if config.advertise_url and not server.port:
+        server = server.update(port=_port_of(config.advertise_url))
+    if not server.admin_key and (config.advertise_url is not None or not is_loopback(server.host)):
+        server = server.update(admin_key=secrets.token_urlsafe())
+    # The driver's deadline ends a rollout, so its session must not expire first.
+    server = server.update(idle_timeout=server.idle_timeout + config.timeout)
+    settings: dict[str, Any] = vars(server) | {"engine": engine or server.engine or None}
+    return Gateway(**settings)
+
+
+def _port_of(advertise_url: str) -> int:
+    with suppress(ValueError):
+        if port := urlsplit(advertise_url).port:
+            return port
+    raise SetupError("--advertise-url has no port. Give --port, so that its traffic can reach the gateway.")
+
+
+def _provider_key(config: DriverConfig) -> str:
+    if config.api_key_env is None:
+        return "EMPTY"
+    if key := os.environ.get(config.api_key_env, "").strip():
+        return key
+    raise SetupError("The variable that --api-key-env names is not set. Export the provider's key in it.")
+
+
+def _check_reachable(agent: Agent, model_url: str) -> None:
 
     if (
         isinstance(agent, RemoteAgent)
@@ -49,17 +178,12 @@ def check_reachable(agent: Agent, model_url: str) -> None:
         )
 
 
-@asynccontextmanager
-async def scoring_for(
-    tasks: TaskSet, evaluator: str | None, sandbox: str | None, failure_reward: float, start_rate: float
-) -> AsyncIterator[Scoring]:
+async def _through_outages(request: Callable[[], Awaitable[T]]) -> T:
+    """The rows are safe while the store is down, so a run waits for them."""
 
-    async with AsyncExitStack() as stack:
-        run_command: RunCommand | None = None
-        if sandbox is not None:
-            run_command = await stack.enter_async_context(command_runner(sandbox, start_rate))
-        yield Scoring(
-            choose_grader(tasks, evaluator, run_command),
-            evaluator is not None,
-            checked_reward(failure_reward),
-        )
+    def is_outage(error: RolltapError) -> bool:
+        if error.code == StoreUnavailable.code:
+            logger.warning("Waiting for the store: %s", error)
+        return error.code == StoreUnavailable.code
+
+    return await retry(request, RolltapError, backoff(0.25, 30), when=is_outage)

@@ -72,7 +72,7 @@ class AgentRoutes:
             if response := await held_elsewhere(self._service, session_id, request):
                 return response
             # A minted key is dead once its session has ended, and is refused before the body is read.
-            if session_id is not None and self._service.settings.admin_key is not None:
+            if session_id is not None and self._service.config.admin_key is not None:
                 self._service.registry.usable(session_id)
             return await endpoint(request, session_id)
 
@@ -110,7 +110,7 @@ class AgentRoutes:
         return await self._in_session(self._listing)(request)
 
     async def _listing(self, request: Request, session_id: str | None) -> Response:
-        name = self._service.settings.model
+        name = self._service.config.model
         model: Json = {"id": name, "object": "model", "created": self._started, "owned_by": "rolltap"}
         listing: Json = {"object": "list"}
         if format_of(request) is _MESSAGES:
@@ -120,7 +120,7 @@ class AgentRoutes:
         return JSONResponse(model if "model" in request.path_params else listing | {"data": [model]})
 
     def _context(self, request: Request, recall: Callable[[str], list[Message] | None]) -> Context:
-        return Context(self._service.settings.model, request.headers, self._service.takes_effort, recall)
+        return Context(self._service.config.model, request.headers, self._service.takes_effort, recall)
 
     def _report(self, ignored: list[str]) -> dict[str, str]:
         """Name what had no effect: in a header each time, and in the log once."""

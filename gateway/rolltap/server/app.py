@@ -30,9 +30,9 @@ def create_app(service: Service) -> Starlette:
         await maintenance
         service.store.close()
 
-    settings, vocabulary = service.settings, service.template.vocabulary
-    keys = Keys(settings.admin_key, service.registry.knows, ignore_headers=settings.ignore_keys)
-    viewer = viewer_routes(settings.store, settings.journal, lambda model: vocabulary, keys.require_admin)
+    config, vocabulary = service.config, service.template.vocabulary
+    keys = Keys(config.admin_key, service.registry.knows, ignore_headers=config.ignore_keys)
+    viewer = viewer_routes(config.store, config.journal, lambda model: vocabulary, keys.require_admin)
     agents = AgentRoutes(service, keys)
     return Starlette(
         routes=[

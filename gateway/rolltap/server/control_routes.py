@@ -95,7 +95,7 @@ class ControlRoutes:
             data = await asyncio.to_thread(read_image, self._service.store.path, digest)
         except ImageNotFound:
             # With a store on S3, the local folder has only some of them.
-            data = await asyncio.to_thread(read_image, self._service.settings.store, digest)
+            data = await asyncio.to_thread(read_image, self._service.config.store, digest)
         return Response(data, media_type=f"image/{plain_format(data)}")
 
     async def _discard(self, request: Request) -> Response:
@@ -118,7 +118,7 @@ class ControlRoutes:
 
     async def _readiness(self, request: Request) -> Response:
         limits = await self._service.sampler.check()
-        return _json({"status": "ok", "model": self._service.settings.model, "max_context": limits.window})
+        return _json({"status": "ok", "model": self._service.config.model, "max_context": limits.window})
 
 
 def _arrow_stream(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[bytes]:

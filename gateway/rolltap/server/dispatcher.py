@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from rolltap.chat import ChatRequest
-from rolltap.config import Settings
+from rolltap.config import GatewayConfig
 from rolltap.engines.base import Engine
 from rolltap.engines.sampler import Sampler
 from rolltap.errors import (
@@ -82,18 +82,18 @@ class Caller:
 
 
 class Service:
-    def __init__(self, settings: Settings, template: Template, engine: Engine, slot: Slot) -> None:
-        self.settings = settings
+    def __init__(self, config: GatewayConfig, template: Template, engine: Engine, slot: Slot) -> None:
+        self.config = config
         self.template = template
-        self.sampler = Sampler(engine, settings)
-        provenance = Provenance(settings.model, template.vocabulary.digest, template.digest)
+        self.sampler = Sampler(engine, config)
+        provenance = Provenance(config.model, template.vocabulary.digest, template.digest)
         self.store = StoreWriter(
-            settings.store, provenance, journal=settings.journal, fsync=settings.fsync, slot=slot
+            config.store, provenance, journal=config.journal, fsync=config.fsync, slot=slot
         )
         self.metrics = Metrics()
-        self.registry = Registry(self.store, settings, self.sampler.clock.now, slot, self.metrics)
-        images = Images(template, self.store.path, settings)
-        self._turns = Turns(template, self.sampler, self.registry, images, self.metrics, settings)
+        self.registry = Registry(self.store, config, self.sampler.clock.now, slot, self.metrics)
+        images = Images(template, self.store.path, config)
+        self._turns = Turns(template, self.sampler, self.registry, images, self.metrics, config)
         self._running: dict[tuple[str | None, bytes], list[Call]] = {}
         self._call_count = 0
         self._slot = slot
@@ -214,7 +214,7 @@ class Service:
     def _check_room(self, session: LiveSession, call: Call) -> None:
         if len(session.calls) >= _CALLS_A_SESSION:
             raise Overloaded(f"This session has {_CALLS_A_SESSION} calls running. Retry when one has ended.")
-        if self._call_count >= self.settings.max_calls:
+        if self._call_count >= self.config.max_calls:
             error = Overloaded(f"{self._call_count:,} calls are running. Retry, or raise --max-calls.")
             self.metrics.failures.labels(error.code).inc()
             # The crowd is not this agent's doing.
@@ -270,7 +270,7 @@ class Service:
             self._note_delivery(session, call, delivered=False)
         elif call.state == "running":
             self._note_stall(session, call)
-            call.grace = asyncio.get_running_loop().call_later(self.settings.disconnect_grace, call.abandon)
+            call.grace = asyncio.get_running_loop().call_later(self.config.disconnect_grace, call.abandon)
 
     def _note_stall(self, session: LiveSession, call: Call) -> None:
         """An agent gives up on a call, or is given up on. If the engine was silent, that is an outage."""

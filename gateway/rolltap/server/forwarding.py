@@ -1,6 +1,7 @@
 """Forwards a request to the gateway that owns its session: a worker, a replica, or another on the store."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
@@ -15,6 +16,7 @@ from yarl import URL
 from rolltap.errors import GatewayStopping, GatewayUnreachable, SessionElsewhere
 from rolltap.server.dispatcher import Service
 from rolltap.server.sockets import private_address
+from rolltap.utils.retry import retry
 
 SESSION_HEADER = "X-Rolltap-Session"
 IGNORED_HEADER = "X-Rolltap-Ignored"
@@ -56,25 +58,25 @@ async def request_peer(
 ) -> AsyncIterator[aiohttp.ClientResponse]:
     """Waits out a restart."""
     deadline = time.monotonic() + RESTART_SECONDS
-    again = False
-    while True:
-        try:
-            http, url = await peers.reach(number, again=again)
-            # It may have journaled the turn before it died. Told so, it looks for that turn.
-            sent = [*headers, (RESENT_HEADER, "1")] if again else headers
-            response = await http.request(
-                method, URL(url + target, encoded=True), headers=sent, data=body, allow_redirects=False
-            )
-            break
-        except (aiohttp.ClientError, TimeoutError) as error:
-            if time.monotonic() > deadline:
-                # The error's own text may hold the path, and with it a key.
-                raise GatewayUnreachable(
-                    f"Gateway {number} has not answered for {RESTART_SECONDS} s ({type(error).__name__}). "
-                    "Its log says why."
-                ) from None
-            again = True
-            await asyncio.sleep(0.2)
+    attempts = itertools.count()
+
+    async def send() -> aiohttp.ClientResponse:
+        again = next(attempts) > 0
+        http, url = await peers.reach(number, again=again)
+        # It may have journaled the turn before it died. Told so, it looks for that turn.
+        sent = [*headers, (RESENT_HEADER, "1")] if again else headers
+        address = URL(url + target, encoded=True)
+        return await http.request(method, address, headers=sent, data=body, allow_redirects=False)
+
+    errors = (aiohttp.ClientError, TimeoutError)
+    try:
+        response = await retry(send, errors, itertools.repeat(0.2), lambda _: time.monotonic() <= deadline)
+    except errors as error:
+        # The error's own text may hold the path, and with it a key.
+        raise GatewayUnreachable(
+            f"Gateway {number} has not answered for {RESTART_SECONDS} s ({type(error).__name__}). "
+            "Its log says why."
+        ) from None
     async with response:
         yield response
 

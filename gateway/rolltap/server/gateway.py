@@ -2,25 +2,39 @@
 
 import asyncio
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
+from pathlib import PurePath
 from typing import Any, Self
 
 from rolltap.client import GatewayClient
-from rolltap.config import Settings
+from rolltap.config import GatewayConfig
+from rolltap.engines.base import Engine
 from rolltap.errors import SetupError
-from rolltap.server.runner import Engines, Server
+from rolltap.server.server import Server
 
 
 class Gateway(GatewayClient):
     """Serves from the moment it is made until it is closed.
 
     It runs on a thread and an event loop of its own, so a trainer may block, and may call it from any loop.
-    `settings` are the flags of `rolltap serve`, with underscores. The port is any free one unless given.
+
+    Args:
+        model: A Hugging Face model name, or a folder.
+        engine: An engine's URL, or several. Without it, the model runs in this process.
+        settings: The flags of `rolltap serve`, with underscores. The port is any free one unless given.
     """
 
-    def __init__(self, model: str, *, engine: Engines = None, **settings: Any) -> None:
-        settings.setdefault("port", 0)
-        config = Settings(model=str(model), **settings)
+    def __init__(
+        self, model: str, *, engine: str | Sequence[str] | Engine | None = None, **settings: Any
+    ) -> None:
+        if isinstance(engine, Sequence):
+            settings["engine"] = (engine,) if isinstance(engine, str) else tuple(engine)
+            if not settings["engine"]:
+                raise SetupError("The list of engines is empty. Give a URL, or None for the embedded engine.")
+            engine = None
+        paths = {name: str(value) for name, value in settings.items() if isinstance(value, PurePath)}
+        config = GatewayConfig(model=str(model), port=0).update(**settings | paths)
         self._server = Server(config, engine)
         super().__init__(self._server.url, admin_key=config.admin_key)
         ready: Future[None] = Future()

@@ -7,7 +7,7 @@ import pyarrow as pa
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rolltap.config import Settings
+from rolltap.config import GatewayConfig
 from rolltap.errors import (
     BodyTooLarge,
     Forbidden,
@@ -29,11 +29,11 @@ _PART_BYTES = 1 << 20
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, config: GatewayConfig) -> None:
         self.app = app
-        self._keyless = settings.admin_key is None
-        self._local = self._keyless and not settings.open
-        self._max_body = int(settings.max_body * 1e6)
+        self._keyless = config.admin_key is None
+        self._local = self._keyless and not config.open
+        self._max_body = int(config.max_body * 1e6)
         self._held = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import structs
 
 from rolltap.chat import ChatRequest
-from rolltap.config import Settings
+from rolltap.config import GatewayConfig
 from rolltap.errors import (
     InvalidRequest,
     Overloaded,
@@ -48,11 +48,16 @@ _is_session_id = re.compile(SESSION_ID_PATTERN).match
 
 class Registry:
     def __init__(
-        self, store: StoreWriter, settings: Settings, clock: Callable[[], float], slot: Slot, metrics: Metrics
+        self,
+        store: StoreWriter,
+        config: GatewayConfig,
+        clock: Callable[[], float],
+        slot: Slot,
+        metrics: Metrics,
     ) -> None:
         self._store = store
         self._metrics = metrics
-        self._settings = settings
+        self._config = config
         self._clock = clock
         self._slot = slot
         self._open: dict[str, LiveSession] = {}
@@ -180,12 +185,12 @@ class Registry:
 
     def expire(self, *, closing: bool = False) -> None:
         """Seal idle sessions. Nobody else will finish an anonymous one, so for it this is the normal end."""
-        now, settings = self._clock(), self._settings
+        now, config = self._clock(), self._config
         for session in [session for session in self._open.values() if not session.calls]:
             idle = now - session.last_active
-            if session.opened.anonymous and (closing or idle >= settings.conversation_timeout):
+            if session.opened.anonymous and (closing or idle >= config.conversation_timeout):
                 self._seal(session, Outcome(), *session.verdict(Outcome()))
-            elif not session.opened.anonymous and idle >= settings.idle_timeout:
+            elif not session.opened.anonymous and idle >= config.idle_timeout:
                 self._seal(session, Outcome(), "expired", "idle")
 
     def usable(self, session_id: str) -> LiveSession | None:
@@ -196,7 +201,7 @@ class Registry:
             raise SessionClosed(session_id)
         if self._store.holder(session_id):
             raise SessionElsewhere(session_id)
-        if self._settings.admin_key is not None:
+        if self._config.admin_key is not None:
             raise SessionNotFound(session_id)
         return None
 
@@ -218,7 +223,7 @@ class Registry:
                 "and `_.:@+=~-`, and starts with a letter, a digit or `_`.",
                 param="session_id",
             )
-        if len(self._open) >= self._settings.max_sessions:
+        if len(self._open) >= self._config.max_sessions:
             raise Overloaded(f"{len(self._open):,} sessions are open. Finish some, or raise --max-sessions.")
         session = LiveSession(Opened(session_id, msgspec.json.encode(spec), time.time(), anonymous))
         session.journaled = False

@@ -6,7 +6,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from rolltap.config import Settings
+from rolltap.config import GatewayConfig
 from rolltap.errors import SetupError
 from rolltap.utils.http import is_loopback
 
@@ -15,21 +15,21 @@ logger = logging.getLogger("rolltap")
 BACKLOG = 4096
 
 
-def check_exposure(address: str, settings: Settings) -> None:
-    if not (settings.admin_key or settings.open or is_loopback(address)):
+def check_exposure(address: str, config: GatewayConfig) -> None:
+    if not (config.admin_key or config.open or is_loopback(address)):
         raise SetupError(
             f"Listening on {address} lets other machines in. "
             "Set --admin-key, or pass --open if the network is trusted."
         )
 
 
-def listen(settings: Settings, count: int = 1) -> list[socket.socket]:
+def listen(config: GatewayConfig, count: int = 1) -> list[socket.socket]:
     """Sockets on one address. Linux spreads connections over them."""
     try:
         [(family, _, _, _, address), *_] = socket.getaddrinfo(
-            settings.host, settings.port, type=socket.SOCK_STREAM
+            config.host, config.port, type=socket.SOCK_STREAM
         )
-        check_exposure(str(address[0]), settings)
+        check_exposure(str(address[0]), config)
         alone = socket.create_server(address, family=family, backlog=BACKLOG)
         if count == 1:
             return [alone]
@@ -44,7 +44,7 @@ def listen(settings: Settings, count: int = 1) -> list[socket.socket]:
         number = getattr(error, "errno", None) or 0
         reason = os.strerror(number) if number > 0 else error
         raise SetupError(
-            f"Cannot listen on {settings.host}:{settings.port}: {reason}. Choose another --host or --port."
+            f"Cannot listen on {config.host}:{config.port}: {reason}. Choose another --host or --port."
         ) from None
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import structs
 
 from rolltap.chat import ChatRequest, Choice, Delta, FinishReason, ImageSpan, Message, Reply, TokenLogprob
-from rolltap.config import Settings
+from rolltap.config import GatewayConfig
 from rolltap.engines.base import Chunk, Generation
 from rolltap.engines.sampler import Sample, Sampler
 from rolltap.errors import ContextOverflow, InvalidRequest, UnsupportedParameter
@@ -67,14 +67,14 @@ class Turns:
         registry: Registry,
         images: Images,
         metrics: Metrics,
-        settings: Settings,
+        config: GatewayConfig,
     ) -> None:
         self._template = template
         self._sampler = sampler
         self._registry = registry
         self._images = images
         self._metrics = metrics
-        self._settings = settings
+        self._config = config
         # The longest that a call has waited for tokens, and got them.
         self.longest_wait = 0.0
 
@@ -156,7 +156,7 @@ class Turns:
         call.answer(Reply(choices, prompt_tokens, sum(node.turn.sampled_count for node in nodes)))
 
     async def _prompt(self, request: ChatRequest, match: Match) -> Prompt:
-        appending = self._settings.history == "append"
+        appending = self._config.history == "append"
         build = self._template.append if appending else self._template.follow
         parent = match.parent.turn if match.parent else None
         rendered = request.messages[
@@ -193,8 +193,8 @@ class Turns:
             )
         if sampling.seed is not None and limits.engine.seeds == "ignored":
             call.ignored.append("seed")
-        experts_from = max(before - 1, 0) if self._settings.routed_experts else None
-        interval = spec.stream_interval or self._settings.stream_interval
+        experts_from = max(before - 1, 0) if self._config.routed_experts else None
+        interval = spec.stream_interval or self._config.stream_interval
         generation = Generation(
             session.id, ids, sampling, frozenset(), experts_from=experts_from, stream_interval=interval
         )

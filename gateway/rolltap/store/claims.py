@@ -6,7 +6,6 @@ names/heirs/WRITER   the writer that adopted that one's journal
 """
 
 import os
-import secrets
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -16,7 +15,7 @@ from xxhash import xxh3_128_hexdigest
 
 from rolltap.errors import SetupError
 from rolltap.store.catalog import Catalog
-from rolltap.utils.files import make_folder, sync, whole_file
+from rolltap.utils.files import atomic_write, make_folder
 
 # In place of a writer's name.
 PUBLISHED, DISCARDED = "published", "discarded"
@@ -83,9 +82,8 @@ class Claims:
 
     def bequeath(self, writer: str, heir: str) -> None:
         """Call it with that writer's journal locked, before the journal moves."""
-        with whole_file(self._heirs / writer, self._heirs / f".{writer}") as draft:
+        with atomic_write(self._heirs / writer) as draft:
             draft.write_text(heir)
-        sync(self._heirs)
 
     def heir(self, writer: str) -> str | None:
         return _read(f"{self._heirs}/{writer}")
@@ -140,7 +138,7 @@ def _create(path: str, text: str) -> bool:
 
 def mark_owner(folder: Path, catalog: Catalog) -> None:
     make_folder(folder)
-    with whole_file(folder / _OWNER, folder / f".{secrets.token_hex(4)}.tmp") as draft:
+    with atomic_write(folder / _OWNER) as draft:
         draft.write_text(catalog.objects.url, "utf-8")
 
 

@@ -15,6 +15,7 @@ from rolltap.errors import SetupError
 from rolltap.sessions.records import SCORED
 from rolltap.store.images import read_image
 from rolltap.store.rows import group_key
+from rolltap.utils.files import atomic_write
 from rolltap.utils.json import Json
 
 _BATCH_ROWS = 1024
@@ -90,7 +91,7 @@ def write_parquet(picker: Picker, path: Path) -> None:
     if seeing := "images" in schema.names and picker.table["images"].null_count < picker.table.num_rows:
         schema = schema.append(_IMAGE_FILES)
     size = _BATCH_ROWS_WITH_IMAGES if seeing else _BATCH_ROWS
-    with _whole(path) as draft, pq.ParquetWriter(draft, schema, compression="zstd") as writer:
+    with _output_file(path) as draft, pq.ParquetWriter(draft, schema, compression="zstd") as writer:
         # A slice at a time, since the table is memory-mapped and may be larger than memory.
         for start in range(0, len(wanted), size):
             if rows := picker.table.slice(start, size).filter(wanted.slice(start, size)):
@@ -98,7 +99,7 @@ def write_parquet(picker: Picker, path: Path) -> None:
 
 
 def write_chats(picker: Picker, path: Path, shape: Callable[[Json], Json]) -> None:
-    with _whole(path) as draft, draft.open("wb") as file:
+    with _output_file(path) as draft, draft.open("wb") as file:
         for index in picker.indices:
             file.write(msgspec.json.encode(shape(picker.chat(index))) + b"\n")
 
@@ -125,15 +126,10 @@ def _digest(chat: Json) -> bytes:
 
 
 @contextmanager
-def _whole(path: Path) -> Iterator[Path]:
-    """A file that gets its name only once it is complete."""
-    draft = path.with_name(f".{path.name}.partial")
+def _output_file(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
+        with atomic_write(path, durable=False) as draft:
             yield draft
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
     except OSError as error:
         raise SetupError(f"Cannot write {path}: {error}. Choose another place.") from None

@@ -3,14 +3,13 @@
 import hashlib
 import os
 import re
-import secrets
 from functools import lru_cache
 from pathlib import Path
 
 from rolltap.errors import ImageNotFound, StoreUnavailable
 from rolltap.store.catalog import Catalog
 from rolltap.store.objects import on_s3
-from rolltap.utils.files import make_folder, sync, whole_file
+from rolltap.utils.files import atomic_write, make_folder
 
 _is_digest = re.compile(r"[0-9a-f]{64}").fullmatch
 # Making a client for S3 takes longer than reading an image.
@@ -25,9 +24,8 @@ def write_image(store: Path, data: bytes) -> str:
     folder = store / "images"
     try:
         make_folder(folder)
-        with whole_file(folder / digest, folder / f".{secrets.token_hex(8)}.tmp") as draft:
+        with atomic_write(folder / digest) as draft:
             draft.write_bytes(data)
-        sync(folder)
     except OSError as error:
         raise StoreUnavailable(
             f"Cannot write to the store {store}: {error}. Free some room, then retry."

@@ -15,7 +15,7 @@ from typing import Protocol, TypeVar
 import pyarrow as pa
 
 from rolltap.errors import SetupError
-from rolltap.utils.files import make_folder, sync, whole_file
+from rolltap.utils.files import atomic_write, make_folder, sync
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -148,7 +148,7 @@ class Folder:
         elif not content:
             return path.touch()
         make_folder(self._path / DRAFTS)
-        with whole_file(path, self._path / DRAFTS / secrets.token_hex(8)) as draft:
+        with atomic_write(path, self._path / DRAFTS / secrets.token_hex(8)) as draft:
             if isinstance(content, Path):
                 shutil.copyfile(content, draft)
             else:

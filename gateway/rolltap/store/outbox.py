@@ -12,7 +12,7 @@ import pyarrow as pa
 from rolltap.store.catalog import Catalog, images_of, steps_of
 from rolltap.store.objects import mapped
 from rolltap.store.shards import SUFFIX, Receipt, Shard, ShardFile, write_shard
-from rolltap.utils.files import make_folder, sync, whole_file
+from rolltap.utils.files import atomic_write, make_folder, sync
 
 logger = logging.getLogger("rolltap")
 
@@ -62,7 +62,7 @@ class Outbox:
         self, shard: Shard, schema: pa.Schema, batches: Iterable[pa.RecordBatch], receipts: list[Receipt]
     ) -> None:
         with (
-            whole_file(self._path(shard), self._folder / "draft") as draft,
+            atomic_write(self._path(shard), self._folder / "draft") as draft,
             pa.OSFile(str(draft), "wb") as file,
         ):
             # A session with no sequence still has a record.

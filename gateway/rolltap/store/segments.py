@@ -15,7 +15,7 @@ import pyarrow as pa
 from rolltap.errors import SetupError
 from rolltap.sessions.records import Event
 from rolltap.store.rows import FORMAT_VERSION, Provenance
-from rolltap.utils.files import sync
+from rolltap.utils.files import atomic_write
 
 logger = logging.getLogger("rolltap")
 
@@ -57,13 +57,8 @@ class SegmentWriter:
         self._fsync = fsync
         header = provenance.stamp(_EVENTS).serialize().to_pybytes()
         # A segment never exists without its whole header.
-        draft = path.with_suffix(".tmp")
-        draft.write_bytes(header)
-        if fsync:
-            sync(draft)
-        draft.rename(path)
-        if fsync:
-            sync(path.parent)
+        with atomic_write(path, durable=fsync) as draft:
+            draft.write_bytes(header)
         self.size = len(header)
         self._fd = os.open(path, os.O_WRONLY)
 

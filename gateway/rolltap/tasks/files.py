@@ -1,6 +1,5 @@
 """Reads a task file into rows, each with the place where it stands."""
 
-import codecs
 import datetime
 import decimal
 import json
@@ -16,13 +15,6 @@ from rolltap.tasks.json_rows import json_rows
 from rolltap.utils.json import Json
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_rows(path: Path) -> list[tuple[str, object]]:
@@ -42,16 +34,14 @@ def read_rows(path: Path) -> list[tuple[str, object]]:
 
 
 def _decode(path: Path, data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and 0 in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         # Legacy code pages cannot be told apart, and a wrong guess would change the question.
-        line = _unix_lines(data[: error.start].decode(encoding, "replace")).count("\n") + 1
+        byte = error.object[error.start]
+        line = _unix_lines(error.object[: error.start].decode(error.encoding)).count("\n") + 1
         raise SetupError(
-            f"{path}, line {line}: the byte 0x{data[error.start]:02x} is not {encoding.upper()}. "
+            f"{path}, line {line}: the byte 0x{byte:02x} is not {error.encoding.upper()}. "
             'Save the file as UTF-8 (in Excel, "CSV UTF-8").'
         ) from None
     # Files joined with `cat` keep a byte order mark at each seam. DOS programs end a file with Ctrl-Z.

@@ -16,7 +16,7 @@ from rolltap.tasks.benchmarks import BENCHMARKS
 from rolltap.tasks.fields import BadField
 from rolltap.tasks.files import SUFFIXES, read_rows
 from rolltap.tasks.images import inline
-from rolltap.tasks.task import Task, TaskSet
+from rolltap.tasks.task import Task, TaskSet, TrainingTasks
 from rolltap.utils.json import Json
 
 _NAMES = {fields.fold(name): name for name in BENCHMARKS}
@@ -114,13 +114,13 @@ def _checked(row: object) -> tuple[Json, str]:
 
 def training_tasks(
     source: str, val_source: str | None, val_size: int | None, limit: int | None, seed: int
-) -> tuple[TaskSet, TaskSet]:
+) -> TrainingTasks:
     """Validation takes `val_source`, else a benchmark's test split, else a tenth of the file."""
     tasks = load_tasks(source, split="train", limit=limit, seed=seed)
     if val_size == 0:
         if val_source is not None:
             raise SetupError("--val-size 0 turns validation off. Leave out that or --val-tasks.")
-        return tasks, replace(tasks, tasks=[])
+        return TrainingTasks(tasks, replace(tasks, tasks=[]))
     if val_source is not None:
         held = load_tasks(val_source, limit=val_size, seed=seed)
     elif is_benchmark(source):
@@ -139,7 +139,7 @@ def training_tasks(
         )
     if (val_source or is_benchmark(source)) and (shared := len(tasks.tasks) - len(kept)):
         logger.warning("%d training tasks are also validation tasks, and are left out of training.", shared)
-    return replace(tasks, tasks=kept), held
+    return TrainingTasks(replace(tasks, tasks=kept), held)
 
 
 def _content(task: Task) -> bytes:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from string import ascii_uppercase
+from typing import NamedTuple
 
 from rolltap.errors import SetupError
 from rolltap.tasks import fields as names
@@ -32,6 +33,11 @@ class TaskSet:
     grader: str | None
     """The built-in grader that fits, if one does."""
     from_file: bool = False
+
+
+class TrainingTasks(NamedTuple):
+    train: TaskSet
+    validation: TaskSet
 
 
 def prompt_messages(task: Task) -> list[Json]:

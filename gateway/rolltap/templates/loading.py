@@ -1,10 +1,12 @@
-"""Loads a model's tokenizer and chat template by name or folder. No weights are read."""
+"""Loads a model's tokenizer, chat template and window, by name or folder. No weights are read."""
 
 import os
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+import pyarrow as pa
 
 from rolltap.errors import SetupError
 from rolltap.templates import formats
@@ -104,3 +106,31 @@ def _eos_ids(model: str, tokenizer: Any) -> frozenset[int]:
         listed = None
     ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
     return frozenset(token_id for token_id in ids if token_id is not None)
+
+
+def check_tokenizer(table: pa.Table, model: str) -> None:
+    """Refuse rows whose IDs mean something else to this model."""
+    metadata = table.schema.metadata or {}
+    if table.num_rows and metadata.get(b"tokenizer_digest", b"").decode() != _digest(model):
+        source = metadata.get(b"model", b"several models").decode()
+        raise SetupError(
+            f"These rows were written with the tokenizer of {source}, which is not that of {model}. "
+            "Train on rows from this model."
+        )
+
+
+@cache
+def _digest(model: str) -> str:
+
+    return load_tokenizer(model).vocabulary.digest
+
+
+def model_window(model: str) -> int | None:
+    """The context window in the model's configuration. None if that cannot be read here."""
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
+    except (OSError, ValueError):
+        return None
+    return getattr(config, "max_position_embeddings", None)

@@ -1,18 +1,23 @@
 """Atomic, durable writes to local files."""
 
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 
 @contextmanager
-def whole_file(path: Path, draft: Path) -> Iterator[Path]:
-    """A file to fill, which gets its name only once all of it is on the disk."""
+def atomic_write(path: Path, draft: Path | None = None, *, durable: bool = True) -> Iterator[Path]:
+    """Yields a draft to fill, which then replaces `path`. With `durable`, it survives a power cut."""
+    draft = draft or path.with_name(f".{secrets.token_hex(8)}.tmp")
     try:
         yield draft
-        sync(draft)
-        draft.rename(path)
+        if durable:
+            sync(draft)
+        draft.replace(path)
+        if durable:
+            sync(path.parent)
     finally:
         draft.unlink(missing_ok=True)
 

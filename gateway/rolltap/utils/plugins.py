@@ -41,6 +41,12 @@ def load_object(spec: str) -> object:
     return getattr(module, name)
 
 
+def absolute_spec(spec: str) -> str:
+    """A `file.py:name` that can be loaded from any folder. Anything else stays as it is."""
+    source, _, name = spec.rpartition(":")
+    return f"{Path(source).absolute()}:{name}" if source.endswith(".py") else spec
+
+
 async def call(
     function: Callable[..., Any], *arguments: object, on_start: Callable[[], None] = lambda: None
 ) -> object:

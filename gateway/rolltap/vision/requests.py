@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
 from rolltap.chat import ChatRequest, Image, ImageSpan, ShownImage
-from rolltap.config import Settings
+from rolltap.config import GatewayConfig
 from rolltap.errors import EngineError, ImageNotFound, InvalidRequest, StoreUnavailable, UnsupportedParameter
 from rolltap.store.images import read_image, renew_image, write_image
 from rolltap.templates.template import Template
@@ -29,10 +29,10 @@ _REMEMBERED_URLS = 65_536
 
 
 class Images:
-    def __init__(self, template: Template, store: Path, settings: Settings) -> None:
+    def __init__(self, template: Template, store: Path, config: GatewayConfig) -> None:
         self._template = template
         self._store = store
-        self._settings = settings
+        self._config = config
         # Agents resend every image with each request. By the hash of its data URL, it is decoded once.
         self._digests: OrderedDict[bytes, str] = OrderedDict()
         self._vision: Vision | None = None
@@ -42,7 +42,7 @@ class Images:
         """Loaded for the first image, so that a gateway that sees none pays nothing."""
         async with self._loading:
             if self._vision is None:
-                model, renderer = self._settings.model, self._template.renderer
+                model, renderer = self._config.model, self._template.renderer
                 if reason := await asyncio.to_thread(no_images, model, renderer):
                     raise UnsupportedParameter("image", reason)
                 self._vision = Vision(renderer, load_processor(model), partial(read_image, self._store))
@@ -122,7 +122,7 @@ class Images:
     async def _fetch(self, url: str, deadline: float) -> bytes:
         if not url.lower().startswith(("http://", "https://")):
             raise BadImage(f"{url!r:.60} is not a data, http or https URL")
-        if not self._settings.fetch_images:
+        if not self._config.fetch_images:
             raise UnsupportedParameter(
                 "image", "this gateway fetches no URLs. Send a data URL, or serve with --fetch-images"
             )

@@ -14,7 +14,7 @@ from ray.cluster_utils import Cluster
 from transformers import AutoTokenizer
 
 import rolltap
-from rolltap_trainers.bridge import RolloutConfig
+from rolltap.config import DriverConfig
 from rolltap_trainers.shim import Shim, task_of
 from tests.support.processes import serving
 from tests.support.scripted import Say, ScriptedEngine, judge
@@ -88,7 +88,7 @@ async def test_a_killed_replica_comes_back_to_its_journal_and_no_agent_notices(c
         engine.say(*["A lantern was lit."] * ROLLOUTS)
         held = [engine.say(Say("A lantern was lit.", hold_after=1)) for _ in range(ROLLOUTS)]
         engine.say(*["A lantern was lit."] * ROLLOUTS * TURNS)
-        config = RolloutConfig(agent=f"{__name__}:agent", gateway=url, admin_key=ADMIN_KEY)
+        config = DriverConfig().update(agent=f"{__name__}:agent", gateway=url, admin_key=ADMIN_KEY)
         with closing(Shim(config, MODEL, "unused", str)) as shim:
             task = task_of({}, None, None)
             playing = asyncio.gather(

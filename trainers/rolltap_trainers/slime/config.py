@@ -2,9 +2,9 @@
 
 from argparse import Namespace
 
+from rolltap.config import DriverConfig
 from rolltap.errors import SetupError
 from rolltap.utils.json import Json
-from rolltap_trainers.bridge import RolloutConfig
 
 # agentcore-rl-toolkit's keys, and ours for them.
 _TOOLKIT_KEYS = {
@@ -23,7 +23,7 @@ _REFUSED = {
 }
 
 
-def read_config(args: Namespace) -> RolloutConfig:
+def read_config(args: Namespace) -> DriverConfig:
     for name, reason in _REFUSED.items():
         if getattr(args, name, False):
             raise SetupError(f"Leave out slime's --{name.replace('_', '-')}: {reason}.")
@@ -48,7 +48,7 @@ def read_config(args: Namespace) -> RolloutConfig:
     keys |= _session_keys(getattr(args, "rollout_session_backend", None) or {})
     if not isinstance(own := getattr(args, "rolltap", None) or {}, dict):
         raise SetupError("In slime's config.yaml, `rolltap` must hold keys, such as `agent: ...`.")
-    return RolloutConfig.parse(keys | own, "`rolltap` in slime's config.yaml")
+    return DriverConfig.from_shim_keys(keys | own, "`rolltap` in slime's config.yaml")
 
 
 def estimator_of(args: Namespace) -> str:

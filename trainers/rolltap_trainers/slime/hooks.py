@@ -100,7 +100,9 @@ def _shim(args: Namespace) -> Shim:
         config = read_config(args)
         # The router may not report a window.
         window = (
-            config.max_context or args.rollout_max_context_len or getattr(args, "sglang_context_length", None)
+            config.server.max_context
+            or args.rollout_max_context_len
+            or getattr(args, "sglang_context_length", None)
         )
         settings = {"max_context": window, "routed_experts": args.use_rollout_routing_replay}
         _shims[router] = Shim(config, args.hf_checkpoint, router, lambda: get_host_info()[1], **settings)

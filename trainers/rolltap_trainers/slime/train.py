@@ -6,10 +6,11 @@ from pathlib import Path
 
 import yaml
 
+from rolltap.config import TrainConfig
 from rolltap.errors import SetupError
-from rolltap.tasks.task import TaskSet
+from rolltap.tasks.task import TaskSet, TrainingTasks
+from rolltap.utils.plugins import absolute_spec
 from rolltap_trainers import recipes
-from rolltap_trainers.plan import Plan
 from rolltap_trainers.runs import run_identity
 
 logger = logging.getLogger("rolltap")
@@ -33,28 +34,28 @@ export CUDA_DEVICE_MAX_CONNECTIONS=1
 _COMMAND = 'python3 -m rolltap_trainers.slime "$SLIME_DIR/train.py" "${MODEL_ARGS[@]}"'
 
 
-def run(plan: Plan) -> None:
-    if plan.lora_rank:
+def run(config: TrainConfig, tasks: TrainingTasks) -> None:
+    if config.lora_rank:
         raise SetupError("--backend slime trains the full weights. Leave out --lora-rank.")
-    if not (plan.dry_run or Path(plan.model).is_dir()):
-        raise SetupError(f"slime needs the model in a folder: hf download {plan.model} --local-dir FOLDER")
-    identity = run_identity(plan, "slime")
-    folder = recipes.recipe_folder(plan, "slime", identity)
-    if plan.kl:
+    if not (config.dry_run or Path(config.model).is_dir()):
+        raise SetupError(f"slime needs the model in a folder: hf download {config.model} --local-dir FOLDER")
+    identity = run_identity(config, tasks)
+    folder = recipes.recipe_folder(config, identity)
+    if config.kl:
         logger.warning(
             "slime averages the KL term over all of a step's rollouts, and other backends over those that "
             "are trained. With uniform groups or excluded rollouts, --kl weighs less here by their share."
         )
-    config = {
-        "rolltap": recipes.shim_keys(plan, folder),
-        "rolltap_estimator": recipes.anywhere(plan.estimator),
-        "rolltap_keep_uniform": plan.keep_uniform,
+    keys = {
+        "rolltap": recipes.shim_keys(config, tasks, folder),
+        "rolltap_estimator": absolute_spec(config.estimator),
+        "rolltap_keep_uniform": config.keep_uniform,
     }
-    files = {"config.yaml": yaml.safe_dump(config), "train.jsonl": _data(plan.tasks)}
-    if plan.val_tasks.tasks:
-        files["validation.jsonl"] = _data(plan.val_tasks)
-    lines = [_COMMAND, *map(shlex.join, _flags(plan, folder))]
-    recipes.Recipe(folder, files, recipes.script(_PREAMBLE, lines), identity).launch(plan.dry_run)
+    files = {"config.yaml": yaml.safe_dump(keys), "train.jsonl": _data(tasks.train)}
+    if tasks.validation.tasks:
+        files["validation.jsonl"] = _data(tasks.validation)
+    lines = [_COMMAND, *map(shlex.join, _flags(config, tasks, folder))]
+    recipes.Recipe(folder, files, recipes.script(_PREAMBLE, lines), identity).launch(config.dry_run)
 
 
 def _data(tasks: TaskSet) -> str:
@@ -66,8 +67,8 @@ def _data(tasks: TaskSet) -> str:
     )
 
 
-def _flags(plan: Plan, folder: Path) -> list[list[str]]:
-    model, checkpoints = recipes.model_path(plan), folder / "checkpoints"
+def _flags(config: TrainConfig, tasks: TrainingTasks, folder: Path) -> list[list[str]]:
+    model, checkpoints = recipes.model_path(config), folder / "checkpoints"
     flags: dict[str, object] = {
         "custom-generate-function-path": "rolltap_trainers.slime.generate",
         "custom-reward-post-process-path": "rolltap_trainers.slime.normalize_rewards",
@@ -77,49 +78,49 @@ def _flags(plan: Plan, folder: Path) -> list[list[str]]:
         "ref-load": model,
         "load": checkpoints,
         "save": checkpoints,
-        "save-interval": plan.save_every,
-        "save-hf": (plan.output or folder / "model").absolute() / "{rollout_id}",
+        "save-interval": config.save_every,
+        "save-hf": (config.output or folder / "model").absolute() / "{rollout_id}",
         "prompt-data": folder / "train.jsonl",
         "input-key": "prompt",
         "rollout-shuffle": True,
-        "seed": plan.seed,
-        "rollout-seed": plan.seed,
-        "num-rollout": plan.steps,
-        "rollout-batch-size": plan.groups,
-        "n-samples-per-prompt": plan.group_size,
+        "seed": config.seed,
+        "rollout-seed": config.seed,
+        "num-rollout": config.steps,
+        "rollout-batch-size": config.groups,
+        "n-samples-per-prompt": config.group_size,
         "num-steps-per-rollout": 1,
-        "rollout-temperature": plan.temperature,
-        "rollout-max-response-len": plan.max_tokens,
-        "sglang-context-length": recipes.context_length(plan),
+        "rollout-temperature": config.temperature,
+        "rollout-max-response-len": config.max_tokens,
+        "sglang-context-length": recipes.context_length(config),
         "advantage-estimator": "grpo",
         "use-rollout-logprobs": True,
-        "eps-clip": plan.clip,
-        "lr": plan.rate(lora=False),
+        "eps-clip": config.clip,
+        "lr": config.effective_learning_rate(lora=False),
         "lr-decay-style": "constant",
         "weight-decay": 0,
         "attention-dropout": 0,
         "hidden-dropout": 0,
         "use-dynamic-batch-size": True,
-        "max-tokens-per-gpu": plan.micro_batch_tokens,
+        "max-tokens-per-gpu": config.micro_batch_tokens,
         # A row may be several times as long as a micro-batch.
         "recompute-granularity": "full",
         "recompute-method": "uniform",
         "recompute-num-layers": 1,
         "colocate": True,
-        "actor-num-gpus-per-node": plan.gpus,
-        "num-gpus-per-node": plan.gpus,
+        "actor-num-gpus-per-node": config.gpus,
+        "num-gpus-per-node": config.gpus,
         "rollout-num-gpus-per-engine": 1,
         "sglang-mem-fraction-static": 0.6,
     }
-    if plan.kl:
-        flags |= {"use-kl-loss": True, "kl-loss-type": "low_var_kl", "kl-loss-coef": plan.kl}
-    if plan.wandb_project:
-        flags |= {"use-wandb": True, "wandb-project": plan.wandb_project, "wandb-group": folder.name}
-    if plan.tensorboard:
+    if config.kl:
+        flags |= {"use-kl-loss": True, "kl-loss-type": "low_var_kl", "kl-loss-coef": config.kl}
+    if config.wandb_project:
+        flags |= {"use-wandb": True, "wandb-project": config.wandb_project, "wandb-group": folder.name}
+    if config.tensorboard:
         flags |= {"use-tensorboard": True, "tb-project-name": "rolltap", "tb-experiment-name": folder.name}
     validation = []
-    if plan.val_tasks.tasks:
-        flags |= {"eval-interval": plan.val_every, "eval-temperature": plan.val_temperature}
+    if tasks.validation.tasks:
+        flags |= {"eval-interval": config.val_every, "eval-temperature": config.val_temperature}
         validation = [["--eval-prompt-data", "validation", str(folder / "validation.jsonl")]]
     return [
         [f"--{name}"] if value is True else [f"--{name}", str(value)] for name, value in flags.items()

@@ -12,12 +12,14 @@ import numpy as np
 import tinker
 from tinker.lib.public_interfaces.rest_client import RestClient
 
+from rolltap.config import DEFAULT_LORA_RANK, TrainConfig
 from rolltap.errors import SetupError
+from rolltap.tasks.task import TrainingTasks
+from rolltap.templates.loading import model_window
 from rolltap.utils.interrupts import run_to_the_end
 from rolltap.utils.plugins import call
 from rolltap_trainers.loop import train
 from rolltap_trainers.metrics import Metrics, gap_metrics
-from rolltap_trainers.plan import DEFAULT_LORA_RANK, Plan, model_window
 from rolltap_trainers.rows import Row
 from rolltap_trainers.tinker.engine import SDK_ERRORS, TinkerEngine, datum
 
@@ -27,34 +29,36 @@ REFUSED = frozenset({"dry_run", "gpus", "temperature", "kl", "micro_batch_tokens
 _STATE = "tinker-path"
 
 
-def run(plan: Plan) -> None:
-    if plan.lora_rank == 0:
+def run(config: TrainConfig, tasks: TrainingTasks) -> None:
+    if config.lora_rank == 0:
         raise SetupError("--backend tinker trains only LoRA. Give a --lora-rank above 0.")
-    run_to_the_end(train(plan, TinkerLearner(plan), "tinker"))
+    run_to_the_end(train(config, tasks, TinkerLearner(config)))
 
 
 class TinkerLearner:
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._url = plan.tinker_url or os.environ.get("TINKER_BASE_URL")
+    def __init__(self, config: TrainConfig) -> None:
+        self._config = config
+        self._url = config.tinker_url or os.environ.get("TINKER_BASE_URL")
         self._client: Any = None
         # SkyRL's server drops image chunks without a word, on all but one of its paths.
         self.engine = TinkerEngine(images=self._url is None)
 
     async def begin(self, checkpoint: Path | None, step: int) -> None:
-        plan, service = self._plan, await _ask(self._connect)
+        config, service = self._config, await _ask(self._connect)
         # Newer SDKs have moved the question to their REST client.
         moved = hasattr(RestClient, "get_server_capabilities")
         capabilities = await _ask(
             (service.create_rest_client() if moved else service).get_server_capabilities
         )
         served = {model.model_name: model for model in capabilities.supported_models}
-        if plan.model not in served:
-            raise SetupError(f"Tinker does not serve {plan.model}. Choose --model from {', '.join(served)}.")
-        self.engine.window = served[plan.model].max_context_length or model_window(plan.model)
+        if config.model not in served:
+            raise SetupError(
+                f"Tinker does not serve {config.model}. Choose --model from {', '.join(served)}."
+            )
+        self.engine.window = served[config.model].max_context_length or model_window(config.model)
         if checkpoint is None:
-            rank = plan.lora_rank or DEFAULT_LORA_RANK
-            create = partial(service.create_lora_training_client, plan.model, rank, plan.seed)
+            rank = config.lora_rank or DEFAULT_LORA_RANK
+            create = partial(service.create_lora_training_client, config.model, rank, config.seed)
         else:
             saved = (checkpoint / _STATE).read_text()
             create = partial(service.create_training_client_from_state_with_optimizer, saved)
@@ -69,10 +73,15 @@ class TinkerLearner:
             raise SetupError(
                 "These rows have images, which only hosted Tinker takes. Leave out --tinker-url."
             )
-        plan, data = self._plan, [datum(row, row_mean=self._url is not None) for row in rows]
-        clip = {"clip_low_threshold": 1 - plan.clip, "clip_high_threshold": 1 + plan.clip}
+        config, data = self._config, [datum(row, row_mean=self._url is not None) for row in rows]
+        clip = {"clip_low_threshold": 1 - config.clip, "clip_high_threshold": 1 + config.clip}
         scored = await _ask(partial(self._client.forward_backward, data, "ppo", clip))
-        await _ask(partial(self._client.optim_step, tinker.AdamParams(learning_rate=plan.rate(lora=True))))
+        await _ask(
+            partial(
+                self._client.optim_step,
+                tinker.AdamParams(learning_rate=config.effective_learning_rate(lora=True)),
+            )
+        )
         await self._publish(step + 1)
         gaps = [
             (output["logprobs"].to_numpy() - row.logprobs[1:])[row.loss_mask[1:] == 1]

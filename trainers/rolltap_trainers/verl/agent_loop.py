@@ -9,13 +9,13 @@ import transfer_queue as tq
 from omegaconf import OmegaConf
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput
 
+from rolltap.config import DriverConfig
 from rolltap.engines.base import EngineInfo, Generation, SeedSupport
 from rolltap.engines.parameters import VLLM_MIN_TEMPERATURE, sglang_parameters, vllm_parameters
 from rolltap.errors import InvalidRequest, RolltapError, SetupError, UnsupportedParameter
 from rolltap.sampling import LogprobMode
 from rolltap.utils.json import Json
 from rolltap.vision import image_files
-from rolltap_trainers.bridge import RolloutConfig
 from rolltap_trainers.rows import Row
 from rolltap_trainers.shim import Played, Shim, expert_array, task_of
 from rolltap_trainers.trainer_engine import BorrowedEngine, Sampled, version_range
@@ -24,7 +24,7 @@ from rolltap_trainers.verl.checks import sglang_before
 # The partition of verl's transfer queue in which a broken set-up is reported to the trainer.
 ERROR_PARTITION = "rolltap_errors"
 
-_shims: dict[RolloutConfig, tuple[Shim, BorrowedEngine]] = {}
+_shims: dict[DriverConfig, tuple[Shim, BorrowedEngine]] = {}
 # The rollouts of each prompt that are under way. verl starts them together, in one process.
 _groups: dict[str, list[asyncio.Future[Played]]] = {}
 
@@ -43,8 +43,8 @@ class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
         self._given = OmegaConf.to_container(OmegaConf.create(rolltap or {}), resolve=True)
 
     @cached_property
-    def _keys(self) -> RolloutConfig:
-        return RolloutConfig.parse(self._given, "`rolltap` in verl's agent loop file")
+    def _keys(self) -> DriverConfig:
+        return DriverConfig.from_shim_keys(self._given, "`rolltap` in verl's agent loop file")
 
     async def run(self, sampling_params: Json, **row: Any) -> list[AgentLoopOutput]:
         try:

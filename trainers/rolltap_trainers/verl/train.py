@@ -8,34 +8,37 @@ from pathlib import Path
 
 import yaml
 
+from rolltap.config import TrainConfig
 from rolltap.errors import missing_extra
-from rolltap.tasks.task import Task
+from rolltap.tasks.task import Task, TrainingTasks
+from rolltap.utils.plugins import absolute_spec
 from rolltap_trainers import recipes
-from rolltap_trainers.plan import Plan
 from rolltap_trainers.runs import run_identity
 
 REFUSED = recipes.OWN_LOOP_FLAGS
 
 
-def run(plan: Plan) -> None:
-    if not plan.dry_run and find_spec("verl") is None:
+def run(config: TrainConfig, tasks: TrainingTasks) -> None:
+    if not config.dry_run and find_spec("verl") is None:
         raise missing_extra("verl", "Training with --backend verl")
-    identity = run_identity(plan, "verl")
-    folder = recipes.recipe_folder(plan, "verl", identity)
+    identity = run_identity(config, tasks)
+    folder = recipes.recipe_folder(config, identity)
     loop = {
         "name": "rolltap",
         "_target_": "rolltap_trainers.verl.agent_loop.RolltapAgentLoop",
-        "rolltap": recipes.shim_keys(plan, folder),
+        "rolltap": recipes.shim_keys(config, tasks, folder),
     }
     files = {
         "agent_loop.yaml": yaml.safe_dump([loop], sort_keys=False).replace("${", "\\${"),
-        "train.jsonl": _data(plan.tasks.tasks, "train"),
+        "train.jsonl": _data(tasks.train.tasks, "train"),
         # verl wants the file even when it is told not to validate.
-        "validation.jsonl": _data(plan.val_tasks.tasks or plan.tasks.tasks[:1], "validation"),
+        "validation.jsonl": _data(tasks.validation.tasks or tasks.train.tasks[:1], "validation"),
     }
-    overrides = [shlex.quote(f"{name}={_hydra(value)}") for name, value in _overrides(plan, folder).items()]
+    overrides = [
+        shlex.quote(f"{name}={_hydra(value)}") for name, value in _overrides(config, tasks, folder).items()
+    ]
     lines = [f"{shlex.quote(sys.executable)} -m rolltap_trainers.verl", *overrides]
-    recipes.Recipe(folder, files, recipes.script("", lines), identity).launch(plan.dry_run)
+    recipes.Recipe(folder, files, recipes.script("", lines), identity).launch(config.dry_run)
 
 
 def _data(tasks: list[Task], split: str) -> str:
@@ -60,12 +63,12 @@ def _hydra(value: object) -> str:
     return json.dumps(value)
 
 
-def _overrides(plan: Plan, folder: Path) -> dict[str, object]:
-    context, rank = recipes.context_length(plan), plan.lora_rank or 0
-    validating = bool(plan.val_tasks.tasks)
-    loggers = ["console", *["tensorboard"] * plan.tensorboard, *["wandb"] * bool(plan.wandb_project)]
+def _overrides(config: TrainConfig, tasks: TrainingTasks, folder: Path) -> dict[str, object]:
+    context, rank = recipes.context_length(config), config.lora_rank or 0
+    validating = bool(tasks.validation.tasks)
+    loggers = ["console", *["tensorboard"] * config.tensorboard, *["wandb"] * bool(config.wandb_project)]
     sections: dict[str, dict[str, object]] = {
-        "+rolltap": {"estimator": recipes.anywhere(plan.estimator), "keep_uniform": plan.keep_uniform},
+        "+rolltap": {"estimator": absolute_spec(config.estimator), "keep_uniform": config.keep_uniform},
         "algorithm": {
             "adv_estimator": "grpo",
             # The recorded logprobs are PPO's old policy.
@@ -74,30 +77,30 @@ def _overrides(plan: Plan, folder: Path) -> dict[str, object]:
         "data": {
             "train_files": folder / "train.jsonl",
             "val_files": folder / "validation.jsonl",
-            "train_batch_size": plan.groups,
+            "train_batch_size": config.groups,
             "max_prompt_length": context,
-            "max_response_length": plan.max_tokens,
-            "seed": plan.seed,
+            "max_response_length": config.max_tokens,
+            "seed": config.seed,
         },
         "actor_rollout_ref.model": {
-            "path": recipes.model_path(plan),
+            "path": recipes.model_path(config),
             "lora_rank": rank,
             "lora_alpha": 2 * rank or 16,
-            "enable_gradient_checkpointing": plan.gradient_checkpointing,
+            "enable_gradient_checkpointing": config.gradient_checkpointing,
         },
         "actor_rollout_ref.actor": {
-            "optim.lr": plan.rate(lora=rank > 0),
+            "optim.lr": config.effective_learning_rate(lora=rank > 0),
             "optim.weight_decay": 0,
-            "ppo_mini_batch_size": plan.groups,
+            "ppo_mini_batch_size": config.groups,
             "use_dynamic_bsz": True,
             # verl cannot take a row that is longer than this.
-            "ppo_max_token_len_per_gpu": max(plan.micro_batch_tokens, plan.rollouts.max_length or context),
-            "clip_ratio_low": plan.clip,
-            "clip_ratio_high": plan.clip,
+            "ppo_max_token_len_per_gpu": max(config.micro_batch_tokens, config.driver.max_length or context),
+            "clip_ratio_low": config.clip,
+            "clip_ratio_high": config.clip,
             # verl's third clip, which plain PPO does not have.
             "clip_ratio_c": 10**9,
-            "use_kl_loss": plan.kl > 0,
-            "kl_loss_coef": plan.kl,
+            "use_kl_loss": config.kl > 0,
+            "kl_loss_coef": config.kl,
             "loss_agg_mode": "token-sum",
             "checkpoint.save_contents": ["model", "optimizer", "extra", "hf_model"],
         },
@@ -107,12 +110,12 @@ def _overrides(plan: Plan, folder: Path) -> dict[str, object]:
             # Without a tokenizer the engine has no stop strings and no grammars.
             "skip_tokenizer_init": False,
             "calculate_log_probs": True,
-            "n": plan.group_size,
-            "temperature": plan.temperature,
+            "n": config.group_size,
+            "temperature": config.temperature,
             "max_model_len": context,
             "tensor_model_parallel_size": 1,
-            "val_kwargs.temperature": plan.val_temperature,
-            "val_kwargs.do_sample": plan.val_temperature > 0,
+            "val_kwargs.temperature": config.val_temperature,
+            "val_kwargs.do_sample": config.val_temperature > 0,
             "agent.num_workers": 1,
             "agent.default_agent_loop": "rolltap",
             "agent.agent_loop_config_path": folder / "agent_loop.yaml",
@@ -120,16 +123,16 @@ def _overrides(plan: Plan, folder: Path) -> dict[str, object]:
         "trainer": {
             "use_v1": True,
             "v1.sampler.sync_refill_failed_groups": True,
-            "n_gpus_per_node": plan.gpus,
-            "total_training_steps": plan.steps,
-            "total_epochs": plan.steps,
+            "n_gpus_per_node": config.gpus,
+            "total_training_steps": config.steps,
+            "total_epochs": config.steps,
             "val_before_train": validating,
-            "test_freq": plan.val_every if validating else -1,
-            "save_freq": plan.save_every,
+            "test_freq": config.val_every if validating else -1,
+            "save_freq": config.save_every,
             "max_actor_ckpt_to_keep": 2,
-            "default_local_dir": (plan.output or folder / "checkpoints").absolute(),
+            "default_local_dir": (config.output or folder / "checkpoints").absolute(),
             "logger": loggers,
-            "project_name": plan.wandb_project or "rolltap",
+            "project_name": config.wandb_project or "rolltap",
             "experiment_name": folder.name,
         },
     }

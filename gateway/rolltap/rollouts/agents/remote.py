@@ -67,9 +67,9 @@ class RemoteAgent:
         if fault.cause == "runtime_client_error":
             # AgentCore reports a failed cold start and a handler's exception alike.
             if called:
-                raise AgentFailure("agent_error", fault.message)
+                raise AgentFailure("agent_error", str(fault))
         elif called or self._idempotent is False:
-            raise InfrastructureFailure(fault.cause, fault.message)
+            raise InfrastructureFailure(fault.cause, str(fault))
 
 
 def _open_bucket(bucket: str, runtime: RuntimeClient) -> "S3Results":

@@ -7,7 +7,7 @@ from contextlib import suppress
 import msgspec
 from starlette.requests import Request
 
-from rolltap.config import Settings
+from rolltap.config import GatewayConfig
 from rolltap.errors import InvalidRequest, Unauthorized
 from rolltap.protocols.base import decode_json
 from rolltap.protocols.responses.items import reply_id_of
@@ -45,12 +45,12 @@ _MESSAGE = msgspec.json.Decoder(_Message)
 
 
 class Placement:
-    def __init__(self, count: int, settings: Settings, *, spread_keyless: bool) -> None:
+    def __init__(self, count: int, config: GatewayConfig, *, spread_keyless: bool) -> None:
         """Spreading needs a shared journal folder, which says whether a placeholder names a session."""
         # The sessions that are away from their home, because the count has changed since they began.
         self.strays: dict[str, int] = {}
         self._count = count
-        self._keys = Keys(settings.admin_key, lambda _: False, ignore_headers=settings.ignore_keys)
+        self._keys = Keys(config.admin_key, lambda _: False, ignore_headers=config.ignore_keys)
         self._spread_keyless = spread_keyless
         self._turns = itertools.cycle(range(count))
 

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +20,15 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 from starlette.types import ASGIApp
 
-from rolltap.config import Settings
+from rolltap.config import GatewayConfig
 from rolltap.errors import RolltapError, SetupError
 from rolltap.server.cluster.placement import Placement
 from rolltap.server.cluster.router import Router
 from rolltap.server.forwarding import RESTART_SECONDS, client
 from rolltap.server.middleware import Guard
-from rolltap.server.runner import Server
+from rolltap.server.server import Server
 from rolltap.server.sockets import check_exposure
 from rolltap.sessions.ids import Slot
-from rolltap.store.objects import on_s3
 from rolltap.utils.logs import configure_logging
 
 logger = logging.getLogger("rolltap")
@@ -42,12 +40,12 @@ _CALLS_A_ROUTER = 1_000_000
 
 
 class Replica:
-    def __init__(self, settings: Settings, engines: list[str], slot: Slot) -> None:
-        configure_logging(settings.log_format)
+    def __init__(self, config: GatewayConfig, slot: Slot) -> None:
+        configure_logging(config.log_format)
         self._url: Future[str] = Future()
         try:
-            own = replace(settings, host=ray.util.get_node_ip_address(), port=0)
-            self._server = Server(own, engines, slot=slot)
+            own = config.update(host=ray.util.get_node_ip_address(), port=0)
+            self._server = Server(own, slot=slot)
         except RolltapError as error:
             self._url.set_exception(error)
             return
@@ -92,11 +90,11 @@ class _Replicas:
             await self._http.close()
 
 
-def _ingress(settings: Settings, actors: list[Any], nodes: int) -> Any:
+def _ingress(config: GatewayConfig, actors: list[Any], nodes: int) -> Any:
     def application() -> ASGIApp:
-        placement = Placement(len(actors), settings, spread_keyless=False)
-        router = Router(_Replicas(actors), placement, settings.admin_key)
-        return Starlette(routes=[Mount("", Guard(router, settings))])
+        placement = Placement(len(actors), config, spread_keyless=False)
+        router = Router(_Replicas(actors), placement, config.admin_key)
+        return Starlette(routes=[Mount("", Guard(router, config))])
 
     deployment = serve.deployment(
         serve.ingress(application)(),
@@ -130,14 +128,15 @@ def _wait_for_proxies(nodes: dict[str, str]) -> None:
     logger.warning(problem)
 
 
-def serve_replicas(
-    settings: Settings, engines: list[str], count: int, on_ready: Callable[[str], None]
-) -> None:
-    settings = _anywhere(settings)
+def serve_replicas(config: GatewayConfig, count: int, on_ready: Callable[[str], None]) -> None:
+    # A replica does not start in this folder.
+    config = config.absolute()
+    if Path(config.model).is_dir():
+        config = config.update(model=str(Path(config.model).absolute()))
     _join_cluster()
     nodes = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
-    for host in (settings.host, *nodes.values()):
-        check_exposure(host, settings)
+    for host in (config.host, *nodes.values()):
+        check_exposure(host, config)
     # A bundle stays on its node, so a replica that Ray restarts finds its journal.
     group = placement_group([{"CPU": 1}] * count, strategy="SPREAD")
     if not group.wait(_PLACEMENT_SECONDS):
@@ -150,7 +149,7 @@ def serve_replicas(
             num_cpus=1,
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, number),
         )
-        .remote(settings, engines, Slot(number, count))
+        .remote(config, Slot(number, count))
         for number in range(count)
     ]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -158,12 +157,12 @@ def serve_replicas(
         ray.get([actor.url.remote() for actor in actors])
         # Paths can hold keys, so they stay out of Serve's logs.
         quiet = {"enable_access_log": False, "log_level": "WARNING"}
-        http = {"host": settings.host, "port": settings.port}
+        http = {"host": config.host, "port": config.port}
         serve.start(proxy_location="EveryNode", http_options=http, logging_config=quiet)
-        serve.run(_ingress(settings, actors, len(nodes)), name=_APPLICATION, logging_config=quiet)
+        serve.run(_ingress(config, actors, len(nodes)), name=_APPLICATION, logging_config=quiet)
         try:
             _wait_for_proxies(nodes)
-            on_ready(f"http://{ray.util.get_node_ip_address()}:{settings.port}")
+            on_ready(f"http://{ray.util.get_node_ip_address()}:{config.port}")
             threading.Event().wait()
         finally:
             serve.delete(_APPLICATION)
@@ -173,15 +172,6 @@ def serve_replicas(
         return
     finally:
         ray.wait([actor.stop.remote() for actor in actors], num_returns=count, timeout=RESTART_SECONDS)
-
-
-def _anywhere(settings: Settings) -> Settings:
-    """With absolute paths, since a replica does not start in this folder."""
-    paths = {"journal": settings.journal, "chat_template": settings.chat_template}
-    paths |= {} if on_s3(settings.store) else {"store": settings.store}
-    paths |= {"model": settings.model} if Path(settings.model).is_dir() else {}
-    absolute: dict[str, Any] = {name: str(Path(path).absolute()) for name, path in paths.items() if path}
-    return replace(settings, **absolute)
 
 
 def _join_cluster() -> None:

@@ -21,13 +21,13 @@ import aiohttp
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from rolltap.config import Settings
+from rolltap.config import GatewayConfig
 from rolltap.errors import GatewayStopping, RolltapError, SetupError
 from rolltap.server.cluster.handoff import Connection, Handoff
 from rolltap.server.cluster.placement import Placement
 from rolltap.server.cluster.router import Router
 from rolltap.server.forwarding import client
-from rolltap.server.runner import Server
+from rolltap.server.server import Server
 from rolltap.server.sockets import BACKLOG, listen, url_of
 from rolltap.sessions.ids import Slot
 from rolltap.utils.logs import configure_logging
@@ -42,8 +42,7 @@ _RESTART_DELAY_SECONDS = 1
 class Post:
     """What one worker is given. The sockets outlive it, so connections wait while it restarts."""
 
-    settings: Settings
-    engines: list[str]
+    config: GatewayConfig
     slot: Slot
     public: socket.socket
     # Where requests are relayed to it, and to each worker.
@@ -55,7 +54,7 @@ class Post:
 
 
 def work(post: Post, report: Pipe) -> None:
-    configure_logging(post.settings.log_format)
+    configure_logging(post.config.log_format)
     try:
         worker = Worker(post)
     except RolltapError as error:
@@ -77,12 +76,11 @@ class Worker(Server):
         self.count = post.slot.of
         self._post = post
         self._clients: dict[int, aiohttp.ClientSession] = {}
-        self._placement = Placement(self.count, post.settings, spread_keyless=True)
+        self._placement = Placement(self.count, post.config, spread_keyless=True)
         others = {number: one for number, one in enumerate(post.outboxes) if number != post.slot.number}
         self._handoff = Handoff(post.inbox, others, self._placement.owner)
         super().__init__(
-            post.settings,
-            post.engines,
+            post.config,
             sockets=[post.public, post.private],
             slot=post.slot,
             front=self._front,
@@ -113,7 +111,7 @@ class Worker(Server):
         return Connection(self._handoff, HttpToolsProtocol(**arguments))
 
     def _front(self, app: ASGIApp) -> ASGIApp:
-        router = Router(self, self._placement, self._post.settings.admin_key, (self._post.slot.number, app))
+        router = Router(self, self._placement, self._post.config.admin_key, (self._post.slot.number, app))
 
         async def front(scope: Scope, receive: Receive, send: Send) -> None:
             # What comes from another worker has been routed already, and a Unix socket has no port.
@@ -123,18 +121,16 @@ class Worker(Server):
         return front
 
 
-def serve_workers(
-    settings: Settings, engines: list[str], count: int, on_ready: Callable[[str], None]
-) -> None:
+def serve_workers(config: GatewayConfig, count: int, on_ready: Callable[[str], None]) -> None:
     with ExitStack() as stack:
         folder = stack.enter_context(TemporaryDirectory(prefix="rolltap-"))
         paths = [str(Path(folder, str(number))) for number in range(count)]
-        public = listen(settings, count)
+        public = listen(config, count)
         private = [socket.create_server(path, family=socket.AF_UNIX, backlog=BACKLOG) for path in paths]
         pairs = [socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM) for _ in paths]
         inboxes, outboxes = ([pair[end] for pair in pairs] for end in (0, 1))
         posts = [
-            Post(settings, engines, Slot(n, count), public[n], private[n], paths, inboxes[n], outboxes)
+            Post(config, Slot(n, count), public[n], private[n], paths, inboxes[n], outboxes)
             for n in range(count)
         ]
         workers: list[BaseProcess] = []

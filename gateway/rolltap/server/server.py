@@ -1,4 +1,4 @@
-"""Puts a gateway together from its settings, and serves it on a socket."""
+"""Puts a gateway together from its config, and serves it on a socket."""
 
 import asyncio
 import ctypes
@@ -16,7 +16,7 @@ import uvloop
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from rolltap.config import Settings
+from rolltap.config import GatewayConfig
 from rolltap.engines.base import Engine
 from rolltap.engines.pool import remote_engines
 from rolltap.errors import SetupError, missing_extra
@@ -27,37 +27,38 @@ from rolltap.server.sockets import BACKLOG, listen, listen_privately, remove_pri
 from rolltap.sessions.ids import ALONE, Slot
 from rolltap.templates.loading import load_template
 
-# URLs, an engine in this process, or None for the embedded one.
-Engines = str | Sequence[str] | Engine | None
-
 DRAIN_SECONDS = 20
 
 
 class Server(uvicorn.Server):
     def __init__(
         self,
-        settings: Settings,
-        engine: Engines,
+        config: GatewayConfig,
+        engine: Engine | None = None,
         *,
         sockets: Sequence[socket.socket] = (),
         slot: Slot = ALONE,
         front: Callable[[ASGIApp], ASGIApp] | None = None,
         http: Callable[..., asyncio.BaseProtocol] = HttpToolsProtocol,
     ) -> None:
-        """`front` wraps the gateway's application, and `http` makes each connection's protocol."""
-        if settings.routed_experts and (engine is None or settings.engine_type != "sglang"):
+        """`engine` is one in this process, used in place of the config's URLs or the embedded engine.
+
+        `front` wraps the gateway's application, and `http` makes each connection's protocol.
+        """
+        embedded = engine is None and not config.engine
+        if config.routed_experts and (embedded or config.engine_type != "sglang"):
             raise SetupError("Rolltap reads expert routing only from SGLang. Leave out --routed-experts.")
-        if engine is None and settings.engine_model:
+        if embedded and config.engine_model:
             raise SetupError("--engine-model names a model on a server. Pass --engine URL, or leave it out.")
         with ExitStack() as on_failure:
             # The port is taken first, so that a clash shows before a model is loaded.
-            self._sockets = [on_failure.enter_context(one) for one in sockets or listen(settings)]
-            remote = remote_engines(settings, engine) if isinstance(engine, Sequence) else engine
-            template = load_template(settings.model, settings.chat_template, settings.tool_format)
-            if remote is not None:
+            self._sockets = [on_failure.enter_context(one) for one in sockets or listen(config)]
+            engine = remote_engines(config) if config.engine else engine
+            template = load_template(config.model, config.chat_template, config.tool_format)
+            if not embedded:
                 # Beside a model in this process, encoding is too small a part of a turn to matter.
                 template.vocabulary.accelerate()
-            self.service = Service(settings, template, remote or _embedded(settings.model), slot)
+            self.service = Service(config, template, engine or _embedded(config.model), slot)
             on_failure.pop_all()
         self.url = url_of(self._sockets[0])
         self._sockets += listen_privately(self.service.store.name)
@@ -66,8 +67,8 @@ class Server(uvicorn.Server):
             remove_private_address(writer)
         self.app = create_app(self.service)
         self._on_ready: Callable[[], None] | None = None
-        config = uvicorn.Config(
-            Guard(front(self.app) if front else self.app, settings),
+        served = uvicorn.Config(
+            Guard(front(self.app) if front else self.app, config),
             http=cast(Any, http),
             ws="none",
             lifespan="on",
@@ -80,7 +81,7 @@ class Server(uvicorn.Server):
             timeout_keep_alive=120,
             timeout_graceful_shutdown=DRAIN_SECONDS + 5,
         )
-        super().__init__(config)
+        super().__init__(served)
 
     def tune_process(self) -> None:
         """For a process that does nothing else."""
