@@ -26,7 +26,7 @@ import rolltap
 from bench.chaos_agents import TURNS_A_SESSION, Persistent, Witness
 from bench.chaos_engine import PAUSE_SECONDS, ChaosEngine
 from bench.servers import free_port, python_of
-from rolltap.checks.store import Audit
+from rolltap.checks.store import StoreCheck
 from rolltap.templates.loading import load_template
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -228,7 +228,7 @@ def judge(store: str, engine: ChaosEngine, witnesses: list[Witness]) -> Counter[
         )
         found["sessions split"] += any(row["fork"] not in (None, "resample") for row in rows)
         found[_verdict(witness, rows[0]["status"], rows[0]["cause"], rows[0]["reward"])] += 1
-    audit = Audit(store, lambda row, fork: None)
+    audit = StoreCheck(store, lambda row, fork: None)
     audit.run(None)
     found["trained tokens"] = tokens.total()
     found["tokens trained twice"] = tokens.total() - len(tokens)

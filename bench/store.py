@@ -67,7 +67,7 @@ def _fill(store: Path, shards: int, sessions: int, tokens: int) -> None:
     }
     rows = pa.Table.from_pylist([row] * sessions, _PROVENANCE.stamp(ROWS))
     catalog, draft = Catalog(store), store / "draft"
-    catalog.index_strays()
+    catalog.index_copied()
     with mock.patch("os.fsync", lambda fd: None):
         for index in range(shards):
             step, number = index * sessions // _STEP_SESSIONS, index // len(_WRITERS) + 1

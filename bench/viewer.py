@@ -166,7 +166,7 @@ def _fill(store: Path, sessions: int) -> None:
         Catalog(store),
         store / "draft",
     )
-    catalog.index_strays()
+    catalog.index_copied()
     with mock.patch("os.fsync", lambda fd: None):
         for index, first in enumerate(range(0, sessions, _SHARD_SESSIONS)):
             numbers, step = range(first, first + _SHARD_SESSIONS), first // _STEP_SESSIONS

@@ -11,12 +11,12 @@ import httpx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rolltap.chat import Setup
+from rolltap.chat import TemplateInputs
 from rolltap.config import GatewayConfig
 from rolltap.engines.base import Chunk, EngineInfo
 from rolltap.errors import SetupError
 from rolltap.server.app import create_app
-from rolltap.server.dispatcher import Service
+from rolltap.server.dispatcher import Dispatcher
 from rolltap.sessions.ids import ALONE
 from rolltap.sessions.session import Session
 from rolltap.store.replay import Replay
@@ -198,11 +198,11 @@ class Target:
     def __init__(self):
         self.folder, self.loop = tempfile.TemporaryDirectory(), asyncio.new_event_loop()
         template = conformance.walk("qwen3").template
-        self.service = Service(
+        self.dispatcher = Dispatcher(
             GatewayConfig(model="m", store=self.folder.name), template, Caller(template.vocabulary), ALONE
         )
         self.http = httpx.AsyncClient(
-            transport=httpx.ASGITransport(create_app(self.service)), base_url="http://localhost"
+            transport=httpx.ASGITransport(create_app(self.dispatcher)), base_url="http://localhost"
         )
 
     def post(self, path, body, key):
@@ -225,9 +225,9 @@ def test_requests(path, edits, byte_edits):
     gateway = target()
     answer = gateway.post(path, spliced(json.dumps(edited(SEEDS[path], edits)).encode(), byte_edits), "EMPTY")
     assert answer.status_code < 500 and "internal_error" not in answer.text, answer.text
-    for session_id in set(gateway.service.registry.open_ids()) - {"sound"}:
-        list(to_batches([gateway.service.registry.in_memory(session_id)]))
-        gateway.service.registry.discard(session_id)
+    for session_id in set(gateway.dispatcher.registry.open_ids()) - {"sound"}:
+        list(to_batches([gateway.dispatcher.registry.in_memory(session_id)]))
+        gateway.dispatcher.registry.discard(session_id)
 
 
 samples = cache(sampled_calls)
@@ -248,7 +248,7 @@ def test_samples(name, edits, size, truncated):
     ids = spliced(ids, edits)
 
     def parse(size):
-        parser, deltas = Parser(template.grammar, Setup(json.dumps(conformance.TOOLS)), ""), []
+        parser, deltas = Parser(template.output_format, TemplateInputs(json.dumps(conformance.TOOLS)), ""), []
         for start in range(0, len(ids), size):
             parser.feed(ids[start : start + size])
             deltas.append(parser.take())

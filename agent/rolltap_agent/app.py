@@ -26,8 +26,10 @@ _MAX_THREADS = 1024
 class AgentCoreRuntimeApp(BedrockAgentCoreApp):
     """AWS's app, plus `start` and `get` for the function under `@app.entrypoint`.
 
-    A start runs the function at most once for each session and invocation id, and its outcome is kept in
-    `state_dir`. With `background`, a call that has no envelope is started too, under a new id.
+    Args:
+        background: Also start a call that has no envelope in the background, under a new ID.
+        state_dir: Where starts and results are kept, so that no invocation runs twice.
+        options: Passed on to AWS's app.
     """
 
     def __init__(self, *, background: bool = False, state_dir: str | Path | None = None, **options: Any):
@@ -109,7 +111,8 @@ class AgentCoreRuntimeApp(BedrockAgentCoreApp):
             if inspect.iscoroutinefunction(handler):
                 result = call()
             else:
-                loop, variables = asyncio.get_running_loop(), contextvars.copy_context()
+                loop = asyncio.get_running_loop()
+                variables = contextvars.copy_context()
                 result = await loop.run_in_executor(self._threads, variables.run, _in_thread, call)
             return completed(name, await result if inspect.isawaitable(result) else result)
         except BaseException as error:  # Even sys.exit() ends only this invocation.

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 # In place of an HTTP status.
-NO_ANSWER, TIMED_OUT = 0, 408
+NO_ANSWER = 0
+TIMED_OUT = 408
 
 
 def model_status(error: BaseException, base_url: str) -> int | None:
@@ -26,7 +27,8 @@ def model_status(error: BaseException, base_url: str) -> int | None:
 
 def causes(error: BaseException) -> Iterator[BaseException]:
     """An error, and all that led to it or that it groups."""
-    pending, seen = [error], set()
+    pending = [error]
+    seen = set()
     for one in pending:
         if id(one) not in seen:
             seen.add(id(one))

@@ -37,7 +37,7 @@ class ToolCall(Struct, frozen=True, gc=False):
 
 
 class Image(Struct, frozen=True, omit_defaults=True):
-    """A request gives an image's `url`. Before any matching, that gives way to the `digest` of its bytes."""
+    """A request gives an image's `url`. Before matching, it is replaced by the `digest` of the bytes."""
 
     url: str = ""
     digest: str = ""  # SHA-256, in hex
@@ -57,7 +57,7 @@ class ImageSpan(Struct, frozen=True):
 
 
 class ShownImage(ImageSpan, frozen=True):
-    """An image on its way to an engine or a trainer."""
+    """An image with its bytes, as it is sent to an engine or a trainer."""
 
     data: bytes
     # What an engine that expands placeholders itself is sent in place of the span.
@@ -105,7 +105,8 @@ def _part_json(part: str | Image) -> Json:
 
 def join_parts(parts: Iterable[str | Image]) -> tuple[str, tuple[Image, ...]]:
     """A message's content and images. A newline goes between two texts, and nothing around an image."""
-    content, separator = "", ""
+    content = ""
+    separator = ""
     images = []
     for part in parts:
         if isinstance(part, Image):
@@ -129,7 +130,7 @@ def _meaning(text: str) -> bytes:
     return xxh3_128_digest(msgspec.json.encode(_decode_numbers_alike(text), order="sorted"))
 
 
-class Setup(Struct, frozen=True, omit_defaults=True, weakref=True, dict=True):
+class TemplateInputs(Struct, frozen=True, omit_defaults=True, weakref=True, dict=True):
     """What a template needs besides the messages, as JSON."""
 
     tools_json: str = "[]"
@@ -162,7 +163,7 @@ class ToolChoice(Struct, frozen=True):
 
 class ChatRequest(Struct, frozen=True):
     messages: list[Message]
-    setup: Setup = Setup()
+    inputs: TemplateInputs = TemplateInputs()
     sampling: Sampling = Sampling()
     tool_choice: ToolChoice = ToolChoice()
     reasoning_effort: str | None = None

@@ -26,7 +26,13 @@ class _Pool:
 
 
 class GatewayClient:
-    """Opens, finishes and reads sessions. A refusal raises RolltapError, with its `status` and `code`."""
+    """Opens, finishes and reads sessions. A refusal raises RolltapError, with its `status` and `code`.
+
+    Args:
+        url: The gateway's address, with or without `/v1`.
+        admin_key: Its `--admin-key`, if it has one.
+        timeout: Seconds to wait for each response.
+    """
 
     def __init__(self, url: str, *, admin_key: str | None = None, timeout: float = 120) -> None:
         if not url.startswith(("http://", "https://")):
@@ -55,6 +61,17 @@ class GatewayClient:
         token_budget: int | None = None,
         stream_interval: int | None = None,
     ) -> SessionHandle:
+        """Open a session, and return the `base_url` and `api_key` for its agent.
+
+        Args:
+            session_id: Its name. By default a UUID.
+            group_id: Rollouts with the same one share a baseline.
+            run_id, task_id, attempt, split, step, metadata: Copied to its rows.
+            sampling_defaults: Sampling parameters that apply where the agent gives none.
+            sampling_overrides: Sampling parameters that replace the agent's.
+            turn_budget, token_budget: The most turns, and sampled tokens, over all its branches.
+            stream_interval: Tokens in each burst of a streamed reply.
+        """
         body = {
             "session_id": session_id,
             "group_id": group_id,
@@ -84,6 +101,15 @@ class GatewayClient:
         cause: str | None = None,
         metadata: Mapping[str, Any] | None = None,
     ) -> SessionSummary:
+        """End a session, and cancel its running calls. Repeating the same request is harmless.
+
+        Args:
+            reward: A finite number. None leaves the rollout unscored.
+            rewards: Rewards by label, which replace `reward` in the rows with that label.
+            status: By default `completed` or `truncated`. After an outage, the gateway makes it `excluded`.
+            cause: A short name for why it ended so.
+            metadata: Merged over the session's own.
+        """
         for value in (reward, *(rewards or {}).values()):
             # JSON would turn NaN into null, which means "never scored".
             if isinstance(value := _plain(value), float) and not math.isfinite(value):
@@ -93,9 +119,11 @@ class GatewayClient:
         return msgspec.json.decode(data, type=SessionSummary)
 
     async def get_session(self, session_id: str) -> SessionSummary:
+        """A session's status, reward, and counts of turns, rows and tokens."""
         return msgspec.json.decode(await self._request("GET", _path(session_id)), type=SessionSummary)
 
     async def rows(self, session_id: str) -> pa.Table:
+        """A session's rows, whether it is open, finished or already in a shard."""
         return pa.ipc.open_stream(await self._request("GET", f"{_path(session_id)}/rows")).read_all()
 
     async def image(self, digest: str) -> bytes:
@@ -103,6 +131,7 @@ class GatewayClient:
         return await self._request("GET", f"/images/{quote(digest, safe='')}")
 
     async def discard_session(self, session_id: str) -> None:
+        """Drop an open session, so that it leaves no rows. Its ID cannot be used again."""
         await self._request("DELETE", _path(session_id))
 
     async def flush(self) -> list[str]:

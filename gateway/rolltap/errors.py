@@ -61,7 +61,8 @@ class ContextOverflow(LimitReached):
             f"{tokens} tokens. Please reduce the length of the messages. ({self.code})",
             param="messages",
         )
-        self.tokens, self.limit = tokens, limit
+        self.tokens = tokens
+        self.limit = limit
 
 
 class BudgetSpent(LimitReached):
@@ -174,7 +175,7 @@ def missing_extra(extra: str, purpose: str) -> SetupError:
 
 
 class RolloutFailure(RolltapError):
-    """One rollout went wrong. A SetupError, by contrast, stops the run."""
+    """One rollout failed, and the run continues. A SetupError stops the run."""
 
     def __init__(self, cause: str, message: str) -> None:
         super().__init__(message)
@@ -182,7 +183,7 @@ class RolloutFailure(RolltapError):
 
 
 class AgentFailure(RolloutFailure):
-    """The agent's own doing: the rollout is `failed`, and scored."""
+    """The agent is at fault: the rollout is `failed`, and scored."""
 
     def __init__(
         self, cause: str, message: str, *, model_status: int | None = None, timed_out: bool = False
@@ -194,4 +195,4 @@ class AgentFailure(RolloutFailure):
 
 
 class InfrastructureFailure(RolloutFailure):
-    """Not the agent's doing: the rollout is `excluded`."""
+    """The agent is not at fault: the rollout is `excluded`."""

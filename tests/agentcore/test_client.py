@@ -207,7 +207,7 @@ async def test_a_plain_app_that_agentcore_cuts_off_is_excluded_and_not_run_again
 async def test_a_connection_that_waits_for_a_handler_is_kept_alive_by_tcp(plane):
     endpoint = AgentCoreEndpoint(ARN)
     async with aclosing(Connections(endpoint.url)) as connections:
-        response = await connections.send(await endpoint.stopping(SESSION), patience=None)
+        response = await connections.send(await endpoint.stopping(SESSION), read_timeout=None)
         own = response.extensions["network_stream"].get_extra_info("socket")
         assert own.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
 

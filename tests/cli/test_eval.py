@@ -13,6 +13,8 @@ import pytest
 import rolltap
 from rolltap import cli
 from rolltap.tasks.loading import load_tasks
+from rolltap.utils.interrupts import run_to_the_end
+from rolltap.utils.plugins import call
 from tests.support import models
 from tests.support.processes import ROLLTAP, free_port, running
 from tests.support.rig import wait_until
@@ -195,6 +197,23 @@ def test_ctrl_c_works_while_an_agent_blocks_the_loop(rig, evaluate, tmp_path):
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 130
     assert {(row["status"], row["cause"]) for row in rig.shard_rows()} == {("excluded", "interrupted")}
+
+
+def test_no_agent_starts_between_ctrl_c_and_its_cancellation():
+    started = []
+
+    async def agent():
+        started.append(True)
+
+    async def main():
+        signal.raise_signal(signal.SIGINT)
+        await call(agent)
+
+    with pytest.raises(SystemExit, match="130"):
+        run_to_the_end(main())
+    assert started == []
+    run_to_the_end(call(agent))
+    assert started == [True]
 
 
 @pytest.mark.parametrize(

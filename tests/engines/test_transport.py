@@ -5,7 +5,7 @@ from contextlib import aclosing
 
 import pytest
 
-from rolltap.engines.http import Connection
+from rolltap.engines.http import EngineClient
 from rolltap.errors import EngineUnavailable, SetupError
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -45,7 +45,7 @@ async def server():
     own = Server()
     async with await asyncio.start_server(own.serve, "127.0.0.1", 0) as listening:
         url = f"http://me:s%40cret@127.0.0.1:{listening.sockets[0].getsockname()[1]}/under/v1"
-        async with aclosing(Connection("Engine", url)) as own.connection:
+        async with aclosing(EngineClient("Engine", url)) as own.connection:
             yield own
 
 
@@ -92,4 +92,4 @@ async def test_the_rest_of_an_abandoned_answer_reaches_no_other_request(server):
 @pytest.mark.parametrize("url", ["127.0.0.1:1", "ftp://host", "http://", "http://host:port", "http://[::1"])
 def test_what_is_no_engines_url_is_refused(url):
     with pytest.raises(SetupError, match="not an engine's URL"):
-        Connection("Engine", url)
+        EngineClient("Engine", url)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rolltap.chat import ChatRequest, Image, Message, Setup
+from rolltap.chat import ChatRequest, Image, Message, TemplateInputs
 from rolltap.protocols.base import Context
 from rolltap.protocols.chat_completions import ChatCompletions
 from rolltap.protocols.messages import Messages
@@ -63,7 +63,7 @@ def test_one_conversation_reads_alike_in_all_three_and_is_decoded_once():
     bodies[Messages()] = messages_body(cache_control={"type": "ephemeral"})
     for (wire, body), held in zip(bodies.items(), [*requests, requests[1]], strict=True):
         again = decode(wire, body)
-        assert list(map(id, [again.setup, *again.messages])) == list(map(id, [held.setup, *held.messages]))
+        assert list(map(id, [again.inputs, *again.messages])) == list(map(id, [held.inputs, *held.messages]))
 
 
 def test_replies_in_a_row_stay_apart_in_responses():
@@ -132,7 +132,10 @@ def codex(**turn):
         (CLAUDE, {"sampling": Sampling(json_schema='{"required":["title"]}')}, "side"),
         (
             CLAUDE,
-            {"sampling": Sampling(json_schema='{"title":"A"}'), "setup": Setup(json.dumps([WEIGH]))},
+            {
+                "sampling": Sampling(json_schema='{"title":"A"}'),
+                "inputs": TemplateInputs(json.dumps([WEIGH])),
+            },
             None,
         ),
         (CLAUDE | {"x-claude-code-agent-id": "a"}, {}, "subagent"),

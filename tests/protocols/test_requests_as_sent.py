@@ -6,7 +6,7 @@ import json
 import pyarrow as pa
 import pytest
 
-from rolltap.chat import ChatRequest, Message, Setup
+from rolltap.chat import ChatRequest, Message, TemplateInputs
 from rolltap.templates.parser import Parser
 from rolltap.templates.probe.prober import as_sampled
 from tests.support import conformance
@@ -42,13 +42,13 @@ def test_stop_strings_apply_to_what_the_agent_sees(rig, api, stream):
 @pytest.mark.parametrize("name", REASONERS)
 def test_stop_strings_pass_over_the_reasoning_of_each_format(name):
     template = conformance.walk(name).template
-    grammar, text = template.grammar, f"a{STOP}b"
+    grammar, text = template.output_format, f"a{STOP}b"
     if grammar.sections:
         reply = Message("assistant", text, text)
-        _, ids = as_sampled(template.renderer, grammar, [Message("user", "Go.")], reply, Setup())
+        _, ids = as_sampled(template.renderer, grammar, [Message("user", "Go.")], reply, TemplateInputs())
     else:
         ids = template.vocabulary.encode(f"{grammar.thinking.opener}\n{text}{grammar.thinking.closer}{text}")
-    parser = Parser(grammar, Setup(), "", [STOP])
+    parser = Parser(grammar, TemplateInputs(), "", [STOP])
     assert parser.feed(ids) < len(ids)
     assert parser.finish(truncated=False) == Message("assistant", "a", text)
 
@@ -89,9 +89,9 @@ def test_a_prefill_is_continued_and_not_trained(make_rig, api, stream, history):
 def test_a_prefill_is_rendered_as_transformers_continues_it(name):
     template, start = conformance.walk(name).template, Message("assistant", "It is")
     request = ChatRequest([Message("user", "2+2?")], prefill=start)
-    prompt = template.append(request, None, 0)
+    prompt = template.build_appended(request, None, 0)
     whole = conformance.Walk(conformance.source_of(name), template).render(
-        [*request.messages, start], Setup(), prompt=False
+        [*request.messages, start], TemplateInputs(), prompt=False
     )
     assert template.vocabulary.decode(prompt.ids) == whole[: whole.rindex("It is") + 5]
     parser = template.parser(request, prompt, ())

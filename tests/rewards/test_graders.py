@@ -13,7 +13,7 @@ import pytest
 from rolltap.errors import SetupError
 from rolltap.rewards import code
 from rolltap.rewards.evaluators import RewardError, checked_reward, choose_grader, evaluator
-from rolltap.rewards.scoring_pool import WORKERS, CannotGrade
+from rolltap.rewards.scoring_pool import SCORING_POOL, CannotGrade
 from rolltap.tasks.task import Task, TaskSet
 
 COLOURS = {"choices": ["red", "blue", "red or B. blue"], "answer": "B"}
@@ -119,7 +119,7 @@ async def test_text_graders(name, fields, reply, reward):
 
 
 async def test_an_answer_that_never_finishes_scores_zero_and_holds_up_nothing(monkeypatch):
-    monkeypatch.setattr(WORKERS, "cpu_seconds", 0.5)
+    monkeypatch.setattr(SCORING_POOL, "cpu_seconds", 0.5)
     endless = asyncio.create_task(grade("math", {"answer": "2"}, "\\boxed{9^{9^{9^{9}}}}"))
     await asyncio.sleep(0.05)
     assert await grade("math", {"answer": "2"}, "2") == 1
@@ -131,7 +131,7 @@ async def test_an_answer_that_never_finishes_scores_zero_and_holds_up_nothing(mo
 
 async def test_a_scorer_that_fails_is_not_a_wrong_answer():
     with pytest.raises(CannotGrade, match="TypeError"):
-        await WORKERS.score("math")
+        await SCORING_POOL.score("math")
 
 
 @pytest.mark.parametrize(

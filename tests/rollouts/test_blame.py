@@ -50,8 +50,8 @@ def test_a_stall_is_got_past_by_a_retry_that_joins_the_call(make_rig):
     held = rig.say(Say("late", hold_after=0))
     with pytest.raises(httpx.ReadTimeout):
         rig.post(GO, timeout=1.5)
-    session = wait_until(lambda: rig.gateway._server.service.registry.get("s1"))
-    wait_until(lambda: session.setback or session.suspicion)
+    session = wait_until(lambda: rig.gateway._server.dispatcher.registry.get("s1"))
+    wait_until(lambda: session.call_error or session.possible_outage)
     held.release.set()
     assert "late" in rig.post(GO, headers={"x-stainless-retry-count": "1"}).text
     assert finish(rig, reward=0, status="failed") == ("failed", None)

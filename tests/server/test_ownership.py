@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 import rolltap
-from rolltap.checks.store import Audit
+from rolltap.checks.store import StoreCheck
 from rolltap.errors import SessionClosed, SessionElsewhere, SetupError
 from rolltap.server import forwarding, server
 from rolltap.sessions.ids import Slot
@@ -55,7 +55,7 @@ def test_a_call_waits_for_the_gateway_that_is_still_draining(make_rig, admin_key
         )
         wait_until(lambda: len(old.ledger) == 2)
         old.gateway._server.stop()
-        wait_until(lambda: old.gateway._server.service.stopping)
+        wait_until(lambda: old.gateway._server.dispatcher.stopping)
         new = make_rig(admin_key=admin_key)
         new.engine._serial = old.engine._serial
         waiting = pool.submit(turn, new, history, key)
@@ -136,7 +136,7 @@ async def test_a_name_has_one_owner_at_every_stage(tmp_path, produce, monkeypatc
     monkeypatch.setattr(writer, "_SWEEP_SECONDS", -1)
     for _ in range(2):
         second.store._sweep_at = 0
-        second.store._learn()
+        second.store._sync_index()
     assert len(list((tmp_path / "names").glob("[oe]*/*"))) == 1
     assert second.store.has_ended("s1") and second.store.has_ended("s2")
 
@@ -255,14 +255,14 @@ def test_a_stop_in_the_middle_of_a_shard_publishes_the_rest(tmp_path, monkeypatc
         rig.http.post(f"/sessions/s{number}/finish")
         assert writing.wait(60)
     rig.gateway._server.stop()
-    wait_until(rig.gateway._server.service._closing.is_set)
+    wait_until(rig.gateway._server.dispatcher._closing.is_set)
     proceed.set()
     rig.close()
     assert names(rolltap.read(tmp_path)) == ["s0", "s1", "s2", "s3"]
 
 
 def test_background_work_outlives_an_unexpected_error(rig, monkeypatch, caplog):
-    monkeypatch.setattr(rig.gateway._server.service.registry, "expire", lambda closing: 1 / 0)
+    monkeypatch.setattr(rig.gateway._server.dispatcher.registry, "expire", lambda closing: 1 / 0)
     wait_until(lambda: "ZeroDivisionError" in caplog.text)
     rig.open()
     rig.http.post("/sessions/s1/finish")
@@ -312,7 +312,7 @@ async def test_shards_copied_in_two_goes_are_all_indexed(tmp_path, produce, late
     producer, copy = produce(tmp_path / "store"), tmp_path / "copy"
 
     def hidden_shards():
-        audit = Audit(str(copy), lambda row, fork: None)
+        audit = StoreCheck(str(copy), lambda row, fork: None)
         audit.run(None)
         return [fault for fault in audit.faults if fault.kind == "index"]
 

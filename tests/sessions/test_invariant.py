@@ -146,7 +146,7 @@ def patient_rig(tmp_path_factory):
 @given(st.lists(st.lists(calls, min_size=1, max_size=4), min_size=1, max_size=3), st.randoms())
 def test_concurrent_calls_disconnects_and_retries_train_just_what_was_answered(patient_rig, waves, dice):
     rig, name = patient_rig, next(patient_rig.names)
-    service = rig.gateway._server.service
+    dispatcher = rig.gateway._server.dispatcher
     rig.ledger.clear()
     histories, untrained = [[]], set()
 
@@ -162,7 +162,7 @@ def test_concurrent_calls_disconnects_and_retries_train_just_what_was_answered(p
         call["held"] = rig.say(Say(rig.tokenizer.encode(call["text"]), hold_after=0))
         send(call)
         wait_until(lambda: len(rig.ledger) > call["entry"] and not rig.engine.script)
-        call["running"] = service.registry.get(name).calls[-1]
+        call["running"] = dispatcher.registry.get(name).calls[-1]
 
     def end(call):
         running = call["running"]
@@ -179,7 +179,7 @@ def test_concurrent_calls_disconnects_and_retries_train_just_what_was_answered(p
             wait_until(lambda: running.listeners)
         call["held"].release.set()
         if call["fate"] in ("replayed", "never collected"):
-            wait_until(lambda: running not in service._calls())
+            wait_until(lambda: running not in dispatcher._calls())
             if call["fate"] == "never collected":
                 return untrained.add(call["entry"])
             send(call)

@@ -342,8 +342,8 @@ def test_with_an_admin_key_agents_need_a_minted_key(make_rig):
 def test_a_retry_cannot_join_a_call_that_has_just_been_given_up(rig, monkeypatch):
     """The cancelled call's task is kept from ending, so the retry falls in the window."""
     rig.say(Say("never", hold_after=0), "afresh")
-    service, ended = rig.gateway._server.service, threading.Event()
-    take = service._turns.take
+    dispatcher, ended = rig.gateway._server.dispatcher, threading.Event()
+    take = dispatcher._turns.run
 
     async def slow_to_end(*arguments):
         try:
@@ -352,9 +352,9 @@ def test_a_retry_cannot_join_a_call_that_has_just_been_given_up(rig, monkeypatch
             await asyncio.to_thread(ended.wait, 60)
             raise
 
-    monkeypatch.setattr(service._turns, "take", slow_to_end)
+    monkeypatch.setattr(dispatcher._turns, "run", slow_to_end)
     give_up(rig)
-    wait_until(lambda: [call.state for call in service._calls()] == ["abandoned"])
+    wait_until(lambda: [call.state for call in dispatcher._calls()] == ["abandoned"])
     assert content(rig.post(GO, headers=RETRY)) == "afresh"
     ended.set()
 

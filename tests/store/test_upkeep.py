@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import rolltap
-from rolltap.store import catalog, merging, reader, tables
+from rolltap.store import catalog, merging, reader
 from rolltap.store.catalog import Catalog
 from rolltap.store.images import write_image
 from rolltap.store.objects import Folder
@@ -68,7 +68,7 @@ async def test_a_step_a_follower_and_a_writer_touch_only_their_shards(store, pro
 
 
 async def test_flush_names_only_the_latest_shards(store, produce, monkeypatch):
-    monkeypatch.setattr("rolltap.store.writer._NAMES_A_FLUSH", 2)
+    monkeypatch.setattr("rolltap.store.writer._NAMES_PER_FLUSH", 2)
     producer = produce(store)
     await fill(producer, 4)
     assert await producer.store.flush() == sorted(path.name for path in store.glob("shards/*"))[-2:]
@@ -91,7 +91,7 @@ async def test_filtered_rows_stay_mapped(store, produce, monkeypatch):
     assert names(rows) == ["s1", "s3", "s5", "s7", "small"]
     assert pa.total_allocated_bytes() - before < 100_000 < rows.nbytes
     monkeypatch.setattr(reader, "_MAPPED_SHARDS", 1)
-    monkeypatch.setattr(tables, "_CHUNKS_AT_ONCE", 2)
+    monkeypatch.setattr(reader, "_CHUNKS_AT_ONCE", 2)
     assert rolltap.read(store, group_id="g1") == rows
 
 

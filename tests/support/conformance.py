@@ -22,7 +22,7 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from rolltap.chat import ChatRequest, Message, Setup, ToolCall
+from rolltap.chat import ChatRequest, Message, TemplateInputs, ToolCall
 from rolltap.errors import SetupError
 from rolltap.sessions.records import Turn
 from rolltap.sessions.rewrites import same_message
@@ -176,11 +176,11 @@ class Walk:
         self.random = random.Random(0)
 
     def run(self):
-        self.converse(Setup(), self.chat(reasoning=False))
-        self.converse(Setup(), self.chat(reasoning=True))
+        self.converse(TemplateInputs(), self.chat(reasoning=False))
+        self.converse(TemplateInputs(), self.chat(reasoning=True))
         if not self.template.no_tools:
-            self.converse(Setup(json.dumps(TOOLS)), self.loop(reasoning=False))
-            self.converse(Setup(json.dumps(TOOLS)), self.loop(reasoning=True))
+            self.converse(TemplateInputs(json.dumps(TOOLS)), self.loop(reasoning=False))
+            self.converse(TemplateInputs(json.dumps(TOOLS)), self.loop(reasoning=True))
         return self.result
 
     def chat(self, *, reasoning):
@@ -205,10 +205,10 @@ class Walk:
 
     def render(self, messages, setup, *, prompt):
         """transformers' render, of the messages in the shape that this template takes."""
-        fitter = self.template.renderer._fitter
-        tools = fitter.tools(setup)
+        adapter = self.template.renderer._adapter
+        tools = adapter.tools(setup)
         [text], _ = render_jinja_template(
-            [fitter.messages(messages, tools, None)],
+            [adapter.messages(messages, tools, None)],
             tools=tools if tools or self.traits.always_tools else None,
             chat_template=self.source,
             add_generation_prompt=prompt,
@@ -223,7 +223,7 @@ class Walk:
             prompt = self.render(messages[:at], setup, prompt=True)
             assert all(m.content in prompt for m in messages[:at] if m.role != "assistant"), "text was lost"
             if at == replies[0]:
-                first = self.template.append(ChatRequest(messages[:at], setup), None, 0)
+                first = self.template.build_appended(ChatRequest(messages[:at], setup), None, 0)
                 assert first.ids == self.vocabulary.encode(prompt)
                 assert all(tool["function"]["name"] in prompt for tool in setup.tools)
             sampled = self.check_reply(messages[:at], messages[at], setup, prompt)
@@ -234,7 +234,7 @@ class Walk:
         """Parse what the template writes for a reply, and return it as a model would have sampled it."""
         whole = self.render([*before, reply], setup, prompt=False)
         ours, theirs = (text.rpartition(before[-1].content)[2] for text in (prompt, whole))
-        shared, grammar = shared_start(theirs, ours), self.template.grammar
+        shared, grammar = shared_start(theirs, ours), self.template.output_format
         # A template may write the message before the reply in another way once the reply is there.
         header = ours[max((token.start() for token in self.vocabulary.find_added(ours)), default=0) :]
         reasons = grammar.thinking and any(marker in header for marker in grammar.thinking.markers)
@@ -270,10 +270,10 @@ class Walk:
 
     def check_tail(self, messages, start, setup, prompt, sampled):
         full = self.render(messages, setup, prompt=True)
-        vocabulary, stops = self.vocabulary, self.template.grammar.stop_ids
+        vocabulary, stops = self.vocabulary, self.template.output_format.stop_ids
         tail = self.template.renderer.tail(messages, start, setup)
         assert full.endswith(tail) and all(message.content in tail for message in messages[start:])
-        if sampled is not None and sampled[-1] not in stops and self.template.grammar.sections:
+        if sampled is not None and sampled[-1] not in stops and self.template.output_format.sections:
             # The last section's closer is no stop token, and the model samples one in its place.
             sampled = [*sampled[:-1], vocabulary.added[EOS]]
         if sampled is not None and sampled[-1] not in stops:
@@ -284,10 +284,10 @@ class Walk:
             self.result.rewritten += 1
             return
         request = ChatRequest(messages, setup)
-        added = self.template.append(request, turn_with(sampled), start).ids
+        added = self.template.build_appended(request, turn_with(sampled), start).ids
         rest = vocabulary.encode(full[len(prompt + vocabulary.decode(sampled[:-1])) :])
         # A sampled stop token stays, also where the template would write another.
-        assert added == rest[1:] and (sampled[-1] == rest[0] or sampled[-1] in self.traits.enders)
+        assert added == rest[1:] and (sampled[-1] == rest[0] or sampled[-1] in self.traits.ending_ids)
         self.result.compared += 1
 
 
@@ -329,7 +329,7 @@ def table():
     groups = {}
     for name in names():
         template = walk(name).template
-        grammar, traits = template.grammar, template.renderer.traits
+        grammar, traits = template.output_format, template.renderer.traits
         notes = {
             "Rolltap lists the tools": traits.describe_tools,
             "Rolltap writes past calls": traits.inline_calls,

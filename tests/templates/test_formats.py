@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rolltap import ToolFormat
-from rolltap.chat import ChatRequest, Message, Setup, ToolChoice
+from rolltap.chat import ChatRequest, Message, TemplateInputs, ToolChoice
 from rolltap.errors import SetupError, UnsupportedParameter
 from rolltap.templates.calls.named import FORMATS
 from rolltap.templates.formats import tool_format
@@ -18,7 +18,7 @@ from tests.support.conformance import FAMILIES, TOOLS, Walk, chatml, each, sourc
 from tests.support.rig import WEIGH, call_text, result, system, user
 from tests.support.scripted import Say
 
-SETUP = Setup(json.dumps(TOOLS))
+SETUP = TemplateInputs(json.dumps(TOOLS))
 
 
 def invocations(block, prefix, attribute=""):
@@ -67,7 +67,7 @@ OWN = chatml(each("<do>{{ f.arguments | tojson }} {{ f.name }}</do>"))
 def test_formats_that_no_trl_template_has(name, source):
     for options in ({}, {"tool_format": tool_format(name)}):
         walked = Walk(source, template_for(source, **options)).run()
-        assert walked.template.grammar.calls.opener == FORMATS[name].opener
+        assert walked.template.output_format.calls.opener == FORMATS[name].opener
         assert walked.seen == {"calls", "parallel"} and not walked.rewritten
 
 
@@ -98,7 +98,7 @@ def test_each_named_format_reads_its_family(name, family):
 
 def read(name, text, *, truncated=False):
     template = conformance.walk(name).template
-    parser = Parser(template.grammar, SETUP, "")
+    parser = Parser(template.output_format, SETUP, "")
     parser.feed(template.vocabulary.encode(text))
     return parser.finish(truncated=truncated)
 
@@ -160,7 +160,7 @@ def test_a_marker_spelled_with_ordinary_tokens_is_part_of_the_value():
     template = conformance.walk("gemma4").template
     encode, note = template.vocabulary.encode, 'a<|"|>,count:1,code:<|"|>b<tool_call|>'
     ids = encode('<|tool_call>call:weigh{note:<|"|>') + template.vocabulary.encode_ordinary(note, first=False)
-    [call] = parse(template.grammar, SETUP, "", ids + encode('<|"|>}<tool_call|>')).tool_calls
+    [call] = parse(template.output_format, SETUP, "", ids + encode('<|"|>}<tool_call|>')).tool_calls
     assert call.parsed() == {"note": note}
 
 
@@ -189,7 +189,7 @@ def sampled_calls(name):
 def test_a_reply_that_is_cut_anywhere_offers_no_partial_call(name):
     template, ids = sampled_calls(name)
     for end in range(len(ids)):
-        parser = Parser(template.grammar, SETUP, "")
+        parser = Parser(template.output_format, SETUP, "")
         parser.feed(ids[:end])
         assert all(
             call.parsed() == conformance.ARGUMENTS[0] for call in parser.finish(truncated=True).tool_calls
@@ -200,14 +200,16 @@ def test_a_reply_that_is_cut_anywhere_offers_no_partial_call(name):
 def test_a_forced_call_is_prefilled_as_the_template_would_begin_it(name):
     template, ids = sampled_calls(name)
     request = ChatRequest([Message("user", "Go.")], SETUP, tool_choice=ToolChoice("required", "weigh"))
-    prompt = template.append(request, None, 0)
+    prompt = template.build_appended(request, None, 0)
     prefill, written = template.vocabulary.decode(prompt.prefill), template.vocabulary.decode(ids)
     # Harmony's template names the tool before the channel, and its models after.
     lead = "<|message|>" if name == "gptoss" else prefill[prefill.index("weigh") :]
     parser = template.parser(request, prompt, ())
     rest = written.rpartition(lead)[2] if name == "gptoss" else written.partition(lead)[2]
     sampled = template.vocabulary.encode(rest)
-    parser.feed(sampled[: next((i for i, id in enumerate(sampled) if id in template.grammar.stop_ids), None)])
+    parser.feed(
+        sampled[: next((i for i, id in enumerate(sampled) if id in template.output_format.stop_ids), None)]
+    )
     [call] = parser.finish(truncated=False).tool_calls
     assert (call.name, call.parsed()) == ("weigh", conformance.ARGUMENTS[0])
 
@@ -215,7 +217,7 @@ def test_a_forced_call_is_prefilled_as_the_template_would_begin_it(name):
 def test_a_call_that_cannot_be_forced_is_refused():
     request = ChatRequest([Message("user", "Go.")], SETUP, tool_choice=ToolChoice("required"))
     with pytest.raises(UnsupportedParameter, match="tool_choice"):
-        conformance.walk("muse_spark").template.append(request, None, 0)
+        conformance.walk("muse_spark").template.build_appended(request, None, 0)
 
 
 def test_parallel_calls_from_elsewhere_are_all_shown_by_a_template_that_takes_one():
@@ -226,7 +228,7 @@ def test_parallel_calls_from_elsewhere_are_all_shown_by_a_template_that_takes_on
 
 
 def test_a_tool_needs_no_description():
-    setup = Setup(json.dumps([{"type": "function", "function": {"name": "tick"}}]))
+    setup = TemplateInputs(json.dumps([{"type": "function", "function": {"name": "tick"}}]))
     assert "tick" in conformance.walk("gptoss").template.renderer.render([Message("user", "Go.")], setup)
 
 
@@ -313,7 +315,9 @@ def test_an_unknown_format_can_be_supplied(rig_for, stream, way):
 
 
 def test_a_named_format_overrides_the_probe():
-    assert template_for(source_of("qwen3"), tool_format=tool_format("xml")).grammar.calls is FORMATS["xml"]
+    assert (
+        template_for(source_of("qwen3"), tool_format=tool_format("xml")).output_format.calls is FORMATS["xml"]
+    )
     with pytest.raises(SetupError, match="one of json, xml"):
         tool_format("yaml")
     with pytest.raises(SetupError, match="not a tool format"):

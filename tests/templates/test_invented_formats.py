@@ -7,7 +7,7 @@ from functools import cache
 
 import pytest
 
-from rolltap.chat import Message, Setup, ToolCall
+from rolltap.chat import Message, TemplateInputs, ToolCall
 from rolltap.templates.parser import Parser
 from rolltap.templates.probe.prober import as_sampled
 from tests.support import conformance
@@ -15,7 +15,7 @@ from tests.support.conformance import FAMILIES, TOOLS, Walk, template_for
 from tests.support.invented import SHAPES, invent
 
 SEEDS = range(8)
-SETUP = Setup(json.dumps(TOOLS))
+SETUP = TemplateInputs(json.dumps(TOOLS))
 CALLS = [
     ("weigh", {"code": "pear", "count": 7, "note": "two\nlines"}),
     ("look-up", {"code": "fig", "hot": True}),
@@ -42,8 +42,12 @@ def written(template, calls):
     """The end of the prompt, and the text of a reply with these calls, without its stop token."""
     made = [ToolCall(f"id{at:07}", name, json.dumps(value)) for at, (name, value) in enumerate(calls)]
     reply = Message("assistant", tool_calls=tuple(made))
-    prompt_end, ids = as_sampled(template.renderer, template.grammar, [Message("user", "Go.")], reply, SETUP)
-    return prompt_end, template.vocabulary.decode([id for id in ids if id not in template.grammar.stop_ids])
+    prompt_end, ids = as_sampled(
+        template.renderer, template.output_format, [Message("user", "Go.")], reply, SETUP
+    )
+    return prompt_end, template.vocabulary.decode(
+        [id for id in ids if id not in template.output_format.stop_ids]
+    )
 
 
 def read(template, prompt_end, text, *, truncated=False):
@@ -51,7 +55,7 @@ def read(template, prompt_end, text, *, truncated=False):
     ids, results = template.vocabulary.encode(text), []
     cuts = sorted(random.Random(text).choices(range(len(ids) + 1), k=6))
     for chunks in ([ids], [ids[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]):
-        parser, deltas = Parser(template.grammar, SETUP, prompt_end), []
+        parser, deltas = Parser(template.output_format, SETUP, prompt_end), []
         for chunk in chunks:
             parser.feed(chunk)
             deltas.append(parser.take())

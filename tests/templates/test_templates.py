@@ -35,7 +35,7 @@ def probed(source, model=models.SMOLLM3):
 )
 def test_probing_finds_the_formats_and_a_window(model, name, reasoning, calls):
     template = probed(models.trl_template(name).read_text()) if name else models.load_template(model)
-    grammar = template.grammar
+    grammar = template.output_format
     assert (grammar.reasoning and grammar.reasoning.opener) == (reasoning and f"<{reasoning}>")
     assert (grammar.calls and grammar.calls.name) == (calls and f"{calls} after <tool_call>")
     assert template.renderer.traits.window
@@ -83,7 +83,10 @@ def test_any_chunking_parses_to_the_same_reply(model, fragments, thinking, trunc
     cuts = sorted(data.draw(st.lists(st.integers(0, len(ids)))))
 
     def parse(chunks):
-        parser, deltas = Parser(template.grammar, samples.TOOLS, "<think>" * thinking, ["STOP"] * stop), []
+        parser, deltas = (
+            Parser(template.output_format, samples.TOOLS, "<think>" * thinking, ["STOP"] * stop),
+            [],
+        )
         for chunk in chunks:
             if not parser.stop_string:
                 parser.feed(chunk)
@@ -195,10 +198,10 @@ def test_an_opening_that_rollouts_share_is_encoded_once_and_alike(model, monkeyp
         ChatRequest([rules, Message("user", text)], samples.TOOLS) for text in ("A", "\n b", "", "Be brief")
     ]
     expected = [
-        template.renderer.escaper.encode(template.renderer.render(r.messages, r.setup)) for r in requests
+        template.renderer.escaper.encode(template.renderer.render(r.messages, r.inputs)) for r in requests
     ]
-    encode = template._openings._encode
-    monkeypatch.setattr(template._openings, "_encode", lambda text: encoded.append(text) or encode(text))
+    encode = template._prefix_cache._encode
+    monkeypatch.setattr(template._prefix_cache, "_encode", lambda text: encoded.append(text) or encode(text))
     requests.insert(0, ChatRequest([rules, Message("user", "The first question.")], samples.TOOLS))
-    assert [template.append(request, None, 0).ids for request in requests][1:] == expected
+    assert [template.build_appended(request, None, 0).ids for request in requests][1:] == expected
     assert sum("never write" in text for text in encoded) == 1

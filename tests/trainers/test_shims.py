@@ -158,7 +158,7 @@ async def play(rig, sampling=None, **keys):
     config = DriverConfig().update(agent="tests.trainers.test_shims:with_a_title", gateway=rig.url, **keys)
     with closing(Shim(config, keys.get("model_id", models.SMOLLM3), "unused", str)) as shim:
         rig.say("one", "two", "three")
-        return await shim.play(
+        return await shim.run_rollout(
             task_of({}, None, None), "g", 0, training=True, step=0, sampling=sampling or {}
         )
 
@@ -182,5 +182,7 @@ async def test_each_task_gets_the_grader_that_fits_it_whichever_comes_first(rig)
     with closing(Shim(DriverConfig().update(gateway=rig.url), models.SMOLLM3, "unused", str)) as shim:
         for answer, reply in (("Paris", "paris"), ("1000", "1,000")):
             rig.say(reply)
-            played = await shim.play(task_of(None, "?", answer), "g", 0, training=True, step=0, sampling={})
+            played = await shim.run_rollout(
+                task_of(None, "?", answer), "g", 0, training=True, step=0, sampling={}
+            )
             assert played.rollout.reward == 1

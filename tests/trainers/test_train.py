@@ -238,7 +238,7 @@ def test_no_copy_of_a_held_out_task_is_trained_on(tmp_path):
 
 def test_the_loss_stops_pushing_a_token_beyond_the_clip():
     batch = MicroBatch.of(select(table(row("a", 1), row("b", 0))).rows, torch.device("cpu"))
-    current = (batch.recorded + torch.tensor([1.1, 1.3, 0.7, 1.3]).log()).requires_grad_()
+    current = (batch.inference_logprobs + torch.tensor([1.1, 1.3, 0.7, 1.3]).log()).requires_grad_()
     clipped_loss(current, batch, 0.2).backward()
     assert current.grad.tolist() == pytest.approx([-1.1 / 4, 0, 0, 1.3 / 4], abs=1e-4)
 

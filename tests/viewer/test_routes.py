@@ -15,7 +15,7 @@ from rolltap.server.keys import Keys
 from rolltap.sessions.records import Sealed
 from rolltap.store.catalog import Catalog
 from rolltap.store.merging import merge
-from rolltap.viewer import details, inventory, journals, overview, queries, routes, search
+from rolltap.viewer import details, inventory, journals, overview, queries, routes
 from rolltap.viewer.inventory import Inventory
 from tests.support import models, stores
 from tests.support.rig import WEIGH, assistant, call_text, result, think, user
@@ -46,8 +46,8 @@ async def browse():
 @pytest.fixture(autouse=True)
 def _patient(monkeypatch):
     """In this process, answers cover the whole store however slow the machine is."""
-    monkeypatch.setattr(inventory, "PATIENCE_SECONDS", 60)
-    monkeypatch.setattr(search, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(inventory, "READ_SECONDS", 60)
+    monkeypatch.setattr(queries, "READ_SECONDS", 60)
 
 
 def finish(producer, name, reward=1.0, status="completed", cause=None, **spec):
@@ -216,7 +216,7 @@ async def test_a_large_store_is_shown_as_it_is_read_and_damage_is_named(tmp_path
     producer = produce(tmp_path)
     [*_, damaged] = [(await producer.shard(name))[-1] for name in ("old", "new", "lost")]
     (tmp_path / "shards" / Path(damaged).name).write_bytes(b"not Arrow")
-    monkeypatch.setattr(inventory, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(inventory, "READ_SECONDS", 0)
     monkeypatch.setattr(inventory, "_BATCH", 2)
     known = Inventory(str(tmp_path), tmp_path)
     known.refresh()

@@ -1,4 +1,4 @@
-"""Advantages. A rollout votes once, however many rows it has."""
+"""Advantage estimators. Each rollout counts once in its group's baseline, however many rows it has."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -62,11 +62,11 @@ def resolve(estimator: str | Estimator) -> Estimator:
 
 
 class Group:
-    """The rollouts that are compared with each other: each one's reward, and the rows that it speaks for."""
+    """The rollouts that are compared with each other: each one's reward, and the rows that it applies to."""
 
     def __init__(self, batch: tuple[Any, ...]) -> None:
         self.batch = batch
-        self.votes: list[float] = []
+        self.rewards: list[float] = []
         self.rows: list[list[int]] = []
 
 
@@ -79,28 +79,35 @@ def groups_of(table: pa.Table, *, by_label: bool = False) -> list[Group]:
 
     groups: dict[tuple[Any, ...], Group] = {}
     for key, sessions in rollouts.items():
-        # One vote cannot stand for labels that were rewarded differently.
+        # One reward cannot represent a rollout whose labels were rewarded differently.
         split = by_label or any(len({row["reward"] for row in rows}) > 1 for rows in sessions.values())
         for rows in sessions.values():
             for label in dict.fromkeys(row["label"] if split else None for row in rows):
                 own = [row for row in rows if label in (None, row["label"])]
                 group = groups.setdefault((*key, label), Group((*key[:2], label or MAIN_LABEL)))
-                group.votes.append(own[0]["reward"])
+                group.rewards.append(own[0]["reward"])
                 group.rows.append([row["index"] for row in own])
     return list(groups.values())
 
 
 def advantages(table: pa.Table, estimator: str | Estimator = "grpo", *, by_label: bool = False) -> Floats:
-    """One advantage for each row. Excluded, expired, open and unscored rollouts get 0, and no vote."""
-    estimate, result = resolve(estimator), np.zeros(table.num_rows)
+    """One advantage for each row. Rollouts that are not scored get 0, and are in no baseline.
+
+    Args:
+        table: Rows, as `rolltap.read` returns them.
+        estimator: A name such as `grpo`, or a function from groups' rewards to their advantages.
+        by_label: Give each label its own baseline.
+    """
+    estimate = resolve(estimator)
+    result = np.zeros(table.num_rows)
     batches: dict[tuple[Any, ...], list[Group]] = defaultdict(list)
     for group in groups_of(table, by_label=by_label):
         batches[group.batch].append(group)
     for groups in batches.values():
         estimates = [
-            np.asarray(values, float) for values in estimate([np.array(group.votes) for group in groups])
+            np.asarray(values, float) for values in estimate([np.array(group.rewards) for group in groups])
         ]
-        shapes = [(len(group.votes),) for group in groups]
+        shapes = [(len(group.rewards),) for group in groups]
         if [values.shape for values in estimates] != shapes or not np.isfinite(
             np.concatenate(estimates)
         ).all():

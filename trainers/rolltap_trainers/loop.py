@@ -22,7 +22,7 @@ from rolltap.sampling import ON_POLICY
 from rolltap.tasks.task import Task, TrainingTasks
 from rolltap_trainers.metrics import Metrics, Reporter
 from rolltap_trainers.rows import Row, with_images
-from rolltap_trainers.runs import Run
+from rolltap_trainers.runs import TrainingRun
 from rolltap_trainers.selection import select
 
 _STEPS_TO_FIND_A_SIGNAL = 10
@@ -51,19 +51,19 @@ class Learner(Protocol):
 
 async def train(config: TrainConfig, tasks: TrainingTasks, learner: Learner) -> None:
     async with AsyncExitStack() as stack:
-        run = stack.enter_context(closing(Run(config, tasks)))
+        run = stack.enter_context(closing(TrainingRun(config, tasks)))
         run.claim_output()
         checkpoint, first = run.latest_checkpoint()
         await learner.begin(checkpoint, first)
         every_task = replace(tasks.train, tasks=tasks.train.tasks + tasks.validation.tasks)
-        runner = await Runner.start(config.driver, every_task, learner.engine, lambda model: run.ledger)
+        runner = await Runner.start(config.driver, every_task, learner.engine, lambda model: run.log)
         await stack.enter_async_context(aclosing(runner))
         await runner.driver.recover()
         await asyncio.to_thread(run.abandon_after, first)
         reporter = stack.enter_context(closing(Reporter(config, run, first)))
         await _Loop(config, tasks, learner, runner, reporter, run, first).run()
         reporter.say(f"Trained model: {await learner.export(run.output)}")
-        run.ledger.write(Done())
+        run.log.write(Done())
 
 
 class _Loop:
@@ -76,7 +76,7 @@ class _Loop:
         learner: Learner,
         runner: Runner,
         reporter: Reporter,
-        run: Run,
+        run: TrainingRun,
         first: int,
     ) -> None:
         self._config = config
@@ -92,7 +92,8 @@ class _Loop:
         self._dropped: Counter[str] = Counter()
 
     async def run(self) -> None:
-        config, first = self._config, self._step
+        config = self._config
+        first = self._step
         try:
             while self._step < config.steps:
                 if self._step == first or self._step % config.val_every == 0:
@@ -154,7 +155,7 @@ class _Loop:
         self._reporter.record(self._step, metrics | {"seconds": time.monotonic() - began})
         self._trained |= bool(rows)
         self._step += 1
-        self._run.ledger.write(Stepped(self._step))
+        self._run.log.write(Stepped(self._step))
 
     async def _validate(self) -> None:
         config = self._config

@@ -10,7 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from rolltap.config import TrainConfig
 from rolltap.errors import SetupError
-from rolltap_trainers.runs import Run
+from rolltap_trainers.runs import TrainingRun
 
 Metrics = dict[str, float | str | None]
 _Sink = Callable[[int, dict[str, float]], None]
@@ -34,7 +34,7 @@ def gap_metrics(differences: list[float]) -> Metrics:
 
 
 class Reporter:
-    def __init__(self, config: TrainConfig, run: Run, first_step: int) -> None:
+    def __init__(self, config: TrainConfig, run: TrainingRun, first_step: int) -> None:
         self._console = Console(highlight=False, markup=False, soft_wrap=True)
         self._path = run.folder / "metrics.jsonl"
         # What came after the checkpoint is about to be done again.
@@ -77,13 +77,13 @@ class Reporter:
         troubles = ("rows_cut", "dropped/too_long", "dropped/stale", "excluded/", "failed/", "unused_label/")
         shown += [f"{name} {value}" for name, value in metrics.items() if value and name.startswith(troubles)]
         self.say("  ".join([f"step {step:>3}", *shown]))
-        self._progress.update(self._steps, completed=step + ("rows" in metrics))
+        self._progress.update(self._steps, completed=step + 1 if "rows" in metrics else step)
 
     def close(self) -> None:
         self._stack.close()
 
 
-def _tensorboard(stack: ExitStack, run: Run, first_step: int) -> _Sink:
+def _tensorboard(stack: ExitStack, run: TrainingRun, first_step: int) -> _Sink:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
@@ -97,7 +97,7 @@ def _tensorboard(stack: ExitStack, run: Run, first_step: int) -> _Sink:
     return write
 
 
-def _wandb(stack: ExitStack, run: Run, project: str) -> _Sink:
+def _wandb(stack: ExitStack, run: TrainingRun, project: str) -> _Sink:
     try:
         import wandb
     except ImportError:

@@ -8,7 +8,7 @@ from pathlib import Path
 from rolltap.config import TrainConfig
 from rolltap.errors import SetupError
 from rolltap.rollouts.fingerprint import Identity, identify
-from rolltap.rollouts.run_log import Ledger, interrupted_run, new_run_id
+from rolltap.rollouts.run_log import RunLog, interrupted_run, new_run_id
 from rolltap.store.catalog import Catalog, abandon
 from rolltap.store.objects import local_folder
 from rolltap.tasks.task import TrainingTasks
@@ -39,13 +39,13 @@ def run_identity(config: TrainConfig, tasks: TrainingTasks) -> Identity:
     return identify(tasks.train.tasks, (config.backend, data, objective), config.settings(UsedBy.TRAIN))
 
 
-class Run:
+class TrainingRun:
     def __init__(self, config: TrainConfig, tasks: TrainingTasks) -> None:
         folder = local_folder(config.driver.server.store, config.driver.server.journal)
         identity = run_identity(config, tasks)
         self.name = config.driver.run_id or interrupted_run(folder, identity, "train") or new_run_id("train")
-        self.ledger = Ledger(folder, self.name, identity)
-        self.folder = self.ledger.path.parent
+        self.log = RunLog(folder, self.name, identity)
+        self.folder = self.log.path.parent
         self.output = config.output or self.folder / "model"
         self._store = config.driver.server.store
         # A resumed run samples some steps again, and their groups must not mix with the first ones.
@@ -55,8 +55,8 @@ class Run:
             self.start_id = self.name if starts.tell() == 1 else f"{self.name}.{starts.tell()}"
 
     def abandon_after(self, step: int) -> None:
-        """Note in the store that what was sampled since these weights trains nothing that is kept."""
-        abandon(Catalog(self._store).objects, self.name, self.ledger.sessions_after(step))
+        """Mark the sessions sampled after this checkpoint as abandoned: no kept weights learned from them."""
+        abandon(Catalog(self._store).objects, self.name, self.log.sessions_after(step))
 
     def claim_output(self) -> None:
         """Find out now, and not after the training, if the result has no place to go."""
@@ -86,7 +86,7 @@ class Run:
             shutil.rmtree(old)
 
     def close(self) -> None:
-        self.ledger.close()
+        self.log.close()
 
     def _checkpoints(self) -> list[Path]:
         return sorted(self.folder.glob("checkpoints/step-*"))

@@ -2,18 +2,72 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from rolltap.sessions.records import MAIN_LABEL, SCORED
 from rolltap.templates.loading import check_tokenizer
-from rolltap_trainers.estimators import Estimator
-from rolltap_trainers.objective import weigh
+from rolltap_trainers.estimators import Estimator, Floats, advantages, groups_of
 from rolltap_trainers.rows import Row, rows_of
 
 logger = logging.getLogger("rolltap")
+
+
+@dataclass(frozen=True)
+class Weighting:
+    """One entry for each row."""
+
+    advantages: Floats
+    # What each trained token's loss is multiplied by. 0 for a row that is left out.
+    weights: Floats
+    # Whether it is left out because its group's rewards are equal.
+    uniform: NDArray[np.bool_]
+
+
+class TrainerRow(NamedTuple):
+    """What a trainer still knows of a row by the time it computes advantages."""
+
+    session_id: str
+    group_id: str
+    reward: float
+    status: str = "completed"
+    label: str | None = None
+
+
+def reward_table(rows: Sequence[TrainerRow]) -> pa.Table:
+    return pa.Table.from_pylist([row._asdict() | {"run_id": None, "split": None} for row in rows])
+
+
+def weigh(
+    table: pa.Table,
+    trained_tokens: Sequence[int],
+    estimator: str | Estimator,
+    *,
+    by_label: bool = False,
+    keep_uniform: bool = False,
+) -> Weighting:
+    """Weights for a mean over rollouts of each one's mean over its `trained_tokens`, given by row."""
+    values = advantages(table, estimator, by_label=by_label)
+    uniform = np.zeros(table.num_rows, bool)
+    for group in groups_of(table, by_label=by_label):
+        if len(set(group.rewards)) == 1 and not keep_uniform:
+            uniform[[index for rollout in group.rows for index in rollout]] = True
+    # Without a baseline, equal rewards still carry a signal.
+    uniform &= values == 0
+
+    sessions = table["session_id"].to_pylist()
+    kept = [index for index, count in enumerate(trained_tokens) if count and not uniform[index]]
+    totals: Counter[str] = Counter()
+    for index in kept:
+        totals[sessions[index]] += trained_tokens[index]
+    weights = np.zeros(table.num_rows)
+    weights[kept] = [1 / (len(totals) * totals[sessions[index]]) for index in kept]
+    return Weighting(values, weights, uniform)
 
 
 @dataclass(frozen=True)
@@ -36,13 +90,20 @@ def select(
     oldest_version: int | None = None,
     max_length: int | None = None,
 ) -> Selection:
-    """The loss to minimise is the sum, over rows and trained tokens, of `row.weight` times the token's loss.
+    """Choose the rows to train on. The loss is the sum of each trained token's loss times `row.weight`.
 
-    That is a mean over rollouts of each one's mean over its tokens, so splitting a rollout changes nothing.
+    Args:
+        table, estimator, by_label: As for `advantages`.
+        model: Refuse rows whose tokenizer is not this model's.
+        keep_uniform: Keep the groups whose rewards are all equal.
+        skip_labels: Leave out rows with these labels. Their rollouts still count in the baseline.
+        oldest_version: Leave out rollouts with a token from an older policy version, or an unknown one.
+        max_length: Train only a row's first so many tokens.
     """
     if model is not None:
         check_tokenizer(table, model)
-    rows, splits = rows_of(table), table["split"].to_pylist()
+    rows = rows_of(table)
+    splits = table["split"].to_pylist()
     stale = {row.session_id for row in rows if oldest_version is not None and _is_stale(row, oldest_version)}
 
     def unfit(row: Row) -> str | None:
@@ -50,36 +111,43 @@ def select(
             return "not_train_split"
         if row.status not in SCORED:
             return row.status
-        return "unscored" if row.reward is None else "stale" if row.session_id in stale else None
+        if row.reward is None:
+            return "unscored"
+        return "stale" if row.session_id in stale else None
 
     dropped = Counter(filter(None, map(unfit, rows)))
     fit = [row for row in rows if not unfit(row)]
-    voters = [row for row in fit if row.label not in skip_labels]
-    dropped += Counter(skipped_label=len(fit) - len(voters))
+    scored_rows = [row for row in fit if row.label not in skip_labels]
+    dropped += Counter(skipped_label=len(fit) - len(scored_rows))
     # A rollout whose rows are all skipped still has its reward in the baseline.
-    voting = {row.session_id for row in voters}
-    stand_ins = list({row.session_id: row for row in reversed(fit) if row.session_id not in voting}.values())
-    ballots = table.drop_columns(["token_ids", "loss_mask", "logprobs", "messages", "routed_experts"]).take(
-        pa.array([row.index for row in voters + stand_ins], pa.int64())
+    scored_sessions = {row.session_id for row in scored_rows}
+    baseline_rows = list(
+        {row.session_id: row for row in reversed(fit) if row.session_id not in scored_sessions}.values()
     )
-    labels = pa.array([row.label for row in voters] + [MAIN_LABEL] * len(stand_ins), pa.string())
-    ballots = ballots.drop_columns("label").append_column("label", labels)
-    heads = [row if max_length is None else row.head(max_length) for row in voters]
+    rewards = table.drop_columns(["token_ids", "loss_mask", "logprobs", "messages", "routed_experts"]).take(
+        pa.array([row.index for row in scored_rows + baseline_rows], pa.int64())
+    )
+    labels = pa.array([row.label for row in scored_rows] + [MAIN_LABEL] * len(baseline_rows), pa.string())
+    rewards = rewards.drop_columns("label").append_column("label", labels)
+    heads = [row if max_length is None else row.head(max_length) for row in scored_rows]
     counts = [row.trained_tokens for row in heads]
     weighting = weigh(
-        ballots, counts + [0] * len(stand_ins), estimator, by_label=by_label, keep_uniform=keep_uniform
+        rewards, counts + [0] * len(baseline_rows), estimator, by_label=by_label, keep_uniform=keep_uniform
     )
 
-    has_group = ballots["group_id"].is_valid().to_pylist()
-    kept, cut = [], 0
-    for at, (whole, row) in enumerate(zip(voters, heads, strict=True)):
+    has_group = rewards["group_id"].is_valid().to_pylist()
+    kept = []
+    cut = 0
+    for at, (whole, row) in enumerate(zip(scored_rows, heads, strict=True)):
         if weighting.uniform[at]:
             dropped["uniform_group" if has_group[at] else "no_group"] += 1
         elif not counts[at]:
             dropped["too_long" if whole.trained_tokens else "nothing_sampled"] += 1
         else:
-            cut += len(row.token_ids) < len(whole.token_ids)
-            advantage, weight = float(weighting.advantages[at]), float(weighting.weights[at])
+            if len(row.token_ids) < len(whole.token_ids):
+                cut += 1
+            advantage = float(weighting.advantages[at])
+            weight = float(weighting.weights[at])
             kept.append(replace(row, advantage=advantage, weight=weight))
     if dropped["no_group"]:
         logger.warning(

@@ -47,7 +47,7 @@ _HARMLESS = frozenset(
 
 
 @dataclass(frozen=True)
-class Played:
+class RolloutResult:
     rollout: Rollout
     # Those with tokens to train, the main one first. None if the rollout is excluded.
     rows: list[Row]
@@ -65,7 +65,8 @@ class Played:
 
     def rows_or_filler(self) -> list[Row]:
         """Trainers need a row to carry a reward, even where there is nothing to train."""
-        rollout, ids = self.rollout, np.zeros(2, np.int32)
+        rollout = self.rollout
+        ids = np.zeros(2, np.int32)
         fields = (rollout.session_id, MAIN_LABEL, rollout.status, rollout.reward)
         return self.rows or [Row(*fields, ids, np.zeros(2, np.uint8), np.zeros(2, np.float32), [], [], 0)]
 
@@ -95,7 +96,7 @@ class Shim:
         self._thread = threading.Thread(target=self._loop.run_forever, name="rolltap-driver", daemon=True)
         self._thread.start()
 
-    async def play(
+    async def run_rollout(
         self,
         task: Task,
         group: object,
@@ -104,12 +105,14 @@ class Shim:
         training: bool,
         step: int | None,
         sampling: Mapping[str, Any],
-    ) -> Played:
+    ) -> RolloutResult:
         """Run one rollout. Cancelling it stops the agent."""
-        run_id, split = self.config.run_id or self._start_id, "train" if training else "validation"
+        run_id = self.config.run_id or self._start_id
+        split = "train" if training else "validation"
         group_id = f"{self._start_id}/{split}/{group}"
         return await on_loop(
-            self._loop, self._play(Attempt(task, run_id, group_id, index, split, step, _overrides(sampling)))
+            self._loop,
+            self._run_rollout(Attempt(task, run_id, group_id, index, split, step, _overrides(sampling))),
         )
 
     def close(self) -> None:
@@ -118,7 +121,7 @@ class Shim:
         self._thread.join()
         self._loop.close()
 
-    async def _play(self, attempt: Attempt) -> Played:
+    async def _run_rollout(self, attempt: Attempt) -> RolloutResult:
         if self._runner is None:
             self._runner = asyncio.create_task(
                 self._start(tasks=TaskSet("tasks", attempt.split, [attempt.task], BY_TASK))
@@ -129,16 +132,18 @@ class Shim:
             logger.warning(
                 "Rollout %s is excluded: %s. %s", rollout.session_id, rollout.cause, rollout.error or ""
             )
-            return Played(rollout, [], 0)
+            return RolloutResult(rollout, [], 0)
         wanted = [
             row for row in rows_of(table) if row.trained_tokens and row.label not in self.config.skip_labels
         ]
         wanted = await with_images(wanted, runner.gateway)
         limit = self.config.max_length
         if limit is None or not (cut := sum(len(row.token_ids) > limit for row in wanted)):
-            return Played(rollout, wanted, 0)
+            return RolloutResult(rollout, wanted, 0)
         logger.warning("Rollout %s has %d rows cut to max_length.", rollout.session_id, cut)
-        return Played(rollout, [head for row in wanted if (head := row.head(limit)).trained_tokens], cut)
+        return RolloutResult(
+            rollout, [head for row in wanted if (head := row.head(limit)).trained_tokens], cut
+        )
 
     async def _close(self) -> None:
         if self._runner is not None:

@@ -14,8 +14,8 @@ from rolltap.engines.base import EngineInfo, Generation
 from rolltap.engines.parameters import VLLM_MIN_TEMPERATURE, vllm_parameters
 from rolltap.errors import SetupError
 from rolltap.utils.json import Json
-from rolltap_trainers.shim import Played, Shim, expert_array, task_of
-from rolltap_trainers.trainer_engine import BorrowedEngine, Sampled
+from rolltap_trainers.shim import RolloutResult, Shim, expert_array, task_of
+from rolltap_trainers.trainer_engine import EngineOutput, TrainerEngine
 
 logger = logging.getLogger("rolltap")
 
@@ -28,7 +28,8 @@ class RolltapGenerator(GeneratorInterface):  # type: ignore[misc]
     def __init__(self, cfg: Any, inference_engine_client: Any, **keys: Any) -> None:
         if not cfg.generator.step_wise_trajectories:
             raise SetupError("Set generator.step_wise_trajectories=true: a rollout can have several rows.")
-        self._cfg, self._client = cfg, inference_engine_client
+        self._cfg = cfg
+        self._client = inference_engine_client
         self._routing = cfg.generator.inference_engine.enable_return_routed_experts
         window = cfg.generator.max_input_length + cfg.generator.sampling_params.max_generate_length
         engine_flags = cfg.generator.inference_engine.engine_init_kwargs
@@ -47,26 +48,30 @@ class RolltapGenerator(GeneratorInterface):  # type: ignore[misc]
                 "With loss_reduction=%s, a rollout weighs more the more rows it has. Use prompt_mean.",
                 reduction,
             )
-        self._engine = BorrowedEngine("SkyRL's engine", info, self._sample)
-        config, model = DriverConfig.from_shim_keys(keys, "RolltapGenerator"), cfg.trainer.policy.model.path
+        self._engine = TrainerEngine("SkyRL's engine", info, self._sample)
+        config = DriverConfig.from_shim_keys(keys, "RolltapGenerator")
+        model = cfg.trainer.policy.model.path
         self._shim = Shim(
             config, model, self._engine, ray.util.get_node_ip_address, routed_experts=self._routing
         )
 
     async def generate(self, input_batch: Json) -> Json:
-        self._engine.loop, names = asyncio.get_running_loop(), input_batch["trajectory_ids"]
-        everyone = await asyncio.gather(*(self._play(input_batch, at) for at in range(len(names))))
-        votes: dict[str, list[float]] = {name.instance_id: [] for name in names}
-        for name, played in zip(names, everyone, strict=True):
-            votes[name.instance_id] += [played.one_reward("SkyRL")] if played.rollout.counts else []
+        self._engine.loop = asyncio.get_running_loop()
+        names = input_batch["trajectory_ids"]
+        results = await asyncio.gather(*(self._run_rollout(input_batch, at) for at in range(len(names))))
+        rewards: dict[str, list[float]] = {name.instance_id: [] for name in names}
+        for name, result in zip(names, results, strict=True):
+            rewards[name.instance_id] += [result.one_reward("SkyRL")] if result.rollout.counts else []
 
         records = []
-        for name, played in zip(names, everyone, strict=True):
+        for name, result in zip(names, results, strict=True):
             # SkyRL counts every input in its group's baseline. The others' mean leaves that where it was.
             reward = (
-                played.one_reward("SkyRL") if played.rollout.counts else fmean(votes[name.instance_id] or [0])
+                result.one_reward("SkyRL")
+                if result.rollout.counts
+                else fmean(rewards[name.instance_id] or [0])
             )
-            rows = played.rows_or_filler()
+            rows = result.rows_or_filler()
             for row in rows:
                 start = row.prompt_length
                 record = {
@@ -83,9 +88,9 @@ class RolltapGenerator(GeneratorInterface):  # type: ignore[misc]
                     record["rollout_expert_indices"] = expert_array(row, *self._engine.expert_shape)
                 records.append(record)
         metrics = {
-            "rolltap/excluded": sum(not played.rollout.counts for played in everyone),
-            "rolltap/failed": sum(played.rollout.status == "failed" for played in everyone),
-            "rolltap/rows_cut": sum(played.cut for played in everyone),
+            "rolltap/excluded": sum(not result.rollout.counts for result in results),
+            "rolltap/failed": sum(result.rollout.status == "failed" for result in results),
+            "rolltap/rows_cut": sum(result.cut for result in results),
         }
         return {key: [record[key] for record in records] for key in records[0]} | {"rollout_metrics": metrics}
 
@@ -93,11 +98,12 @@ class RolltapGenerator(GeneratorInterface):  # type: ignore[misc]
         """Publish the last shards, and stop the gateway."""
         self._shim.close()
 
-    async def _play(self, batch: Json, at: int) -> Played:
-        name, about = batch["trajectory_ids"][at], batch["batch_metadata"]
+    async def _run_rollout(self, batch: Json, at: int) -> RolloutResult:
+        name = batch["trajectory_ids"][at]
+        about = batch["batch_metadata"]
         extras = batch["env_extras"][at] if batch["env_extras"] else {}
         answer = (extras.get("reward_spec") or {}).get("ground_truth")
-        played = await self._shim.play(
+        result = await self._shim.run_rollout(
             task_of(extras.get("payload"), batch["prompts"][at], answer),
             f"{about.global_step}/{name.instance_id}",
             name.repetition_id,
@@ -105,14 +111,14 @@ class RolltapGenerator(GeneratorInterface):  # type: ignore[misc]
             step=about.global_step,
             sampling=batch["sampling_params"] or {},
         )
-        await self._client.finish_session(played.rollout.session_id)
-        if any(row.images for row in played.rows):
+        await self._client.finish_session(result.rollout.session_id)
+        if any(row.images for row in result.rows):
             raise SetupError(
                 "Rolltap cannot give images to SkyRL. Train with verl, slime, Tinker or locally."
             )
-        return played
+        return result
 
-    async def _sample(self, generation: Generation) -> Sampled:
+    async def _sample(self, generation: Generation) -> EngineOutput:
         before = self._client.weight_version
         request = {
             "prompt_token_ids": [generation.prompt.tolist()],
@@ -126,4 +132,4 @@ class RolltapGenerator(GeneratorInterface):  # type: ignore[misc]
             (output.get(key) or [None])[0]
             for key in ("response_ids", "response_logprobs", "stop_reasons", "rollout_expert_indices")
         )
-        return Sampled(ids or [], logprobs, reason, (before, self._client.weight_version), experts)
+        return EngineOutput(ids or [], logprobs, reason, (before, self._client.weight_version), experts)

@@ -1,9 +1,9 @@
-"""An engine that a trainer owns, and lends as one async call."""
+"""Adapts a trainer's own inference engine, reached through one async call, to the `Engine` protocol."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from rolltap_trainers.shim import on_loop
 
 
 @dataclass(frozen=True)
-class Sampled:
+class EngineOutput:
     ids: list[int]
     logprobs: list[float] | None
     stop_reason: str | None
@@ -24,9 +24,9 @@ class Sampled:
     experts: Any = None
 
 
-class BorrowedEngine:
+class TrainerEngine:
     def __init__(
-        self, name: str, info: EngineInfo, call: Callable[[Generation], Coroutine[Any, Any, Sampled]]
+        self, name: str, info: EngineInfo, call: Callable[[Generation], Coroutine[Any, Any, EngineOutput]]
     ) -> None:
         self.name = name
         self._info = info
@@ -43,42 +43,44 @@ class BorrowedEngine:
         if generation.alternatives:
             raise UnsupportedParameter("top_logprobs", f"{self.name} does not return them")
         try:
-            sampled = await on_loop(self.loop, self._call(generation))
+            output = await on_loop(self.loop, self._call(generation))
         except RolltapError:
             raise
         except Exception as error:  # The request's boundary: a trainer's client may raise anything.
             raise EngineUnavailable(f"{self.name} failed: {type(error).__name__}: {error}") from error
-        yield self._chunk(generation, sampled)
+        yield self._chunk(generation, output)
 
     async def aclose(self) -> None:
         """The trainer closes its own engine."""
 
-    def _chunk(self, generation: Generation, sampled: Sampled) -> Chunk:
-        ids, (first, last) = list(sampled.ids), sampled.versions
-        version = (
-            None if first is None or last is None else str(first) if first == last else f"{first}..{last}"
-        )
+    def _chunk(self, generation: Generation, output: EngineOutput) -> Chunk:
+        ids = list(output.ids)
+        first, last = output.versions
+        version = None
+        if first is not None and last is not None:
+            version = str(first) if first == last else f"{first}..{last}"
         experts = None
-        if generation.experts_from is not None and sampled.experts is not None and ids:
+        if generation.experts_from is not None and output.experts is not None and ids:
             end = len(generation.prompt) + len(ids) - 1
-            if len(sampled.experts) < end:
+            if len(output.experts) < end:
                 raise EngineError(f"{self.name} returned expert routing that does not cover its tokens.")
-            routed = np.asarray(sampled.experts[generation.experts_from : end], np.int16)
-            experts, self.expert_shape = routed.reshape(len(routed), -1), (routed.shape[1], routed.shape[2])
+            routed = np.asarray(output.experts[generation.experts_from : end], np.int16)
+            experts = routed.reshape(len(routed), -1)
+            self.expert_shape = (routed.shape[1], routed.shape[2])
         # Some engines give a stop and a length limit the same reason, so the tokens decide.
-        aborted = sampled.stop_reason in ("abort", "aborted")
         stopped = bool(ids) and ids[-1] in generation.stop_ids
-        full = sampled.stop_reason == "length" or len(ids) == generation.sampling.max_tokens
+        full = output.stop_reason == "length" or len(ids) == generation.sampling.max_tokens
+        finish: Literal["stop", "length", "abort"] = "length" if full and not stopped else "stop"
         return Chunk(
             ids,
-            list(sampled.logprobs or ()),
-            finish="abort" if aborted else "length" if full and not stopped else "stop",
+            list(output.logprobs or ()),
+            finish="abort" if output.stop_reason in ("abort", "aborted") else finish,
             versions=[VersionSpan(0, len(ids), version)],
             experts=experts,
         )
 
 
 def version_range(versions: list[str | None]) -> tuple[int, int] | None:
-    """The oldest and newest of the versions that a borrowed engine reported."""
+    """The oldest and newest of the versions that a trainer's engine reported."""
     numbers = [int(part) for version in versions for part in (version or "").split("..") if part.isdecimal()]
     return (min(numbers), max(numbers)) if numbers else None

@@ -17,7 +17,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from rolltap.agentcore.endpoints import (
     JSON_HEADERS,
     SESSION_HEADER,
-    Fault,
+    RetryableError,
     error_text,
 )
 from rolltap.errors import RolltapError, SetupError
@@ -54,7 +54,8 @@ class AgentCoreEndpoint:
                 f"{arn!r} is not an agent runtime's ARN. "
                 "One looks like arn:aws:bedrock-agentcore:us-west-2:123456789012:runtime/name-id."
             )
-        self._arn, self._region = arn, parts["region"]
+        self._arn = arn
+        self._region = parts["region"]
         self._query = f"?qualifier={parts['qualifier']}" if parts["qualifier"] else ""
         self.url, self._credentials = (
             (stand_in, Credentials("none", "none")) if stand_in else _account(self._region)
@@ -71,15 +72,15 @@ class AgentCoreEndpoint:
             "stopruntimesession", headers, json.dumps({"clientToken": str(uuid.uuid4())}).encode()
         )
 
-    def judge(self, response: httpx.Response) -> Fault | RolltapError:
+    def judge(self, response: httpx.Response) -> RetryableError | RolltapError:
         status = response.status_code
         kind = response.headers.get("x-amzn-errortype", str(status)).partition(":")[0]
         text = f"{kind}: {error_text(response)}"
         if status in _RETRIED:
             cause, attempts, may_have_run = _RETRIED[status]
-            return Fault(cause, text, attempts, may_have_run)
+            return RetryableError(cause, text, attempts, may_have_run)
         if status >= 500:
-            return Fault("server_error", text, attempts=5, may_have_run=True)
+            return RetryableError("server_error", text, attempts=5, may_have_run=True)
         fix = _FIXES.get(status, "Check the ARN and the task")
         return SetupError(f"AgentCore refused a call to {self._arn} ({text}). {fix}.")
 
@@ -98,7 +99,7 @@ class AgentCoreEndpoint:
         except (BotoCoreError, ClientError, RuntimeError) as error:
             if self._has_signed:
                 message = f"Cannot renew the AWS credentials: {error}"
-                raise Fault("credentials_unavailable", message, attempts=8) from None
+                raise RetryableError("credentials_unavailable", message, attempts=8) from None
             raise _no_credentials(error) from None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import httpx
 import msgspec
 
-from rolltap.agentcore.endpoints import Endpoint, Fault, UrlEndpoint
+from rolltap.agentcore.endpoints import Endpoint, RetryableError, UrlEndpoint
 from rolltap.agentcore.rate_limits import RateLimit, Rates
 from rolltap.errors import AgentFailure, InfrastructureFailure, SetupError, missing_extra
 from rolltap.sessions.records import AGENT_ERROR
@@ -21,7 +21,7 @@ ENVELOPE = "_agentcore_runtime"
 
 FIRST_RETRY_SECONDS = 0.5
 _LONGEST_RETRY_SECONDS = 15
-_PATIENCE_SECONDS = 60
+_READ_TIMEOUT = 60
 _SETTLE_SECONDS = 2
 
 
@@ -59,7 +59,7 @@ class RuntimeClient:
         self.endpoint = endpoint
         self.rates = rates
         self.polls = RateLimit(rates.poll)
-        # AgentCore's quota of new sessions is the account's, so agents and sandboxes draw on one.
+        # AgentCore limits new sessions per account, so agents and sandboxes share one limit.
         self._starts = RateLimit(rates.start, shared_as=endpoint.url)
         self._stops = RateLimit(rates.stop)
         self._connections = Connections(endpoint.url)
@@ -73,7 +73,7 @@ class RuntimeClient:
         payload: Json,
         *,
         on_send: Callable[[], None] | None = None,
-        on_fault: Callable[[Fault], Awaitable[None]] | None = None,
+        on_fault: Callable[[RetryableError], Awaitable[None]] | None = None,
     ) -> Any:
         """A session's first call. It may take as long as the handler. `on_fault` raises to forbid a retry."""
         body = msgspec.json.encode(payload)
@@ -89,7 +89,7 @@ class RuntimeClient:
         """A later call, which must be quick and safe to repeat."""
         body = msgspec.json.encode(payload)
         return _decoded(
-            await self._retrying(self.polls, lambda: self._invoke(session_id, body, _PATIENCE_SECONDS))
+            await self._retrying(self.polls, lambda: self._invoke(session_id, body, _READ_TIMEOUT))
         )
 
     async def result(self, session_id: str, invocation_id: str, reply: Any) -> Any:
@@ -121,22 +121,22 @@ class RuntimeClient:
     async def aclose(self) -> None:
         await self._connections.aclose()
 
-    async def _invoke(self, session_id: str, body: bytes, patience: float | None) -> httpx.Response:
+    async def _invoke(self, session_id: str, body: bytes, read_timeout: float | None) -> httpx.Response:
         request = await self.endpoint.invocation(session_id, body)
         self._sessions[session_id] = True
-        response = await self._connections.send(request, patience=patience)
+        response = await self._connections.send(request, read_timeout=read_timeout)
         self._sessions[session_id] = False
         return response
 
     async def _stop(self, session_id: str) -> bool:
-        """Returns whether this place has sessions to stop."""
+        """Returns whether this endpoint has sessions to stop."""
         if not self.endpoint.has_sessions:
             return False
 
         async def send() -> httpx.Response:
             request = await self.endpoint.stopping(session_id)
             assert request is not None
-            response = await self._connections.send(request, patience=_PATIENCE_SECONDS)
+            response = await self._connections.send(request, read_timeout=_READ_TIMEOUT)
             return httpx.Response(200) if response.status_code == 404 else response
 
         await self._retrying(self._stops, send)
@@ -146,7 +146,7 @@ class RuntimeClient:
         self,
         limit: RateLimit,
         send: Callable[[], Awaitable[httpx.Response]],
-        on_fault: Callable[[Fault], Awaitable[None]] | None = None,
+        on_fault: Callable[[RetryableError], Awaitable[None]] | None = None,
     ) -> httpx.Response:
         failures = Counter[str]()
 
@@ -154,7 +154,7 @@ class RuntimeClient:
             await limit.wait()
             try:
                 return await self._checked(send)
-            except Fault as fault:
+            except RetryableError as fault:
                 if on_fault:
                     await on_fault(fault)
                 failures[fault.cause] += 1
@@ -162,8 +162,10 @@ class RuntimeClient:
 
         delays = backoff(FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
         try:
-            return await retry(attempt, Fault, delays, lambda fault: failures[fault.cause] < fault.attempts)
-        except Fault as fault:
+            return await retry(
+                attempt, RetryableError, delays, lambda fault: failures[fault.cause] < fault.attempts
+            )
+        except RetryableError as fault:
             if fault.cause == "unreachable" and not self._reached:
                 self._sessions.clear()
                 raise SetupError(f"{fault}. Check the address, and that the agent is running.") from None
@@ -174,9 +176,11 @@ class RuntimeClient:
         try:
             response = await send()
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-            raise Fault("unreachable", f"Cannot reach {url}: {error!r}", attempts=4) from None
+            raise RetryableError("unreachable", f"Cannot reach {url}: {error!r}", attempts=4) from None
         except httpx.RequestError as error:
-            raise Fault("connection_lost", f"{url}: {error!r}", attempts=5, may_have_run=True) from None
+            raise RetryableError(
+                "connection_lost", f"{url}: {error!r}", attempts=5, may_have_run=True
+            ) from None
         self._reached = True
         if not response.is_success:
             raise self.endpoint.judge(response)

@@ -1,4 +1,4 @@
-"""Where a container's `/invocations` is reached, and what that place's errors mean."""
+"""The endpoints at which a container's `/invocations` is reached, and what their errors mean."""
 
 import math
 from typing import Protocol
@@ -11,7 +11,7 @@ SESSION_HEADER = "X-Amzn-Bedrock-AgentCore-Runtime-Session-Id"
 JSON_HEADERS = {"Content-Type": "application/json", "Accept": "application/json"}
 
 
-class Fault(Exception):
+class RetryableError(Exception):
     """A failed call that may be tried `attempts` times in all. Its handler may have run all the same."""
 
     def __init__(self, cause: str, message: str, attempts: int, may_have_run: bool = False) -> None:
@@ -24,7 +24,7 @@ class Fault(Exception):
 class Endpoint(Protocol):
     # Whether a call starts a session that must be stopped.
     has_sessions: bool
-    # The seconds after which this place ends a request that is still waiting for its answer.
+    # The seconds after which this endpoint ends a request that is still waiting for its answer.
     request_limit: float
 
     @property
@@ -35,7 +35,7 @@ class Endpoint(Protocol):
     async def stopping(self, session_id: str) -> httpx.Request | None:
         """The request that ends a session. None if there are no sessions here."""
 
-    def judge(self, response: httpx.Response) -> Fault | RolltapError:
+    def judge(self, response: httpx.Response) -> RetryableError | RolltapError:
         """What an unsuccessful response means."""
 
 
@@ -64,12 +64,13 @@ class UrlEndpoint:
     async def stopping(self, session_id: str) -> None:
         return None
 
-    def judge(self, response: httpx.Response) -> Fault | RolltapError:
-        status, text = response.status_code, error_text(response)
+    def judge(self, response: httpx.Response) -> RetryableError | RolltapError:
+        status = response.status_code
+        text = error_text(response)
         if status == 500:
             return AgentFailure("agent_error", text)
         if status in (429, 503):
-            return Fault("throttled", text, attempts=10)
+            return RetryableError("throttled", text, attempts=10)
         if status > 500:
-            return Fault("server_error", text, attempts=5, may_have_run=True)
+            return RetryableError("server_error", text, attempts=5, may_have_run=True)
         return SetupError(f"{self.url} answered {status}: {text}. Check that an agent serves there.")

@@ -11,7 +11,7 @@ from rolltap.errors import SetupError
 
 @dataclass(frozen=True)
 class Rates:
-    """Calls a second."""
+    """In calls per second."""
 
     start: float = DriverConfig.start_rate
     poll: float = DriverConfig.poll_rate
@@ -34,7 +34,7 @@ _SHARED_SCHEDULES: defaultdict[str, _Schedule] = defaultdict(_Schedule)
 
 
 class RateLimit:
-    """Spaces calls evenly, in the order in which they ask. Limits `shared_as` one name share their turns."""
+    """Spaces calls evenly, in order of arrival. Limits with the same `shared_as` share one rate."""
 
     def __init__(self, per_second: float, *, shared_as: str | None = None) -> None:
         self._gap = 1 / per_second
@@ -42,7 +42,7 @@ class RateLimit:
         self._waiting: deque[asyncio.Future[None]] = deque()
 
     async def wait(self) -> None:
-        """A turn is taken only when it comes, so a call that is cancelled holds up no other."""
+        """A slot is taken only when it is due, so a cancelled call delays no other."""
         turn = asyncio.get_running_loop().create_future()
         self._waiting.append(turn)
         if len(self._waiting) == 1:
@@ -51,7 +51,8 @@ class RateLimit:
         await turn
 
     def _release(self) -> None:
-        now, schedule = time.monotonic(), self._schedule
+        now = time.monotonic()
+        schedule = self._schedule
         while self._waiting and (self._waiting[0].done() or schedule.free_at <= now):
             if not (turn := self._waiting.popleft()).done():
                 turn.set_result(None)

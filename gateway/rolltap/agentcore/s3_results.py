@@ -57,7 +57,7 @@ class S3Results:
         await self._polls.wait()
         place = {"Bucket": self._bucket, "Key": key}
         url = await asyncio.to_thread(self._client.generate_presigned_url, "get_object", place)
-        response = await self._connections.send(httpx.Request("GET", url), patience=60)
+        response = await self._connections.send(httpx.Request("GET", url), read_timeout=60)
         if response.status_code == 403:
             raise SetupError(f"S3 refused to show s3://{self._bucket}/{key}. Allow s3:GetObject on it.")
         return None if response.status_code == 404 else response.raise_for_status().content

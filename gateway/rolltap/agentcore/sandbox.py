@@ -16,7 +16,7 @@ from rolltap.errors import AgentFailure, InfrastructureFailure, InvalidRequest, 
 from rolltap.utils.json import Json
 
 # Invoking a session that has ended starts an empty one. This invocation's record tells the two apart.
-_WITNESS = "rolltap-started"
+_START_MARKER = "rolltap-started"
 _NOT_STARTED = "command_not_started"
 _START_SECONDS = 900
 _REPORT_SECONDS = 120
@@ -51,7 +51,15 @@ class Sandbox:
         files: Mapping[str, str] | None = None,
         timeout: float = 600,  # noqa: ASYNC109 - it is the command's, and enforced in the sandbox.
     ) -> CommandResult:
-        """Write `files` under `cwd`, and run a command there. No shell reads its words."""
+        """Run a command, and return its exit code and output.
+
+        Args:
+            command: The program and its arguments. No shell reads them.
+            cwd: Where it runs. By default, a folder that lasts as long as the sandbox.
+            env: Variables to add to the sandbox's own.
+            files: Names and texts, written under `cwd` first.
+            timeout: Seconds after which it is killed, and the result has `timed_out` set.
+        """
         if isinstance(command, str) or not command:
             raise InvalidRequest('A command is a list of words, such as ["sh", "-c", "ls | wc -l"].')
         if self._stopped:
@@ -61,7 +69,7 @@ class Sandbox:
         with _noting_outages():
             try:
                 async with asyncio.timeout(timeout + _REPORT_SECONDS):
-                    await _require_witness(self._runtime, self.session_id)
+                    await _require_alive(self._runtime, self.session_id)
                     result = await _invoke(self._runtime, self.session_id, uuid.uuid4().hex, payload)
             except TimeoutError:
                 raise InfrastructureFailure(
@@ -88,9 +96,11 @@ class Sandbox:
 
 
 class SandboxClient:
-    """`target` is the ARN or the URL of a runtime that serves `python -m rolltap_agent.sandbox`.
+    """Starts sandboxes, each in a runtime session of its own.
 
-    `start_rate` is the sessions started a second, counting this process's agents in the same region.
+    Args:
+        target: The ARN or URL of a runtime that serves `python -m rolltap_agent.sandbox`.
+        start_rate: Sessions started per second, counting this process's agents in the same region.
     """
 
     def __init__(self, target: str | Endpoint, *, start_rate: float = Rates.start) -> None:
@@ -105,18 +115,19 @@ class SandboxClient:
     async def attach(self, session_id: str) -> Sandbox:
         """A sandbox that this or another process has started."""
         with _noting_outages():
-            await _require_witness(self._runtime, session_id)
+            await _require_alive(self._runtime, session_id)
         return Sandbox(self._runtime, session_id)
 
     async def _start(self) -> Sandbox:
-        session_id, started = str(uuid.uuid4()), False
+        session_id = str(uuid.uuid4())
+        started = False
         try:
             async with asyncio.timeout(_START_SECONDS):
                 if await self._runtime.start(session_id, {"action": "start"}) != {"status": "ok"}:
                     raise SetupError(
                         f"{self._target} is not a sandbox. Deploy `rolltap_agent.sandbox` there."
                     )
-                await _invoke(self._runtime, session_id, _WITNESS, {"command": ["true"]})
+                await _invoke(self._runtime, session_id, _START_MARKER, {"command": ["true"]})
             started = True
         except TimeoutError:
             raise InfrastructureFailure("never_started", "The sandbox did not start.") from None
@@ -148,10 +159,10 @@ def _noting_outages() -> Iterator[None]:
         raise
 
 
-async def _require_witness(runtime: RuntimeClient, session_id: str) -> None:
+async def _require_alive(runtime: RuntimeClient, session_id: str) -> None:
     """AgentCore answers for a session that has ended with a new, empty machine."""
-    reply = await runtime.call(session_id, envelope("get", _WITNESS))
-    if not is_envelope_reply(reply, _WITNESS) or reply["status"] != "completed":
+    reply = await runtime.call(session_id, envelope("get", _START_MARKER))
+    if not is_envelope_reply(reply, _START_MARKER) or reply["status"] != "completed":
         await runtime.stop(session_id)
         raise InfrastructureFailure("session_lost", f"The sandbox {session_id} has ended. Start another.")
 

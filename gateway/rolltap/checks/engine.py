@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 from msgspec import structs
 
-from rolltap.chat import ChatRequest, Message, Setup
+from rolltap.chat import ChatRequest, Message, TemplateInputs
 from rolltap.checks.template import Finding
 from rolltap.config import GatewayConfig
 from rolltap.engines.base import Generation, SeedSupport
-from rolltap.engines.http import Connection
+from rolltap.engines.http import EngineClient
 from rolltap.engines.pool import remote_engine
 from rolltap.engines.sampler import Limits, Sample, Sampler
 from rolltap.errors import EngineUnavailable, InvalidRequest, RolltapError
@@ -80,10 +80,10 @@ def _description(name: str, limits: Limits, config: GatewayConfig) -> Finding:
 async def _compare_tokenizers(template: Template, url: str, config: GatewayConfig) -> Finding:
     vocabulary = template.vocabulary
     # The added tokens are where a fine-tune most often departs from its base.
-    text = template.renderer.render([_QUESTION], Setup()) + " ".join(vocabulary.added)
+    text = template.renderer.render([_QUESTION], TemplateInputs()) + " ".join(vocabulary.added)
     theirs = None
     async with (
-        aclosing(Connection(config.engine_type, url, config.engine_key)) as connection,
+        aclosing(EngineClient(config.engine_type, url, config.engine_key)) as connection,
         connection.request(
             "/tokenize", {"prompt": text, "add_special_tokens": False}, brief=True
         ) as response,
@@ -112,9 +112,9 @@ class _Trials:
     def __init__(self, sampler: Sampler, template: Template) -> None:
         self._sampler = sampler
         self._vocabulary = template.vocabulary
-        prompt = np.array(template.append(ChatRequest([_QUESTION]), None, 0).ids, np.int32)
+        prompt = np.array(template.build_appended(ChatRequest([_QUESTION]), None, 0).ids, np.int32)
         one_token = NEUTRAL.under(Sampling(max_tokens=1))
-        self._generation = Generation("doctor", prompt, one_token, template.grammar.stop_ids)
+        self._generation = Generation("doctor", prompt, one_token, template.output_format.stop_ids)
 
     async def logprob_mode(self) -> LogprobMode | None:
         """Compares the likeliest first tokens under three samplings. None if the model favours none."""
@@ -130,7 +130,7 @@ class _Trials:
         if hot[0] - hot[-1] > 0.75 * spread:
             return "raw"
         two = await likeliest(2, Sampling(temperature=_HOT, top_k=2))
-        # Top-k takes away what all the other tokens had.
+        # Top-k renormalises, which removes the other tokens' probability mass.
         others_before, others_after = (1 - sum(map(math.exp, top[:2])) for top in (hot, two))
         return "processed" if others_after < others_before / 2 else "temperature"
 

@@ -39,10 +39,8 @@ class Gaps:
         """Add a row's tokens of this policy version, or of any. Returns the gap at each of its positions."""
         temperatures = np.zeros(len(row["token_ids"]), np.float32)
         for turn in row["turns"]:
-            span, sampling = (
-                slice(turn["start"], turn["end"]),
-                msgspec.json.decode(turn["sampling"], type=Sampling),
-            )
+            span = slice(turn["start"], turn["end"])
+            sampling = msgspec.json.decode(turn["sampling"], type=Sampling)
             temperature = 1 if turn["logprob_mode"] == "raw" else sampling.temperature or 1
             if reason := _obstacle(scorer, row, sampling, turn["logprob_mode"], temperature):
                 self.skipped[reason] += int(row["loss_mask"][span].sum())
@@ -51,17 +49,16 @@ class Gaps:
         for spoken in row["versions"]:
             if version is not None and spoken["version"] != version:
                 temperatures[spoken["start"] : spoken["end"]] = 0
-        gaps, positions = np.full(len(temperatures), np.nan), np.flatnonzero(temperatures)
+        gaps = np.full(len(temperatures), np.nan)
+        positions = np.flatnonzero(temperatures)
         if len(positions):
             scored = scorer.score(row["token_ids"], positions, temperatures[positions])
             found = gaps[positions] = np.nan_to_num(
                 np.abs(scored - row["logprobs"][positions]), nan=math.inf, posinf=math.inf
             )
-            self.rows, self.tokens, self.total = (
-                self.rows + 1,
-                self.tokens + len(found),
-                self.total + found.sum(),
-            )
+            self.rows = self.rows + 1
+            self.tokens = self.tokens + len(found)
+            self.total = self.total + found.sum()
             self.largest = max(self.largest, found.max())
         return gaps
 

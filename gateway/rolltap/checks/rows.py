@@ -22,7 +22,8 @@ class Fault(NamedTuple):
 
 
 def session_faults(rows: list[Json]) -> Iterator[Fault]:
-    where, count = f"session {rows[0]['session_id']}", rows[0]["rows"]
+    where = f"session {rows[0]['session_id']}"
+    count = rows[0]["rows"]
     numbers = [row["row"] for row in rows]
     if len(set(numbers)) < len(numbers):
         yield Fault("duplicate", where, "a row is in the store twice")

@@ -36,7 +36,7 @@ class Rescoring:
 
 
 @dataclass
-class Audit:
+class StoreCheck:
     store: str
     on_fork: Callable[[Json, Explanation], None]
     rescoring: Rescoring | None = None
@@ -88,7 +88,7 @@ class Audit:
         faults = list(session_faults(rows))
         self.faults += faults
         for row, fork in zip(rows, [None] * len(rows) if faults else explanations(rows), strict=True):
-            self.counts["rows"] += bool(row["rows"])
+            self.counts["rows"] += 1 if row["rows"] else 0
             self.counts["tokens"] += len(row["token_ids"])
             self.counts["trained"] += int(np.count_nonzero(row["loss_mask"]))
             self.logprob_modes.update(turn["logprob_mode"] for turn in row["turns"])

@@ -9,7 +9,7 @@ import httpx
 import pyarrow as pa
 from msgspec import structs
 
-from rolltap.chat import Message, Setup, ToolCall
+from rolltap.chat import Message, TemplateInputs, ToolCall
 from rolltap.config import GatewayConfig
 from rolltap.engines.base import Chunk, EngineInfo, Generation
 from rolltap.errors import SetupError
@@ -43,15 +43,17 @@ class Finding(NamedTuple):
 
 
 def template_findings(model: str, template: Template) -> list[Finding]:
-    grammar, traits, vocabulary = template.grammar, template.renderer.traits, template.vocabulary
-    stops = (f"{vocabulary.decode([token_id])} ({token_id})" for token_id in sorted(grammar.stop_ids))
+    output = template.output_format
+    traits = template.renderer.traits
+    vocabulary = template.vocabulary
+    stops = (f"{vocabulary.decode([token_id])} ({token_id})" for token_id in sorted(output.stop_ids))
     instructions = "as system messages" if traits.leading_system else "in the first user message"
     later = "" if traits.later_system else "; later ones as user messages in <system> tags"
     return [
         Finding("tokenizer", f"{vocabulary.size:,} tokens, digest {vocabulary.digest[:12]}"),
         Finding("turn ends at", ", ".join(stops)),
         Finding("instructions", instructions + later),
-        Finding("reasoning", grammar.reasoning.name if grammar.reasoning else "none"),
+        Finding("reasoning", output.reasoning.name if output.reasoning else "none"),
         _tools(template),
         Finding(
             "images", f"refused, as {reason}" if (reason := no_images(model, template.renderer)) else "taken"
@@ -63,12 +65,13 @@ def template_findings(model: str, template: Template) -> list[Finding]:
 
 
 def _tools(template: Template) -> Finding:
-    grammar, traits = template.grammar, template.renderer.traits
+    output = template.output_format
+    traits = template.renderer.traits
     if template.no_tools:
         fix = "If it should call tools, pass --chat-template FILE or --tool-format."
         return Finding("tool calls", f"refused, as {template.no_tools}. {fix}", "warning")
-    name = grammar.calls.name if grammar.calls else "the tokenizer's response_template"
-    if not parses_back(template.renderer, grammar, [samples.ASK], samples.CALL, samples.TOOLS):
+    name = output.calls.name if output.calls else "the tokenizer's response_template"
+    if not parses_back(template.renderer, output, [samples.ASK], samples.CALL, samples.TOOLS):
         text = f"the template asks for calls that the format {name} cannot read. Leave out --tool-format, or "
         return Finding("tool calls", text + "pass a --chat-template that matches it.", "fault")
     notes = {
@@ -79,7 +82,7 @@ def _tools(template: Template) -> Finding:
     return Finding("tool calls", "; ".join([name, *(note for note, holds in notes.items() if holds)]))
 
 
-class _Prompter:
+class _ScriptedEngine:
     """An engine that samples whatever it was last handed."""
 
     name = "the rehearsal"
@@ -97,11 +100,16 @@ class _Prompter:
         return
 
 
-async def rehearse(template: Template, config: GatewayConfig) -> pa.Table:
+async def sample_conversation(template: Template, config: GatewayConfig) -> pa.Table:
     """The rows that the conversation leaves."""
     script = [_QUESTION, *(() if template.no_tools else _TOOL_ROUND), *_REST]
-    setup = Setup() if template.no_tools else Setup(json.dumps([{"type": "function", "function": _TOOL}]))
-    engine, said = _Prompter(), []
+    inputs = (
+        TemplateInputs()
+        if template.no_tools
+        else TemplateInputs(json.dumps([{"type": "function", "function": _TOOL}]))
+    )
+    engine = _ScriptedEngine()
+    said = []
     rendering = {name: getattr(config, name) for name in ("history", "chat_template", "tool_format")}
     with TemporaryDirectory() as store:
         async with (
@@ -112,8 +120,8 @@ async def rehearse(template: Template, config: GatewayConfig) -> pa.Table:
                 if message.role != "assistant":
                     said.append(structs.replace(message, tool_call_id="").as_json())
                     continue
-                engine.ids = _reply_ids(template, script[:index], message, script[index + 1 :], setup)
-                answer = await http.post("/chat/completions", json={"messages": said, "tools": setup.tools})
+                engine.ids = _reply_ids(template, script[:index], message, script[index + 1 :], inputs)
+                answer = await http.post("/chat/completions", json={"messages": said, "tools": inputs.tools})
                 if answer.is_error:
                     raise SetupError(f"The sample conversation failed: {answer.json()['error']['message']}")
                 said.append(answer.json()["choices"][0]["message"])
@@ -121,12 +129,13 @@ async def rehearse(template: Template, config: GatewayConfig) -> pa.Table:
 
 
 def _reply_ids(
-    template: Template, before: list[Message], reply: Message, after: list[Message], setup: Setup
+    template: Template, before: list[Message], reply: Message, after: list[Message], inputs: TemplateInputs
 ) -> list[int]:
-    renderer, grammar = template.renderer, template.grammar
-    _, ids = as_sampled(renderer, grammar, before, reply, setup)
-    if ids[-1] not in grammar.stop_ids:
+    renderer = template.renderer
+    output = template.output_format
+    _, ids = as_sampled(renderer, output, before, reply, inputs)
+    if ids[-1] not in output.stop_ids:
         # The next message's opener ends a reply.
         following = [*before, reply, *(after[:1] or [_QUESTION])]
-        ids += renderer.escaper.encode(renderer.tail(following, len(before) + 1, setup))[:1]
+        ids += renderer.escaper.encode(renderer.tail(following, len(before) + 1, inputs))[:1]
     return ids

@@ -12,7 +12,7 @@ from rich.text import Text
 from rolltap.rollouts.attempts import Attempt, Rollout
 from rolltap.rollouts.driver import Driver
 from rolltap.rollouts.report import Report
-from rolltap.rollouts.run_log import Done, Ledger
+from rolltap.rollouts.run_log import Done, RunLog
 from rolltap.templates.vocabulary import Vocabulary
 from rolltap.utils.json import Json
 
@@ -79,7 +79,7 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)
 
 
-async def run_attempts(driver: Driver, ledger: Ledger, attempts: list[Attempt]) -> list[Rollout]:
+async def run_attempts(driver: Driver, log: RunLog, attempts: list[Attempt]) -> list[Rollout]:
     # An excluded rollout says nothing about its task, so it is run again.
     kept = {
         (rollout.task_id, rollout.attempt): rollout for rollout in await driver.recover() if rollout.counts
@@ -88,7 +88,7 @@ async def run_attempts(driver: Driver, ledger: Ledger, attempts: list[Attempt]) 
     console = Console(stderr=True, highlight=False, markup=False)
     if kept:
         console.print(
-            f"Resuming {ledger.run_id}: {len(kept)} of {len(attempts)} rollouts are done.", soft_wrap=True
+            f"Resuming {log.run_id}: {len(kept)} of {len(attempts)} rollouts are done.", soft_wrap=True
         )
 
     columns = (
@@ -98,15 +98,19 @@ async def run_attempts(driver: Driver, ledger: Ledger, attempts: list[Attempt]) 
         TimeElapsedColumn(),
         TextColumn("{task.description}"),
     )
-    total, scored, excluded = sum(rollout.reward or 0 for rollout in kept.values()), len(kept), 0
+    total = sum(rollout.reward or 0 for rollout in kept.values())
+    scored = len(kept)
+    excluded = 0
     with Progress(*columns, console=console) as progress:
         bar = progress.add_task("", total=len(attempts), completed=len(kept))
 
         def advance(rollout: Rollout) -> None:
             nonlocal total, scored, excluded
-            total += (rollout.reward or 0) * rollout.counts
-            scored += rollout.counts
-            excluded += not rollout.counts
+            if rollout.counts:
+                total += rollout.reward or 0
+                scored += 1
+            else:
+                excluded += 1
             notes = [
                 f"reward {total / scored:.3f}" if scored else "",
                 f"{excluded} excluded" if excluded else "",
@@ -114,5 +118,5 @@ async def run_attempts(driver: Driver, ledger: Ledger, attempts: list[Attempt]) 
             progress.update(bar, advance=1, description=", ".join(filter(None, notes)))
 
         rollouts = await driver.run(left, advance)
-    ledger.write(Done())
+    log.write(Done())
     return [*kept.values(), *rollouts]

@@ -19,7 +19,7 @@ _ENGINE_SECONDS = 120
 def doctor(config: GatewayConfig) -> None:
     """Show what Rolltap makes of a model, and check its engine. Fails if training would go wrong."""
     from rolltap.checks.engine import engine_findings
-    from rolltap.checks.template import rehearse, template_findings
+    from rolltap.checks.template import sample_conversation, template_findings
     from rolltap.cli.display import print_rows, printable
     from rolltap.templates.loading import load_template
     from rolltap.utils.interrupts import run_to_the_end
@@ -30,7 +30,7 @@ def doctor(config: GatewayConfig) -> None:
 
     async def examine() -> None:
         if all(finding.verdict != "fault" for finding in findings):
-            rows = await rehearse(template, config)
+            rows = await sample_conversation(template, config)
             console.print("A sample conversation, as the model would see it. ", end="")
             print_rows(console, rows.to_pylist(), template.vocabulary)
         for url in config.engine:

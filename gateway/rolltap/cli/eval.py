@@ -15,7 +15,7 @@ from rolltap.utils.settings import UsedBy
 
 if TYPE_CHECKING:
     from rolltap.rollouts.attempts import Rollout
-    from rolltap.rollouts.run_log import Ledger
+    from rolltap.rollouts.run_log import RunLog
     from rolltap.tasks.task import TaskSet
 
 
@@ -30,24 +30,24 @@ def evaluate(context: typer.Context, tasks: Tasks, config: EvalConfig) -> None:
     config = _with_one_source(context, config)
     task_set = load_tasks(tasks, split=config.split, limit=config.limit, seed=config.seed)
     raise_file_limit()
-    ledger, rollouts = run_to_the_end(run_eval(config, task_set))
+    log, rollouts = run_to_the_end(run_eval(config, task_set))
     report = summarize_rollouts(rollouts, config.pass_threshold)
     if config.as_json:
-        run = {"run_id": ledger.run_id, "store": config.driver.server.store}
+        run = {"run_id": log.run_id, "store": config.driver.server.store}
         print(msgspec.json.encode(run | msgspec.to_builtins(report)).decode())
     else:
-        title = f"{task_set.name}, run {ledger.run_id}"
-        print_report(Console(highlight=False, markup=False), report, title, ledger.path)
+        title = f"{task_set.name}, run {log.run_id}"
+        print_report(Console(highlight=False, markup=False), report, title, log.path)
     if not report.scored:
         raise SetupError("No rollout was scored. The report gives the causes.")
     require_calls(report)
 
 
-async def run_eval(config: EvalConfig, tasks: "TaskSet") -> "tuple[Ledger, list[Rollout]]":
+async def run_eval(config: EvalConfig, tasks: "TaskSet") -> "tuple[RunLog, list[Rollout]]":
     from rolltap.cli.display import run_attempts
     from rolltap.rollouts.attempts import in_groups
     from rolltap.rollouts.fingerprint import identify
-    from rolltap.rollouts.run_log import Ledger, interrupted_run, new_run_id
+    from rolltap.rollouts.run_log import RunLog, interrupted_run, new_run_id
     from rolltap.rollouts.runner import Runner
     from rolltap.store.objects import local_folder
 
@@ -56,7 +56,9 @@ async def run_eval(config: EvalConfig, tasks: "TaskSet") -> "tuple[Ledger, list[
     given = {"temperature": config.temperature, "top_p": config.top_p, "max_tokens": config.max_tokens}
     sampling = {name: value for name, value in given.items() if value is not None}
 
-    def open_log(model: str) -> Ledger:
+    stack = AsyncExitStack()
+
+    def open_log(model: str) -> RunLog:
         policy = model if driver.server.engine_model is None else [model, driver.server.engine_model]
         main_settings = (
             driver.agent,
@@ -68,18 +70,15 @@ async def run_eval(config: EvalConfig, tasks: "TaskSet") -> "tuple[Ledger, list[
         )
         identity = identify(tasks.tasks, main_settings, config.update(model=model).settings(UsedBy.EVAL))
         name = driver.run_id or interrupted_run(folder, identity, "eval") or new_run_id("eval")
-        return stack.enter_context(closing(Ledger(folder, name, identity)))
+        return stack.enter_context(closing(RunLog(folder, name, identity)))
 
-    async with (
-        AsyncExitStack() as stack,
-        aclosing(await Runner.start(driver, tasks, None, open_log)) as runner,
-    ):
-        ledger = runner.driver.ledger
-        assert ledger is not None
-        attempts = in_groups(tasks.tasks, config.attempts, ledger.run_id, tasks.split, sampling)
-        rollouts = await run_attempts(runner.driver, ledger, attempts)
+    async with stack, aclosing(await Runner.start(driver, tasks, None, open_log)) as runner:
+        log = runner.driver.log
+        assert log is not None
+        attempts = in_groups(tasks.tasks, config.attempts, log.run_id, tasks.split, sampling)
+        rollouts = await run_attempts(runner.driver, log, attempts)
         await runner.access.flush()
-    return ledger, rollouts
+    return log, rollouts
 
 
 def _with_one_source(context: typer.Context, config: EvalConfig) -> EvalConfig:

@@ -35,7 +35,7 @@ def export(
 ) -> None:
     """Write a store's rows as Parquet, or its best conversations as JSON Lines to fine-tune on."""
     from rolltap.sessions.records import MAIN_LABEL
-    from rolltap.store.export import Picker, write_chats, write_parquet
+    from rolltap.store.export import RowFilter, write_chats, write_parquet
     from rolltap.store.reader import read
 
     if output.suffix.lower() not in (".parquet", ".jsonl"):
@@ -49,32 +49,34 @@ def export(
         )
     shape = _shaper(model, chat_template) if model else lambda chat: chat
 
-    picker = Picker(read(store, run_id=run_id, step=step), store)
+    row_filter = RowFilter(read(store, run_id=run_id, step=step), store)
     if split or chats:
-        picker.in_splits(split or ["train"])
+        row_filter.in_splits(split or ["train"])
     if label or chats:
-        picker.with_labels(label or [MAIN_LABEL])
+        row_filter.with_labels(label or [MAIN_LABEL])
     if chats:
-        picker.finished()
+        row_filter.finished()
     if min_reward is not None:
-        picker.at_least(min_reward)
+        row_filter.at_least(min_reward)
     if best is not None:
-        picker.best_of_groups(best)
+        row_filter.best_of_groups(best)
     if chats if distinct is None else distinct:
-        picker.distinct()
+        row_filter.distinct()
 
-    left_out = ", ".join(f"{count} {reason}" for reason, count in picker.left_out.items())
-    if not picker.table.num_rows:
+    left_out = ", ".join(f"{count} {reason}" for reason, count in row_filter.left_out.items())
+    if not row_filter.table.num_rows:
         where = (" in that run" if run_id else "") + (" at that step" if step else "")
         raise SetupError(f"{store} has no finished rollouts{where}.")
-    if not picker.indices:
-        splits = ", ".join(sorted({name or "train" for name in picker.table["split"].unique().to_pylist()}))
+    if not row_filter.indices:
+        splits = ", ".join(
+            sorted({name or "train" for name in row_filter.table["split"].unique().to_pylist()})
+        )
         raise SetupError(f"No row is left: {left_out}. Widen the filters; for --split, there is {splits}.")
     if chats:
-        write_chats(picker, output, lambda chat: shape(_with_image_urls(chat, store)))
+        write_chats(row_filter, output, lambda chat: shape(_with_image_urls(chat, store)))
     else:
-        write_parquet(picker, output)
-    print(f"Wrote {len(picker.indices)} of {picker.table.num_rows} rows to {output}.")
+        write_parquet(row_filter, output)
+    print(f"Wrote {len(row_filter.indices)} of {row_filter.table.num_rows} rows to {output}.")
     if left_out:
         print(f"Left out: {left_out}.")
     if chats and not model:
@@ -95,16 +97,18 @@ def _with_image_urls(chat: Json, store: str) -> Json:
 
 def _shaper(model: str, chat_template: Path | None) -> Callable[[Json], Json]:
     """Gives a chat the shape that a model's template takes, as TRL's trainers need it."""
-    from rolltap.chat import Setup
+    from rolltap.chat import TemplateInputs
     from rolltap.protocols.chat_completions.messages import decode_messages
-    from rolltap.templates.adapter import Fitter
+    from rolltap.templates.adapter import MessageAdapter
     from rolltap.templates.loading import load_template
 
-    adapter = Fitter(load_template(model, chat_template).renderer.traits, escape=lambda value, role: value)
+    adapter = MessageAdapter(
+        load_template(model, chat_template).renderer.traits, escape=lambda value, role: value
+    )
 
     def shape(chat: Json) -> Json:
         messages = decode_messages([msgspec.Raw(msgspec.json.encode(one)) for one in chat["messages"]])
-        tools = adapter.tools(Setup(msgspec.json.encode(chat.get("tools", [])).decode()))
+        tools = adapter.tools(TemplateInputs(msgspec.json.encode(chat.get("tools", [])).decode()))
         shaped: Json = {"messages": adapter.messages(messages, tools, None)}
         if tools:
             # As text, which TRL takes too: a table would give every tool the fields of them all.

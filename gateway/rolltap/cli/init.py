@@ -29,7 +29,8 @@ def create_project(name: str, parent: Path) -> None:
         raise SetupError(
             f"{name!r} cannot name a project. Use up to 48 letters, digits, - and _, starting with a letter."
         )
-    source, folder = agent_source(), parent / name
+    source = agent_source()
+    folder = parent / name
     try:
         folder.mkdir()
     except FileExistsError:

@@ -31,7 +31,7 @@ def runtime(
     ] = 0,
     seed: Annotated[int, _option("seed", "Seeds the faults.")] = 0,
 ) -> None:
-    """Stand in for Bedrock AgentCore on this machine, with a process for each session."""
+    """Emulate Bedrock AgentCore on this machine, with a process for each session."""
     import asyncio
     import signal
 

@@ -11,7 +11,7 @@ from rolltap.errors import SetupError
 from rolltap.utils.json import Json
 
 if TYPE_CHECKING:
-    from rolltap.checks.store import Audit
+    from rolltap.checks.store import StoreCheck
     from rolltap.store.forks import Explanation
 
 
@@ -34,7 +34,7 @@ def verify(
     """Audit a store before it is trained on. Fails if it finds a fault."""
     from rolltap.checks.logprobs import engine_scorer, model_scorer
     from rolltap.checks.rows import Fault
-    from rolltap.checks.store import Audit, Rescoring
+    from rolltap.checks.store import Rescoring, StoreCheck
     from rolltap.cli.display import printable
     from rolltap.templates.loading import load_tokenizer
 
@@ -52,24 +52,24 @@ def verify(
     elif model:
         scorer = model_scorer(model)
     rescoring = Rescoring(scorer, policy_version, rows, tolerance) if scorer else None
-    audit = Audit(store, lambda row, fork: say("fork", _fork(row, fork)), rescoring)
-    audit.run(run_id)
-    for origin in audit.origins:
+    check = StoreCheck(store, lambda row, fork: say("fork", _fork(row, fork)), rescoring)
+    check.run(run_id)
+    for origin in check.origins:
         if digest not in (None, origin.tokenizer_digest):
-            audit.faults.append(
+            check.faults.append(
                 Fault("tokenizer", str(model), f"it is not that of {origin.model}, in the rows")
             )
-    for fault in audit.faults:
+    for fault in check.faults:
         say(fault.kind, f"fault, {fault.kind}: {fault.where}: {fault.detail}")
     for kind, count in shown.items():
         if show and count > show:
             print(f"{count - show:,} more of the kind '{kind}' are listed by --show 0")
-    print(printable("\n".join(_summary(audit))))
-    if audit.faults:
-        raise SetupError(f"Faults found: {len(audit.faults):,}. Do not train on those sessions.")
-    if not audit.counts["sessions"]:
+    print(printable("\n".join(_summary(check))))
+    if check.faults:
+        raise SetupError(f"Faults found: {len(check.faults):,}. Do not train on those sessions.")
+    if not check.counts["sessions"]:
         raise SetupError("There are no finished sessions to check. Check --run-id, or POST /flush first.")
-    if rescoring and not audit.gaps.tokens:
+    if rescoring and not check.gaps.tokens:
         raise SetupError("No token could be scored again. Check --policy-version, and what is skipped above.")
     print("No faults.")
 
@@ -81,24 +81,25 @@ def _fork(row: Json, fork: "Explanation") -> str:
     return head + (f"\n  was: {fork.before!r}\n  now: {fork.after!r}" if fork.before or fork.after else "")
 
 
-def _summary(audit: "Audit") -> list[str]:
-    counts, gaps = audit.counts, audit.gaps
+def _summary(check: "StoreCheck") -> list[str]:
+    counts = check.counts
+    gaps = check.gaps
     lines = [
         ", ".join(f"{counts[name]:,} {name}" for name in ("shards", "sessions", "rows", "tokens", "trained"))
     ]
-    for reason, cost in audit.fork_costs.most_common():
+    for reason, cost in check.fork_costs.most_common():
         share = cost / counts["tokens"]
         lines.append(
-            f"{reason}: {audit.forks[reason]:,} forks cost {cost:,} untrained tokens, {share:.1%} of all"
+            f"{reason}: {check.forks[reason]:,} forks cost {cost:,} untrained tokens, {share:.1%} of all"
         )
     if gaps.tokens:
         sizes = f"mean {gaps.total / gaps.tokens:.2e}, largest {gaps.largest:.2e}"
         lines.append(f"logprob gap: {sizes}, over {gaps.tokens:,} tokens of {gaps.rows} rows")
     lines += [f"skipped {count:,} tokens: {reason}" for reason, count in gaps.skipped.items() if count]
-    if len({origin.template_digest for origin in audit.origins}) > 1:
+    if len({origin.template_digest for origin in check.origins}) > 1:
         lines.append("note: the rows come from more than one chat template")
-    if len(audit.logprob_modes) > 1:
-        lines.append(f"note: the logprobs are of several kinds: {', '.join(sorted(audit.logprob_modes))}")
-    if (damaged := Path(audit.store, "damaged")).is_dir():
+    if len(check.logprob_modes) > 1:
+        lines.append(f"note: the logprobs are of several kinds: {', '.join(sorted(check.logprob_modes))}")
+    if (damaged := Path(check.store, "damaged")).is_dir():
         lines.append(f"note: a damaged journal was kept in {damaged}, and its sessions may be missing here")
     return lines

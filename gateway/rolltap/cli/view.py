@@ -20,7 +20,7 @@ def view(
     store: ExistingStore,
     model: Annotated[
         str | None,
-        option("model", "Whose tokenizer spells the tokens, if not the model that the shards name."),
+        option("model", "Whose tokenizer decodes the tokens, if not the model that the shards name."),
     ] = None,
     journal: Annotated[
         Path | None,

@@ -1,4 +1,4 @@
-"""The seam between the gateway and an inference engine."""
+"""The interface that an inference engine implements."""
 
 from collections.abc import AsyncGenerator, Callable
 from typing import Literal, Protocol
@@ -46,7 +46,7 @@ class Generation(Struct, frozen=True):
     experts_from: int | None = None
     images: tuple[ShownImage, ...] = ()
     # Set where an image is cut into tiles, which SGLang can place only in text: turns IDs into that text.
-    spell: Callable[[list[int]], str] | None = None
+    detokenize: Callable[[list[int]], str] | None = None
     # In a stream, the first token comes at once and the rest in bursts of about this many.
     stream_interval: int = 1
     # One of the `stop_ids` that, like a stop string, may turn out not to end the reply.

@@ -91,7 +91,7 @@ def rank_of(session_id: str, ranks: int) -> int:
     return xxh3_64_intdigest(session_id.encode()) % ranks
 
 
-class Connection:
+class EngineClient:
     def __init__(self, kind: str, url: str, key: str | None = None) -> None:
         try:
             address = urlsplit(url.rstrip("/").removesuffix("/v1"))
@@ -209,7 +209,8 @@ async def bursts(
     response: Exchange, read: Callable[[list[bytes]], list[Chunk]], interval: int
 ) -> AsyncIterator[Chunk]:
     """One chunk for the events that arrive together. `read` decodes them, up to the one that finishes."""
-    first, finished = True, False
+    first = True
+    finished = False
     async for events in _event_batches(response):
         if finished or not (chunks := read(events)):
             continue

@@ -37,7 +37,7 @@ def vllm_parameters(generation: Generation) -> dict[str, Any]:
 
 
 def _shared(generation: Generation) -> dict[str, Any]:
-    # Every neutral value is spelled out, so that the server's own defaults cannot change what is recorded.
+    # Neutral values are sent too, so that the server's own defaults cannot change what is recorded.
     params: dict[str, Any] = {"top_k": -1} | UNADJUSTED | generation.sampling.given()
     params["top_k"] = params["top_k"] or -1
     params["stop_token_ids"] = sorted(generation.stop_ids)

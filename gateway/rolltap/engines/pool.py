@@ -18,7 +18,7 @@ from rolltap.errors import EngineBusy, EngineError, EngineUnavailable
 logger = logging.getLogger("rolltap")
 
 # An engine has long since dropped the prefix of a session that is older than this many others.
-_REMEMBERED_SESSIONS = 100_000
+_HOME_CACHE_SIZE = 100_000
 _PROBE_SECONDS = 1
 
 
@@ -27,7 +27,7 @@ class _Member:
     engine: Engine
     running: int = 0
     sessions: int = 0
-    # Since it last gave tokens. One may be no more than a connection that had gone stale.
+    # Failures since it last gave tokens. A single one may be only a stale connection.
     failures: int = 0
     # While it is down: the task that waits for it to come back.
     probe: asyncio.Task[None] | None = None
@@ -63,7 +63,8 @@ class EnginePool:
         untried = list(self._members)
         member = self._home(hash(generation.session_id), untried)
         while True:
-            serving, begun = member, False
+            serving = member
+            begun = False
             serving.running += 1
             try:
                 async with aclosing(serving.engine.generate(generation)) as chunks:
@@ -73,7 +74,7 @@ class EnginePool:
                         yield chunk
                 return
             except EngineBusy:
-                # Another takes this call, and the session keeps its home.
+                # Another engine takes this call, and the session stays assigned to its own.
                 untried.remove(serving)
                 if begun or not untried:
                     raise
@@ -83,7 +84,7 @@ class EnginePool:
                 if serving.failures > 1 or serving.probe:
                     self._set_aside(serving, error)
                     untried.remove(serving)
-                # Once tokens have gone out, it is for the sampler to resume after them.
+                # Once tokens have been yielded, the sampler resumes after them, and not the pool.
                 if begun or not untried:
                     raise
                 member = self._home(hash(generation.session_id), untried)
@@ -104,7 +105,7 @@ class EnginePool:
             member = min(candidates, key=_load)
             member.sessions += 1
         self._homes[session] = member
-        if len(self._homes) > _REMEMBERED_SESSIONS:
+        if len(self._homes) > _HOME_CACHE_SIZE:
             self._homes.popitem(last=False)[1].sessions -= 1
         return member
 
@@ -123,7 +124,7 @@ class EnginePool:
     async def _await_return(self, member: _Member) -> None:
         while True:
             await asyncio.sleep(_PROBE_SECONDS)
-            # One that is back without its adapter, say, stays aside.
+            # An engine that is back but misconfigured, such as without its adapter, stays out of the pool.
             with suppress(EngineError):
                 await member.engine.describe()
                 break

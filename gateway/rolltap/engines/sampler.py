@@ -27,7 +27,7 @@ _RESUME_DELAY = 0.05
 # An engine that does not look for the stop strings samples on to the end of the burst in which one falls.
 _INTERVAL_WITH_STOPS = 8
 
-# Takes a chunk. Returns None to go on, or how many of its tokens complete the reply.
+# Takes a chunk. Returns None to continue, or how many of its tokens complete the reply.
 Consumer = Callable[[Chunk], int | None]
 # From a reply's IDs: whether the engine stopped at something that does not apply there, as within reasoning.
 Overruled = Callable[[list[int]], bool]
@@ -82,7 +82,7 @@ class Sample:
         return sum(map(len, self.experts))
 
     def attribute(self, start: int, spans: list[VersionSpan]) -> None:
-        """Give the tokens from `start` on these versions, which count from there. Gaps are unknown."""
+        """Set the versions of the tokens from `start` on. Spans are relative to it; gaps are unknown."""
         for span in sorted(spans, key=lambda span: span.start):
             self._extend_versions(start + span.start, None)
             self._extend_versions(start + span.end, span.version)
@@ -116,7 +116,8 @@ class PauseClock:
             self._since = time.monotonic()
 
     def resume(self) -> None:
-        self._paused, self._since = self.paused_seconds(), None
+        self._paused = self.paused_seconds()
+        self._since = None
         self._waiting.clear()
 
     def leave(self, waiter: int) -> None:
@@ -174,7 +175,8 @@ class Sampler:
     async def sample(
         self, generation: Generation, consume: Consumer, overruled: Overruled = lambda ids: False
     ) -> Sample:
-        limits, timeout = await self.limits(), self._config.engine_timeout
+        limits = await self.limits()
+        timeout = self._config.engine_timeout
         sample = Sample(limits.fit(generation.sampling))
         try:
             async with asyncio.timeout(timeout) as deadline:
@@ -208,12 +210,14 @@ class Sampler:
         overruled: Overruled,
         deadline: asyncio.Timeout,
     ) -> None:
-        retries, waits = iter(_RETRY_DELAYS), iter(_BUSY_DELAYS)
+        retries = iter(_RETRY_DELAYS)
+        waits = iter(_BUSY_DELAYS)
         engine_stops = True
         while True:
             limits = await self.limits()
             generation = _remainder(first, sample, stop_strings=engine_stops and limits.stop_strings)
-            finish, delay = None, 0.0
+            finish = None
+            delay = 0.0
             try:
                 finish = await self._attempt(generation, sample, consume, deadline)
             except EngineBusy:
@@ -276,7 +280,10 @@ class Sampler:
         self, generation: Generation, sample: Sample, consume: Consumer, deadline: asyncio.Timeout
     ) -> str | None:
         """Run one generation into `sample`, and return how it finished."""
-        start, finish, received, complete = len(sample.ids), None, 0, False
+        start = len(sample.ids)
+        finish = None
+        received = 0
+        complete = False
         versions: list[VersionSpan] = []
         try:
             async with aclosing(self.engine.generate(generation)) as chunks:
@@ -284,7 +291,8 @@ class Sampler:
                     chunk = _up_to_stop(whole, generation.stop_ids)
                     if not complete:
                         self._check(chunk, generation, received)
-                    versions, finish = chunk.versions or versions, chunk.finish
+                    versions = chunk.versions or versions
+                    finish = chunk.finish
                     received += len(whole.ids)
                     # A grammar cannot resume halfway. Nothing has gone out yet, so the reply starts again.
                     restart = finish == "abort" and generation.sampling.json_schema and not generation.stream
@@ -317,8 +325,9 @@ class Sampler:
         return "stop" if complete else finish
 
     def _extend(self, deadline: asyncio.Timeout) -> None:
-        """By a hundredth more than it must, so that most tokens need no new timer."""
-        now, timeout = asyncio.get_running_loop().time(), self._config.engine_timeout
+        """Extends the deadline by 1% more than needed, so that most tokens need no new timer."""
+        now = asyncio.get_running_loop().time()
+        timeout = self._config.engine_timeout
         if (deadline.when() or 0) < now + timeout:
             deadline.reschedule(now + timeout * 1.01)
 

@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import structs
 
 from rolltap.engines.base import Chunk, EngineInfo, Generation
-from rolltap.engines.http import DONE, Connection, bursts, rank_of
+from rolltap.engines.http import DONE, EngineClient, bursts, rank_of
 from rolltap.engines.parameters import sglang_parameters
 from rolltap.engines.sglang_info import ModelInfo, ServerInfo
 from rolltap.engines.sglang_replies import ReplyReader, decode_output
@@ -37,8 +37,8 @@ _DROPS_FIELDS = (
 class SGLang:
     def __init__(self, url: str, key: str | None = None, model: str | None = None) -> None:
         """`model` is the name under which the policy is served, such as a LoRA adapter's."""
-        self._connection = Connection("SGLang", url, key)
-        self.name = self._connection.name
+        self._client = EngineClient("SGLang", url, key)
+        self.name = self._client.name
         self._model = model
         self._adapter = model
         self._server = ServerInfo()
@@ -59,7 +59,7 @@ class SGLang:
         if fault := server.fault():
             raise EngineError(f"{self.name} {fault}.")
         model = await self._info("model_info", ModelInfo) or ModelInfo()
-        served = await self._connection.models()
+        served = await self._client.models()
         # A router lists no adapters. Its workers refuse one that they lack.
         warnings = served.check(self._model) if server.known else ()
         is_base = self._model in (model.served_model_name, *served.base_names)
@@ -104,7 +104,7 @@ class SGLang:
     async def aclose(self) -> None:
         if self._version_lookup:
             self._version_lookup.cancel()
-        await self._connection.aclose()
+        await self._client.aclose()
 
     async def _generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         # SGLang remembers an abort that arrives early, so a request ID is never used twice.
@@ -113,23 +113,25 @@ class SGLang:
         body = self._body(generation, rid)
         if generation.images:
             body |= await asyncio.to_thread(_with_images, generation)
-        headers, running = {"X-SMG-Routing-Key": generation.session_id}, True
+        headers = {"X-SMG-Routing-Key": generation.session_id}
+        running = True
         try:
-            async with self._connection.request("/generate", body, headers) as response:
+            async with self._client.request("/generate", body, headers) as response:
                 if response.status != 200:
                     running = False
-                    raise await self._connection.rejection(response, generation)
+                    raise await self._client.rejection(response, generation)
                 if generation.stream:
                     read = partial(self._chunks, generation, reader)
                     async for chunk in bursts(response, read, generation.stream_interval):
                         running = chunk.finish is None
                         yield chunk
                     return
-                data, running = await response.read(), False
+                data = await response.read()
+                running = False
             yield self._chunk(data, generation, reader)
         finally:
             if running:
-                self._connection.notify("/abort_request", {"rid": rid})
+                self._client.notify("/abort_request", {"rid": rid})
 
     def _body(self, generation: Generation, rid: str) -> dict[str, object]:
         params = sglang_parameters(generation)
@@ -161,7 +163,7 @@ class SGLang:
         try:
             output = decode_output(data)
             if failure := output.failure():
-                raise self._connection.refusal(failure.code, failure, generation)
+                raise self._client.refusal(failure.code, failure, generation)
             chunk = reader.read(output)
         except (msgspec.DecodeError, ValueError) as error:
             raise EngineError(f"The reply of {self.name} was not recorded: {error}.") from None
@@ -170,8 +172,8 @@ class SGLang:
         return chunk
 
     async def _info(self, route: str, kind: type[T]) -> T | None:
-        """Routers and older releases have only the alias."""
-        get = self._connection.get
+        """Routers and older releases serve only the route's older name."""
+        get = self._client.get
         return await get(f"/{route}", kind) or await get(f"/get_{route}", kind)
 
     def _note_version(self, version: str | int | None) -> None:
@@ -193,7 +195,8 @@ class SGLang:
 
     async def _check_support(self, generation: Generation) -> None:
         """Refuse what would be accepted and have no effect."""
-        sampling, server = generation.sampling, self._server
+        sampling = generation.sampling
+        server = self._server
         if sampling.min_p and server.speculative_algorithm and server.before_1_0:
             raise UnsupportedParameter("min_p", f"{self.name} ignores it under speculative decoding")
         if (sampling.logit_bias or generation.schema_escape) and not await self._probe_bias():
@@ -251,9 +254,10 @@ class SGLang:
 
 def _with_images(generation: Generation) -> dict[str, object]:
     # Given expanded placeholders, SGLang would decode the prompt and encode it again, losing the sampled IDs.
-    ids, spell = generation.unexpanded(), generation.spell
+    ids = generation.unexpanded()
+    detokenize = generation.detokenize
     return {
-        **({"input_ids": None, "text": spell(ids)} if spell else {"input_ids": ids}),
+        **({"input_ids": None, "text": detokenize(ids)} if detokenize else {"input_ids": ids}),
         "image_data": [to_data_url(image.data) for image in generation.images],
         "return_prompt_token_ids": True,
     }

@@ -67,7 +67,8 @@ class _Column(Generic[T]):
 
     def fresh(self, raw: Raw, count: int | None) -> list[T]:
         """The new items. A repeated list is checked against the last one, but not decoded again."""
-        text, seen = bytes(raw), self._previous
+        text = bytes(raw)
+        seen = self._previous
         self._previous = text[:-1]
         if len(seen) > 1 and text.startswith(seen) and text[len(seen)] in b",]":
             items = self._decode(b"[" + text[len(seen) :].removeprefix(b","))
@@ -139,9 +140,10 @@ class ReplyReader:
         if meta.weight_versions:
             self.has_spans = True
             return meta.weight_versions
-        # The version is that of now. It speaks for tokens if it has not changed, or for a lone first token.
+        # The reply names only the current version. It applies if unchanged, or to a lone first token.
         if fresh and (self.version == previous or self._count + fresh == 1):
-            spans, start = self._spans, self._count
+            spans = self._spans
+            start = self._count
             if spans and (spans[-1].end, spans[-1].version) == (start, self.version):
                 start = spans[-1].start
                 spans = spans[:-1]
@@ -166,7 +168,8 @@ class ReplyReader:
 
     def _check_expansion(self, output: Output, meta: _Meta) -> None:
         """With images, SGLang builds the prompt anew. Older releases report only how long it came out."""
-        prompt, read = self._generation.prompt, _IDS.decode(output.prompt_token_ids)
+        prompt = self._generation.prompt
+        read = _IDS.decode(output.prompt_token_ids)
         length = len(read) or meta.prompt_tokens
         # A request that is aborted in the queue has read nothing.
         if length is None and not meta.completion_tokens:
@@ -178,7 +181,7 @@ class ReplyReader:
             )
         if read and not np.array_equal(read, prompt):
             raise ValueError("it changed the prompt's token IDs while it placed the images")
-        if not read and self._generation.spell:
+        if not read and self._generation.detokenize:
             raise ValueError(
                 "it does not say which token IDs it made of the prompt. Upgrade it, and call it "
                 "without sglang-router, which drops the field that asks for them"

@@ -1,4 +1,4 @@
-"""HTTP/1.1 to one server, on httptools' parser. A general client would be a sixth of a turn's CPU time."""
+"""An HTTP/1.1 client for one server, on httptools. docs/performance.md compares it with aiohttp."""
 
 import asyncio
 import base64
@@ -53,7 +53,7 @@ class Exchange(asyncio.Protocol):
         return self._take() if self._complete else b"".join([chunk async for chunk in self.chunks()])
 
     async def pause(self, seconds: float) -> None:
-        """Leave what arrives meanwhile with the kernel, which costs this process nothing."""
+        """Stop reading. What arrives meanwhile waits in the kernel's buffer, at no CPU cost here."""
         if self._complete or self._parts or self._transport.is_closing():
             return
         self._transport.pause_reading()
@@ -91,7 +91,8 @@ class Exchange(asyncio.Protocol):
         self._has_length |= name.lower() in (b"content-length", b"transfer-encoding")
 
     def on_headers_complete(self) -> None:
-        self.status, self._keep_alive = self._parser.get_status_code(), self._parser.should_keep_alive()
+        self.status = self._parser.get_status_code()
+        self._keep_alive = self._parser.should_keep_alive()
         self._has_head = self.status >= 200
 
     def on_body(self, data: bytes) -> None:
@@ -104,7 +105,9 @@ class Exchange(asyncio.Protocol):
     def _take(self) -> bytes:
         if self._unread > _UNREAD_BYTES and not self._transport.is_closing():
             self._transport.resume_reading()
-        data, self._parts, self._unread = b"".join(self._parts), [], 0
+        data = b"".join(self._parts)
+        self._parts = []
+        self._unread = 0
         return data
 
     async def _more(self) -> None:
@@ -162,8 +165,9 @@ class Transport:
             self._idle.pop().close()
 
     def _reuse(self) -> Exchange | None:
-        """The one that was used last, so that those of a past peak grow old and are closed."""
-        idle, oldest = self._idle, asyncio.get_running_loop().time() - _IDLE_SECONDS
+        """The most recently used connection, so that surplus ones go idle and are closed."""
+        idle = self._idle
+        oldest = asyncio.get_running_loop().time() - _IDLE_SECONDS
         while idle and idle[0].idle_since < oldest:
             idle.pop(0).close()
         while idle:

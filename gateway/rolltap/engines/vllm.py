@@ -11,12 +11,13 @@ import msgspec
 from msgspec import Struct
 
 from rolltap.engines.base import Chunk, EngineInfo, Generation
-from rolltap.engines.http import DONE, Connection, Failure, bursts, rank_of
+from rolltap.engines.http import DONE, EngineClient, Failure, bursts, rank_of
 from rolltap.engines.parameters import VLLM_MIN_TEMPERATURE, vllm_parameters
 from rolltap.errors import EngineError
 from rolltap.sampling import Alternatives, VersionSpan
 
-_GENERATE, _COMPLETIONS = "/inference/v1/generate", "/v1/completions"
+_GENERATE = "/inference/v1/generate"
+_COMPLETIONS = "/v1/completions"
 _RANK = re.compile(rb'^vllm:num_requests_running\{[^}]*\bengine="(\d+)"', re.MULTILINE)
 
 
@@ -80,14 +81,14 @@ _decode_output = msgspec.json.Decoder(_Output).decode
 class VLLM:
     def __init__(self, url: str, key: str | None = None, model: str | None = None) -> None:
         """`model` is the name under which the policy is served, such as a LoRA adapter's."""
-        self._connection = Connection("vLLM", url, key)
-        self.name = self._connection.name
+        self._client = EngineClient("vLLM", url, key)
+        self.name = self._client.name
         self._model = model
         self._route = _GENERATE
         self._ranks = 1
 
     async def describe(self) -> EngineInfo:
-        served = await self._connection.models()
+        served = await self._client.models()
         warnings = served.check(self._model)
         self._ranks = await self._count_ranks()
         return EngineInfo(
@@ -110,16 +111,17 @@ class VLLM:
                 self._route = _COMPLETIONS
 
     async def aclose(self) -> None:
-        await self._connection.aclose()
+        await self._client.aclose()
 
     async def _count_ranks(self) -> int:
         """Only its metrics show them. Ranks that do not count from zero are balanced by something else."""
-        async with self._connection.request("/metrics", brief=True) as reply:
+        async with self._client.request("/metrics", brief=True) as reply:
             ranks = set(map(int, _RANK.findall(await reply.read())))
         return len(ranks) if ranks and ranks == set(range(len(ranks))) else 1
 
     async def _generate(self, generation: Generation, route: str) -> AsyncGenerator[Chunk, None]:
-        request_id, running = secrets.token_hex(16), True
+        request_id = secrets.token_hex(16)
+        running = True
         body = _body(generation, route) | {"request_id": request_id, "stream": generation.stream}
         if self._model:
             body["model"] = self._model
@@ -127,10 +129,10 @@ class VLLM:
         if self._ranks > 1:
             headers["X-data-parallel-rank"] = str(rank_of(generation.session_id, self._ranks))
         try:
-            async with self._connection.request(route, body, headers) as reply:
+            async with self._client.request(route, body, headers) as reply:
                 if reply.status != 200:
                     running = False
-                    error = await self._connection.rejection(reply, generation)
+                    error = await self._client.rejection(reply, generation)
                     # A 404 is also the answer for an adapter that is not loaded.
                     no_route = reply.status in (403, 404) and "does not exist" not in str(error)
                     raise _NoGenerateRoute if no_route and route == _GENERATE else error
@@ -140,13 +142,14 @@ class VLLM:
                         running = chunk.finish is None
                         yield chunk
                     return
-                data, running = await reply.read(), False
+                data = await reply.read()
+                running = False
             yield self._chunk(data, generation)
         finally:
             # Completions has no abort route, and stops when its connection closes.
             if running and route == _GENERATE:
                 names = {"request_ids": [f"generate-tokens-{request_id}"]}
-                self._connection.notify("/inference/v1/abort_requests", names)
+                self._client.notify("/inference/v1/abort_requests", names)
 
     def _chunks(self, generation: Generation, events: list[bytes]) -> list[Chunk]:
         chunks = []
@@ -161,7 +164,7 @@ class VLLM:
         try:
             output = _decode_output(data)
             if output.error is not None:
-                raise self._connection.refusal(output.error.code, output.error, generation)
+                raise self._client.refusal(output.error.code, output.error, generation)
             if output.usage and output.usage.prompt_tokens not in (None, len(generation.prompt)):
                 raise ValueError(
                     f"it read {output.usage.prompt_tokens} of the {len(generation.prompt)} prompt tokens"

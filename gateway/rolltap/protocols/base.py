@@ -19,7 +19,7 @@ from rolltap.utils.json import MAX_NESTING, Json, too_deep
 T = TypeVar("T")
 
 MAX_VALUES = 2_000_000
-# An escaped backslash or a whole pair is passed over. The group is half of a character.
+# Skips an escaped backslash or a surrogate pair. The group captures a lone surrogate.
 _LONE_SURROGATE = re.compile(rb"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(\\u[dD][89a-fA-F][\da-fA-F]{2})")
 
 
@@ -44,7 +44,7 @@ class Context:
         return None
 
 
-class Answer(Protocol):
+class ReplyWriter(Protocol):
     """Writes the response to one request: whole, or as server-sent events."""
 
     def whole(self, reply_id: str, reply: Reply) -> bytes: ...
@@ -59,7 +59,7 @@ class Answer(Protocol):
 
 
 class WireFormat(Protocol):
-    def decode(self, body: bytes, context: Context) -> tuple[ChatRequest, Answer]: ...
+    def decode(self, body: bytes, context: Context) -> tuple[ChatRequest, ReplyWriter]: ...
 
     def error(self, error: RolltapError) -> bytes: ...
 
@@ -83,8 +83,10 @@ class Memo(Generic[T]):
         return value
 
     def known(self, raws: list[msgspec.Raw]) -> list[T | None]:
-        """Those that are decoded already, found without a step in Python for each."""
-        return list(map(call, map(self._values.get, map(xxh3_128_digest, raws), repeat(_gone))))
+        """The values that are decoded already, looked up in one pass with no Python loop."""
+        keys = map(xxh3_128_digest, raws)
+        references = map(self._values.get, keys, repeat(_gone))
+        return list(map(call, references))
 
 
 def _gone() -> None:

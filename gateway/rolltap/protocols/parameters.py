@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec import structs
 
-from rolltap.chat import ChatRequest, Message, Setup, ToolCall, ToolChoice
+from rolltap.chat import ChatRequest, Message, TemplateInputs, ToolCall, ToolChoice
 from rolltap.errors import InvalidRequest, UnsupportedParameter
 from rolltap.protocols.base import decode_json, json_text
 from rolltap.sampling import Sampling
@@ -27,11 +27,11 @@ def checked_sampling(fields: Json) -> Sampling:
 
 
 def checked_tool_choice(
-    mode: Literal["auto", "none", "required"], name: str | None, setup: Setup, *, parallel: bool
+    mode: Literal["auto", "none", "required"], name: str | None, inputs: TemplateInputs, *, parallel: bool
 ) -> ToolChoice:
-    if name is not None and name not in setup.schemas:
+    if name is not None and name not in inputs.schemas:
         raise InvalidRequest(f"`tool_choice` names {name!r}, which is not in `tools`.", param="tool_choice")
-    if mode == "required" and not setup.tools:
+    if mode == "required" and not inputs.tools:
         raise InvalidRequest("`tool_choice` requires a call, but there are no `tools`.", param="tool_choice")
     return ToolChoice(mode, name, parallel)
 
@@ -63,14 +63,14 @@ def function_tool(name: str, description: str | None, parameters: Json | None) -
     return {"type": "function", "function": function}
 
 
-def with_arguments(setup: Setup, arguments: Json | None) -> Setup:
-    return _with_arguments(setup, json_text(arguments) if arguments else "{}")
+def with_arguments(inputs: TemplateInputs, arguments: Json | None) -> TemplateInputs:
+    return _with_arguments(inputs, json_text(arguments) if arguments else "{}")
 
 
-# A session that holds a setup with arguments does not hold the plain one, so the tools' memo would lose it.
+# Sessions keep only the inputs that include arguments, so the memo of the plain tools would be dropped.
 @lru_cache(maxsize=64)
-def _with_arguments(setup: Setup, arguments: str) -> Setup:
-    return setup if arguments == setup.arguments_json else Setup(setup.tools_json, arguments)
+def _with_arguments(inputs: TemplateInputs, arguments: str) -> TemplateInputs:
+    return inputs if arguments == inputs.arguments_json else TemplateInputs(inputs.tools_json, arguments)
 
 
 def results_in_order(messages: list[Message], param: str) -> list[Message]:
@@ -105,7 +105,9 @@ def in_call_order(messages: list[Message]) -> list[Message]:
         if message.role != "tool":
             ordered.append(message)
             if message.role == "assistant":
-                unanswered, answered, first_result = list(enumerate(message.tool_calls)), [], len(ordered)
+                unanswered = list(enumerate(message.tool_calls))
+                answered = []
+                first_result = len(ordered)
             continue
         for slot, (position, call) in enumerate(unanswered):
             if message.tool_call_id in (call.id, ""):

@@ -49,13 +49,13 @@ def label_of(headers: Mapping[str, str], request: ChatRequest) -> str | None:
 
 
 def _claude_label(headers: Mapping[str, str], request: ChatRequest) -> str | None:
-    # It sends its own word for the call only under CLAUDE_CODE_GATEWAY_HINT_HEADERS.
+    # Claude Code labels the call itself only under CLAUDE_CODE_GATEWAY_HINT_HEADERS.
     if kind := headers.get("x-claude-code-request-class"):
         return _CLAUDE_CLASSES.get(kind, SIDE_LABEL)
     asked = next((message.content for message in reversed(request.messages) if message.role == "user"), "")
     if "CRITICAL: Respond with TEXT ONLY" in asked and "create a detailed summary" in asked:
         return COMPACTION
-    titled = '"title"' in (request.sampling.json_schema or "") and not request.setup.tools
+    titled = '"title"' in (request.sampling.json_schema or "") and not request.inputs.tools
     if titled or request.sampling.max_tokens == 1 or asked.startswith("[SUGGESTION MODE:"):
         return SIDE_LABEL
     return SUBAGENT if "x-claude-code-agent-id" in headers else None

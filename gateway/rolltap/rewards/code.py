@@ -145,7 +145,7 @@ async def command_runner(spec: str, start_rate: float = Rates.start) -> AsyncIte
             client = SandboxClient(spec, start_rate=start_rate)
         await stack.enter_async_context(client)
         # On a crowded machine, a local command would time out through no fault of its own.
-        slots = asyncio.Semaphore(os.cpu_count() or 1 if spec == "local" else 1000)
+        slots = asyncio.Semaphore((os.cpu_count() or 1) if spec == "local" else 1000)
 
         async def run(argv: list[str], *, files: dict[str, str], timeout: float) -> CommandResult:  # noqa: ASYNC109
             async with slots, await client.start() as sandbox:

@@ -22,7 +22,7 @@ from rolltap.tasks.task import Task, TaskSet
 from rolltap.utils import plugins
 from rolltap.utils.json import Json
 
-# The grader for tasks that come one at a time. Each gets the one that fits it, so their order cannot matter.
+# For tasks that arrive one at a time. Each gets the grader that fits it, so their order cannot matter.
 BY_TASK = "fitting"
 NO_REWARD = 'The agent returned no reward. Return {"reward": ...}, or pass --evaluator.'
 _PROBLEMS_SHOWN = 10
@@ -42,8 +42,8 @@ class _Check(Protocol):
 
 
 _TEXT_GRADERS: dict[str, Callable[[Json], _Check]] = {
-    "math": graders.Maths,
-    "choice": graders.Choice,
+    "math": graders.Math,
+    "choice": graders.MultipleChoice,
     "exact": graders.Exact,
     "f1": graders.F1,
     "countdown": graders.Countdown,
@@ -52,7 +52,10 @@ _TEXT_GRADERS: dict[str, Callable[[Json], _Check]] = {
 
 
 def evaluator(function: Function) -> Function:
-    """Marks a reward function, `(task, result)`, sync or async. A wrong signature is refused at once."""
+    """Mark a function of `(task, result)`, sync or async, as an evaluator. It returns a finite reward.
+
+    `task` has the task's fields, and `result` is whatever the agent returned.
+    """
     _check_signature(function, getattr(function, "__name__", repr(function)))
     return function
 

@@ -12,7 +12,7 @@ from fractions import Fraction
 from importlib.util import find_spec
 
 from rolltap.errors import missing_extra
-from rolltap.rewards.scoring_pool import WORKERS
+from rolltap.rewards.scoring_pool import SCORING_POOL
 from rolltap.tasks import answers, benchmarks, fields
 from rolltap.tasks.fields import BadField, as_text, find, find_list, find_text
 from rolltap.utils.json import Json
@@ -28,7 +28,7 @@ _OPERATORS: dict[type, Callable[[Fraction, Fraction], Fraction]] = {
     ast.Mult: operator.mul,
     ast.Div: operator.truediv,
 }
-_SPELLINGS = {"\u00d7": "*", "\u00f7": "/", "\u2212": "-", "\\times": "*", "\\cdot": "*", "\\div": "/"}
+_SYMBOLS = {"\u00d7": "*", "\u00f7": "/", "\u2212": "-", "\\times": "*", "\\cdot": "*", "\\div": "/"}
 _EXPRESSION = re.compile(r"[0-9+\-*/() ]{1,200}")
 _WHOLE = re.compile(r"-?[0-9]{1,18}")
 
@@ -88,7 +88,7 @@ class F1:
         ]
 
 
-class Maths:
+class Math:
     def __init__(self, task: Json) -> None:
         answer = _answer(task)
         final = answers.marked(answer)
@@ -107,10 +107,10 @@ class Maths:
             return float(int(stated.replace(",", "")) == int(self.answer.replace(",", "")))
         if stated == self.answer:
             return 1.0
-        return await WORKERS.score("math", answer=self.answer, given=given, reply=reply)
+        return await SCORING_POOL.score("math", answer=self.answer, given=given, reply=reply)
 
 
-class Choice:
+class MultipleChoice:
     def __init__(self, task: Json) -> None:
         self.choices = [_plain(choice) for choice in fields.choices(task)]
         self.letters = string.ascii_uppercase[: len(self.choices) or None]
@@ -151,7 +151,7 @@ class Gym:
 
     async def score(self, reply: str) -> float:
         given = answers.stated(reply)
-        return await WORKERS.score("gym", given=given, **self.task) if given else 0.0
+        return await SCORING_POOL.score("gym", given=given, **self.task) if given else 0.0
 
 
 class Countdown:
@@ -160,12 +160,13 @@ class Countdown:
         target = find_text(task, ("target",)) or ""
         if not numbers or not all(map(str.isdecimal, numbers)) or not _WHOLE.fullmatch(target):
             raise BadField("it needs whole numbers in `nums` and `target`, such as [3, 5, 7] and 22.")
-        self.numbers, self.target = sorted(map(int, numbers)), int(target)
+        self.numbers = sorted(map(int, numbers))
+        self.target = int(target)
 
     async def score(self, reply: str) -> float:
         text = " ".join(answers.formula(reply).strip("$").split()).partition("=")[0].strip()
-        for spelling, symbol in _SPELLINGS.items():
-            text = text.replace(spelling, symbol)
+        for written, symbol in _SYMBOLS.items():
+            text = text.replace(written, symbol)
         if not _EXPRESSION.fullmatch(text):
             return 0.0
         used: list[int] = []

@@ -17,7 +17,7 @@ class CannotGrade(Exception):
     """The grader failed, which says nothing about the answer."""
 
 
-class Workers:
+class ScoringPool:
     """Processes start on demand. A thread waits on each, so the pool belongs to no event loop."""
 
     def __init__(self, size: int, cpu_seconds: float) -> None:
@@ -67,7 +67,7 @@ class Workers:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,  # Ctrl-C is the driver's. A worker ends when its input does.
+                start_new_session=True,  # The driver handles Ctrl-C. A worker exits when its input closes.
             )
         except OSError as error:
             raise CannotGrade(f"its worker process cannot start: {error}") from error
@@ -78,4 +78,4 @@ def _stop(process: Process) -> None:
         process.kill()
 
 
-WORKERS = Workers(size=min(4, os.cpu_count() or 1), cpu_seconds=5.0)
+SCORING_POOL = ScoringPool(size=min(4, os.cpu_count() or 1), cpu_seconds=5.0)

@@ -26,7 +26,7 @@ def _math() -> Callable[..., bool]:
         found = read(reply if given is None else f"\\boxed{{{given}}}")
         return bool(verify(expected, found, timeout_seconds=None))
 
-    score("\\frac{1}{2}", "0.5", "")  # The first parse builds the grammar, which is not the answer's time.
+    score("\\frac{1}{2}", "0.5", "")  # Build the grammar now, outside any answer's time limit.
     return score
 
 
@@ -51,7 +51,7 @@ def _gym() -> Callable[..., bool]:
 
 def main() -> None:
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # The libraries print.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # The libraries print, and stdout carries the scores.
     logging.disable()
     with suppress(ValueError, OSError):  # The limit is lower already, or the system has none.
         resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_BYTES, MEMORY_BYTES))

@@ -1,1 +1,1 @@
-"""The asyncio driver of rollouts, and the places where agents run."""
+"""The asyncio driver of rollouts, and the hosts on which agents run."""

@@ -1,4 +1,4 @@
-"""What the driver is asked to run, and what comes of it."""
+"""The driver's input, an attempt at a task, and its output, a rollout."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -43,7 +43,7 @@ class Rollout(Struct, frozen=True, omit_defaults=True):
 
     @property
     def counts(self) -> bool:
-        """Whether its reward says anything about the policy."""
+        """Whether it is scored, as opposed to excluded or without a reward."""
         return self.status in SCORED and self.reward is not None
 
 

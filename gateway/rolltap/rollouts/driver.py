@@ -17,7 +17,7 @@ from rolltap.rollouts.attempts import Attempt, Rollout
 from rolltap.rollouts.model_access import ModelAccess
 from rolltap.rollouts.outcomes import Scoring, without_key
 from rolltap.rollouts.report import likely_reason
-from rolltap.rollouts.run_log import Began, Ended, Ledger, Line, Stopped
+from rolltap.rollouts.run_log import Began, Ended, Line, RunLog, Stopped
 from rolltap.rollouts.stalls import StallClock, metered
 from rolltap.sessions.records import AGENT_ERROR, Outcome, SessionSummary
 
@@ -25,8 +25,8 @@ logger = logging.getLogger("rolltap")
 
 T = TypeVar("T")
 _INTERRUPTED = Outcome(status="excluded", cause="interrupted")
-_FRUITLESS_IN_A_ROW = 10
-# Seconds for which a blocked loop can set off the time limits in an agent's own code.
+_MAX_CONSECUTIVE_FAILURES = 10
+# After the event loop was blocked, an agent's own timeouts are distrusted for this many seconds.
 _HARMFUL_STALL = 1
 
 
@@ -39,7 +39,7 @@ class Driver:
         *,
         concurrency: int = 64,
         timeout: float = DriverConfig.timeout,
-        ledger: Ledger | None = None,
+        log: RunLog | None = None,
     ) -> None:
         self._agent = agent
         self._access = access
@@ -47,10 +47,10 @@ class Driver:
         self._concurrency = concurrency
         self._slots = asyncio.Semaphore(concurrency)
         self._timeout = timeout
-        self.ledger = ledger
+        self.log = log
         self._cleanups: set[asyncio.Task[Any]] = set()
         self._running = 0
-        self._fruitless = 0
+        self._failure_streak = 0
         self._any_called = False
         self._stalls = StallClock(warn_after=min(5, timeout / 2))
 
@@ -58,7 +58,8 @@ class Driver:
         self, attempts: Sequence[Attempt], on_rollout: Callable[[Rollout], None] | None = None
     ) -> list[Rollout]:
         """Run every attempt, and return the rollouts in the order in which they ended."""
-        waiting, rollouts = iter(attempts), []
+        waiting = iter(attempts)
+        rollouts = []
 
         async def work() -> None:
             for attempt in waiting:
@@ -84,41 +85,35 @@ class Driver:
     async def rollout(self, attempt: Attempt) -> Rollout:
         """Run one attempt. Only a broken set-up raises."""
         async with self._slots:
-            began, since, outcome = (
-                Began(str(uuid.uuid4()), attempt.task.id, attempt.index),
-                time.monotonic(),
-                _INTERRUPTED,
-            )
+            began = Began(str(uuid.uuid4()), attempt.task.id, attempt.index)
+            since = time.monotonic()
+            outcome = _INTERRUPTED
             self._write(began)
             self._running += 1
             try:
-                outcome = await self._play(began.session_id, attempt)
+                outcome = await self._run_attempt(began.session_id, attempt)
             finally:
                 self._running -= 1
                 # In a task of its own, so that a cancellation cannot cut it short.
-                cleanup = self._spawn(self._wind_up(began, outcome, since))
+                cleanup = self._spawn(self._clean_up(began, outcome, since))
             rollout = await asyncio.shield(cleanup)
-        self._watch(rollout)
+        self._check_progress(rollout)
         return rollout
 
     async def recover(self) -> list[Rollout]:
-        """Wind up what an earlier process left of this run, and return all the run's rollouts so far."""
-        if self.ledger is None:
+        """Stop what an earlier process left running, and return all the run's rollouts so far."""
+        if self.log is None:
             return []
-        stops = asyncio.gather(
-            *(self._stop(session_id, leftover=True) for session_id in self.ledger.unstopped)
-        )
-        ended = await asyncio.gather(
-            *(self._finish(began, _INTERRUPTED, None) for began in self.ledger.unended)
-        )
+        stops = asyncio.gather(*(self._stop(session_id, leftover=True) for session_id in self.log.unstopped))
+        ended = await asyncio.gather(*(self._finish(began, _INTERRUPTED, None) for began in self.log.unended))
         await stops
-        return self.ledger.earlier + ended
+        return self.log.earlier + ended
 
     async def aclose(self) -> None:
         await self._drain()
         await self._agent.aclose()
 
-    async def _play(self, session_id: str, attempt: Attempt) -> Outcome:
+    async def _run_attempt(self, session_id: str, attempt: Attempt) -> Outcome:
         config = await self._access.open(session_id, attempt)
         job = Job(
             session_id, attempt.run_id, attempt.task.fields, config, partial(self._has_called, session_id)
@@ -188,7 +183,7 @@ class Driver:
         return await metered(self._agent.run(job), job.add_blocked)
 
     async def _score(self, job: Job, result: object) -> Outcome:
-        """The evaluator has as long again as the agent had."""
+        """The evaluator gets a time limit of the same length as the agent's."""
         scoring = asyncio.create_task(self._scoring.of_result(job.payload, result))
         scoring.add_done_callback(_ignore_result)
         deadline = time.monotonic() - self._stalls.seconds() + self._timeout
@@ -204,7 +199,7 @@ class Driver:
             raise InfrastructureFailure(RewardError.code, "The evaluator raised CancelledError.")
         return scoring.result()
 
-    async def _wind_up(self, began: Began, outcome: Outcome, since: float) -> Rollout:
+    async def _clean_up(self, began: Began, outcome: Outcome, since: float) -> Rollout:
         stop = self._spawn(self._stop(began.session_id))
         try:
             return await self._finish(began, outcome, since)
@@ -229,26 +224,26 @@ class Driver:
         summary = await self._access.summary(session_id)
         return summary is not None and summary.turns > 0
 
-    def _watch(self, rollout: Rollout) -> None:
-        """Stop a run in which nothing works. Failures end sooner than successes, hence the share."""
+    def _check_progress(self, rollout: Rollout) -> None:
+        """Stop a run in which nothing works. Failures end first, so the streak must exceed those running."""
         self._any_called |= bool(rollout.turns)
         bypassed = rollout.turns == 0 and not self._any_called
-        fruitful = rollout.counts and not bypassed and (rollout.status != "failed" or bool(rollout.turns))
-        self._fruitless = 0 if fruitful else self._fruitless + 1
-        if self._fruitless >= max(_FRUITLESS_IN_A_ROW, self._running):
+        succeeded = rollout.counts and not bypassed and (rollout.status != "failed" or bool(rollout.turns))
+        self._failure_streak = 0 if succeeded else self._failure_streak + 1
+        if self._failure_streak >= max(_MAX_CONSECUTIVE_FAILURES, self._running):
             if bypassed and rollout.status == "completed":
                 raise SetupError(
-                    f"{self._fruitless} rollouts never called the gateway. {likely_reason(rollout)}"
+                    f"{self._failure_streak} rollouts never called the gateway. {likely_reason(rollout)}"
                 )
             hint = f" {likely_reason(rollout)}" if rollout.turns == 0 and rollout.status == "failed" else ""
             raise SetupError(
-                f"{self._fruitless} rollouts in a row came to nothing, the last with {rollout.cause}: "
+                f"{self._failure_streak} rollouts in a row came to nothing, the last with {rollout.cause}: "
                 f"{rollout.error or 'no details'}{hint}"
             )
 
     def _write(self, line: Line) -> None:
-        if self.ledger is not None:
-            self.ledger.write(line)
+        if self.log is not None:
+            self.log.write(line)
 
     def _spawn(self, cleanup: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(cleanup)
@@ -268,7 +263,7 @@ class Driver:
 
 
 def _ignore_result(task: asyncio.Task[Any]) -> None:
-    """What a task raises after its deadline is of no interest, and asyncio would log it."""
+    """Retrieve a late task's exception, which asyncio would otherwise log."""
     if not task.cancelled():
         task.exception()
 

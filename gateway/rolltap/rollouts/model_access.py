@@ -1,4 +1,4 @@
-"""How a rollout's agent gets at a model: through a gateway session, or straight from a provider."""
+"""How an agent reaches a model: through a gateway session, or directly from a provider."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -51,7 +51,8 @@ class GatewayAccess:
         self._gateway = gateway
         self.model_id = model_id
         self._budgets = budgets
-        self._paused, self._asked_at = 0.0, 0.0
+        self._paused = 0.0
+        self._asked_at = 0.0
         self._down_since: float | None = None
 
     @classmethod
@@ -65,7 +66,7 @@ class GatewayAccess:
         return cls(gateway, status["model"], advertise_url, budgets or {})
 
     async def open(self, session_id: str, attempt: Attempt) -> AgentConfig:
-        handle = await self._patiently(
+        handle = await self._with_retries(
             lambda: self._gateway.open_session(
                 session_id,
                 group_id=attempt.group_id,
@@ -83,22 +84,22 @@ class GatewayAccess:
         return AgentConfig(base_url, handle.api_key, self.model_id, _agent_params(attempt))
 
     async def summary(self, session_id: str) -> SessionSummary | None:
-        return await self._patiently(lambda: self._gateway.get_session(session_id))
+        return await self._with_retries(lambda: self._gateway.get_session(session_id))
 
     async def finish(self, session_id: str, outcome: Outcome) -> SessionSummary | None:
-        summary = await self._patiently(
+        summary = await self._with_retries(
             lambda: self._gateway.finish_session(session_id, **structs.asdict(outcome))
         )
-        # If it had expired or was finished before, that stands.
+        # A session that has expired, or was finished earlier, keeps that outcome.
         return summary or await self.summary(session_id)
 
     async def flush(self) -> None:
-        await self._patiently(self._gateway.flush)
+        await self._with_retries(self._gateway.flush)
 
     async def paused_seconds(self) -> float:
         if time.monotonic() - self._asked_at > 0.5:
             self._asked_at = time.monotonic()
-            status = await self._patiently(lambda: gateway_status(self._gateway, "/healthz"))
+            status = await self._with_retries(lambda: gateway_status(self._gateway, "/healthz"))
             self._paused = status["paused_seconds"] if status else self._paused
         return self._paused
 
@@ -106,7 +107,7 @@ class GatewayAccess:
         # The gateway itself knows whether a 429, or a call that the agent gave up on, was its fault.
         return status == 0 or status >= 500
 
-    async def _patiently(self, request: Callable[[], Awaitable[T]]) -> T | None:
+    async def _with_retries(self, request: Callable[[], Awaitable[T]]) -> T | None:
         """Make a request, waiting out a restart. None if its session is unknown or has ended otherwise."""
         try:
             answer = await retry(request, RolltapError, backoff(0.25, 5), when=self._may_be_restarting)

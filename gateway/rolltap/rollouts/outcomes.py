@@ -1,4 +1,4 @@
-"""From what an agent returned or raised to how its session finishes."""
+"""Turns what an agent returned or raised into its session's outcome."""
 
 import logging
 import math

@@ -1,4 +1,4 @@
-"""What a set of rollouts adds up to."""
+"""Statistics of a set of rollouts: mean reward, confidence interval, pass@k and statuses."""
 
 import math
 from collections import Counter, defaultdict
@@ -71,7 +71,7 @@ def summarize_rollouts(rollouts: Sequence[Rollout], pass_threshold: float = 1.0)
 
 
 def require_calls(report: Report) -> None:
-    """Rewards that were earned with some other model say nothing of this one."""
+    """Fail if the agents never called the gateway: their rewards were then earned with another model."""
     if report.silent and not report.sampled_tokens:
         raise SetupError(f"No rollout called the gateway. {report.silent_reason}")
 
@@ -89,12 +89,14 @@ def likely_reason(rollout: Rollout) -> str:
 
 def _interval(groups: list[list[float]]) -> tuple[float, float] | None:
     """Tasks are the unit, because attempts at one task are not independent."""
-    count, means = len(groups), np.array([np.mean(group) for group in groups])
+    count = len(groups)
+    means = np.array([np.mean(group) for group in groups])
     if count < 2:
         return None
     if all(reward in (0, 1) for group in groups for reward in group):
         # Wilson's interval, which unlike a bootstrap keeps its width at 0% and at 100%.
-        mean, weight = float(means.mean()), _Z_95**2 / count
+        mean = float(means.mean())
+        weight = _Z_95**2 / count
         spread = math.sqrt(weight * mean * (1 - mean) + weight**2 / 4)
         low, high = ((mean + weight / 2 + sign * spread) / (1 + weight) for sign in (-1, 1))
         return max(low, 0.0), min(high, 1.0)

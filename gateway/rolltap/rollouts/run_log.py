@@ -36,13 +36,13 @@ class Stopped(Struct, tag="stopped"):
 
 
 class Stepped(Struct, tag="stepped"):
-    """The weights now hold this many steps, and all the rollouts before this line."""
+    """A checkpoint holds this many steps, and has learned from all the rollouts before this line."""
 
     step: int
 
 
 class Done(Struct, tag="done"):
-    """Every attempt has had its turn."""
+    """Every attempt has been run."""
 
 
 Line = Identity | Began | Ended | Stopped | Stepped | Done
@@ -66,7 +66,7 @@ def changed_run(run_id: str, changes: list[str]) -> SetupError:
     )
 
 
-class Ledger:
+class RunLog:
     def __init__(self, store: Path, run_id: str, identity: Identity) -> None:
         self.run_id = run_id
         self.path = run_folder(store, run_id) / "rollouts.jsonl"
@@ -101,7 +101,7 @@ class Ledger:
         lines = list(map(_decode, self.path.read_bytes().splitlines()))
         marks = [at for at, line in enumerate(lines) if line == Stepped(step)]
         if step and not marks:
-            # The first release wrote no marks.
+            # The first release wrote no `Stepped` lines.
             return []
         return [line.session_id for line in lines[marks[-1] if marks else 0 :] if isinstance(line, Began)]
 

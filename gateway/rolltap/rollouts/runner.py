@@ -27,7 +27,7 @@ from rolltap.rollouts.attempts import Attempt, Rollout
 from rolltap.rollouts.driver import Driver
 from rolltap.rollouts.model_access import GatewayAccess, ProviderAccess
 from rolltap.rollouts.outcomes import Scoring
-from rolltap.rollouts.run_log import Ledger
+from rolltap.rollouts.run_log import RunLog
 from rolltap.store.reader import read
 from rolltap.tasks.task import TaskSet
 from rolltap.templates.loading import check_tokenizer
@@ -57,7 +57,7 @@ class Runner:
         config: DriverConfig,
         tasks: TaskSet,
         engine: str | Engine | None = None,
-        open_log: Callable[[str], Ledger] | None = None,
+        open_log: Callable[[str], RunLog] | None = None,
     ) -> Self:
         """Check the set-up, and start whatever it needs.
 
@@ -87,7 +87,7 @@ class Runner:
                 scoring,
                 concurrency=config.concurrency,
                 timeout=config.timeout,
-                ledger=log,
+                log=log,
             )
             await stack.enter_async_context(aclosing(self.driver))
             self._stack = stack.pop_all()
@@ -118,7 +118,7 @@ class Runner:
 
     async def _fetch(self, rollout: Rollout) -> pa.Table:
         table = await _through_outages(lambda: self.gateway.rows(rollout.session_id))
-        # A gateway of our own has the model's tokenizer by construction.
+        # The runner's own gateway uses the model's tokenizer, so only another needs the check.
         if self.config.gateway:
             check_tokenizer(table, self.config.server.model)
         return table

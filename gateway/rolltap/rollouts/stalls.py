@@ -10,7 +10,7 @@ from typing import Any
 logger = logging.getLogger("rolltap")
 
 _BEAT_SECONDS = 0.05
-# A busy loop is late by less.
+# Lateness below this is an ordinary busy loop, and not a stall.
 _STALL_SECONDS = 0.2
 
 

@@ -18,7 +18,7 @@ from rolltap.protocols.chat_completions import ChatCompletions
 from rolltap.protocols.messages import Messages
 from rolltap.protocols.quirks import is_claude_code, label_of
 from rolltap.protocols.responses import Responses
-from rolltap.server.dispatcher import Caller, Service
+from rolltap.server.dispatcher import Caller, Dispatcher
 from rolltap.server.forwarding import (
     IGNORED_HEADER,
     REPLY_ID_HEADER,
@@ -43,8 +43,8 @@ def format_of(request: Request) -> WireFormat:
 
 
 class AgentRoutes:
-    def __init__(self, service: Service, keys: Keys) -> None:
-        self._service = service
+    def __init__(self, dispatcher: Dispatcher, keys: Keys) -> None:
+        self._dispatcher = dispatcher
         self._keys = keys
         self._started = int(time.time())
         self._warned: set[str] = set()
@@ -69,11 +69,11 @@ class AgentRoutes:
     ) -> Callable[[Request], Awaitable[Response]]:
         async def located(request: Request) -> Response:
             session_id = self._keys.session_named(request, request.path_params.get("key"))
-            if response := await held_elsewhere(self._service, session_id, request):
+            if response := await held_elsewhere(self._dispatcher, session_id, request):
                 return response
             # A minted key is dead once its session has ended, and is refused before the body is read.
-            if session_id is not None and self._service.config.admin_key is not None:
-                self._service.registry.usable(session_id)
+            if session_id is not None and self._dispatcher.config.admin_key is not None:
+                self._dispatcher.registry.usable(session_id)
             return await endpoint(request, session_id)
 
         return located
@@ -81,27 +81,31 @@ class AgentRoutes:
     async def _complete(self, wire: WireFormat, request: Request, session_id: str | None) -> Response:
         def recall(reply_id: str) -> list[Message] | None:
             nonlocal session_id
-            if found := self._service.registry.recall(session_id, reply_id):
+            if found := self._dispatcher.registry.recall(session_id, reply_id):
                 # With no key, the reply names the session.
                 session_id, node = found
                 return node.conversation()
             return None
 
-        body, received_at = await _body(request), time.perf_counter()
+        body = await _body(request)
+        received_at = time.perf_counter()
         context = self._context(request, recall)
-        chat, answer = wire.decode(body, context)
-        listener = await self._service.call(_caller(request, session_id, body, chat, received_at), chat)
-        call, ignored = listener.call, context.ignored
+        chat, writer = wire.decode(body, context)
+        listener = await self._dispatcher.call(_caller(request, session_id, body, chat, received_at), chat)
+        call = listener.call
+        ignored = context.ignored
 
         def headers() -> dict[str, str]:
             return {SESSION_HEADER: call.session_id} | self._report(ignored + call.ignored)
 
-        return Relay(listener, wire, answer, headers, stream=chat.stream)
+        return Relay(listener, wire, writer, headers, stream=chat.stream)
 
     async def _count(self, request: Request, session_id: str | None) -> Response:
         body = await _body(request)
         chat = _MESSAGES.decode_count(body, self._context(request, lambda _: None))
-        count = await self._service.count(_caller(request, session_id, body, chat, time.perf_counter()), chat)
+        count = await self._dispatcher.count(
+            _caller(request, session_id, body, chat, time.perf_counter()), chat
+        )
         return JSONResponse({"input_tokens": count})
 
     async def _models(self, request: Request) -> Response:
@@ -110,7 +114,7 @@ class AgentRoutes:
         return await self._in_session(self._listing)(request)
 
     async def _listing(self, request: Request, session_id: str | None) -> Response:
-        name = self._service.config.model
+        name = self._dispatcher.config.model
         model: Json = {"id": name, "object": "model", "created": self._started, "owned_by": "rolltap"}
         listing: Json = {"object": "list"}
         if format_of(request) is _MESSAGES:
@@ -120,10 +124,10 @@ class AgentRoutes:
         return JSONResponse(model if "model" in request.path_params else listing | {"data": [model]})
 
     def _context(self, request: Request, recall: Callable[[str], list[Message] | None]) -> Context:
-        return Context(self._service.config.model, request.headers, self._service.takes_effort, recall)
+        return Context(self._dispatcher.config.model, request.headers, self._dispatcher.takes_effort, recall)
 
     def _report(self, ignored: list[str]) -> dict[str, str]:
-        """Name what had no effect: in a header each time, and in the log once."""
+        """Report the ignored parameters: in a header each time, and in the log once."""
         for name in set(ignored) - self._warned:
             logger.warning("Agents are sending `%s`, which has no effect here. See docs/http.md.", name)
             self._warned.add(name)
@@ -139,7 +143,8 @@ def _caller(
     request: Request, session_id: str | None, body: bytes, chat: ChatRequest, received_at: float
 ) -> Caller:
     headers = request.headers
-    idempotency_key, label = headers.get("idempotency-key", ""), headers.get("x-rolltap-label", "")
+    idempotency_key = headers.get("idempotency-key", "")
+    label = headers.get("x-rolltap-label", "")
     identity = xxh3_128(body)
     identity.update(f"\n{idempotency_key}\n{label}".encode())
     retried = headers.get("x-stainless-retry-count", "").strip("0 ").isdecimal()
@@ -150,7 +155,7 @@ def _caller(
         identity.digest(),
         may_be_retry=retried or bool(idempotency_key),
         label=label or label_of(headers, chat),
-        tidies_calls=is_claude_code(headers),
+        match_by_call_id=is_claude_code(headers),
         received_at=received_at,
         reply_id=reply_id if _is_reply_id(reply_id := headers.get(REPLY_ID_HEADER, "")) else None,
         resent=RESENT_HEADER in headers,

@@ -12,32 +12,33 @@ from starlette.responses import Response
 from rolltap.errors import InvalidRequest, RolltapError
 from rolltap.server.agent_routes import AgentRoutes, format_of
 from rolltap.server.control_routes import ControlRoutes
-from rolltap.server.dispatcher import Service
+from rolltap.server.dispatcher import Dispatcher
 from rolltap.server.keys import Keys
 from rolltap.viewer.routes import viewer_routes
 
 
-def create_app(service: Service) -> Starlette:
+def create_app(dispatcher: Dispatcher) -> Starlette:
     @asynccontextmanager
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
-        maintenance = asyncio.create_task(service.maintain())
-        watch = asyncio.create_task(service.metrics.watch_loop())
-        setup = asyncio.create_task(service.sampler.report_setup())
+        maintenance = asyncio.create_task(dispatcher.maintain())
+        watch = asyncio.create_task(dispatcher.metrics.watch_loop())
+        report = asyncio.create_task(dispatcher.sampler.report_setup())
         yield
         watch.cancel()
-        setup.cancel()
-        await service.close()
+        report.cancel()
+        await dispatcher.close()
         await maintenance
-        service.store.close()
+        dispatcher.store.close()
 
-    config, vocabulary = service.config, service.template.vocabulary
-    keys = Keys(config.admin_key, service.registry.knows, ignore_headers=config.ignore_keys)
+    config = dispatcher.config
+    vocabulary = dispatcher.template.vocabulary
+    keys = Keys(config.admin_key, dispatcher.registry.knows, ignore_headers=config.ignore_keys)
     viewer = viewer_routes(config.store, config.journal, lambda model: vocabulary, keys.require_admin)
-    agents = AgentRoutes(service, keys)
+    agents = AgentRoutes(dispatcher, keys)
     return Starlette(
         routes=[
             *agents.routes("/v1"),
-            *ControlRoutes(service, keys).routes(),
+            *ControlRoutes(dispatcher, keys).routes(),
             # Anthropic's clients add a /v1 of their own to a session's base URL.
             *agents.routes("/v1/v1"),
             *viewer,
@@ -58,7 +59,8 @@ async def error_response(request: Request, exception: Exception) -> Response:
         error = InvalidRequest(
             f"{exception.detail}. An agent's base URL ends in /v1; docs/http.md has the routes."
         )
-        error.status, error.code = exception.status_code, "unknown_route"
+        error.status = exception.status_code
+        error.code = "unknown_route"
     else:
         error = RolltapError(
             f"The gateway failed on this request ({type(exception).__name__}). Its log has more."

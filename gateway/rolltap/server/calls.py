@@ -17,17 +17,17 @@ CallState = Literal["running", "answered", "failed", "abandoned"]
 
 
 class Call:
-    """The service owns it, and alone changes its state. Connections only listen."""
+    """One request being answered. Only the dispatcher changes its state; connections listen to it."""
 
     def __init__(
         self,
         reply_id: str,
         session_id: str,
         request: bytes,
-        on_desertion: Callable[["Call"], None],
+        on_disconnect: Callable[["Call"], None],
         received_at: float,
     ) -> None:
-        """`on_desertion` is called when the last listener leaves and none has had the reply."""
+        """`on_abandoned` is called when the last listener leaves and none has had the reply."""
         self.id = reply_id
         self.session_id = session_id
         self.request = request
@@ -51,11 +51,11 @@ class Call:
         self.reserved_tokens = 0
         self.grace: asyncio.TimerHandle | None = None
         self.events: list[CallEvent] = []
-        self._on_desertion = on_desertion
+        self._on_disconnect = on_disconnect
         self._received = False
 
     @property
-    def deserted(self) -> bool:
+    def disconnected(self) -> bool:
         return not self.listeners and not self._received
 
     def stream(self, delta: Delta) -> None:
@@ -87,8 +87,8 @@ class Call:
         if listener in self.listeners:
             self.listeners.remove(listener)
             self._received = self._received or answered
-            if self.deserted:
-                self._on_desertion(self)
+            if self.disconnected:
+                self._on_disconnect(self)
 
     def _stop(self, state: CallState) -> None:
         self.state = state
@@ -116,7 +116,8 @@ class Listener:
         if self._taken == len(events) and not self.left:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
-        fresh, self._taken = events[self._taken :], len(events)
+        fresh = events[self._taken :]
+        self._taken = len(events)
         return fresh
 
     def wake(self) -> None:
@@ -137,11 +138,11 @@ class LiveSession(Session):
         self.journaled = True
         self.last_active = 0.0
         # What went out in streams that were then dropped. It is in no turn, but it counts as spent.
-        self._forfeited_turns = self._forfeited_tokens = 0
+        self._dropped_turns = self._dropped_tokens = 0
 
-    def forfeit(self, call: Call) -> None:
-        self._forfeited_turns += call.reserved_turns
-        self._forfeited_tokens += call.streamed_tokens
+    def charge_budget(self, call: Call) -> None:
+        self._dropped_turns += call.reserved_turns
+        self._dropped_tokens += call.streamed_tokens
 
     def replayable(self, request: bytes) -> list[Node]:
         """The turns of the latest call with this request, unless the agent has gone on from them."""
@@ -153,9 +154,9 @@ class LiveSession(Session):
         turn_budget, token_budget = self.spec.turn_budget, self.spec.token_budget
         while True:
             holders = [other for other in self.calls if other.reserved_turns and not other.turns]
-            turns = len(self.nodes) + self._forfeited_turns + sum(other.reserved_turns for other in holders)
+            turns = len(self.nodes) + self._dropped_turns + sum(other.reserved_turns for other in holders)
             tokens = (
-                self.sampled_tokens + self._forfeited_tokens + sum(other.reserved_tokens for other in holders)
+                self.sampled_tokens + self._dropped_tokens + sum(other.reserved_tokens for other in holders)
             )
             turns_fit = turn_budget is None or turns + choices <= turn_budget
             allowed = (
@@ -163,7 +164,8 @@ class LiveSession(Session):
             )
             # What running calls hold may yet come back, so only an idle session's budget is final.
             if turns_fit and (allowed == max_tokens or (allowed > 0 and not holders)):
-                call.reserved_turns, call.reserved_tokens = choices, choices * allowed
+                call.reserved_turns = choices
+                call.reserved_tokens = choices * allowed
                 return allowed
             if not holders:
                 spent = f"{token_budget} sampled tokens" if turns_fit else f"{turn_budget} turns"

@@ -13,7 +13,7 @@ from starlette.routing import Route
 
 from rolltap.errors import ImageNotFound
 from rolltap.protocols.base import check_nesting, decode_json
-from rolltap.server.dispatcher import Service
+from rolltap.server.dispatcher import Dispatcher
 from rolltap.server.forwarding import held_elsewhere
 from rolltap.server.keys import Keys
 from rolltap.sessions.records import Outcome, SessionHandle, SessionSpec
@@ -22,7 +22,7 @@ from rolltap.store.rows import to_batches
 from rolltap.vision.image_files import plain_format
 
 # Tells routers which sessions a gateway has that they would look for elsewhere.
-STRAYS = "/internal/strays"
+MISROUTED_PATH = "/internal/strays"
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -32,9 +32,9 @@ _OUTCOME = msgspec.json.Decoder(Outcome)
 
 
 class ControlRoutes:
-    def __init__(self, service: Service, keys: Keys) -> None:
-        self._service = service
-        self._registry = service.registry
+    def __init__(self, dispatcher: Dispatcher, keys: Keys) -> None:
+        self._dispatcher = dispatcher
+        self._registry = dispatcher.registry
         self._keys = keys
 
     def routes(self) -> list[Route]:
@@ -47,7 +47,7 @@ class ControlRoutes:
             ("GET", "/images/{digest}", self._image),
             ("POST", "/flush", self._flush),
             ("GET", "/metrics", self._metrics),
-            ("GET", STRAYS, self._strays),
+            ("GET", MISROUTED_PATH, self._misrouted),
         ]
         return [
             *(Route(path, self._for_admin(endpoint), methods=[method]) for method, path, endpoint in guarded),
@@ -58,7 +58,7 @@ class ControlRoutes:
     def _for_admin(self, endpoint: Endpoint) -> Endpoint:
         async def guarded(request: Request) -> Response:
             self._keys.require_admin(request)
-            elsewhere = await held_elsewhere(self._service, request.path_params.get("id"), request)
+            elsewhere = await held_elsewhere(self._dispatcher, request.path_params.get("id"), request)
             return elsewhere or await endpoint(request)
 
         return guarded
@@ -66,7 +66,7 @@ class ControlRoutes:
     async def _open(self, request: Request) -> Response:
         spec = decode_json(await request.body() or b"{}", _SPEC)
         check_nesting(spec.metadata)
-        if elsewhere := await held_elsewhere(self._service, spec.session_id, request):
+        if elsewhere := await held_elsewhere(self._dispatcher, spec.session_id, request):
             return elsewhere
         session = self._registry.open(spec)
         key = self._keys.mint(session.id)
@@ -75,13 +75,14 @@ class ControlRoutes:
     async def _finish(self, request: Request) -> Response:
         outcome = decode_json(await request.body() or b"{}", _OUTCOME)
         check_nesting(outcome.metadata)
-        return _json(self._service.finish(request.path_params["id"], outcome))
+        return _json(self._dispatcher.finish(request.path_params["id"], outcome))
 
     async def _summary(self, request: Request) -> Response:
         return _json(self._registry.summary(request.path_params["id"]))
 
     async def _rows(self, request: Request) -> Response:
-        session_id, store = request.path_params["id"], self._service.store
+        session_id = request.path_params["id"]
+        store = self._dispatcher.store
         if table := await store.shard_rows(session_id):
             stream = _arrow_stream(table.schema, table.to_batches())
         else:
@@ -92,10 +93,10 @@ class ControlRoutes:
     async def _image(self, request: Request) -> Response:
         digest = request.path_params["digest"]
         try:
-            data = await asyncio.to_thread(read_image, self._service.store.path, digest)
+            data = await asyncio.to_thread(read_image, self._dispatcher.store.path, digest)
         except ImageNotFound:
             # With a store on S3, the local folder has only some of them.
-            data = await asyncio.to_thread(read_image, self._service.config.store, digest)
+            data = await asyncio.to_thread(read_image, self._dispatcher.config.store, digest)
         return Response(data, media_type=f"image/{plain_format(data)}")
 
     async def _discard(self, request: Request) -> Response:
@@ -103,22 +104,22 @@ class ControlRoutes:
         return _json({"session_id": request.path_params["id"], "discarded": True})
 
     async def _flush(self, request: Request) -> Response:
-        return _json({"shards": await self._service.store.flush()})
+        return _json({"shards": await self._dispatcher.store.flush()})
 
-    async def _strays(self, request: Request) -> Response:
-        return _json(self._registry.strays())
+    async def _misrouted(self, request: Request) -> Response:
+        return _json(self._registry.misrouted())
 
     async def _metrics(self, request: Request) -> Response:
         return Response(
-            generate_latest(self._service.metrics.registry), media_type="text/plain; version=0.0.4"
+            generate_latest(self._dispatcher.metrics.registry), media_type="text/plain; version=0.0.4"
         )
 
     async def _health(self, request: Request) -> Response:
-        return _json({"status": "ok", "paused_seconds": self._service.sampler.clock.paused_seconds()})
+        return _json({"status": "ok", "paused_seconds": self._dispatcher.sampler.clock.paused_seconds()})
 
     async def _readiness(self, request: Request) -> Response:
-        limits = await self._service.sampler.check()
-        return _json({"status": "ok", "model": self._service.config.model, "max_context": limits.window})
+        limits = await self._dispatcher.sampler.check()
+        return _json({"status": "ok", "model": self._dispatcher.config.model, "max_context": limits.window})
 
 
 def _arrow_stream(schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[bytes]:

@@ -23,12 +23,12 @@ from rolltap.errors import (
     UnsupportedParameter,
 )
 from rolltap.server.calls import Call, Listener, LiveSession
-from rolltap.server.metrics import Metrics
-from rolltap.server.registry import Registry
-from rolltap.server.turn import Turns
+from rolltap.server.metrics import GatewayMetrics
+from rolltap.server.registry import SessionRegistry
+from rolltap.server.turn import TurnRunner
 from rolltap.sessions.ids import Slot
 from rolltap.sessions.matching import Match, find_parent
-from rolltap.sessions.records import MAIN_LABEL, SIDE_LABEL, Delivery, Outcome, SessionSummary, Setback
+from rolltap.sessions.records import MAIN_LABEL, SIDE_LABEL, CallError, Delivery, Outcome, SessionSummary
 from rolltap.sessions.session import Node, Session
 from rolltap.store.rows import Provenance
 from rolltap.store.writer import StoreWriter
@@ -39,8 +39,8 @@ from rolltap.vision.requests import Images
 logger = logging.getLogger("rolltap")
 
 _TICK_SECONDS = 1
-_CALLS_A_SESSION = 256
-_LEAST_STALL_SECONDS = 1
+MAX_CALLS_PER_SESSION = 256
+_MIN_STALL_SECONDS = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,8 +51,8 @@ class Caller:
     request: bytes
     may_be_retry: bool
     label: str | None
-    # The client tidies the arguments of the calls that it replays, so they are known by their IDs.
-    tidies_calls: bool
+    # The client rewrites the arguments of the tool calls that it replays, so match them by ID.
+    match_by_call_id: bool
     # By `time.perf_counter`, once its body was in.
     received_at: float
     # Chosen by a router, which says so if it has had to send the request again.
@@ -61,7 +61,7 @@ class Caller:
 
     @property
     def retry_of(self) -> bytes | str | None:
-        """What names the call that this one may repeat."""
+        """The request digest or reply ID of the call that this one may be a retry of."""
         if self.may_be_retry:
             return self.request
         return self.reply_id if self.resent else None
@@ -78,10 +78,10 @@ class Caller:
         ]
 
     def place(self, session: Session, request: ChatRequest) -> Match:
-        return find_parent(session, request.messages, request.setup, by_call_id=self.tidies_calls)
+        return find_parent(session, request.messages, request.inputs, by_call_id=self.match_by_call_id)
 
 
-class Service:
+class Dispatcher:
     def __init__(self, config: GatewayConfig, template: Template, engine: Engine, slot: Slot) -> None:
         self.config = config
         self.template = template
@@ -90,10 +90,10 @@ class Service:
         self.store = StoreWriter(
             config.store, provenance, journal=config.journal, fsync=config.fsync, slot=slot
         )
-        self.metrics = Metrics()
-        self.registry = Registry(self.store, config, self.sampler.clock.now, slot, self.metrics)
+        self.metrics = GatewayMetrics()
+        self.registry = SessionRegistry(self.store, config, self.sampler.clock.now, slot, self.metrics)
         images = Images(template, self.store.path, config)
-        self._turns = Turns(template, self.sampler, self.registry, images, self.metrics, config)
+        self._turns = TurnRunner(template, self.sampler, self.registry, images, self.metrics, config)
         self._running: dict[tuple[str | None, bytes], list[Call]] = {}
         self._call_count = 0
         self._slot = slot
@@ -123,11 +123,12 @@ class Service:
             session = self.registry.named(caller.session_id)
         reply_id = caller.reply_id or self._slot.new_reply_id()
         call = Call(
-            reply_id, session.id, caller.request, partial(self._deserted, session), caller.received_at
+            reply_id, session.id, caller.request, partial(self._on_disconnect, session), caller.received_at
         )
         if nodes := caller.earlier_answer(session):
             first = nodes[0].turn
-            call.id, call.prompt_tokens = first.reply_id or call.id, nodes[0].length - first.sampled_count
+            call.id = first.reply_id or call.id
+            call.prompt_tokens = nodes[0].length - first.sampled_count
             self._turns.deliver(call, request, nodes, streamed=False)
             self._note_delivery(session, call, delivered=True)
             self.registry.touch(session)
@@ -141,7 +142,7 @@ class Service:
             match.parent.continuations += 1
         current_session.set(session.id)
         key = (caller.session_id, caller.request)
-        call.task = asyncio.create_task(self._turns.take(session, call, request, match))
+        call.task = asyncio.create_task(self._turns.run(session, call, request, match))
         call.task.add_done_callback(partial(self._settle, session, call, key, match.parent))
         session.calls.append(call)
         self._call_count += 1
@@ -185,7 +186,7 @@ class Service:
                 self.store.catch_up()
 
     def fail_running_calls(self) -> None:
-        """At the end of a drain."""
+        """Fail the calls that are still running when a drain's time is up."""
         self._drained = True
         for call in self._calls():
             if call.state == "running" and (session := self.registry.get(call.session_id)):
@@ -208,16 +209,18 @@ class Service:
             for call in reversed(alike)
             if call.state in ("running", "answered") and (caller.may_be_retry or call.id == caller.reply_id)
         ]
-        # Of several alike, the one whose client has gone is the one being retried.
+        # Among identical calls, the one whose client has disconnected is the one being retried.
         return max(calls, key=lambda call: not call.listeners, default=None)
 
     def _check_room(self, session: LiveSession, call: Call) -> None:
-        if len(session.calls) >= _CALLS_A_SESSION:
-            raise Overloaded(f"This session has {_CALLS_A_SESSION} calls running. Retry when one has ended.")
+        if len(session.calls) >= MAX_CALLS_PER_SESSION:
+            raise Overloaded(
+                f"This session has {MAX_CALLS_PER_SESSION} calls running. Retry when one has ended."
+            )
         if self._call_count >= self.config.max_calls:
             error = Overloaded(f"{self._call_count:,} calls are running. Retry, or raise --max-calls.")
             self.metrics.failures.labels(error.code).inc()
-            # The crowd is not this agent's doing.
+            # Overload is not this agent's fault, so it is recorded as an outage.
             if session.journaled:
                 self._note_outage(session, call, error.code, time.time())
             self.registry.touch(session)
@@ -241,11 +244,11 @@ class Service:
         error = None if task.cancelled() else task.exception()
         if call.state == "running":
             self._fail(session, call, error or GatewayStopping())
-        if call.state == "answered" and call.deserted:
+        if call.state == "answered" and call.disconnected:
             self._note_delivery(session, call, delivered=False)
         if call.state == "abandoned" and call.streamed_tokens:
-            session.forfeit(call)
-        # A like call may have been answered meanwhile, and a retry of this one must not get that.
+            session.charge_budget(call)
+        # An identical call may have been answered meanwhile. A retry of this one must not get that reply.
         if call.state != "answered" and not self._running.get(key):
             self._supersede(session, call)
         self.registry.touch(session)
@@ -262,10 +265,10 @@ class Service:
         if call.listeners and error.status >= 500:
             self._note_outage(session, call, error.code, time.time())
         elif call.listeners and isinstance(error, LimitReached) and session.journaled:
-            self._note(session, Setback(session.id, "truncated", error.code, time.time()))
+            self._note(session, CallError(session.id, "truncated", error.code, time.time()))
         call.fail(error)
 
-    def _deserted(self, session: LiveSession, call: Call) -> None:
+    def _on_disconnect(self, session: LiveSession, call: Call) -> None:
         if call.state == "answered":
             self._note_delivery(session, call, delivered=False)
         elif call.state == "running":
@@ -273,12 +276,12 @@ class Service:
             call.grace = asyncio.get_running_loop().call_later(self.config.disconnect_grace, call.abandon)
 
     def _note_stall(self, session: LiveSession, call: Call) -> None:
-        """An agent gives up on a call, or is given up on. If the engine was silent, that is an outage."""
+        """Record an outage if the engine was silent when the call was abandoned or its session finished."""
         if call.state != "running" or call.waiting_since is None:
             return
-        # It is dated to the call's start, so that it is got past if a retry joins the call and is answered.
+        # Dated to the call's start, so that a retry that joins the call and succeeds clears it.
         silence = self.sampler.clock.now() - call.waiting_since
-        if silence > max(2 * self._turns.longest_wait, _LEAST_STALL_SECONDS):
+        if silence > max(2 * self._turns.longest_wait, _MIN_STALL_SECONDS):
             self._note_outage(session, call, "engine_stalled", call.started_at)
         elif silence > (time.time() - session.opened.at) / 2:
             self._note_outage(session, call, "engine_stalled", call.started_at, only_if_failed=True)
@@ -289,7 +292,7 @@ class Service:
         # A first call that fails opens no session, unless an outage must be held against a named one.
         if session.journaled or not session.opened.anonymous:
             only_if_failed = only_if_failed or call.label == SIDE_LABEL
-            self._note(session, Setback(session.id, "excluded", cause, at, only_if_failed))
+            self._note(session, CallError(session.id, "excluded", cause, at, only_if_failed))
 
     def _supersede(self, session: LiveSession, call: Call) -> None:
         """Journal that an earlier answer to the same request is not this call's."""
@@ -304,13 +307,13 @@ class Service:
         ]:
             self._note(session, Delivery(session.id, changed, delivered))
 
-    def _note(self, session: LiveSession, event: Delivery | Setback) -> None:
+    def _note(self, session: LiveSession, event: Delivery | CallError) -> None:
         if not self.registry.is_open(session):
             return
         try:
             self.registry.record(session, event)
         except (StoreUnavailable, SessionElsewhere, SessionClosed) as error:
-            # Nobody is waiting on this record, and it still holds for as long as this process lives.
+            # No caller is waiting for this record, and it still applies in memory.
             logger.error("%s", error)
             session.apply(event)
 
@@ -321,5 +324,5 @@ def _logging_errors() -> Iterator[None]:
         yield
     except RolltapError as error:
         logger.error("%s", error)
-    except Exception:  # The boundary of the background work, which must go on.
+    except Exception:  # The top of the background task, which must keep running.
         logger.exception("Background work failed, and will be tried again")

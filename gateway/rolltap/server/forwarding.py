@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from yarl import URL
 
 from rolltap.errors import GatewayStopping, GatewayUnreachable, SessionElsewhere
-from rolltap.server.dispatcher import Service
+from rolltap.server.dispatcher import Dispatcher
 from rolltap.server.sockets import private_address
 from rolltap.utils.retry import retry
 
@@ -27,7 +27,7 @@ Headers = list[tuple[str, str]]
 
 RESTART_SECONDS = 120
 _PER_CONNECTION = {b"connection", b"keep-alive", b"transfer-encoding", b"te", b"upgrade", b"expect", b"date"}
-# Longer than a predecessor drains.
+# Longer than the gateway that is being replaced takes to drain.
 WAIT_SECONDS = 30
 _POLL_SECONDS = 0.05
 
@@ -63,7 +63,7 @@ async def request_peer(
     async def send() -> aiohttp.ClientResponse:
         again = next(attempts) > 0
         http, url = await peers.reach(number, again=again)
-        # It may have journaled the turn before it died. Told so, it looks for that turn.
+        # It may have journaled the turn before it died. The header makes it look for that turn.
         sent = [*headers, (RESENT_HEADER, "1")] if again else headers
         address = URL(url + target, encoded=True)
         return await http.request(method, address, headers=sent, data=body, allow_redirects=False)
@@ -125,23 +125,23 @@ async def until_disconnect(work: Coroutine[Any, Any, None], receive: Receive) ->
         working.result()
 
 
-async def held_elsewhere(service: Service, session_id: str | None, request: Request) -> Response | None:
+async def held_elsewhere(dispatcher: Dispatcher, session_id: str | None, request: Request) -> Response | None:
     """The holder's response. None once the session is here, or is known to be nowhere."""
-    registry = service.registry
+    registry = dispatcher.registry
     deadline = time.monotonic() + WAIT_SECONDS
     while session_id is not None and (holder := registry.holder(session_id)):
         if await _is_listening(holder):
-            return _PassedOn(session_id, holder, request, await request.body())
+            return _Forwarded(session_id, holder, request, await request.body())
         registry.adopt(holder)
         if not registry.holder(session_id):
             break
-        if model := service.store.foreign_model(holder):
+        if model := dispatcher.store.foreign_model(holder):
             raise SessionElsewhere(
                 session_id,
                 f"That one has stopped, and had another tokenizer or template (model {model}). "
                 "Serve that on this store to go on with the session.",
             )
-        if service.stopping:
+        if dispatcher.stopping:
             raise GatewayStopping
         if time.monotonic() > deadline:
             raise SessionElsewhere(session_id)
@@ -158,7 +158,7 @@ async def _is_listening(writer: str) -> bool:
     return True
 
 
-class _PassedOn(Response):
+class _Forwarded(Response):
     def __init__(self, session_id: str, holder: str, request: Request, body: bytes) -> None:
         self._session_id = session_id
         self._holder = holder

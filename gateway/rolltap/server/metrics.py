@@ -10,12 +10,12 @@ from rolltap.sessions.branches import branches
 from rolltap.sessions.records import Turn
 from rolltap.sessions.session import Session
 
-_BRIEF = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1, 5)
-_LONG = (0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 900)
+_SHORT_BUCKETS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1, 5)
+_LONG_BUCKETS = (0.1, 0.5, 1, 2, 5, 10, 30, 60, 120, 300, 900)
 _LAG_SECONDS = 0.1
 
 
-class Metrics:
+class GatewayMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
@@ -27,9 +27,13 @@ class Metrics:
         self.failures = self._counter("failed_calls", "Calls that ended in an error.", "code")
         self._finished = self._counter("finished_sessions", "Sessions finished.", "status")
         self._forks = self._counter("forks", "Rows of finished sessions beyond their first.", "reason")
-        self._gateway = self._histogram("gateway_seconds", "A call's time outside the engine.", _BRIEF)
-        self._engine = self._histogram("engine_seconds", "A call's time waiting for the engine.", _LONG)
-        self._lag = self._histogram("event_loop_lag_seconds", "How late a timer fires.", _BRIEF)
+        self._gateway = self._histogram(
+            "gateway_seconds", "A call's time outside the engine.", _SHORT_BUCKETS
+        )
+        self._engine = self._histogram(
+            "engine_seconds", "A call's time waiting for the engine.", _LONG_BUCKETS
+        )
+        self._lag = self._histogram("event_loop_lag_seconds", "How late a timer fires.", _SHORT_BUCKETS)
 
     def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         Gauge(f"rolltap_{name}", meaning, registry=self.registry).set_function(read)

@@ -69,7 +69,8 @@ class Guard:
             self._held -= size
 
     def _check_headers(self, headers: dict[bytes, bytes]) -> None:
-        host, origin = headers.get(b"host", b"localhost"), headers.get(b"origin")
+        host = headers.get(b"host", b"localhost")
+        origin = headers.get(b"origin")
         if self._keyless and origin is not None and origin.partition(b"://")[2] != host:
             raise Forbidden("A web page cannot use a gateway that has no admin key. Set --admin-key.")
         # A site can point its own name at this machine, and is then of the same origin.

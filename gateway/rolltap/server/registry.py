@@ -20,12 +20,13 @@ from rolltap.errors import (
     SessionNotFound,
 )
 from rolltap.server.calls import LiveSession
-from rolltap.server.metrics import Metrics
+from rolltap.server.metrics import GatewayMetrics
 from rolltap.sessions.branches import summarize
-from rolltap.sessions.conversations import Conversations
 from rolltap.sessions.ids import Slot, home_of
+from rolltap.sessions.matching import Conversations
 from rolltap.sessions.records import (
     SESSION_ID_PATTERN,
+    CallError,
     Event,
     Opened,
     Outcome,
@@ -33,7 +34,6 @@ from rolltap.sessions.records import (
     Sealed,
     SessionSpec,
     SessionSummary,
-    Setback,
     Status,
 )
 from rolltap.sessions.session import Node, Session
@@ -46,14 +46,14 @@ _WARNED_LABELS = 100
 _is_session_id = re.compile(SESSION_ID_PATTERN).match
 
 
-class Registry:
+class SessionRegistry:
     def __init__(
         self,
         store: StoreWriter,
         config: GatewayConfig,
         clock: Callable[[], float],
         slot: Slot,
-        metrics: Metrics,
+        metrics: GatewayMetrics,
     ) -> None:
         self._store = store
         self._metrics = metrics
@@ -70,13 +70,13 @@ class Registry:
         self._take_over(self._store.adopt(LiveSession, writer))
 
     def holder(self, session_id: str) -> str | None:
-        """Who has a session, if that is another gateway."""
+        """The writer that holds a session, if that is another gateway."""
         return None if session_id in self._open else self._store.holder(session_id)
 
     def knows(self, session_id: str) -> bool:
         return session_id in self._open or self._store.has_ended(session_id) or bool(self.holder(session_id))
 
-    def strays(self) -> list[str]:
+    def misrouted(self) -> list[str]:
         names = [*self._open, *self._store.sealed_ids()]
         return [name for name in names if home_of(name, self._slot.of) != self._slot.number]
 
@@ -114,7 +114,7 @@ class Registry:
     def unnamed(self, request: ChatRequest, retry_of: bytes | str | None) -> LiveSession:
         """The session of a request's conversation, or a new one. `retry_of` is a request or a reply ID."""
         found = self.conversations.answered(retry_of) if retry_of else None
-        found = found or self.conversations.continued(request.messages, request.setup)
+        found = found or self.conversations.continued(request.messages, request.inputs)
         return (
             self._open[found.id]
             if found
@@ -124,7 +124,7 @@ class Registry:
     def existing(self, session_id: str | None, request: ChatRequest) -> Session | None:
         """The session that a request would go to, unless that would be a new one."""
         if session_id is None:
-            return self.conversations.continued(request.messages, request.setup)
+            return self.conversations.continued(request.messages, request.inputs)
         return self.usable(session_id)
 
     def recall(self, session_id: str | None, reply_id: str) -> tuple[str, Node] | None:
@@ -185,7 +185,8 @@ class Registry:
 
     def expire(self, *, closing: bool = False) -> None:
         """Seal idle sessions. Nobody else will finish an anonymous one, so for it this is the normal end."""
-        now, config = self._clock(), self._config
+        now = self._clock()
+        config = self._config
         for session in [session for session in self._open.values() if not session.calls]:
             idle = now - session.last_active
             if session.opened.anonymous and (closing or idle >= config.conversation_timeout):
@@ -207,9 +208,9 @@ class Registry:
 
     def _take_over(self, sessions: list[LiveSession]) -> None:
         for session in sessions:
-            # Calls were lost or refused meanwhile, and only its agent can know whether any was its own.
+            # Calls were lost or refused during the restart, and only the agent knows if any was its own.
             session.apply(
-                Setback(session.id, "excluded", "gateway_restarted", time.time(), only_if_failed=True)
+                CallError(session.id, "excluded", "gateway_restarted", time.time(), only_if_failed=True)
             )
             session.last_active = self._clock()
             self._open[session.id] = session

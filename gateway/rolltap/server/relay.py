@@ -8,7 +8,7 @@ from starlette.types import Receive, Scope, Send
 
 from rolltap.chat import Delta, Reply
 from rolltap.errors import RolltapError
-from rolltap.protocols.base import Answer, WireFormat
+from rolltap.protocols.base import ReplyWriter, WireFormat
 from rolltap.server.calls import Listener
 
 # Below the idle limits of common proxies and clients.
@@ -23,14 +23,14 @@ class Relay(Response):
         self,
         listener: Listener,
         wire: WireFormat,
-        answer: Answer,
+        writer: ReplyWriter,
         headers: Callable[[], dict[str, str]],
         *,
         stream: bool,
     ) -> None:
         self._listener = listener
         self._wire = wire
-        self._answer = answer
+        self._writer = writer
         self._own_headers = headers
         self._stream = stream
         self._begun = False
@@ -49,9 +49,9 @@ class Relay(Response):
             if isinstance(event, RolltapError) and not self._begun:
                 await self._json(self._wire.error(event), event.status)(scope, receive, send)
             elif isinstance(event, Reply) and not self._stream:
-                await self._json(self._answer.whole(self._listener.call.id, event), 200)(scope, receive, send)
+                await self._json(self._writer.whole(self._listener.call.id, event), 200)(scope, receive, send)
             elif event is not None:
-                last = unsent + await self._begin(send) + self._answer.streamed(event)
+                last = unsent + await self._begin(send) + self._writer.streamed(event)
                 await send({"type": "http.response.body", "body": last})
         finally:
             watcher.cancel()
@@ -68,14 +68,15 @@ class Relay(Response):
         Each write wakes the client, so the deltas that come with the end are returned, to go out with it.
         """
         while True:
-            events, data = await self._listener.take(), b""
+            events = await self._listener.take()
+            data = b""
             if self._listener.left:
                 return None, b""
             # Until the prompt is known to fit, the status may still have to be a 400.
             if not events and self._listener.call.prompt_tokens is not None:
-                data = await self._begin(send) + self._answer.keep_alive()
+                data = await self._begin(send) + self._writer.keep_alive()
             if deltas := [event for event in events if isinstance(event, Delta)]:
-                data = await self._begin(send) + b"".join(map(self._answer.streamed, deltas))
+                data = await self._begin(send) + b"".join(map(self._writer.streamed, deltas))
             if events and not isinstance(events[-1], Delta):
                 return events[-1], data
             if data:
@@ -86,11 +87,13 @@ class Relay(Response):
         """Send the status, unless it has gone. Returns the events that then open the stream."""
         if self._begun:
             return b""
-        self._begun, self.status_code, self.media_type = True, 200, "text/event-stream"
+        self._begun = True
+        self.status_code = 200
+        self.media_type = "text/event-stream"
         self.init_headers(self._own_headers() | _STREAM_HEADERS)
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         call = self._listener.call
-        return self._answer.begin(call.id, call.prompt_tokens or 0)
+        return self._writer.begin(call.id, call.prompt_tokens or 0)
 
     def _postpone(self) -> None:
         self._due = self._loop.time() + KEEP_ALIVE_SECONDS

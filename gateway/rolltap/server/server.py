@@ -21,7 +21,7 @@ from rolltap.engines.base import Engine
 from rolltap.engines.pool import remote_engines
 from rolltap.errors import SetupError, missing_extra
 from rolltap.server.app import create_app
-from rolltap.server.dispatcher import Service
+from rolltap.server.dispatcher import Dispatcher
 from rolltap.server.middleware import Guard
 from rolltap.server.sockets import BACKLOG, listen, listen_privately, remove_private_address, url_of
 from rolltap.sessions.ids import ALONE, Slot
@@ -58,14 +58,14 @@ class Server(uvicorn.Server):
             if not embedded:
                 # Beside a model in this process, encoding is too small a part of a turn to matter.
                 template.vocabulary.accelerate()
-            self.service = Service(config, template, engine or _embedded(config.model), slot)
+            self.dispatcher = Dispatcher(config, template, engine or _embedded(config.model), slot)
             on_failure.pop_all()
         self.url = url_of(self._sockets[0])
-        self._sockets += listen_privately(self.service.store.name)
+        self._sockets += listen_privately(self.dispatcher.store.name)
         # A gateway that is killed leaves its socket behind.
-        for writer in self.service.store.adopted:
+        for writer in self.dispatcher.store.adopted:
             remove_private_address(writer)
-        self.app = create_app(self.service)
+        self.app = create_app(self.dispatcher)
         self._on_ready: Callable[[], None] | None = None
         served = uvicorn.Config(
             Guard(front(self.app) if front else self.app, config),
@@ -105,9 +105,9 @@ class Server(uvicorn.Server):
             self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self.service.stopping = True
-        remove_private_address(self.service.store.name)
-        deadline = asyncio.get_running_loop().call_later(DRAIN_SECONDS, self.service.fail_running_calls)
+        self.dispatcher.stopping = True
+        remove_private_address(self.dispatcher.store.name)
+        deadline = asyncio.get_running_loop().call_later(DRAIN_SECONDS, self.dispatcher.fail_running_calls)
         try:
             await super().shutdown(sockets)
         finally:

@@ -1,4 +1,4 @@
-"""One turn, from a request to its journaled reply."""
+"""Runs one turn: builds the prompt, samples, parses the reply and journals it."""
 
 import asyncio
 import struct
@@ -16,8 +16,8 @@ from rolltap.engines.sampler import Sample, Sampler
 from rolltap.errors import ContextOverflow, InvalidRequest, UnsupportedParameter
 from rolltap.sampling import NEUTRAL, Alternatives
 from rolltap.server.calls import Call, LiveSession
-from rolltap.server.metrics import Metrics
-from rolltap.server.registry import Registry
+from rolltap.server.metrics import GatewayMetrics
+from rolltap.server.registry import SessionRegistry
 from rolltap.sessions.matching import Match
 from rolltap.sessions.records import Recorded, Turn
 from rolltap.sessions.session import Node
@@ -27,17 +27,18 @@ from rolltap.vision.requests import Images
 # Beyond this much new text, rendering and encoding would hold up other sessions.
 _OFF_LOOP_CHARACTERS = 20_000
 # Longer text that cannot fit the window is refused unread, since encoding takes many times its size.
-_ALWAYS_ENCODED_CHARACTERS, _MOST_CHARACTERS_A_TOKEN = 1_000_000, 32
+_ALWAYS_ENCODED_CHARACTERS = 1_000_000
+_MAX_CHARACTERS_PER_TOKEN = 32
 # About what a template writes around a message or a call.
 _MARKUP_CHARACTERS = 20
 _SPECULATED_TOKENS = 16
 _PROMPT_TOKENS_AT_ONCE = 2_000_000
 # Each choice's turn keeps its parameters, schema and stop strings included.
-_MOST_SAMPLING_BYTES = 4_000_000
+_MAX_SAMPLING_BYTES = 4_000_000
 
 
 @dataclass(frozen=True, slots=True)
-class _Answer:
+class _SampledChoice:
     sample: Sample
     message: Message
     stop_string: str | None
@@ -45,7 +46,9 @@ class _Answer:
 
     @property
     def finish_reason(self) -> FinishReason:
-        return "length" if self.sample.truncated else "tool_calls" if self.message.tool_calls else "stop"
+        if self.sample.truncated:
+            return "length"
+        return "tool_calls" if self.message.tool_calls else "stop"
 
 
 def _packed(kind: str, values: list[int] | list[float]) -> bytes:
@@ -59,14 +62,14 @@ def _characters(message: Message) -> int:
     return sum(map(len, texts)) + _MARKUP_CHARACTERS * (1 + len(message.tool_calls))
 
 
-class Turns:
+class TurnRunner:
     def __init__(
         self,
         template: Template,
         sampler: Sampler,
-        registry: Registry,
+        registry: SessionRegistry,
         images: Images,
-        metrics: Metrics,
+        metrics: GatewayMetrics,
         config: GatewayConfig,
     ) -> None:
         self._template = template
@@ -84,8 +87,9 @@ class Turns:
             return await self._images.resolve(request)
         return request
 
-    async def take(self, session: LiveSession, call: Call, request: ChatRequest, match: Match) -> None:
-        started_at, parent = time.time(), match.parent
+    async def run(self, session: LiveSession, call: Call, request: ChatRequest, match: Match) -> None:
+        started_at = time.time()
+        parent = match.parent
         prompt = await self._prompt(request, match)
         generation = await self._generation(session, call, request, prompt, parent)
         before = len(generation.prompt) - len(prompt.ids)
@@ -102,7 +106,7 @@ class Turns:
             Turn(
                 index=len(session.nodes) + choice,
                 parent=parent.turn.index if parent else None,
-                setup=None if parent or choice else request.setup,
+                inputs=None if parent or choice else request.inputs,
                 messages=[] if choice else request.messages[match.start :],
                 reply=answer.message,
                 label=call.label,
@@ -144,7 +148,9 @@ class Turns:
         """Emit recorded turns as a call's reply, after their text if that has not been `streamed`."""
         choices = []
         for index, node in enumerate(nodes):
-            turn, said, logprobs = node.turn, node.turn.continuation, None
+            turn = node.turn
+            said = node.turn.continuation
+            logprobs = None
             if request.logprobs is not None:
                 ids, values = np.frombuffer(turn.sampled, "<i4"), np.frombuffer(turn.logprobs, "<f4")
                 logprobs = self._logprobs(ids.tolist(), values.tolist(), turn.alternatives)
@@ -157,23 +163,23 @@ class Turns:
 
     async def _prompt(self, request: ChatRequest, match: Match) -> Prompt:
         appending = self._config.history == "append"
-        build = self._template.append if appending else self._template.follow
+        build = self._template.build_appended if appending else self._template.build_rerendered
         parent = match.parent.turn if match.parent else None
         rendered = request.messages[
             match.start if appending and self._template.renderer.traits.window else 0 :
         ]
         size = sum(map(_characters, [*rendered, request.prefill] if request.prefill else rendered))
         if not (parent and appending):
-            size += len(request.setup.tools_json)
+            size += len(request.inputs.tools_json)
         if size > _ALWAYS_ENCODED_CHARACTERS:
             window = (await self._sampler.limits()).window
-            if size > window * _MOST_CHARACTERS_A_TOKEN:
-                raise ContextOverflow(size // _MOST_CHARACTERS_A_TOKEN + 1, window)
+            if size > window * _MAX_CHARACTERS_PER_TOKEN:
+                raise ContextOverflow(size // _MAX_CHARACTERS_PER_TOKEN + 1, window)
         if any(message.images for message in request.messages[match.start if appending else 0 :]):
             vision = await self._images.vision()
             return await asyncio.to_thread(vision.prompt, build, request, parent, match.start)
         # Template arguments take time to prepare, but may never reach the prompt.
-        if size + len(request.setup.arguments_json) > _OFF_LOOP_CHARACTERS:
+        if size + len(request.inputs.arguments_json) > _OFF_LOOP_CHARACTERS:
             return await asyncio.to_thread(build, request, parent, match.start)
         return build(request, parent, match.start)
 
@@ -183,12 +189,14 @@ class Turns:
         """What the engine is asked: the parent's IDs and the new ones, within the window and budgets."""
         parent = None if prompt.standalone else parent
         ids = np.frombuffer(b"".join([*(parent.tokens() if parent else ()), _packed("i", prompt.ids)]), "<i4")
-        before, limits, spec = len(ids) - len(prompt.ids), await self._sampler.limits(), session.spec
+        before = len(ids) - len(prompt.ids)
+        limits = await self._sampler.limits()
+        spec = session.spec
         room = limits.room(len(ids))
         sampling = NEUTRAL.under(spec.sampling_defaults, request.sampling, spec.sampling_overrides)
-        if len(msgspec.json.encode(sampling)) * request.n > _MOST_SAMPLING_BYTES:
+        if len(msgspec.json.encode(sampling)) * request.n > _MAX_SAMPLING_BYTES:
             raise InvalidRequest(
-                f"The sampling parameters, times `n`, take more than {_MOST_SAMPLING_BYTES:,} bytes. "
+                f"The sampling parameters, times `n`, take more than {_MAX_SAMPLING_BYTES:,} bytes. "
                 "Shorten the schema, the stop strings or the logit bias."
             )
         if sampling.seed is not None and limits.engine.seeds == "ignored":
@@ -203,7 +211,7 @@ class Turns:
         call.prompt_tokens = len(ids)
         max_tokens = await session.reserve(call, request.n, min(room, sampling.max_tokens or room))
         generation = structs.replace(generation, sampling=structs.replace(sampling, max_tokens=max_tokens))
-        return steer(self._template, generation, request)
+        return constrain(self._template, generation, request)
 
     async def _with_images(self, generation: Generation, spans: tuple[ImageSpan, ...]) -> Generation:
         if not (await self._sampler.limits()).engine.images:
@@ -216,17 +224,17 @@ class Turns:
         processor = (await self._images.vision()).processor
         tiled = any(processor.is_tiled(generation.prompt[span.start : span.end]) for span in spans)
         detokenize = self._template.vocabulary.decode if tiled else None
-        return structs.replace(generation, images=images, spell=detokenize)
+        return structs.replace(generation, images=images, detokenize=detokenize)
 
     async def _sample_all(
         self, call: Call, request: ChatRequest, prompt: Prompt, generation: Generation
-    ) -> list[_Answer]:
+    ) -> list[_SampledChoice]:
         if request.n == 1:
             return [await self._sample(call, request, prompt, generation, 0)]
         # Each choice sends the engine its own copy of the prompt.
         slots = asyncio.Semaphore(max(_PROMPT_TOKENS_AT_ONCE // len(generation.prompt), 1))
 
-        async def sample(choice: int) -> _Answer:
+        async def sample(choice: int) -> _SampledChoice:
             async with slots:
                 return await self._sample(call, request, prompt, generation, choice)
 
@@ -239,7 +247,7 @@ class Turns:
 
     async def _sample(
         self, call: Call, request: ChatRequest, prompt: Prompt, generation: Generation, choice: int
-    ) -> _Answer:
+    ) -> _SampledChoice:
         sampling = generation.sampling
         if choice and sampling.seed is not None:
             sampling = structs.replace(sampling, seed=(sampling.seed + choice) % 2**63)
@@ -274,7 +282,7 @@ class Turns:
         message = parser.finish(truncated=sample.truncated)
         if request.stream:
             send(None)
-        return _Answer(sample, message, parser.stop_string, parser.given)
+        return _SampledChoice(sample, message, parser.stop_string, parser.given)
 
     def _looks_stopped(self, generation: Generation, ids: list[int]) -> bool:
         """Whether a reply ends as if the engine had found a stop string, or a call's closing marker."""
@@ -304,11 +312,14 @@ class Turns:
         ]
 
 
-def steer(template: Template, generation: Generation, request: ChatRequest) -> Generation:
+def constrain(template: Template, generation: Generation, request: ChatRequest) -> Generation:
     """Add what ends the turn, and what `tool_choice` and `parallel_tool_calls` ask of sampling."""
-    grammar, added = template.grammar, template.vocabulary.added
-    sampling, choice, escape = generation.sampling, request.tool_choice, None
-    if (calls := grammar.calls) and request.setup.tools:
+    output = template.output_format
+    added = template.vocabulary.added
+    sampling = generation.sampling
+    choice = request.tool_choice
+    escape = None
+    if (calls := output.calls) and request.inputs.tools:
         if choice.mode == "none" and calls.opener in added:
             bias = (sampling.logit_bias or {}) | {added[calls.opener]: -100.0}
             sampling = structs.replace(sampling, logit_bias=bias)
@@ -321,8 +332,8 @@ def steer(template: Template, generation: Generation, request: ChatRequest) -> G
     return structs.replace(
         generation,
         sampling=sampling,
-        stop_ids=grammar.stop_ids if closer is None else grammar.stop_ids | {closer},
-        tentative_stop_id=None if closer in grammar.stop_ids else closer,
+        stop_ids=output.stop_ids if closer is None else output.stop_ids | {closer},
+        tentative_stop_id=None if closer in output.stop_ids else closer,
         # A closing marker that has no token of its own is found by the parser alone.
         stream=request.stream or (one_call and closer is None),
         alternatives=request.logprobs or 0,

@@ -49,14 +49,15 @@ def branches(session: Session) -> list[Branch]:
         if found:
             placed.add(found[-1].nodes)
             first = next((node for node in nodes if node not in placed.nodes), None)
-            fork = _fork(first, placed.likest_sibling(first)) if first else "label_changed"
+            fork = _fork(first, placed.closest_sibling(first)) if first else "label_changed"
         found.append(Branch(nodes, own, fork))
         trained |= own
     return found
 
 
 def summarize(session: Session) -> SessionSummary:
-    seal, ends = session.seal, row_ends(session)
+    seal = session.seal
+    ends = row_ends(session)
     turns = sorted((node.turn for node in session.nodes), key=lambda turn: turn.started_at)
     labels = {node.turn.label for node in ends} or {MAIN_LABEL}
     return SessionSummary(
@@ -85,7 +86,7 @@ class _Placed:
 
     def __init__(self) -> None:
         self.nodes: set[Node] = set()
-        # The first with these messages, under each setup and under None for any.
+        # The first turn with these messages, keyed by its template inputs and by None for any.
         self._first: dict[tuple[int, object], Node] = {}
 
     def add(self, nodes: list[Node]) -> None:
@@ -94,13 +95,13 @@ class _Placed:
                 self.nodes.add(node)
                 key = _prefix_keys(node)[-1]
                 self._first.setdefault((key, None), node)
-                self._first.setdefault((key, node.setup.meaning), node)
+                self._first.setdefault((key, node.inputs.meaning), node)
 
-    def likest_sibling(self, node: Node) -> Node | None:
-        """One whose messages this turn's begin with, and if possible with its setup."""
+    def closest_sibling(self, node: Node) -> Node | None:
+        """A sibling whose messages are a prefix of this turn's, preferably with the same template inputs."""
         keys = _prefix_keys(node)
-        for setup in (node.setup.meaning, None):
-            if siblings := [self._first[key, setup] for key in keys if (key, setup) in self._first]:
+        for inputs in (node.inputs.meaning, None):
+            if siblings := [self._first[key, inputs] for key in keys if (key, inputs) in self._first]:
                 return min(siblings, key=lambda sibling: sibling.turn.index)
         return None
 
@@ -119,7 +120,7 @@ def _fork(node: Node, sibling: Node | None) -> Fork:
     """Why a turn is in none of the earlier rows, judged by the sibling in them that is most like it."""
     messages = node.turn.messages
     if sibling and replay_all(messages[: len(sibling.turn.messages)], sibling.turn.messages):
-        (tools, arguments), (other_tools, other_arguments) = node.setup.meaning, sibling.setup.meaning
+        (tools, arguments), (other_tools, other_arguments) = node.inputs.meaning, sibling.inputs.meaning
         if tools != other_tools:
             return "tools_changed"
         if arguments != other_arguments:

@@ -36,7 +36,7 @@ def slot_of(name: str, count: int) -> int:
 
 
 def home_of(session_id: str, count: int) -> int:
-    """A name that looks like no key goes where keyless calls go, among gateways that do not spread those."""
+    """The gateway that owns a session. A placeholder name goes where calls with no key go."""
     return 0 if names_nothing(session_id) else slot_of(session_id, count)
 
 

@@ -1,10 +1,17 @@
-"""Finds the deepest recorded turn that a request's messages replay."""
+"""Finds the turn that a request's messages replay, and its session if the request's key names none."""
 
 from typing import NamedTuple
 
-from rolltap.chat import Message, Setup
-from rolltap.sessions.rewrites import replays, retells, same_setup
-from rolltap.sessions.session import Node, Session, Trail
+from rolltap.chat import Message, TemplateInputs
+from rolltap.sessions.rewrites import (
+    matches_rewritten,
+    replays,
+    same_inputs,
+    variants,
+    without_note,
+    without_tags,
+)
+from rolltap.sessions.session import LastMatch, Node, Session
 
 
 class Match(NamedTuple):
@@ -21,43 +28,43 @@ class Match(NamedTuple):
 
 
 def find_parent(
-    session: Session, messages: list[Message], setup: Setup, *, by_call_id: bool = False
+    session: Session, messages: list[Message], inputs: TemplateInputs, *, by_call_id: bool = False
 ) -> Match:
-    roots = [node for node in session.children.get(None, ()) if same_setup(node.setup, setup)]
+    roots = [node for node in session.children.get(None, ()) if same_inputs(node.inputs, inputs)]
     ends = [Match(None, 0)]
     resumed = _resumed(session, messages, by_call_id) if roots else []
-    pending = resumed or _replayed(roots, messages, 0, by_call_id)
+    pending = resumed or _next_turns(roots, messages, 0, by_call_id)
     while pending:
         node, start = pending.pop()
-        if deeper := _replayed(session.children.get(node.turn.index, []), messages, start, by_call_id):
+        if deeper := _next_turns(session.children.get(node.turn.index, []), messages, start, by_call_id):
             pending += deeper
         else:
             ends.append(Match(node, start))
     match = max(reversed(ends), key=Match.rank)
     if match.parent:
-        session.last_match = Trail(messages[: match.start], match.parent, by_call_id)
+        session.last_match = LastMatch(messages[: match.start], match.parent, by_call_id)
     return match
 
 
 def _resumed(session: Session, messages: list[Message], by_call_id: bool) -> list[tuple[Node, int]]:
-    """Where no turn has a sibling there is only one way down, so the search can go on from its last end."""
-    trail = session.last_match
-    if trail is None or trail.by_call_id != by_call_id or len(session.children) < len(session.nodes):
+    """If no turn has a sibling there is one path, so the search resumes from the last match."""
+    last = session.last_match
+    if last is None or last.by_call_id != by_call_id or len(session.children) < len(session.nodes):
         return []
-    return [(trail.node, len(trail.messages))] if messages[: len(trail.messages)] == trail.messages else []
+    return [(last.node, len(last.messages))] if messages[: len(last.messages)] == last.messages else []
 
 
-def replay_all(echoes: list[Message], recorded: list[Message]) -> bool:
+def replay_all(replayed: list[Message], recorded: list[Message]) -> bool:
     # Decoded messages are shared between requests, so the first test is mostly one of identity.
-    return echoes == recorded or (len(echoes) == len(recorded) and all(map(replays, echoes, recorded)))
+    return replayed == recorded or (len(replayed) == len(recorded) and all(map(replays, replayed, recorded)))
 
 
-def has_issued_ids(echo: Message, node: Node) -> bool:
+def has_issued_ids(replayed: Message, node: Node) -> bool:
     issued = node.turn.reply.tool_calls
-    return bool(issued and echo.tool_calls) and echo.tool_calls[0].id == issued[0].id
+    return bool(issued and replayed.tool_calls) and replayed.tool_calls[0].id == issued[0].id
 
 
-def _replayed(
+def _next_turns(
     siblings: list[Node], messages: list[Message], start: int, by_call_id: bool
 ) -> list[tuple[Node, int]]:
     """The siblings whose messages and reply come next, each with the position after its reply."""
@@ -66,17 +73,79 @@ def _replayed(
         end = start + len(node.turn.messages)
         if end >= len(messages) or not replay_all(messages[start:end], node.turn.messages):
             continue
-        echo = messages[end]
-        if echo is node.turn.reply:
+        replayed = messages[end]
+        if replayed is node.turn.reply:
             # The request named this very turn, and its history was read from the record.
             return [(node, end + 1)]
         if (
-            echo is node.echo
-            or replays(echo, node.turn.reply)
-            or retells(echo, node.turn, by_call_id=by_call_id)
+            replayed is node.replayed
+            or replays(replayed, node.turn.reply)
+            or matches_rewritten(replayed, node.turn, by_call_id=by_call_id)
         ):
-            node.echo = echo
+            node.replayed = replayed
             found.append((node, end + 1))
     if len(found) > 1:
         return [(node, end) for node, end in found if has_issued_ids(messages[end - 1], node)] or found
     return found
+
+
+def _fingerprint(question: Message, reply: Message) -> int:
+    return hash((question.content, reply.content.strip(), *(call.name for call in reply.tool_calls)))
+
+
+def _keys(node: Node) -> set[int | bytes | str]:
+    turn = node.turn
+    question = turn.messages[-1] if turn.messages or node.parent is None else node.parent.turn.reply
+    return {turn.request, turn.reply_id, *(_fingerprint(question, reply) for reply in variants(turn))}
+
+
+def _has_all(node: Node, messages: list[Message]) -> bool:
+    """Whether a turn's conversation holds all that the users and tools of these messages said."""
+    said = {message.content for message in node.conversation()}
+    return all(message.content in said for message in messages if message.role in ("user", "tool"))
+
+
+class Conversations:
+    """An index of the sessions that have no key, by the replies that they gave."""
+
+    def __init__(self) -> None:
+        self._turns: dict[int | bytes | str, dict[Node, Session]] = {}
+
+    def add(self, session: Session, nodes: list[Node]) -> None:
+        for node in nodes:
+            for key in _keys(node):
+                self._turns.setdefault(key, {})[node] = session
+
+    def remove(self, session: Session) -> None:
+        for node in session.nodes:
+            for key in _keys(node):
+                del self._turns[key][node]
+                if not self._turns[key]:
+                    del self._turns[key]
+
+    def answered(self, request: bytes | str) -> Session | None:
+        """The latest session to have answered this very request, with nothing after it."""
+        turns = reversed(self._turns.get(request, {}).items())
+        return next((session for node, session in turns if not node.continuations), None)
+
+    def answered_as(self, reply_id: str) -> Session | None:
+        return next(iter(self._turns.get(reply_id, {}).values()), None)
+
+    def continued(self, messages: list[Message], inputs: TemplateInputs) -> Session | None:
+        """The session that gave the latest of these replies. Its earlier history may have been edited."""
+        for index in range(len(messages) - 1, 0, -1):
+            if messages[index].role != "assistant":
+                continue
+            replayed = without_note(messages[index])
+            keys = (_fingerprint(messages[index - 1], one) for one in (replayed, without_tags(replayed)))
+            turns = next(filter(None, map(self._turns.get, keys)), {})
+            issuers = [session for node, session in turns.items() if has_issued_ids(replayed, node)]
+            # Unrelated conversations can end with the same reply, as after the same tool result.
+            sessions = issuers or [
+                session for node, session in turns.items() if _has_all(node, messages[:index])
+            ]
+            if sessions:
+                return max(
+                    reversed(sessions), key=lambda session: find_parent(session, messages, inputs).rank()
+                )
+        return None

@@ -4,9 +4,9 @@ import struct
 from typing import Annotated, Literal
 
 import xxhash
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, Struct, field, structs
 
-from rolltap.chat import FinishReason, ImageSpan, Message, Setup
+from rolltap.chat import FinishReason, ImageSpan, Message, TemplateInputs
 from rolltap.sampling import Alternatives, LogprobMode, Sampling, VersionSpan
 from rolltap.utils.json import Json
 
@@ -80,7 +80,7 @@ class SessionSummary(Struct, frozen=True):
 
 
 class Rendered(Struct, frozen=True):
-    """Recognises the text of a full render without keeping it."""
+    """A digest of a full render's text, by which it is recognised without being stored."""
 
     length: int
     digest: bytes
@@ -96,7 +96,7 @@ class Turn(Struct, frozen=True, omit_defaults=True, kw_only=True):
     index: int
     parent: int | None
     # Set on turns with no parent; the others share their root's.
-    setup: Setup | None = None
+    inputs: TemplateInputs | None = field(default=None, name="setup")
     messages: list[Message]
     reply: Message
     label: str
@@ -123,7 +123,7 @@ class Turn(Struct, frozen=True, omit_defaults=True, kw_only=True):
     # The images in `prompt`, by their positions in the whole sequence, and the settings that placed them.
     images: tuple[ImageSpan, ...] = ()
     processor: str | None = None  # JSON
-    # A later choice of one call. Its setup, messages and prompt are the first choice's, and journaled there.
+    # A later choice of one call. Its inputs, messages and prompt are journaled with the first choice.
     shares_request: bool = False
     # How many characters of the reply's content, and of its reasoning, the request gave as a prefill.
     given: tuple[int, int] = (0, 0)
@@ -168,17 +168,17 @@ class Delivery(_Event, frozen=True):
 
     turns: list[int]
     delivered: bool
-    # Their request has been made anew, so a retry of it must not get them.
+    # Their request was sent again as a new call, so a retry must not be answered with them.
     superseded: bool = False
 
 
-class Setback(_Event, frozen=True):
+class CallError(_Event, frozen=True, tag="Setback"):
     """An error that the agent saw. It decides the status unless a later call succeeds."""
 
     status: Literal["excluded", "truncated"]
     cause: str
     at: float
-    # The agent may have done without what it missed, so this counts only if it then fails.
+    # The agent may have coped without the reply, so this error counts only if the agent then fails.
     only_if_failed: bool = False
 
 
@@ -189,4 +189,4 @@ class Sealed(_Event, frozen=True):
     at: float
 
 
-Event = Opened | Recorded | Delivery | Setback | Sealed
+Event = Opened | Recorded | Delivery | CallError | Sealed

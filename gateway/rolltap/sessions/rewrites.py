@@ -6,7 +6,7 @@ import re
 
 from msgspec import structs
 
-from rolltap.chat import Message, Setup, ToolCall
+from rolltap.chat import Message, TemplateInputs, ToolCall
 from rolltap.sessions.records import Turn
 from rolltap.utils.json import same_json
 
@@ -17,7 +17,7 @@ _CODE_TOOL = "python_interpreter"
 _OPENING_TAG = re.compile(r"\s*[<\[◁]([^\s<>\[\]/]{1,40})[>\]▷]")
 
 
-def same_setup(a: Setup, b: Setup) -> bool:
+def same_inputs(a: TemplateInputs, b: TemplateInputs) -> bool:
     return a == b or a.meaning == b.meaning
 
 
@@ -27,19 +27,21 @@ def _same_call(a: ToolCall, b: ToolCall) -> bool:
     return a.arguments == b.arguments or ((value := a.parsed()) is not None and same_json(value, b.parsed()))
 
 
-def replays(echo: Message, recorded: Message) -> bool:
+def replays(replayed: Message, recorded: Message) -> bool:
     """Whether a client's message means the same as a recorded one. It may have lost the reasoning."""
-    if echo.role != recorded.role:
+    if replayed.role != recorded.role:
         return False
-    if echo.role != "assistant":
+    if replayed.role != "assistant":
         return (
-            echo.content == recorded.content and echo.name == recorded.name and echo.images == recorded.images
+            replayed.content == recorded.content
+            and replayed.name == recorded.name
+            and replayed.images == recorded.images
         )
     return (
-        echo.content.strip() == recorded.content.strip()
-        and echo.reasoning.strip() in ("", recorded.reasoning.strip())
-        and len(echo.tool_calls) == len(recorded.tool_calls)
-        and all(map(_same_call, echo.tool_calls, recorded.tool_calls))
+        replayed.content.strip() == recorded.content.strip()
+        and replayed.reasoning.strip() in ("", recorded.reasoning.strip())
+        and len(replayed.tool_calls) == len(recorded.tool_calls)
+        and all(map(_same_call, replayed.tool_calls, recorded.tool_calls))
     )
 
 
@@ -47,17 +49,17 @@ def same_message(a: Message, b: Message) -> bool:
     return replays(a, b) and replays(b, a)
 
 
-def retells(echo: Message, turn: Turn, *, by_call_id: bool) -> bool:
+def matches_rewritten(replayed: Message, turn: Turn, *, by_call_id: bool) -> bool:
     """With `by_call_id`, a call with an issued ID and name is that call, whatever its arguments."""
-    plain = without_note(echo)
+    plain = without_note(replayed)
     if by_call_id:
         issued = {(call.id, call.name): call for call in turn.reply.tool_calls}
         calls = tuple(issued.get((call.id, call.name), call) for call in plain.tool_calls)
         plain = structs.replace(plain, tool_calls=calls)
-    return any(replays(one, reply) for one in (plain, without_tags(plain)) for reply in readings(turn))
+    return any(replays(one, reply) for one in (plain, without_tags(plain)) for reply in variants(turn))
 
 
-def readings(turn: Turn) -> list[Message]:
+def variants(turn: Turn) -> list[Message]:
     """The reply as it was delivered, and with the stop string that was sampled after it."""
     reply = turn.reply
     return (
@@ -67,27 +69,27 @@ def readings(turn: Turn) -> list[Message]:
     )
 
 
-def without_tags(echo: Message) -> Message:
+def without_tags(replayed: Message) -> Message:
     """The message with the reasoning that opens its content, if any, back in its place."""
-    opening = _OPENING_TAG.match(echo.content)
+    opening = _OPENING_TAG.match(replayed.content)
     if opening is None:
-        return echo
+        return replayed
     closing_tag = opening[0].lstrip().replace(opening[1], f"/{opening[1]}")
-    reasoning, closed, content = echo.content[opening.end() :].partition(closing_tag)
+    reasoning, closed, content = replayed.content[opening.end() :].partition(closing_tag)
     if not closed:
-        return echo
-    return structs.replace(echo, content=content, reasoning=reasoning.strip() or echo.reasoning)
+        return replayed
+    return structs.replace(replayed, content=content, reasoning=reasoning.strip() or replayed.reasoning)
 
 
-def without_note(echo: Message) -> Message:
-    text, found, note = echo.content.partition(_NOTE)
-    if not found or echo.tool_calls:
-        return echo
+def without_note(replayed: Message) -> Message:
+    text, found, note = replayed.content.partition(_NOTE)
+    if not found or replayed.tool_calls:
+        return replayed
     try:
         calls = [_call(entry["id"], **entry["function"]) for entry in ast.literal_eval("[" + note)]
     except (SyntaxError, ValueError, TypeError, KeyError, RecursionError, MemoryError):
-        return echo
-    return structs.replace(echo, content=text, tool_calls=tuple(filter(None, calls)))
+        return replayed
+    return structs.replace(replayed, content=text, tool_calls=tuple(filter(None, calls)))
 
 
 def _call(call_id: object, name: object, arguments: object) -> ToolCall | None:

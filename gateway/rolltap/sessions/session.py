@@ -6,11 +6,12 @@ from typing import NamedTuple
 import msgspec
 from msgspec import structs
 
-from rolltap.chat import ImageSpan, Message, Setup
+from rolltap.chat import ImageSpan, Message, TemplateInputs
 from rolltap.sessions.records import (
     AGENT_ERROR,
     MAIN_LABEL,
     SIDE_LABEL,
+    CallError,
     Delivery,
     Event,
     Opened,
@@ -18,7 +19,6 @@ from rolltap.sessions.records import (
     Recorded,
     Sealed,
     SessionSpec,
-    Setback,
     Status,
     Turn,
 )
@@ -28,7 +28,7 @@ from rolltap.sessions.records import (
 class Node:
     turn: Turn
     parent: "Node | None"
-    setup: Setup
+    inputs: TemplateInputs
     # The tokens of the whole sequence, up to the end of this turn.
     length: int
     # And its images.
@@ -37,7 +37,7 @@ class Node:
     # Recorded children, plus running calls that will become children.
     continuations: int = 0
     # The client's copy of the reply, once it has been found to match.
-    echo: Message | None = None
+    replayed: Message | None = None
 
     def lineage(self) -> list["Node"]:
         """The turns whose tokens make up this one's sequence, first to last."""
@@ -58,7 +58,7 @@ class Node:
         return messages[::-1]
 
 
-class Trail(NamedTuple):
+class LastMatch(NamedTuple):
     """Messages that were found to replay everything up to the end of a turn."""
 
     messages: list[Message]
@@ -75,10 +75,10 @@ class Session:
         # By the parent's index, or None for roots. Kept here so that nodes form no reference cycles.
         self.children: dict[int | None, list[Node]] = {}
         self.sampled_tokens = 0
-        self.last_match: Trail | None = None
-        self.setback: Setback | None = None
+        self.last_match: LastMatch | None = None
+        self.call_error: CallError | None = None
         # An outage that explains a failure, if there is one.
-        self.suspicion: Setback | None = None
+        self.possible_outage: CallError | None = None
         # For each request, the turns that a retry of it would get.
         self.answers: dict[bytes, list[Node]] = {}
         self.seal: Sealed | None = None
@@ -91,7 +91,7 @@ class Session:
                 for turn in event.turns:
                     if turn.shares_request:
                         turn = structs.replace(
-                            turn, setup=first.setup, messages=first.messages, prompt=first.prompt
+                            turn, inputs=first.inputs, messages=first.messages, prompt=first.prompt
                         )
                     self._add(turn)
                 self.answers[first.request] = self.nodes[-len(event.turns) :]
@@ -100,31 +100,33 @@ class Session:
             case Delivery():
                 for index in event.turns:
                     self.nodes[index].delivered = event.delivered
-            case Setback(only_if_failed=True):
-                self.suspicion = event
-            case Setback():
-                if event.status == "excluded" or not (self.setback and self.setback.status == "excluded"):
-                    self.setback = event
+            case CallError(only_if_failed=True):
+                self.possible_outage = event
+            case CallError():
+                if event.status == "excluded" or not (
+                    self.call_error and self.call_error.status == "excluded"
+                ):
+                    self.call_error = event
             case Sealed():
                 self.seal = event
                 self.outcome = msgspec.json.decode(event.outcome, type=Outcome)
 
     def verdict(self, outcome: Outcome) -> tuple[Status, str | None]:
         """The status and cause with which this outcome finishes the session."""
-        setback = self.setback
+        call_error = self.call_error
         if outcome.status == "excluded":
             return "excluded", outcome.cause
-        # An outage must not become a penalty, whatever the agent made of it.
-        if setback and setback.status == "excluded":
-            return "excluded", setback.cause
-        if outcome.status == "failed" and setback:
-            return "failed", setback.cause if outcome.cause in (None, AGENT_ERROR) else outcome.cause
-        if outcome.status == "failed" and self.suspicion:
-            return "excluded", self.suspicion.cause
+        # An outage must not become a penalty, however the agent reacted to it.
+        if call_error and call_error.status == "excluded":
+            return "excluded", call_error.cause
+        if outcome.status == "failed" and call_error:
+            return "failed", call_error.cause if outcome.cause in (None, AGENT_ERROR) else outcome.cause
+        if outcome.status == "failed" and self.possible_outage:
+            return "excluded", self.possible_outage.cause
         if outcome.status is not None:
             return outcome.status, outcome.cause
-        if setback:
-            return setback.status, outcome.cause or setback.cause
+        if call_error:
+            return call_error.status, outcome.cause or call_error.cause
         main = (
             node.turn for node in reversed(self.nodes) if node.delivered and node.turn.label == MAIN_LABEL
         )
@@ -140,11 +142,13 @@ class Session:
             parent.delivered = True
             parent.continuations += 1
             length += 0 if turn.standalone else parent.length
-        node = Node(turn, parent, parent.setup if parent else turn.setup or Setup(), length, images)
+        node = Node(
+            turn, parent, parent.inputs if parent else turn.inputs or TemplateInputs(), length, images
+        )
         self.nodes.append(node)
         self.children.setdefault(turn.parent, []).append(node)
         self.sampled_tokens += turn.sampled_count
-        if self.setback and turn.label != SIDE_LABEL and turn.started_at >= self.setback.at:
-            self.setback = None
-        if self.suspicion and turn.started_at >= self.suspicion.at:
-            self.suspicion = None
+        if self.call_error and turn.label != SIDE_LABEL and turn.started_at >= self.call_error.at:
+            self.call_error = None
+        if self.possible_outage and turn.started_at >= self.possible_outage.at:
+            self.possible_outage = None

@@ -8,21 +8,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 logger = logging.getLogger("rolltap")
 
-_COMPLAINT_SECONDS = 60
+_LOG_EVERY_SECONDS = 60
 
 
-class Chore:
+class BackgroundJob:
     """Runs one function on one thread. However often it is asked, at most one more run is queued."""
 
-    def __init__(self, work: Callable[[], None], complaint: str) -> None:
+    def __init__(self, work: Callable[[], None], error_message: str) -> None:
         self._work = work
-        self._complaint = complaint
+        self._error_message = error_message
         self._thread = ThreadPoolExecutor(1, "rolltap-store")
         self._latest: Future[None] | None = None
-        self._complained_at: float | None = None
+        self._logged_at: float | None = None
         self.closed = False
 
-    def nudge(self) -> None:
+    def trigger(self) -> None:
         """Start a run, unless one is under way. A failure is logged."""
         if self._latest is None or self._latest.done():
             self._queue()
@@ -48,7 +48,7 @@ class Chore:
 
     def _report(self, run: Future[None]) -> None:
         if (error := run.exception()) is None:
-            self._complained_at = None
-        elif self._complained_at is None or time.monotonic() - self._complained_at > _COMPLAINT_SECONDS:
-            self._complained_at = time.monotonic()
-            logger.error("%s: %s", self._complaint, error)
+            self._logged_at = None
+        elif self._logged_at is None or time.monotonic() - self._logged_at > _LOG_EVERY_SECONDS:
+            self._logged_at = time.monotonic()
+            logger.error("%s: %s", self._error_message, error)

@@ -87,7 +87,8 @@ class Catalog:
         """What to give `walk` for every row, or for at least the rows of these steps."""
         if steps is not None and self.merged():
             return [shard for marked in self.objects.map(self.marked, steps) for shard in marked]
-        listed, merged = self.files(), self.merged()
+        listed = self.files()
+        merged = self.merged()
         return outermost([*listed, *(merged.shards() if merged else ())])
 
     def marked(self, step: int) -> list[Shard]:
@@ -164,9 +165,10 @@ class Catalog:
                 if not merged or merged.holding(shard) == shard:
                     yield shard, missing
 
-    def index_strays(self) -> None:
+    def index_copied(self) -> None:
         """Index the shards that were copied in, in whatever order."""
-        shards, heads = self.shards(), self.heads()
+        shards = self.shards()
+        heads = self.heads()
         for shard, steps in self.unmarked(shards):
             self._mark(shard, steps)
         ahead = {writer: last for writer, last in latest(shards).items() if last > heads.get(writer, -1)}

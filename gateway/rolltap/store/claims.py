@@ -17,7 +17,7 @@ from rolltap.errors import SetupError
 from rolltap.store.catalog import Catalog
 from rolltap.utils.files import atomic_write, make_folder
 
-# In place of a writer's name.
+# Stored in a claim in place of a writer's name.
 PUBLISHED, DISCARDED = "published", "discarded"
 # A claim is empty between two system calls, or for good after a power cut.
 _EMPTY_SECONDS = 5
@@ -29,18 +29,18 @@ class Claims:
     def __init__(self, folder: Path, writer: str) -> None:
         self._writer = writer
         self._journals = folder / "journal"
-        self._open, self._ended, self._heirs = (
+        self._open, self._ended, self._adopters = (
             folder / "names" / part for part in ("open", "ended", "heirs")
         )
 
     def make_folders(self) -> None:
-        for part in (self._open, self._ended, self._heirs):
+        for part in (self._open, self._ended, self._adopters):
             make_folder(part)
 
     def holder(self, session_id: str) -> str | None:
         """The writer whose journal has the session now, PUBLISHED, DISCARDED, or None if the name is free."""
         name = _file_name(session_id)
-        # In the order in which a claim moves, so that it cannot be missed.
+        # Checked in the order in which a claim moves, so that one that is moving is not missed.
         writer = _read(f"{self._open}/{name}")
         if (ended := _read(f"{self._ended}/{name}")) is not None:
             return DISCARDED if ended == DISCARDED else PUBLISHED
@@ -52,12 +52,13 @@ class Claims:
                     else None
                 )
         while writer and not (self._journals / writer).is_dir():
-            writer = self.heir(writer)
+            writer = self.adopter(writer)
         return writer or None
 
     def take(self, session_id: str, writer: str | None = None) -> str:
         """Claim a name if it is free, by default for this writer. Returns its holder."""
-        name, writer = _file_name(session_id), writer or self._writer
+        name = _file_name(session_id)
+        writer = writer or self._writer
         while not _create(f"{self._open}/{name}", writer):
             if (holder := self.holder(session_id)) is not None:
                 return holder
@@ -76,23 +77,23 @@ class Claims:
                 os.rename(f"{self._open}/{name}", f"{self._ended}/{name}")  # noqa: PTH104
 
     def discard(self, session_id: str) -> None:
-        """No shard will tell other writers of it, so its mark stays."""
+        """Keep the claim of a discarded session, since no shard will tell other writers about it."""
         _create(f"{self._ended}/{_file_name(session_id)}", DISCARDED)
         self.drop(session_id)
 
-    def bequeath(self, writer: str, heir: str) -> None:
+    def record_adopter(self, writer: str, adopter: str) -> None:
         """Call it with that writer's journal locked, before the journal moves."""
-        with atomic_write(self._heirs / writer) as draft:
-            draft.write_text(heir)
+        with atomic_write(self._adopters / writer) as draft:
+            draft.write_text(adopter)
 
-    def heir(self, writer: str) -> str | None:
-        return _read(f"{self._heirs}/{writer}")
+    def adopter(self, writer: str) -> str | None:
+        return _read(f"{self._adopters}/{writer}")
 
     def has_held(self, writer: str, opener: str) -> bool:
-        """Whether the sessions that one writer opened have passed through another's hands."""
+        """Whether `writer` has adopted, directly or not, the sessions that another opened."""
         holder: str | None = opener
         while holder and holder != writer:
-            holder = self.heir(holder)
+            holder = self.adopter(holder)
         return holder == writer
 
     def sweep(self, before: float) -> None:
@@ -108,7 +109,7 @@ def _file_name(session_id: str) -> str:
     return xxh3_128_hexdigest(session_id.encode(errors="replace"))
 
 
-# Each new session passes through these two, and pathlib would take several times as long.
+# Plain strings: every new session needs these two paths, and pathlib is several times slower.
 def _read(path: str) -> str | None:
     try:
         fd = os.open(path, os.O_RDONLY)

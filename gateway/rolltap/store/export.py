@@ -23,7 +23,7 @@ _BATCH_ROWS_WITH_IMAGES = 32
 _IMAGE_FILES = pa.field("image_files", pa.list_(pa.large_binary()))
 
 
-class Picker:
+class RowFilter:
     """Narrows a table down, and counts the rows that each rule leaves out."""
 
     def __init__(self, table: pa.Table, store: str | Path) -> None:
@@ -85,23 +85,26 @@ class Picker:
         self._rows = [row for row, kept in zip(self._rows, verdicts, strict=True) if kept]
 
 
-def write_parquet(picker: Picker, path: Path) -> None:
-    wanted = pc.is_in(pa.array(range(picker.table.num_rows)), pa.array(picker.indices))
-    schema = picker.table.schema
-    if seeing := "images" in schema.names and picker.table["images"].null_count < picker.table.num_rows:
+def write_parquet(row_filter: RowFilter, path: Path) -> None:
+    wanted = pc.is_in(pa.array(range(row_filter.table.num_rows)), pa.array(row_filter.indices))
+    schema = row_filter.table.schema
+    if (
+        has_images := "images" in schema.names
+        and row_filter.table["images"].null_count < row_filter.table.num_rows
+    ):
         schema = schema.append(_IMAGE_FILES)
-    size = _BATCH_ROWS_WITH_IMAGES if seeing else _BATCH_ROWS
+    size = _BATCH_ROWS_WITH_IMAGES if has_images else _BATCH_ROWS
     with _output_file(path) as draft, pq.ParquetWriter(draft, schema, compression="zstd") as writer:
         # A slice at a time, since the table is memory-mapped and may be larger than memory.
         for start in range(0, len(wanted), size):
-            if rows := picker.table.slice(start, size).filter(wanted.slice(start, size)):
-                writer.write_table(_with_image_files(rows, picker.store) if seeing else rows)
+            if rows := row_filter.table.slice(start, size).filter(wanted.slice(start, size)):
+                writer.write_table(_with_image_files(rows, row_filter.store) if has_images else rows)
 
 
-def write_chats(picker: Picker, path: Path, shape: Callable[[Json], Json]) -> None:
+def write_chats(row_filter: RowFilter, path: Path, shape: Callable[[Json], Json]) -> None:
     with _output_file(path) as draft, draft.open("wb") as file:
-        for index in picker.indices:
-            file.write(msgspec.json.encode(shape(picker.chat(index))) + b"\n")
+        for index in row_filter.indices:
+            file.write(msgspec.json.encode(shape(row_filter.chat(index))) + b"\n")
 
 
 def _with_image_files(rows: pa.Table, store: str | Path) -> pa.Table:

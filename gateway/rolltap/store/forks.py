@@ -1,4 +1,4 @@
-"""Where a row parts from the earlier rows of its session, and what that costs."""
+"""Where a row diverges from the earlier rows of its session, and what that costs."""
 
 from bisect import bisect
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,8 @@ import numpy as np
 
 from rolltap.utils.json import Json
 
-_CONTEXT, _SHOWN = 20, 80
+_CONTEXT = 20
+_SHOWN = 80
 
 
 class Explanation(NamedTuple):
@@ -57,21 +58,21 @@ def _shared_tokens(a: bytes, b: bytes) -> int:
 
 def _explain(row: Json, other: Json, token: int) -> Explanation:
     ours, theirs = (list(map(_as_text, msgspec.json.decode(one["messages"]))) for one in (row, other))
-    # With other tools or arguments the replies differ too, but that is not why the rows part.
-    by_setup = row["fork"] in ("tools_changed", "template_arguments_changed")
-    message = None if by_setup or ours == theirs else _shared(ours, theirs)
+    # With other tools or arguments the replies differ too, but that is not why the rows diverge.
+    by_inputs = row["fork"] in ("tools_changed", "template_arguments_changed")
+    message = None if by_inputs or ours == theirs else _shared(ours, theirs)
     if row["fork"] == "tools_changed":
         texts = [other["tools"], row["tools"]]
     else:
         texts = ["".join(one[message : message + 1]) if message is not None else "" for one in (theirs, ours)]
     start = max(_shared(*texts) - _CONTEXT, 0)
-    before, after = ("…" * bool(start) + text[start : start + _SHOWN] for text in texts)
+    before, after = (("…" if start else "") + text[start : start + _SHOWN] for text in texts)
     cost = len(row["token_ids"]) - int(np.count_nonzero(row["loss_mask"]))
     return Explanation(row["fork"], other["row"], token, message, before, after, cost)
 
 
 def _shared(a: Sequence[object], b: Sequence[object]) -> int:
-    """The length of their common start."""
+    """The length of their common prefix."""
     return next(compress(count(), map(ne, a, b)), min(len(a), len(b)))
 
 

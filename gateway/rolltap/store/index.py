@@ -25,7 +25,7 @@ CREATE TABLE IF NOT EXISTS seen (writer TEXT PRIMARY KEY, last INTEGER) WITHOUT 
 """
 _KEEP_LATEST = "ON CONFLICT (writer) DO UPDATE SET last = max(last, excluded.last)"
 # The event loop waits for a transaction when it discards a session.
-_ROWS_A_TRANSACTION = 1000
+_ROWS_PER_TRANSACTION = 1000
 
 
 class EndedIndex:
@@ -65,10 +65,10 @@ class EndedIndex:
 
     def add_shard(self, shard: Shard, receipts: list[Receipt], *, durable: bool) -> None:
         stem = shard.stem
-        for start in range(0, len(receipts), _ROWS_A_TRANSACTION):
+        for start in range(0, len(receipts), _ROWS_PER_TRANSACTION):
             entries = [
                 (receipt.summary.session_id, receipt.opened_at, stem, msgspec.json.encode(receipt))
-                for receipt in receipts[start : start + _ROWS_A_TRANSACTION]
+                for receipt in receipts[start : start + _ROWS_PER_TRANSACTION]
             ]
             with self._transaction(durable) as db:
                 db.executemany("INSERT OR IGNORE INTO ended VALUES (?, ?, ?, ?)", entries)
@@ -86,7 +86,7 @@ class EndedIndex:
         with self._transaction(durable=False) as db:
             db.execute(f"INSERT INTO seen VALUES (?, ?) {_KEEP_LATEST}", (writer, last))
 
-    def openings(self, session_id: str) -> list[float]:
+    def opened_times(self, session_id: str) -> list[float]:
         """When each ended session of this name was opened."""
         query = "SELECT opened_at FROM ended WHERE session_id = ?"
         return [at for (at,) in self._reads.execute(query, (session_id,))]

@@ -1,4 +1,4 @@
-"""One writer's journal: a locked folder of segments, which those of the journals that it adopts join."""
+"""One writer's journal: a locked folder of segments, to which adopted journals' segments are added."""
 
 import fcntl
 import logging
@@ -122,7 +122,7 @@ class Journal:
                     other.model,
                 )
                 return False
-            self.claims.bequeath(writer, self.writer)
+            self.claims.record_adopter(writer, self.writer)
             folder.rename(self.folder / writer)
             self.adopted.append(writer)
             return True
@@ -142,8 +142,8 @@ class Journal:
                 name = "_".join([f"0-{self._oldest:08d}", *origin_of(path)])
                 self._unread.append(path.rename(self.folder / name))
             for child in _nested(folder):
-                if self.claims.heir(child.name) is None:
-                    self.claims.bequeath(child.name, folder.name)
+                if self.claims.adopter(child.name) is None:
+                    self.claims.record_adopter(child.name, folder.name)
                 pending.append(child.rename(self.folder / child.name))
         sync(self.folder)
         return _nested(self.folder)
@@ -194,7 +194,7 @@ class Journal:
             self._lock = None
 
     def _claim_for(self, folder: Path) -> None:
-        """Keep the names in a journal of the first release from being opened anew."""
+        """Claim the names in a journal of the first release, which made none, so none is reopened."""
         if not (folder / _CLAIMED).exists():
             try:
                 sessions = journaled_in(folder)[1]

@@ -18,19 +18,19 @@ _DRAFT_SECONDS = 3600
 
 
 class Piece(NamedTuple):
-    """What a shard adds to those before it: all of it, unless two merges ran at once and cut differently."""
+    """The part of a shard that earlier ones lack: all of it, unless two concurrent merges overlapped."""
 
     shard: Shard
     skip: int
     size: int
 
 
-class Tally(NamedTuple):
+class MergeCounts(NamedTuple):
     replaced: int
     written: int
 
 
-def merge(catalog: Catalog) -> Tally:
+def merge(catalog: Catalog) -> MergeCounts:
     tidy(catalog)
     replaced = written = 0
     for run in _runs(_pieces(catalog)):
@@ -38,16 +38,18 @@ def merge(catalog: Catalog) -> Tally:
         with suppress(FileNotFoundError):
             if len(run) > 1:
                 _replace(catalog, run)
-                replaced, written = replaced + len(run), written + 1
-    return Tally(replaced, written)
+                replaced = replaced + len(run)
+                written = written + 1
+    return MergeCounts(replaced, written)
 
 
 def tidy(catalog: Catalog) -> None:
     """Index the shards that were copied in, and complete what a killed merge began."""
-    catalog.index_strays()
+    catalog.index_copied()
     drafts = [f"{DRAFTS}/{name}" for name in catalog.objects.names(DRAFTS)]
     catalog.objects.delete(stale(catalog.objects, drafts, _DRAFT_SECONDS))
-    files, merged = catalog.files(), catalog.merged()
+    files = catalog.files()
+    merged = catalog.merged()
     known = set(merged.shards() if merged else ())
     catalog.record(add=[shard for shard in files if shard.first < shard.last and shard not in known])
     if merged := catalog.merged():
@@ -69,12 +71,14 @@ def _runs(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     size = 0
     for piece in pieces:
         if run:
-            last, shard = run[-1].shard, piece.shard
+            last = run[-1].shard
+            shard = piece.shard
             follows = shard.writer == last.writer and shard.first + piece.skip == last.last + 1
             # Those that overlap are joined at any size, so that no row stays in two files.
             if not follows or (size + piece.size > MERGED_BYTES and not piece.skip):
                 yield run
-                run, size = [], 0
+                run = []
+                size = 0
         run.append(piece)
         size += piece.size
     yield run
@@ -86,13 +90,15 @@ def _replace(catalog: Catalog, run: list[Piece]) -> None:
     parts: list[int] = []
     receipts: dict[tuple[str, float], Receipt] = {}
     for piece, file in zip(run, catalog.objects.map(catalog.load, shards), strict=True):
-        shard, skip = piece.shard, piece.skip if tables else 0
+        shard = piece.shard
+        skip = piece.skip if tables else 0
         if len(counts := file.parts()) != shard.last - shard.first + 1:
             raise SetupError(f"{catalog.where(shard)} was rewritten. Rename it, and it will be left alone.")
         tables.append(file.rows(skip))
         parts += counts[skip:]
         receipts |= {(one.summary.session_id, one.opened_at): one for one in file.receipts()}
-    whole, rows = Shard(shards[0].writer, shards[0].first, shards[-1].last), pa.concat_tables(tables)
+    whole = Shard(shards[0].writer, shards[0].first, shards[-1].last)
+    rows = pa.concat_tables(tables)
     sink = pa.BufferOutputStream()
     write_shard(sink, rows.schema, rows.combine_chunks().to_batches(), parts, list(receipts.values()))
 

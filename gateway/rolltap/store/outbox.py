@@ -73,7 +73,7 @@ class Outbox:
         sync(self._folder)
 
     def admit(self, shard: Shard) -> None:
-        """Let a written shard go."""
+        """Release a written shard for delivery."""
         self._last[shard.writer] = shard.last
 
     def deliver(self, shard: Shard) -> None:

@@ -29,7 +29,7 @@ class Rule:
     before_step: int | None = None
     run_ids: list[str] | None = None
 
-    def condemns(self, rows: pa.Table) -> bool:
+    def matches(self, rows: pa.Table) -> bool:
         tests = []
         if self.finished_before is not None:
             tests.append(pc.less(rows["finished_at"], pa.scalar(self.finished_before)))
@@ -54,9 +54,10 @@ def prune(catalog: Catalog, rule: Rule, journal: Path | None, *, dry_run: bool) 
     if journal is not None:
         check_journal(journal, catalog)
     if not dry_run:
-        # Or deleting a merged shard would uncover its old parts.
+        # Finish any interrupted merge first, or deleting a merged shard would expose its old parts.
         tidy(catalog)
-    pruned, objects = Pruned(), catalog.objects
+    pruned = Pruned()
+    objects = catalog.objects
     # Before the shards are read, so that a session that moves into one meanwhile is not missed.
     needed = set() if objects.remote else _unpublished_images(Path(objects.url))
     needed |= _prune_shards(catalog, rule, pruned, dry_run)
@@ -74,12 +75,12 @@ def _prune_shards(catalog: Catalog, rule: Rule, pruned: Pruned, dry_run: bool) -
         return file.columns(["run_id", "step", "finished_at", "images"]), file.size
 
     emptied = catalog.heads()
-    doomed: list[Shard] = []
+    expired: list[Shard] = []
     steps: set[int] = set()
     images: set[str] = set()
     for shard, _, (rows, size) in catalog.walk(catalog.shards(), look):
-        if rule.condemns(rows):
-            doomed.append(shard)
+        if rule.matches(rows):
+            expired.append(shard)
             steps.update(steps_of(rows))
             pruned.rows += rows.num_rows
             pruned.size += size
@@ -87,15 +88,16 @@ def _prune_shards(catalog: Catalog, rule: Rule, pruned: Pruned, dry_run: bool) -
             emptied.pop(shard.writer, None)
             images |= images_of(rows)
             pruned.shards_kept += 1
-    pruned.shards = len(doomed)
+    pruned.shards = len(expired)
     if not dry_run:
-        catalog.objects.delete(map(key_of, doomed))
+        catalog.objects.delete(map(key_of, expired))
         # A merge may have taken some of them meanwhile, and then needs their markers.
         merged = catalog.merged()
-        gone, runs = set(doomed), Merged.of([*doomed, *(merged.shards() if merged else ())])
+        gone = set(expired)
+        runs = Merged.of([*expired, *(merged.shards() if merged else ())])
         for step in steps:
             catalog.unmark(step, [mark for mark in catalog.marked(step) if runs.holding(mark) in gone])
-        catalog.record(drop=doomed)
+        catalog.record(drop=expired)
         catalog.forget(emptied)
     return images
 

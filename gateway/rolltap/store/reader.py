@@ -16,7 +16,6 @@ from rolltap.store.outbox import unpublished
 from rolltap.store.replay import journaled_sessions
 from rolltap.store.rows import ROWS, to_table
 from rolltap.store.shards import Shard, ShardFile
-from rolltap.store.tables import Filters, join, matches, narrow, without
 
 logger = logging.getLogger("rolltap")
 
@@ -27,6 +26,13 @@ _POLL_SECONDS = 0.25
 _S3_POLL_SECONDS = 1
 # Linux gives a process 65,530 mappings, and its allocator needs some.
 _MAPPED_SHARDS = 30_000
+# For each column, the values that a row may have.
+Filters = dict[str, pa.Array]
+
+# Below these sizes, a copy takes less heap than pointing at the mapped data: of a row's columns, or of one.
+_SLICE_BYTES = 2048
+_CHUNK_BYTES = 1024
+_CHUNKS_AT_ONCE = 128
 
 
 @overload
@@ -60,11 +66,15 @@ def read(
     include_open: bool = False,
     follow: bool = False,
 ) -> pa.Table | Iterator[pa.Table]:
-    """Read the rows of a store, which is a folder or an s3:// URL. Each filter takes one value or several.
+    """Read a store's rows as a memory-mapped table. Each filter takes one value or several.
 
-    With `step`, only the shards of those steps are opened. `include_open` adds the sessions that are not
-    published yet. `follow` returns an endless iterator instead: a table of the rows so far, then one whenever
-    new shards have more. With `run_id`, what a training run sampled and then resumed from before is left out.
+    Args:
+        store: A folder, or an s3:// URL.
+        session_id, group_id: Keep only these.
+        run_id: Keep only these runs, without the rollouts that a resumed run sampled again.
+        step: Keep only these steps. Only their shards are opened.
+        include_open: Add the sessions that are not in a shard yet.
+        follow: Return an endless iterator: the rows so far, then a table whenever there are more.
     """
     given = {"session_id": session_id, "group_id": group_id, "run_id": run_id, "step": step}
     filters = {column: _values(column, values) for column, values in given.items() if values is not None}
@@ -97,7 +107,8 @@ def _steps(filters: Filters) -> list[int] | None:
 
 def _published(catalog: Catalog, shards: list[Shard], filters: Filters, seen: Cursor) -> Iterator[pa.Table]:
     """The matching rows that come after `seen`, which is moved past them."""
-    objects, mapped = catalog.objects, 0
+    objects = catalog.objects
+    mapped = 0
 
     def load(shard: Shard) -> ShardFile | None:
         # A download is spared if a look at the names rules the shard out.
@@ -121,7 +132,8 @@ def _follow(catalog: Catalog, filters: Filters) -> Iterator[pa.Table]:
     heads = catalog.heads() if steps is not None and catalog.merged() else latest(catalog.shards())
     shards = [shard for shard in catalog.shards(steps) if shard.first <= heads.get(shard.writer, -1)]
     seen: Cursor = {}
-    rows, down = join(_published(catalog, shards, filters, seen)), False
+    rows = join(_published(catalog, shards, filters, seen))
+    down = False
     while True:
         seen |= {writer: last for writer, last in heads.items() if last > seen.get(writer, -1)}
         if rows:
@@ -129,13 +141,17 @@ def _follow(catalog: Catalog, filters: Filters) -> Iterator[pa.Table]:
         else:
             time.sleep(_S3_POLL_SECONDS if catalog.objects.remote else _POLL_SECONDS)
         try:
-            heads, moved = catalog.heads(), dict(seen)
+            heads = catalog.heads()
+            moved = dict(seen)
             rows = join(_published(catalog, catalog.between(seen, heads), filters, moved))
-            seen, down = moved, False
+            seen = moved
+            down = False
         except StoreUnavailable as error:
             if not down:
                 logger.warning("Waiting for more rows: %s", error)
-            heads, rows, down = {}, None, True
+            heads = {}
+            rows = None
+            down = True
 
 
 def _with_open(folder: Path, catalog: Catalog, filters: Filters) -> pa.Table:
@@ -153,3 +169,57 @@ def _with_open(folder: Path, catalog: Catalog, filters: Filters) -> pa.Table:
         unpublished_sessions = (session for session in sessions if session.id not in finished)
         tables.append(narrow(to_table(unpublished_sessions, provenance), filters))
     return join(tables)
+
+
+def matches(table: pa.Table, filters: Filters) -> np.ndarray:
+    wanted = np.ones(table.num_rows, bool)
+    for column, values in filters.items():
+        wanted &= pc.is_in(table[column], values).to_numpy()
+    return wanted
+
+
+def narrow(table: pa.Table, filters: Filters) -> pa.Table:
+    """The matching rows: as slices, unless a copy would take less heap."""
+    return _kept(table, matches(table, filters)) if filters else table
+
+
+def without(table: pa.Table, session_ids: list[str]) -> pa.Table:
+    return _kept(table, ~matches(table, {"session_id": pa.array(session_ids)})) if session_ids else table
+
+
+def _kept(table: pa.Table, wanted: np.ndarray) -> pa.Table:
+    if wanted.all():
+        return table
+    runs = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).reshape(-1, 2)
+    if table.get_total_buffer_size() * wanted.mean() <= len(runs) * _SLICE_BYTES:
+        return table.filter(wanted)
+    return pa.concat_tables([table.slice(start, end - start) for start, end in runs.tolist()])
+
+
+def join(tables: Iterable[pa.Table]) -> pa.Table:
+    done = []
+    pending = []
+    chunks = 0
+    for table in filter(len, tables):
+        pending.append(table)
+        chunks += table.column(0).num_chunks
+        if chunks >= _CHUNKS_AT_ONCE:
+            done.append(_compact(_concat(pending)))
+            pending = []
+            chunks = 0
+    return _concat(done + pending) if done or pending else ROWS.empty_table()
+
+
+def _compact(table: pa.Table) -> pa.Table:
+    """Copy the columns whose pieces are smaller than what points at them."""
+    columns = [
+        column.combine_chunks() if column.nbytes < column.num_chunks * _CHUNK_BYTES else column
+        for column in table.columns
+    ]
+    return pa.Table.from_arrays(columns, schema=table.schema)
+
+
+def _concat(tables: list[pa.Table]) -> pa.Table:
+    # Only what holds for every row is kept, so a mix of tokenizers cannot pass for one.
+    shared = set.intersection(*(set((table.schema.metadata or {}).items()) for table in tables))
+    return pa.concat_tables(tables, promote_options="default").replace_schema_metadata(dict(sorted(shared)))

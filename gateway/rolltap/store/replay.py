@@ -90,7 +90,8 @@ def journaled_sessions(store: Path) -> Iterator[tuple[Provenance, list[Session]]
 
 def journaled_in(folder: Path) -> tuple[Provenance | None, list[Session]]:
     claims = Claims(folder.parent.parent, folder.name)
-    provenance, replay = None, Replay(Session, lambda opened: False, claims.has_held)
+    provenance = None
+    replay = Replay(Session, lambda opened: False, claims.has_held)
     try:
         for path in segment_paths(folder):
             # A segment goes once all its sessions are in shards.

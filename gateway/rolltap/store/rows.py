@@ -127,7 +127,8 @@ def _batched(rows: Iterable[Json]) -> Iterator[pa.RecordBatch]:
         size += _size(row)
         if size >= BATCH_BYTES:
             yield pa.RecordBatch.from_pylist(batch, schema=ROWS)
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield pa.RecordBatch.from_pylist(batch, schema=ROWS)
 
@@ -143,7 +144,10 @@ def _size(value: object) -> int:
 
 
 def _rows(session: Session) -> Iterator[Json]:
-    spec, seal, outcome, found = session.spec, session.seal, session.outcome, branches(session)
+    spec = session.spec
+    seal = session.seal
+    outcome = session.outcome
+    found = branches(session)
     shared = {
         "session_id": session.id,
         "group_id": spec.group_id,
@@ -178,7 +182,8 @@ def _sequence(branch: Branch) -> Json:
     token_ids = np.frombuffer(b"".join(last.tokens()), "<i4")
     loss_mask = np.zeros(last.length, np.uint8)
     logprobs = np.zeros(last.length, np.float32)
-    turns, versions = [], []
+    turns = []
+    versions = []
     for node in branch.nodes:
         turn = node.turn
         start, end = node.length - turn.sampled_count, node.length
@@ -212,7 +217,7 @@ def _sequence(branch: Branch) -> Json:
         "turns": turns,
         "versions": versions,
         "messages": _json([message.as_json() for message in last.conversation()]),
-        "tools": last.setup.tools_json,
+        "tools": last.inputs.tools_json,
     }
 
 

@@ -27,8 +27,8 @@ _CONFIG = Config(
     max_pool_connections=4 * _THREADS,
 )
 _TAIL_BYTES = 1 << 18
-_KEYS_A_REQUEST = 1000
-_PASSING_CODES = ("InternalError", "SlowDown", "ServiceUnavailable", "RequestTimeout", "OperationAborted")
+_KEYS_PER_REQUEST = 1000
+_TRANSIENT_CODES = ("InternalError", "SlowDown", "ServiceUnavailable", "RequestTimeout", "OperationAborted")
 
 
 class _Conflict(StoreUnavailable):
@@ -56,7 +56,8 @@ class Bucket:
             return "Contents" in self._client.list_objects_v2(Bucket=self._bucket, Prefix=prefix, MaxKeys=1)
 
     def names(self, folder: str) -> list[str]:
-        prefix, names = f"{self._prefix}{folder}/", []
+        prefix = f"{self._prefix}{folder}/"
+        names = []
         pages = self._client.get_paginator("list_objects_v2")
         with self._errors():
             for page in pages.paginate(Bucket=self._bucket, Prefix=prefix, Delimiter="/"):
@@ -97,9 +98,11 @@ class Bucket:
         while True:
             try:
                 old, tag = self._get(key)
-                new, condition = change(old), {"IfMatch": tag}
+                new = change(old)
+                condition = {"IfMatch": tag}
             except FileNotFoundError:
-                new, condition = change(None), {"IfNoneMatch": "*"}
+                new = change(None)
+                condition = {"IfNoneMatch": "*"}
             try:
                 with self._errors():
                     self._client.put_object(**self._at(key), Body=new, **condition)
@@ -109,13 +112,13 @@ class Bucket:
 
     def delete(self, keys: Iterable[str]) -> None:
         rest = iter(keys)
-        while some := [{"Key": self._prefix + key} for key in islice(rest, _KEYS_A_REQUEST)]:
+        while some := [{"Key": self._prefix + key} for key in islice(rest, _KEYS_PER_REQUEST)]:
             with self._errors():
                 reply = self._client.delete_objects(Bucket=self._bucket, Delete={"Objects": some})
             # The request succeeds even if some keys fail, so botocore does not retry those.
             errors = reply.get("Errors", [])
             for error in errors:
-                if error["Code"] not in _PASSING_CODES:
+                if error["Code"] not in _TRANSIENT_CODES:
                     fix = f"Allow s3:DeleteObject on {self.url}."
                     raise SetupError(f"S3 did not delete {error['Key']}: {error['Code']}. {fix}")
             if errors:
@@ -145,16 +148,14 @@ class Bucket:
         except BotoCoreError as error:
             raise self._outage(error) from None
         except ClientError as error:
-            code, status = (
-                error.response["Error"]["Code"],
-                error.response["ResponseMetadata"]["HTTPStatusCode"],
-            )
+            code = error.response["Error"]["Code"]
+            status = error.response["ResponseMetadata"]["HTTPStatusCode"]
             if code in ("NoSuchKey", "404"):
                 raise FileNotFoundError(str(error)) from None
             if status in (409, 412):
                 raise _Conflict(f"Someone else was writing to {self.url}: {error}. Retry.") from None
-            passing = status >= 500 or status in (408, 429) or code in _PASSING_CODES
-            raise (self._outage if passing else self._refused)(error) from None
+            transient = status >= 500 or status in (408, 429) or code in _TRANSIENT_CODES
+            raise (self._outage if transient else self._refused)(error) from None
 
     def _refused(self, error: Exception) -> SetupError:
         return SetupError(f"Cannot use {self.url}: {error}. Check the bucket, and your AWS credentials.")

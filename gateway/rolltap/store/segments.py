@@ -29,7 +29,7 @@ _decode = msgspec.msgpack.Decoder(Event).decode
 
 
 class Damage(NamedTuple):
-    """Stands for records that cannot be read."""
+    """Yielded in place of records that cannot be read."""
 
     position: int
 
@@ -101,7 +101,7 @@ def segment_provenance(path: Path, folder_fd: int | None = None) -> Provenance |
 def read_segment(path: Path, *, live: bool = False) -> Iterator[Event | Damage]:
     """The events in a file. With `live`, its writer may be in the middle of the last one."""
     if segment_provenance(path) is None:
-        # Nothing says what its token IDs mean.
+        # Without its header, the tokenizer of its IDs is unknown.
         yield Damage(0)
         return
     data = path.read_bytes()

@@ -1,4 +1,4 @@
-"""One process's hand on a store: it journals events, publishes finished sessions, and recovers.
+"""A process's writer: it journals events, publishes finished sessions, and recovers after a restart.
 
 A finished session goes from memory to a shard in the outbox, and from there to the store. Whatever can wait
 on a network has threads of its own.
@@ -23,7 +23,7 @@ from rolltap.sessions.branches import row_ends
 from rolltap.sessions.ids import ALONE, Slot
 from rolltap.sessions.records import Event, Opened
 from rolltap.sessions.session import Session
-from rolltap.store.background import Chore
+from rolltap.store.background import BackgroundJob
 from rolltap.store.catalog import Catalog
 from rolltap.store.claims import DISCARDED, PUBLISHED, check_owner, mark_owner
 from rolltap.store.index import EndedIndex
@@ -39,7 +39,7 @@ logger = logging.getLogger("rolltap")
 
 # A reader on S3 downloads whole shards.
 SHARD_TOKENS = 8_000_000
-_NAMES_A_FLUSH = 1000
+_NAMES_PER_FLUSH = 1000
 _READERS = 4
 _SWEEP_SECONDS = 60
 
@@ -66,8 +66,8 @@ class StoreWriter:
         # The number of this writer's last shard whose sessions have left memory.
         self._count = 0
         self._staging = asyncio.Lock()
-        self._delivery = Chore(self._deliver, "Shards are waiting to be published")
-        self._learning = Chore(self._learn, "Other writers' shards are not known yet")
+        self._delivery = BackgroundJob(self._deliver, "Shards are waiting to be published")
+        self._index_sync = BackgroundJob(self._sync_index, "Other writers' shards are not known yet")
         self._readers = ThreadPoolExecutor(_READERS, "rolltap-store")
         self._prepared = False
         self._adopting = False
@@ -101,7 +101,7 @@ class StoreWriter:
             self._absorb()
             if self._prepared:
                 with suppress(StoreUnavailable):
-                    self._learn()
+                    self._sync_index()
             return self._replay(kind)
 
     def adopt(self, kind: type[S], writer: str | None = None) -> list[S]:
@@ -150,7 +150,7 @@ class StoreWriter:
             self._journal.release({session.id})
 
     def has_ended(self, session_id: str) -> bool:
-        if session_id in self._sealed or self._index.openings(session_id):
+        if session_id in self._sealed or self._index.opened_times(session_id):
             return True
         with self._writing():
             return self._claims.holder(session_id) in (PUBLISHED, DISCARDED)
@@ -177,19 +177,19 @@ class StoreWriter:
         try:
             await self._stage()
         finally:
-            self._delivery.nudge()
+            self._delivery.trigger()
 
     async def flush(self) -> list[str]:
         """Wait until every session sealed so far is published, and name this writer's latest shards."""
         await self._stage()
-        numbers = range(1, self._count + 1)[-_NAMES_A_FLUSH:]
+        numbers = range(1, self._count + 1)[-_NAMES_PER_FLUSH:]
         with self._writing():
             await self._delivery.run()
         return [Shard(self._journal.writer, number, number).name for number in numbers]
 
     def catch_up(self) -> None:
-        """Start learning which sessions other writers have published."""
-        self._learning.nudge()
+        """Start indexing the sessions that other writers have published."""
+        self._index_sync.trigger()
 
     def journal_bytes(self) -> int:
         return self._journal.size()
@@ -205,7 +205,7 @@ class StoreWriter:
 
     def close(self) -> None:
         self._readers.shutdown()
-        self._learning.close()
+        self._index_sync.close()
         self._delivery.finish()
         if waiting := self.waiting_count():
             logger.error(
@@ -239,8 +239,8 @@ class StoreWriter:
             shutil.rmtree(folder)
 
     def _replay(self, kind: type[S]) -> list[S]:
-        openings = self._index.openings
-        sessions = self._journal.recover(kind, lambda opened: opened.at in openings(opened.session_id))
+        opened_times = self._index.opened_times
+        sessions = self._journal.recover(kind, lambda opened: opened.at in opened_times(opened.session_id))
         self._sealed |= {session.id: session for session in sessions if session.seal}
         # Segments that are left for now go with the next shard.
         with suppress(OSError):
@@ -282,15 +282,16 @@ class StoreWriter:
             self._prepare()
             self._outbox.deliver(shard)
 
-    def _learn(self) -> None:
+    def _sync_index(self) -> None:
         self._prepare()
-        catalog, seen = self._catalog, self._index.cursor()
+        catalog = self._catalog
+        seen = self._index.cursor()
         heads = catalog.heads()
         shards = catalog.between(seen, heads)
         for shard, _, receipts in catalog.walk(shards, lambda shard: catalog.peek(shard).receipts(), seen):
             self._index.add_shard(shard, receipts, durable=False)
             self._index.advance(shard.writer, shard.last)
-            if self._learning.closed:
+            if self._index_sync.closed:
                 return
         for writer, last in heads.items():
             if last > seen.get(writer, -1):
@@ -298,7 +299,7 @@ class StoreWriter:
         self._sweep()
 
     def _sweep(self) -> None:
-        """What was in the store at the last sweep, every running writer has read by now."""
+        """Delete the claims of sessions published before the last sweep: every writer has indexed them."""
         if time.monotonic() >= self._sweep_at:
             self._claims.sweep(self._sweep_before)
             self._sweep_before = oldest_unpublished(self.path) - _SWEEP_SECONDS
@@ -310,7 +311,7 @@ class StoreWriter:
             if not self._catalog.objects.remote:
                 make_folder(Path(self._catalog.objects.url, "shards"))
             if not self._catalog.merged():
-                self._catalog.index_strays()
+                self._catalog.index_copied()
             self._prepared = True
 
     def _read(self, shard: Shard, session_id: str) -> pa.Table:

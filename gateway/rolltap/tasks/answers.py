@@ -115,7 +115,7 @@ def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
 
 
 def check_as_saved(task: Json, grader: str) -> None:
-    """Refuse an answer that was spoilt on its way into a file, or that the grader would have to guess at."""
+    """Refuse an answer that a spreadsheet has mangled, or that the grader would have to guess at."""
     answer = find(task, fields.ANSWER)
     if not isinstance(answer, str):
         return

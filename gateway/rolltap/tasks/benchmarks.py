@@ -7,7 +7,17 @@ from string import ascii_uppercase
 
 from rolltap.errors import SetupError, missing_extra
 from rolltap.tasks import task
-from rolltap.tasks.hub import Choice, Countdown, Diagrams, Hub, HumanEval, Maths, Mbpp, Passages, Trivia
+from rolltap.tasks.hub import (
+    ChoiceRows,
+    CountdownRows,
+    DiagramRows,
+    Hub,
+    HumanEvalRows,
+    MathRows,
+    MbppRows,
+    PassageRows,
+    TriviaRows,
+)
 from rolltap.tasks.task import Task, TaskSet
 from rolltap.utils.json import Json
 
@@ -61,7 +71,7 @@ class Generated:
             import reasoning_gym
         except ImportError:
             raise missing_extra("benchmarks", f"The benchmark {self.name}") from None
-        first = (2 * seed + (split == "train")) * SEED_RANGE
+        first = (2 * seed + 1 if split == "train" else 2 * seed) * SEED_RANGE
         entries = reasoning_gym.create_dataset(self.generator, size=size, seed=first)
         tasks = []
         for index, entry in enumerate(entries):
@@ -86,33 +96,33 @@ def _right_first(*columns: str) -> Callable[[Json], tuple[list[str], int]]:
     return lambda row: ([row[column] for column in columns], 0)
 
 
-_GSM = Maths(("question",))
-_ARC = Choice("question", _labelled)
-_MMLU = Choice("question", lambda row: (row["choices"], row["answer"]))
-_MMLU_PRO = Choice("question", lambda row: (row["options"], ascii_uppercase.index(row["answer"])))
-_GPQA = Choice(
+_GSM = MathRows(("question",))
+_ARC = ChoiceRows("question", _labelled)
+_MMLU = ChoiceRows("question", lambda row: (row["choices"], row["answer"]))
+_MMLU_PRO = ChoiceRows("question", lambda row: (row["options"], ascii_uppercase.index(row["answer"])))
+_GPQA = ChoiceRows(
     "Question",
     _right_first("Correct Answer", "Incorrect Answer 1", "Incorrect Answer 2", "Incorrect Answer 3"),
     shuffle=True,
 )
-_SCIQ = Choice(
+_SCIQ = ChoiceRows(
     "question", _right_first("correct_answer", "distractor1", "distractor2", "distractor3"), shuffle=True
 )
-_OPENBOOK = Choice("question_stem", _labelled)
-_TRIVIA = Trivia(lambda row: [row["answer"]["value"], *row["answer"]["aliases"]])
-_NQ = Trivia(lambda row: row["answer"])
+_OPENBOOK = ChoiceRows("question_stem", _labelled)
+_TRIVIA = TriviaRows(lambda row: [row["answer"]["value"], *row["answer"]["aliases"]])
+_NQ = TriviaRows(lambda row: row["answer"])
 
 _HUB = [
     Hub("gsm8k", "maths", "openai/gsm8k", _GSM, "main", train="train"),
     Hub("gsm8k-platinum", "maths", "madrylab/gsm8k-platinum", _GSM, "main"),
-    Hub("svamp", "maths", "ChilleD/SVAMP", Maths(("Body", "Question"), "Answer"), train="train"),
-    Hub("math-500", "maths", "HuggingFaceH4/MATH-500", Maths()),
-    Hub("aime-2024", "maths", "Maxwell-Jia/AIME_2024", Maths(("Problem",), "Answer"), test="train"),
-    Hub("aime-2025", "maths", "MathArena/aime_2025", Maths(), test="train"),
-    Hub("aime-2026", "maths", "MathArena/aime_2026", Maths(), test="train"),
-    Hub("hmmt-feb-2025", "maths", "MathArena/hmmt_feb_2025", Maths(), test="train"),
-    Hub("hmmt-nov-2025", "maths", "MathArena/hmmt_nov_2025", Maths(), test="train"),
-    Hub("countdown", "maths", "predibase/countdown", Countdown(), train="train"),
+    Hub("svamp", "maths", "ChilleD/SVAMP", MathRows(("Body", "Question"), "Answer"), train="train"),
+    Hub("math-500", "maths", "HuggingFaceH4/MATH-500", MathRows()),
+    Hub("aime-2024", "maths", "Maxwell-Jia/AIME_2024", MathRows(("Problem",), "Answer"), test="train"),
+    Hub("aime-2025", "maths", "MathArena/aime_2025", MathRows(), test="train"),
+    Hub("aime-2026", "maths", "MathArena/aime_2026", MathRows(), test="train"),
+    Hub("hmmt-feb-2025", "maths", "MathArena/hmmt_feb_2025", MathRows(), test="train"),
+    Hub("hmmt-nov-2025", "maths", "MathArena/hmmt_nov_2025", MathRows(), test="train"),
+    Hub("countdown", "maths", "predibase/countdown", CountdownRows(), train="train"),
     Hub("mmlu", "knowledge", "cais/mmlu", _MMLU, "all"),
     Hub("mmlu-pro", "knowledge", "TIGER-Lab/MMLU-Pro", _MMLU_PRO),
     Hub("commonsense-qa", "knowledge", "tau/commonsense_qa", _ARC, test="validation", train="train"),
@@ -121,12 +131,14 @@ _HUB = [
     Hub("arc-challenge", "science", "allenai/ai2_arc", _ARC, "ARC-Challenge", train="train"),
     Hub("openbookqa", "science", "allenai/openbookqa", _OPENBOOK, "main", train="train"),
     Hub("sciq", "science", "allenai/sciq", _SCIQ, train="train"),
-    Hub("hotpotqa", "qa", "hotpotqa/hotpot_qa", Passages(), "distractor", test="validation", train="train"),
+    Hub(
+        "hotpotqa", "qa", "hotpotqa/hotpot_qa", PassageRows(), "distractor", test="validation", train="train"
+    ),
     Hub("triviaqa", "qa", "mandarjoshi/trivia_qa", _TRIVIA, "rc.nocontext", test="validation", train="train"),
     Hub("nq-open", "qa", "google-research-datasets/nq_open", _NQ, test="validation", train="train"),
-    Hub("humaneval", "code", "openai/openai_humaneval", HumanEval()),
-    Hub("mbpp", "code", "google-research-datasets/mbpp", Mbpp(), "full", train="train"),
-    Hub("geometry3k", "vision", "hiyouga/geometry3k", Diagrams(), train="train"),
+    Hub("humaneval", "code", "openai/openai_humaneval", HumanEvalRows()),
+    Hub("mbpp", "code", "google-research-datasets/mbpp", MbppRows(), "full", train="train"),
+    Hub("geometry3k", "vision", "hiyouga/geometry3k", DiagramRows(), train="train"),
 ]
 _GENERATED = [Generated(name, category) for category, names in GENERATORS.items() for name in names.split()]
 

@@ -21,7 +21,8 @@ Record = tuple[int, list[str]]
 def csv_rows(path: Path, text: str) -> Iterator[tuple[str, Json]]:
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     if declared := _SEPARATOR_LINE.match(text):
-        delimiter, text = declared[1], text[declared.end() :]
+        delimiter = declared[1]
+        text = text[declared.end() :]
     else:
         delimiter = _delimiter(path, text)
     records = _records(path, text, delimiter)
@@ -105,11 +106,13 @@ def _delimiter(path: Path, text: str) -> str:
                 f"{' or '.join(map(repr, marks))}. Say which in a first line such as sep={marks[-1]}"
             )
         return even[0]
-    return marks[0] if marks else "," if path.suffix.lower() == ".csv" else "\t"
+    if marks:
+        return marks[0]
+    return "," if path.suffix.lower() == ".csv" else "\t"
 
 
-def _refuse_titles(path: Path, readings: list[list[Record]]) -> None:
-    for (first, top), *rest in readings:
+def _refuse_titles(path: Path, candidates: list[list[Record]]) -> None:
+    for (first, top), *rest in candidates:
         for line, cells in rest:
             known = sum(map(fields.is_known, cells))
             if known > 1 or (known and sum(map(bool, top)) == 1):

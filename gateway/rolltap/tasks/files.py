@@ -68,7 +68,7 @@ def _parquet_rows(path: Path, data: bytes) -> Iterator[tuple[str, Json]]:
         for name, value in row.items():
             try:
                 cell = from_cell(value) if is_among(name, IMAGES) else value
-                row[name] = json.loads(json.dumps(cell, default=_spelled, allow_nan=False))
+                row[name] = json.loads(json.dumps(cell, default=_to_text, allow_nan=False))
             except BadField as error:
                 raise SetupError(f"{origin}: {error}") from None
             except (TypeError, ValueError):
@@ -79,7 +79,7 @@ def _parquet_rows(path: Path, data: bytes) -> Iterator[tuple[str, Json]]:
         yield origin, row
 
 
-def _spelled(value: object) -> str:
+def _to_text(value: object) -> str:
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, decimal.Decimal | uuid.UUID):

@@ -82,7 +82,7 @@ class Hub:
 
 
 @dataclass(frozen=True)
-class Maths:
+class MathRows:
     question: tuple[str, ...] = ("problem",)
     answer: str = "answer"
     grader: ClassVar[str] = "math"
@@ -95,7 +95,7 @@ class Maths:
         return {"prompt": f"{question}\n\n{task.MATH}", "question": question, "answer": answer}
 
 
-class Diagrams:
+class DiagramRows:
     """Maths problems whose `images` are PIL's, as `datasets` decodes them."""
 
     grader: ClassVar[str] = "math"
@@ -105,11 +105,11 @@ class Diagrams:
         for image in row["images"]:
             image.save(file := BytesIO(), "PNG")
             urls.append(data_url(file.getvalue()))
-        return Maths().fields(row, rng) | {"images": urls}
+        return MathRows().fields(row, rng) | {"images": urls}
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChoiceRows:
     """`options` gives a row's options, and the index of the right one."""
 
     question: str
@@ -131,7 +131,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Trivia:
+class TriviaRows:
     """`answers` gives every accepted answer, the usual one first."""
 
     answers: Callable[[Json], list[str]]
@@ -144,7 +144,7 @@ class Trivia:
         return {"prompt": prompt, "question": question, "answer": answer, "aliases": aliases}
 
 
-class Passages:
+class PassageRows:
     grader: ClassVar[str] = "f1"
 
     def fields(self, row: Json, rng: random.Random) -> Json:
@@ -154,11 +154,12 @@ class Passages:
         return {"prompt": prompt, "question": row["question"], "answer": row["answer"]}
 
 
-class Countdown:
+class CountdownRows:
     grader: ClassVar[str] = "countdown"
 
     def fields(self, row: Json, rng: random.Random) -> Json:
-        numbers, target = list(row["nums"]), row["target"]
+        numbers = list(row["nums"])
+        target = row["target"]
         prompt = (
             f"Write an expression that equals {target}. Use each of {', '.join(map(str, numbers))} "
             f"exactly once, with +, -, *, / and parentheses.\n\n{task.TAGGED}"
@@ -166,7 +167,7 @@ class Countdown:
         return {"prompt": prompt, "nums": numbers, "target": target, "answer": str(target)}
 
 
-class HumanEval:
+class HumanEvalRows:
     grader: ClassVar[str] = "code"
 
     def fields(self, row: Json, rng: random.Random) -> Json:
@@ -179,7 +180,7 @@ class HumanEval:
         }
 
 
-class Mbpp:
+class MbppRows:
     grader: ClassVar[str] = "code"
 
     def fields(self, row: Json, rng: random.Random) -> Json:

@@ -66,8 +66,10 @@ def _is_prompt(value: object) -> bool:
 
 class _Cursor:
     def __init__(self, path: Path, text: str) -> None:
-        self.path, self.text = path, text
-        self.at, self.line = 0, 1
+        self.path = path
+        self.text = text
+        self.at = 0
+        self.line = 1
         self.decoder = json.JSONDecoder(
             object_pairs_hook=_object, parse_float=_finite, parse_constant=_finite
         )

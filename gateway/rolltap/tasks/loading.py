@@ -86,7 +86,7 @@ def _with_image_files(task: Task, folder: Path) -> Task:
 
 
 def _refuse_blank_questions(tasks: list[Task]) -> None:
-    """An agent may need no question. But where some tasks have one, a task without is a slip."""
+    """An agent may need no question. But if some tasks have one, a task without one is a mistake."""
     blank = [task for task in tasks if not fields.has(task.fields, fields.MESSAGES + fields.PROMPT)]
     if blank and any(
         fields.has(task.fields, ("messages", "prompt", "question", "problem")) for task in tasks

@@ -8,13 +8,13 @@ from typing import Any
 
 from msgspec import structs
 
-from rolltap.chat import Message, Role, Setup
+from rolltap.chat import Message, Role, TemplateInputs
 from rolltap.templates.calls.base import CallFormat, own_tag
 from rolltap.templates.escaping import IMAGE_PLACE, SENTINEL
 from rolltap.templates.output_format import tag_of
 from rolltap.utils.json import Json
 
-_REMEMBERED = 16
+_CACHE_SIZE = 16
 _BLANK_TOOL = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
@@ -35,7 +35,7 @@ class Traits:
     # The added tokens with which it ends a reply. None if the next message's opener does that.
     ending: tuple[str, ...] = ()
     # The stop tokens that, when sampled, take the place of that ending.
-    enders: frozenset[int] = frozenset()
+    ending_ids: frozenset[int] = frozenset()
 
     calls: CallFormat | None = None
     # Whether Rolltap lists the tools, and writes past calls, because the template does not.
@@ -55,16 +55,16 @@ class Traits:
     window_needs_tools: bool = True
 
 
-class Fitter:
+class MessageAdapter:
     def __init__(self, traits: Traits, escape: Callable[[Any, Role], Any]) -> None:
         self._traits = traits
         self._escape = escape
         # The rollouts of a run share these, and the sandbox keeps a template from changing them.
-        self.tools = lru_cache(_REMEMBERED)(self._tools)
-        self._instructions = lru_cache(_REMEMBERED)(lambda text: escape(text, "system"))
+        self.tools = lru_cache(_CACHE_SIZE)(self._tools)
+        self._instructions = lru_cache(_CACHE_SIZE)(lambda text: escape(text, "system"))
 
-    def _tools(self, setup: Setup) -> list[Json]:
-        tools: list[Json] = self._escape(setup.tools, "system")
+    def _tools(self, inputs: TemplateInputs) -> list[Json]:
+        tools: list[Json] = self._escape(inputs.tools, "system")
         for tool in tools if self._traits.whole_tools else ():
             tool["function"] |= {
                 key: blank for key, blank in _BLANK_TOOL.items() if not tool["function"].get(key)
@@ -81,7 +81,7 @@ class Fitter:
             messages = [Message("system"), *messages]
         if not traits.parallel_calls:
             messages = _one_call_each(messages, marked)
-        fitted: list[Json] = []
+        adapted: list[Json] = []
         callers: dict[str, Json] = {}
         leading = True
         for message in messages:
@@ -89,7 +89,7 @@ class Fitter:
             leading = leading and message.role == "system"
             if message.role == "assistant":
                 callers = self._callers(message)
-                self._fit_reply(message, entry, callers, marked=message is marked)
+                self._adapt_reply(message, entry, callers, marked=message is marked)
             elif message.role == "tool":
                 entry |= callers.get(message.tool_call_id) or {"tool_call_id": "", "name": ""}
             elif message.name:
@@ -102,18 +102,19 @@ class Fitter:
                 entry = {"role": "user", "content": f"<system>\n{entry['content']}\n</system>"}
 
             repeats = {"system": traits.later_system, "user": traits.repeated_user}.get(entry["role"], True)
-            if not repeats and fitted and fitted[-1]["role"] == entry["role"]:
-                fitted[-1]["content"] += "\n\n" + entry["content"]
+            if not repeats and adapted and adapted[-1]["role"] == entry["role"]:
+                adapted[-1]["content"] += "\n\n" + entry["content"]
             else:
-                fitted.append(entry)
-        for entry in fitted:
+                adapted.append(entry)
+        for entry in adapted:
             if traits.parts or IMAGE_PLACE in entry["content"]:
                 entry["content"] = _parts(entry["content"])
-        return fitted
+        return adapted
 
     def _content(self, message: Message) -> Any:
         if not message.images:
-            text, role = message.content, message.role
+            text = message.content
+            role = message.role
             return self._instructions(text) if role == "system" else self._escape(text, role)
         parts = message.parts()
         return "".join(self._escape(p, message.role) if isinstance(p, str) else IMAGE_PLACE for p in parts)
@@ -137,10 +138,12 @@ class Fitter:
             }
         return callers
 
-    def _fit_reply(self, message: Message, entry: Json, callers: dict[str, Json], *, marked: bool) -> None:
-        traits, reasoning = self._traits, self._escape(message.reasoning, "assistant")
+    def _adapt_reply(self, message: Message, entry: Json, callers: dict[str, Json], *, marked: bool) -> None:
+        traits = self._traits
+        reasoning = self._escape(message.reasoning, "assistant")
         if reasoning and entry["content"] and message.tool_calls and not traits.content_beside_reasoning:
-            reasoning, entry["content"] = f"{reasoning}\n\n{entry['content']}", ""
+            reasoning = f"{reasoning}\n\n{entry['content']}"
+            entry["content"] = ""
         if reasoning or traits.always_reasoning:
             entry[traits.reasoning_key] = reasoning
         calls: list[tuple[str, Json]] = []

@@ -16,7 +16,7 @@ class Marks:
     """Stand-ins for the markers that have a token of their own.
 
     Each is a lone surrogate, which no decoded text can hold. So a marker is recognised by its token ID
-    where it has one, and the same letters spelled with ordinary tokens stay text.
+    where it has one, and the same letters written with ordinary tokens stay text.
     """
 
     def __init__(self, vocabulary: Vocabulary, markers: Iterable[str]) -> None:
@@ -30,13 +30,13 @@ class Marks:
         return text
 
     def shield(self, text: str) -> tuple[str, dict[str, str]]:
-        """Spell the marks, but disguise text that only looks like one. Returns the disguises too."""
+        """Restore the markers, and disguise text that only looks like one. Returns the disguises too."""
         hidden = {f"@@rolltap.text{i};": marker for i, marker in enumerate(self._stand_ins) if marker in text}
         for disguise, marker in hidden.items():
             text = text.replace(marker, disguise)
-        return self.spell(text), hidden
+        return self.restore(text), hidden
 
-    def spell(self, text: str) -> str:
+    def restore(self, text: str) -> str:
         for marker, mark in () if text.isascii() else self._stand_ins.items():
             text = text.replace(mark, marker)
         return text
@@ -57,17 +57,19 @@ def find_first(text: str, needles: Iterable[str]) -> tuple[int, str | None]:
 
 
 class Detokenizer:
-    def __init__(self, vocabulary: Vocabulary, marks: Marks, unspoken: frozenset[int]) -> None:
-        """`unspoken` holds the tokens that are not text: the marks, and those that are left out."""
+    def __init__(self, vocabulary: Vocabulary, marks: Marks, skip_token_ids: frozenset[int]) -> None:
+        """`skip_token_ids` holds the tokens that are not text: the marks, and those that are left out."""
         self._pieces = vocabulary.pieces
         self._marks = marks.by_id
-        self._unspoken = unspoken
+        self._skip_token_ids = skip_token_ids
         self._utf8 = _Utf8("replace")
         self._drop_space = vocabulary.prepends_space
 
     def feed(self, ids: Sequence[int]) -> str:
-        text, start, piece = "", 0, self._pieces.__getitem__
-        for at in compress(count(), map(self._unspoken.__contains__, ids)):
+        text = ""
+        start = 0
+        piece = self._pieces.__getitem__
+        for at in compress(count(), map(self._skip_token_ids.__contains__, ids)):
             mark = self._marks.get(ids[at], "")
             text += self._utf8.decode(b"".join(map(piece, ids[start:at])), final=bool(mark)) + mark
             start = at + 1
@@ -86,11 +88,11 @@ class _Stops:
 
     def __init__(self, stops: tuple[str, ...], marks: Marks) -> None:
         # Each as it may be sampled, and as it was asked for.
-        self.asked = {spelling: stop for stop in stops for spelling in (stop, marks.hide(stop))}
+        self.asked = {variant: stop for stop in stops for variant in (stop, marks.hide(stop))}
         self._sorted = sorted(self.asked)
         self._lengths: dict[str, set[int]] = {}
-        for spelling in self.asked:
-            self._lengths.setdefault(spelling[-1], set()).add(len(spelling))
+        for variant in self.asked:
+            self._lengths.setdefault(variant[-1], set()).add(len(variant))
 
     def ending_at(self, text: str, end: int) -> list[tuple[int, str]]:
         """The stop strings that end there, with their starts."""
@@ -118,9 +120,9 @@ class StopScanner:
         text = self._held + text
         found = [one for end in range(seen + 1, len(text) + 1) for one in self._stops.ending_at(text, end)]
         if found:
-            position, spelling = min(found)
+            position, variant = min(found)
             self._held = ""
-            self.matched = self._stops.asked[spelling]
+            self.matched = self._stops.asked[variant]
         else:
             position = next((at for at in range(len(text)) if self._stops.may_begin(text[at:])), len(text))
             self._held = text[position:]
@@ -140,7 +142,7 @@ def _shared_length(a: str, b: str) -> int:
 
 
 class Channel:
-    """Space at its edges is held back, as it may belong to a marker."""
+    """The text of one part of a reply. Whitespace at its edges is held back, as it may belong to a marker."""
 
     def __init__(self, *, trim_start: bool) -> None:
         self.parts: list[str] = []
@@ -177,7 +179,7 @@ class Channel:
             self.parts.append(self._space)
 
     def mark_given(self, pending: str) -> None:
-        """All so far was the request's, and so is `pending`, which may yet be added."""
+        """Mark the text so far, and `pending`, as the request's prefill, which is not sent back."""
         self._given = self._unmatched = pending.lstrip() if self.trims else self.text + self._space + pending
 
     def take(self) -> str:

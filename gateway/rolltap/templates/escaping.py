@@ -1,4 +1,4 @@
-"""Keeps text that spells a control token from becoming one.
+"""Keeps text that looks like a control token from becoming one.
 
 Such text is swapped for a placeholder before the template sees it, and comes back as ordinary tokens
 when the rendered text is encoded. Placeholders are plain ASCII, so they survive `tojson` and `repr`.
@@ -24,16 +24,16 @@ class Escaper:
         self._vocabulary = vocabulary
         special = {text for text, token_id in vocabulary.added.items() if token_id in vocabulary.special}
         control = special | (delimiters - markers) | {_PREFIX}
-        self._spellings = sorted(control | markers)
-        self._initials = {text[0] for text in self._spellings}
-        self._placeholders = {text: f"{_PREFIX}{index};" for index, text in enumerate(self._spellings)}
+        self._control_texts = sorted(control | markers)
+        self._initials = {text[0] for text in self._control_texts}
+        self._placeholders = {text: f"{_PREFIX}{index};" for index, text in enumerate(self._control_texts)}
         # Instructions name the markers, and the model should see them as it will write them.
         instructions = re.compile(any_of(list(control - markers)))
         self._patterns: dict[Role, re.Pattern[str]] = {
             "system": instructions,
             "assistant": instructions,
             "user": re.compile(any_of(list(control))),
-            "tool": re.compile(any_of(self._spellings)),
+            "tool": re.compile(any_of(self._control_texts)),
         }
 
     def escape(self, value: Any, role: Role) -> Any:
@@ -57,6 +57,6 @@ class Escaper:
             if isinstance(part, int):
                 ids.append(part)
             else:
-                restored = _PLACEHOLDER.sub(lambda found: self._spellings[int(found[1])], part)
+                restored = _PLACEHOLDER.sub(lambda found: self._control_texts[int(found[1])], part)
                 ids += self._vocabulary.encode_ordinary(restored, first=not ids)
         return ids

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rolltap.errors import SetupError
-from rolltap.templates.calls.base import Call, CallFormat, Schemas, own_tag, properties_of
+from rolltap.templates.calls.base import CallFormat, ParsedCall, Schemas, own_tag, properties_of
 from rolltap.templates.calls.custom import Custom, ToolFormat
 from rolltap.templates.calls.framed import Framed
 from rolltap.templates.calls.named import FORMATS, invocations, json_call
@@ -58,17 +58,19 @@ class Sections:
 def _harmony_part(header: str) -> Part | None:
     if "to=" in header:
         return "call"
-    return "reasoning" if "<|channel|>analysis" in header else "content" if "<|" in header else None
+    if "<|channel|>analysis" in header:
+        return "reasoning"
+    return "content" if "<|" in header else None
 
 
-def _harmony_calls(section: str, schemas: Schemas) -> list[Call]:
+def _harmony_calls(section: str, schemas: Schemas) -> list[ParsedCall]:
     header, arguments = section.split("<|message|>", 1)
     [name] = set(re.findall(r"to=(?:functions\.)?([^\s<]+)", header))
     if "<|channel|>" not in header and name not in schemas:
         raise ValueError("the channel may have run into the name")
     if not arguments.strip() and properties_of(schemas.get(name)):
         raise ValueError("the arguments are missing")
-    return [Call(name, arguments.strip())]
+    return [ParsedCall(name, arguments.strip())]
 
 
 def _harmony_start(name: str | None) -> str:
@@ -78,21 +80,24 @@ def _harmony_start(name: str | None) -> str:
 def _muse_part(header: str) -> Part | None:
     if (to := re.search(r"to=([^\s<]*)", header)) is None:
         return "content" if "<|" in header else None
-    return "reasoning" if to[1] == "self" else "content" if to[1] in ("user", "commentary") else "call"
+    parts: dict[str, Part] = {"self": "reasoning", "user": "content", "commentary": "content"}
+    return parts.get(to[1], "call")
 
 
 def _by_opener(call: str, reasoning: str) -> Callable[[str], Part | None]:
     def route(header: str) -> Part | None:
         if header.endswith(call):
             return "call"
-        return "reasoning" if header.endswith(reasoning) else "content" if "<|" in header else None
+        if header.endswith(reasoning):
+            return "reasoning"
+        return "content" if "<|" in header else None
 
     return route
 
 
-def _after_header(opener: str, form: Framed) -> Callable[[str, Schemas], list[Call]]:
-    def read(section: str, schemas: Schemas) -> list[Call]:
-        calls: list[Call] = []
+def _after_header(opener: str, form: Framed) -> Callable[[str, Schemas], list[ParsedCall]]:
+    def read(section: str, schemas: Schemas) -> list[ParsedCall]:
+        calls: list[ParsedCall] = []
         at = section.index(opener) + len(opener)
         while section[at:].strip():
             more, at = form.read(section, at, schemas, truncated=False)

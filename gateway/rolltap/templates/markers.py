@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 # These stand for a tool's name, an argument's key and a call's ID in a format's strings.
 NAME, KEY, ID = "«name»", "«key»", "«id»"
-NAME_PATTERN, ID_PATTERN = r"[\w.:/-]+", r"[A-Za-z0-9_-]{1,32}"
+NAME_PATTERN = r"[\w.:/-]+"
+ID_PATTERN = r"[A-Za-z0-9_-]{1,32}"
 
 # A tag may be unfinished, as `<function=` is.
 _TAG = r"<+[^<>\n]*(?:>+|\Z)|\[/?[A-Z_]{2,}\]"
@@ -52,7 +53,7 @@ def shared_start(text: str, other: str) -> int:
         if ours[0] != theirs:
             break
         end = ours.end()
-    return end - _borrowed(text[:end], text[end:])
+    return end - _overlap(text[:end], text[end:])
 
 
 def shared_end(text: str, other: str) -> int:
@@ -62,10 +63,10 @@ def shared_end(text: str, other: str) -> int:
         if ours[0] != theirs:
             break
         start = ours.start()
-    return start + _borrowed(text[start:][::-1], text[:start][::-1])
+    return start + _overlap(text[start:][::-1], text[:start][::-1])
 
 
-def _borrowed(shared: str, rest: str) -> int:
+def _overlap(shared: str, rest: str) -> int:
     """How many signs at the end of `shared` open the next marker, as when `@@a@@` and `@@b@@` share two."""
     signs = re.search(r"(\w?)(([^\w\s<>\[\]])\3*)\Z", shared)
     if not (signs and rest[:1].isalnum() and shared[: signs.start(2)].strip()):
@@ -82,7 +83,8 @@ def exactly(text: str) -> str:
 
 def loosely(markers: Iterable[str], once: Iterable[str] = ()) -> str:
     """A pattern for these markers in order, of which any may be dropped, and most may be doubled."""
-    pattern, single = "", set(once)
+    pattern = ""
+    single = set(once)
     for marker in markers:
         # A second word may be the start of a tool's name.
         repeat = "?" if marker in single or marker[-1].isalnum() else "{0,3}"

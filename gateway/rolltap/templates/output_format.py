@@ -9,8 +9,8 @@ from functools import cached_property
 
 import msgspec
 
-from rolltap.chat import Message, Setup, ToolCall
-from rolltap.templates.calls.base import Call, CallFormat, Schemas
+from rolltap.chat import Message, TemplateInputs, ToolCall
+from rolltap.templates.calls.base import CallFormat, ParsedCall, Schemas
 from rolltap.templates.detokenizer import Marks
 from rolltap.templates.formats import ReasoningFormat, Sections
 from rolltap.templates.markers import ID_PATTERN, is_tag
@@ -25,7 +25,7 @@ _TAGGED_ID = re.compile(rf"call_[0-9a-f]{{24}}_({_TAG.pattern})")
 
 
 @dataclass(frozen=True, eq=False)
-class Grammar:
+class OutputFormat:
     vocabulary: Vocabulary
     reasoning: ReasoningFormat | Sections | None = None
     calls: CallFormat | None = None
@@ -51,7 +51,7 @@ class Grammar:
         )
 
     @cached_property
-    def unspoken(self) -> frozenset[int]:
+    def skip_token_ids(self) -> frozenset[int]:
         return self.stop_ids.union(self.marks.by_id, () if self.shipped else self.vocabulary.special)
 
     def opens_reasoning(self, prompt: str) -> bool:
@@ -86,14 +86,16 @@ class Grammar:
         for start, end, calls in [*self._blocks(text, hidden, schemas, said=True, truncated=False)][::-1]:
             if text[end:].strip():
                 break
-            text, last = text[:start], calls + last
+            text = text[:start]
+            last = calls + last
         return _undisguised(text, hidden), last
 
     def _blocks(
         self, text: str, hidden: dict[str, str], schemas: Schemas, *, said: bool, truncated: bool
     ) -> Iterator[tuple[int, int, list[ToolCall]]]:
         """The span and the calls of each block that can be read."""
-        form, at = self.calls, 0
+        form = self.calls
+        at = 0
         assert form is not None
         while at < len(text) and (trigger := self._trigger.search(text, at)):
             start = trigger.start()
@@ -125,7 +127,7 @@ def _undisguised(text: str, hidden: dict[str, str]) -> str:
     return text
 
 
-def issue(call: Call, hidden: dict[str, str]) -> ToolCall:
+def issue(call: ParsedCall, hidden: dict[str, str]) -> ToolCall:
     """Give a call an ID. It carries the model's own tag, which templates repeat beside the result."""
     arguments = call.arguments
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
@@ -170,16 +172,19 @@ def shipped_reader(response_template: Json | None) -> ShippedReader | None:
     return lambda text, prompt, tools: parse_response(text, response_template, prefix=prompt, tools=tools)
 
 
-def read_shipped(reader: ShippedReader, text: str, prompt: str, setup: Setup, *, truncated: bool) -> Message:
+def read_shipped(
+    reader: ShippedReader, text: str, prompt: str, inputs: TemplateInputs, *, truncated: bool
+) -> Message:
     try:
-        parsed = msgspec.convert(reader(text, prompt, setup.tools), _Parsed)
+        parsed = msgspec.convert(reader(text, prompt, inputs.tools), _Parsed)
         calls = [
-            issue(Call(call.function.name, call.function.arguments), {}) for call in parsed.tool_calls or ()
+            issue(ParsedCall(call.function.name, call.function.arguments), {})
+            for call in parsed.tool_calls or ()
         ]
     except (ValueError, LookupError, TypeError, RecursionError, msgspec.ValidationError):
-        return Message("assistant", text, malformed_call=bool(setup.tools))
-    if calls and (truncated or not setup.tools):
-        return Message("assistant", text, malformed_call=bool(setup.tools))
+        return Message("assistant", text, malformed_call=bool(inputs.tools))
+    if calls and (truncated or not inputs.tools):
+        return Message("assistant", text, malformed_call=bool(inputs.tools))
     return Message(
         "assistant", parsed.content or "", parsed.reasoning_content or parsed.thinking or "", tuple(calls)
     )

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Literal
 
-from rolltap.chat import Message, Setup, ToolCall
+from rolltap.chat import Message, TemplateInputs, ToolCall
 from rolltap.templates.detokenizer import Channel, Detokenizer, StopScanner, find_first
 from rolltap.templates.formats import Part
 from rolltap.templates.markers import is_tag
-from rolltap.templates.output_format import Grammar, read_shipped
+from rolltap.templates.output_format import OutputFormat, read_shipped
 
 # `call` holds all from the first text that may begin a call, or one section, and is read when that ends.
 # `mention` is a call within reasoning. It is made only if the reply ends before the reasoning does.
@@ -16,51 +16,53 @@ from rolltap.templates.output_format import Grammar, read_shipped
 _State = Part | Literal["start", "header", "mention", "unread"]
 _UNSEEN = ("reasoning", "mention", "header")
 # A string in a call may hold the closing marker, but a reply with this many and no call has gone wrong.
-_MOST_CLOSERS = 8
+_MAX_CLOSERS = 8
 
 
 @lru_cache(maxsize=8)
-def _exits(grammar: Grammar, *, with_tools: bool) -> dict[_State, dict[str, _State | None]]:
+def _exits(output: OutputFormat, *, with_tools: bool) -> dict[_State, dict[str, _State | None]]:
     """The markers that end each state, and the state that follows. None leaves that to the header."""
-    exits: dict[_State, dict[str, _State | None]] = {"content": dict.fromkeys(grammar.wrappers, "content")}
-    if sections := grammar.sections:
+    exits: dict[_State, dict[str, _State | None]] = {"content": dict.fromkeys(output.wrappers, "content")}
+    if sections := output.sections:
         exits = {part: {sections.closer: "header"} for part in ("reasoning", "content", "call")}
         exits["header"] = {**dict.fromkeys(sections.openers), sections.closer: "header"}
-    if thinking := grammar.thinking:
+    if thinking := output.thinking:
         exits["start"] = {thinking.opener: "reasoning", thinking.closer: "content"}
         exits["reasoning"] = {thinking.closer: "content"}
         exits["mention"] = {thinking.closer: "content"}
-    if (calls := grammar.calls) and with_tools and not sections:
+    if (calls := output.calls) and with_tools and not sections:
         exits["content"] |= dict.fromkeys(calls.triggers, "call")
         if thinking and calls.opener:
             exits["reasoning"] |= dict.fromkeys(calls.triggers, "mention")
-    hide = grammar.marks.hide
+    hide = output.marks.hide
     return {state: {hide(marker): to for marker, to in ways.items()} for state, ways in exits.items()}
 
 
 class Parser:
     def __init__(
         self,
-        grammar: Grammar,
-        setup: Setup,
+        output: OutputFormat,
+        inputs: TemplateInputs,
         prompt_end: str,
         stops: Sequence[str] = (),
         *,
         one_call: bool = False,
     ) -> None:
-        """With no tools in the `setup`, a call's text is content. `one_call` ends the reply after one."""
-        self._grammar = grammar
-        self._setup = setup
+        """With no tools in `inputs`, a call's text is content. `one_call` ends the reply after one."""
+        self._format = output
+        self._inputs = inputs
         self._prompt_end = prompt_end
-        self._detokenizer = Detokenizer(grammar.vocabulary, grammar.marks, grammar.unspoken)
+        self._detokenizer = Detokenizer(output.vocabulary, output.marks, output.skip_token_ids)
         self._stops = stops
-        self._scanner = StopScanner(stops, grammar.marks) if stops else None
-        self._exits = _exits(grammar, with_tools=bool(setup.tools))
-        self._last_closer = grammar.calls.closer if one_call and grammar.calls else ""
+        self._scanner = StopScanner(stops, output.marks) if stops else None
+        self._exits = _exits(output, with_tools=bool(inputs.tools))
+        self._last_closer = output.calls.closer if one_call and output.calls else ""
         self._closers_seen = 0
-        thinking = grammar.opens_reasoning(prompt_end)
-        self._state: _State = "reasoning" if thinking else "header" if grammar.sections else "start"
-        if grammar.shipped:
+        thinking = output.opens_reasoning(prompt_end)
+        self._state: _State = "header" if output.sections else "start"
+        if thinking:
+            self._state = "reasoning"
+        if output.shipped:
             self._state = "unread"
         self._held = ""
         self._content = Channel(trim_start=thinking)
@@ -88,7 +90,7 @@ class Parser:
             self._state = "content"
         self._reasoning.add(reasoning)
         self.prime(ids)
-        pending = self._grammar.marks.spell("".join(self._body) + self._held)
+        pending = self._format.marks.restore("".join(self._body) + self._held)
         self._content.mark_given("" if self._state in _UNSEEN else pending)
         self._reasoning.mark_given(pending if self._state in _UNSEEN else "")
 
@@ -97,7 +99,7 @@ class Parser:
         start = 0
         for end in self._possible_ends(ids):
             text = self._detokenizer.feed(ids[start:end])
-            # A marker that is spelled out may end within a token.
+            # A marker written with ordinary tokens may end within a token.
             for part in text if self._scanner and (self._held or self._state == "start") else (text,):
                 self._scan(part)
             if self._last_closer and self._state == "call":
@@ -127,8 +129,8 @@ class Parser:
         if not self._calls:
             self._content.keep_space()
         content, reasoning = self._content.text, self._reasoning.text
-        if self._setup.tools:
-            self._malformed |= self._grammar.hides_a_call(content, reasoning, self._setup.schemas)
+        if self._inputs.tools:
+            self._malformed |= self._format.hides_a_call(content, reasoning, self._inputs.schemas)
         return Message("assistant", content, reasoning, tuple(self._calls), malformed_call=self._malformed)
 
     def _possible_ends(self, ids: Sequence[int]) -> Sequence[int]:
@@ -137,7 +139,8 @@ class Parser:
             return range(1, len(ids) + 1)
         if not self._last_closer:
             return ()
-        last, pieces = self._last_closer[-1].encode()[-1:], self._grammar.vocabulary.pieces
+        last = self._last_closer[-1].encode()[-1:]
+        pieces = self._format.vocabulary.pieces
         return [count for count, token_id in enumerate(ids, 1) if last in pieces[token_id]]
 
     def _scan(self, text: str) -> None:
@@ -161,14 +164,15 @@ class Parser:
 
     def _has_its_call(self) -> bool:
         body = "".join(self._body)
-        closers = body.count(self._grammar.marks.hide(self._last_closer))
+        closers = body.count(self._format.marks.hide(self._last_closer))
         if closers == self._closers_seen:
             return False
         self._closers_seen = closers
-        return closers >= _MOST_CLOSERS or any(isinstance(part, ToolCall) for part in self._split(body, True))
+        return closers >= _MAX_CLOSERS or any(isinstance(part, ToolCall) for part in self._split(body, True))
 
     def _advance(self, text: str) -> None:
-        text, self._held = self._held + text, ""
+        text = self._held + text
+        self._held = ""
         while text and not self.stopped:
             exits = self._exits.get(self._state, {})
             position, marker = find_first(text, exits)
@@ -185,9 +189,9 @@ class Parser:
 
     def _write(self, text: str) -> None:
         if self._state == "reasoning":
-            self._reasoning.add(self._grammar.marks.spell(text))
+            self._reasoning.add(self._format.marks.restore(text))
         elif self._state in ("start", "content"):
-            self._content.add(self._grammar.marks.spell(text))
+            self._content.add(self._format.marks.restore(text))
         else:
             self._body.append(text)
 
@@ -203,54 +207,61 @@ class Parser:
         elif self._state == "call":
             self._end_calls(truncated=False)
         elif (
-            self._state == "content" and self._content.parts and not is_tag(self._grammar.marks.spell(marker))
+            self._state == "content"
+            and self._content.parts
+            and not is_tag(self._format.marks.restore(marker))
         ):
             # The words that open an answer are text within one.
             self._write(marker)
         else:
             self._content.trim_start = True
         if self._state == "mention":
-            self._reasoning.add(self._grammar.marks.spell(self._take_body()))
+            self._reasoning.add(self._format.marks.restore(self._take_body()))
         if self._state in _UNSEEN and state == "content":
             # A client that asks to stop at the end of the reasoning does mean that.
-            spelled = self._grammar.marks.spell(marker)
-            if stop_string := next((stop for stop in self._stops if stop.strip() == spelled), None):
+            decoded = self._format.marks.restore(marker)
+            if stop_string := next((stop for stop in self._stops if stop.strip() == decoded), None):
                 self._stop_at(stop_string)
         self._state = state
 
     def _take_body(self) -> str:
-        body, self._body = "".join(self._body), []
+        body = "".join(self._body)
+        self._body = []
         return body
 
     def _split(self, body: str, truncated: bool) -> list[str | ToolCall]:
-        return self._grammar.split(
-            body, self._setup.schemas, said=bool(self._content.parts), truncated=truncated
+        return self._format.split(
+            body, self._inputs.schemas, said=bool(self._content.parts), truncated=truncated
         )
 
     def _end_header(self, *, opened: bool) -> None:
-        assert self._grammar.sections is not None
-        header = self._grammar.marks.spell("".join(self._body))
-        part = self._grammar.sections.route(header)
+        assert self._format.sections is not None
+        header = self._format.marks.restore("".join(self._body))
+        part = self._format.sections.route(header)
         if part is None:
             # The model has skipped the header, and what it wrote is the answer.
             self._content.add(header)
         # A header that never ends, and names a tool, has lost the marker that says so.
-        names_a_tool = part is not None and not opened and any(name in header for name in self._setup.schemas)
-        if (part == "call" and self._setup.tools) or names_a_tool:
+        names_a_tool = (
+            part is not None and not opened and any(name in header for name in self._inputs.schemas)
+        )
+        if (part == "call" and self._inputs.tools) or names_a_tool:
             self._state = "call"
             return
-        self._state, self._body = "reasoning" if part == "reasoning" else "content", []
+        self._state = "reasoning" if part == "reasoning" else "content"
+        self._body = []
         channel = self._reasoning if part == "reasoning" else self._content
         if opened and channel.parts:
             channel.add("\n\n")
 
     def _end_calls(self, *, truncated: bool) -> None:
-        assert self._grammar.calls is not None
-        body, closer = self._take_body(), self._grammar.calls.closer
+        assert self._format.calls is not None
+        body = self._take_body()
+        closer = self._format.calls.closer
         parts = self._split(body, truncated)
         if closer and (self.stop_string or "").strip() == closer:
             # The client's stop string has taken the call's closing marker.
-            closed = self._split(body + self._grammar.marks.hide(closer), truncated)
+            closed = self._split(body + self._format.marks.hide(closer), truncated)
             parts = closed if isinstance(closed[-1], ToolCall) else parts
         for part in parts:
             if isinstance(part, ToolCall):
@@ -258,28 +269,29 @@ class Parser:
                 self._calls.append(part)
             else:
                 self._content.add(part)
-                self._malformed |= self._grammar.sections is not None
+                self._malformed |= self._format.sections is not None
 
     def _end_mention(self, *, truncated: bool) -> None:
-        """The reply has ended within its reasoning. Calls that it ended with were meant."""
+        """The reply ended within its reasoning, so the calls at its very end count as real calls."""
         body = self._take_body()
         if truncated:
-            self._reasoning.add(self._grammar.marks.spell(body))
+            self._reasoning.add(self._format.marks.restore(body))
             return
-        reasoning, self._calls = self._grammar.last_calls(body, self._setup.schemas)
+        reasoning, self._calls = self._format.last_calls(body, self._inputs.schemas)
         self._reasoning.add(reasoning)
         self._malformed = bool(reasoning.strip())
 
     def _end_unread(self, *, truncated: bool) -> None:
-        assert self._grammar.shipped is not None
-        text = self._grammar.marks.spell(self._take_body())
-        read = read_shipped(self._grammar.shipped, text, self._prompt_end, self._setup, truncated=truncated)
+        assert self._format.shipped is not None
+        text = self._format.marks.restore(self._take_body())
+        read = read_shipped(self._format.shipped, text, self._prompt_end, self._inputs, truncated=truncated)
         self._content.add(read.content)
         self._reasoning.add(read.reasoning)
-        self._calls, self._malformed = list(read.tool_calls), read.malformed_call
+        self._calls = list(read.tool_calls)
+        self._malformed = read.malformed_call
 
 
-def parse(grammar: Grammar, setup: Setup, prompt_end: str, ids: Sequence[int]) -> Message:
-    parser = Parser(grammar, setup, prompt_end)
+def parse(output: OutputFormat, inputs: TemplateInputs, prompt_end: str, ids: Sequence[int]) -> Message:
+    parser = Parser(output, inputs, prompt_end)
     parser.feed(ids)
     return parser.finish(truncated=False)

@@ -5,16 +5,16 @@ from collections import deque
 from rolltap.templates.escaping import Escaper
 from rolltap.templates.vocabulary import Vocabulary
 
-_REMEMBERED = 16
+_CACHE_SIZE = 16
 _WORTHWHILE_CHARACTERS = 1000
 
 
-class Openings:
+class PrefixCache:
     def __init__(self, vocabulary: Vocabulary, escaper: Escaper) -> None:
         self._vocabulary = vocabulary
         self._encode = escaper.encode
         # Each is a text up to and including an added token, that token, and the IDs before it.
-        self._known: deque[tuple[str, str, list[int]]] = deque(maxlen=_REMEMBERED)
+        self._known: deque[tuple[str, str, list[int]]] = deque(maxlen=_CACHE_SIZE)
 
     def encode(self, text: str, own_text: str) -> list[int]:
         """Encode a whole prompt. `own_text` is the first that belongs to this rollout alone."""

@@ -2,8 +2,8 @@
 
 from msgspec import structs
 
-from rolltap.chat import Message, Setup
-from rolltap.templates.adapter import Fitter, Traits, leading_instructions
+from rolltap.chat import Message, TemplateInputs
+from rolltap.templates.adapter import MessageAdapter, Traits, leading_instructions
 from rolltap.templates.escaping import CUT, SENTINEL, Escaper
 from rolltap.templates.jinja import Jinja, TemplateRefusal
 from rolltap.templates.vocabulary import Vocabulary
@@ -17,18 +17,26 @@ class Renderer:
         self.traits = traits
         self.escaper = escaper
         self._vocabulary = vocabulary
-        self._fitter = Fitter(traits, escaper.escape)
+        self._adapter = MessageAdapter(traits, escaper.escape)
         self._call_tokens = set(vocabulary.added_in(*traits.calls.markers)) if traits.calls else set()
 
     def render(
-        self, messages: list[Message], setup: Setup, prefill: Message | None = None, *, prompt: bool = True
+        self,
+        messages: list[Message],
+        inputs: TemplateInputs,
+        prefill: Message | None = None,
+        *,
+        prompt: bool = True,
     ) -> str:
         """With a `prefill`, the text stops within that reply, where its content ends."""
-        return self._run(messages, setup, prefill, with_tools=True, prompt=prompt)
+        return self._run(messages, inputs, prefill, with_tools=True, prompt=prompt)
 
-    def tail(self, messages: list[Message], start: int, setup: Setup, prefill: Message | None = None) -> str:
+    def tail(
+        self, messages: list[Message], start: int, inputs: TemplateInputs, prefill: Message | None = None
+    ) -> str:
         """What the template writes after the reply at `start - 1`, from the token that closes it."""
-        before, calls = messages[: start - 1], messages[start - 1].tool_calls
+        before = messages[: start - 1]
+        calls = messages[start - 1].tool_calls
         # Some templates number the images.
         if self.traits.window and not any(message.images for message in messages[start:]):
             # The instructions stay, because some templates read switches from them.
@@ -37,7 +45,7 @@ class Renderer:
         reply = structs.replace(messages[start - 1], content="", reasoning="", tool_calls=calls)
         window = [*before, reply, *messages[start:]]
         with_tools = self.traits.window_needs_tools
-        text = self._run(window, setup, prefill, with_tools=with_tools, prompt=True, marked=reply)
+        text = self._run(window, inputs, prefill, with_tools=with_tools, prompt=True, marked=reply)
         mark = text.rfind(SENTINEL)
         if mark < 0 or (end := self.find_closer(text, mark)) is None:
             raise TemplateRefusal(
@@ -55,22 +63,22 @@ class Renderer:
     def _run(
         self,
         messages: list[Message],
-        setup: Setup,
+        inputs: TemplateInputs,
         prefill: Message | None,
         *,
         with_tools: bool,
         prompt: bool,
         marked: Message | None = None,
     ) -> str:
-        tools = self._fitter.tools(setup) if with_tools else []
-        fitted = self._fitter.messages([*messages, prefill] if prefill else messages, tools, marked)
+        tools = self._adapter.tools(inputs) if with_tools else []
+        adapted = self._adapter.messages([*messages, prefill] if prefill else messages, tools, marked)
         if prefill:
-            last = fitted[-1]
+            last = adapted[-1]
             holder, key = (last["content"][-1], "text") if self.traits.parts else (last, "content")
             holder[key] += CUT
-        arguments = self.escaper.escape(setup.arguments, "system")
+        arguments = self.escaper.escape(inputs.arguments, "system")
         shown = tools if tools or self.traits.always_tools else None
-        text = self.jinja.render(fitted, shown, arguments, prompt=prompt and not prefill)
+        text = self.jinja.render(adapted, shown, arguments, prompt=prompt and not prefill)
         if prefill and CUT not in text:
             raise TemplateRefusal(
                 "The model's chat template leaves out the last message, so it cannot be continued.",

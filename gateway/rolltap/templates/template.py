@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import msgspec
 from msgspec import structs
 
-from rolltap.chat import MAX_MESSAGES, ChatRequest, ImageSpan, Setup
+from rolltap.chat import MAX_MESSAGES, ChatRequest, ImageSpan, TemplateInputs
 from rolltap.errors import InvalidRequest, UnsupportedParameter
 from rolltap.sessions.records import Rendered, Turn
 from rolltap.sessions.rewrites import same_message
@@ -15,7 +15,7 @@ from rolltap.templates.calls.base import CallFormat
 from rolltap.templates.jinja import Jinja, TemplateRefusal
 from rolltap.templates.output_format import ShippedReader
 from rolltap.templates.parser import Parser, parse
-from rolltap.templates.prefix_cache import Openings
+from rolltap.templates.prefix_cache import PrefixCache
 from rolltap.templates.probe import probe
 from rolltap.templates.vocabulary import Vocabulary
 
@@ -51,10 +51,10 @@ class Template:
         findings = probe(jinja, vocabulary, eos_ids, tool_format, shipped)
         self.vocabulary = vocabulary
         self.renderer = findings.renderer
-        self.grammar = findings.grammar
+        self.output_format = findings.output_format
         self.no_tools = findings.no_tools
         self.digest = hashlib.sha256(jinja.source.encode()).hexdigest()
-        self._openings = Openings(vocabulary, self.renderer.escaper)
+        self._prefix_cache = PrefixCache(vocabulary, self.renderer.escaper)
         self._ending = [vocabulary.added[token] for token in self.renderer.traits.ending]
 
     def admit(self, request: ChatRequest) -> ChatRequest:
@@ -63,7 +63,7 @@ class Template:
             raise InvalidRequest(
                 f"There are more than {MAX_MESSAGES:,} messages. Compact the history.", param="messages"
             )
-        if self.no_tools and (request.setup.tools or any(m.tool_calls for m in request.messages)):
+        if self.no_tools and (request.inputs.tools or any(m.tool_calls for m in request.messages)):
             raise UnsupportedParameter("tools", self.no_tools)
         if request.prefill and (request.tool_choice.mode == "required" or request.sampling.json_schema):
             param = "tool_choice" if request.tool_choice.mode == "required" else "response_format"
@@ -71,30 +71,35 @@ class Template:
         for token_id in request.sampling.logit_bias or ():
             if not 0 <= token_id < self.vocabulary.size:
                 raise InvalidRequest(f"{token_id} is not a token ID of this model.", param="logit_bias")
-        effort, variables = request.reasoning_effort, self.renderer.jinja.variables
+        effort = request.reasoning_effort
+        variables = self.renderer.jinja.variables
         switch: dict[str, object]
         if effort is not None and "reasoning_effort" in variables:
             switch = {"reasoning_effort": effort}
         elif effort == "none" and "enable_thinking" in variables:
             switch = {"enable_thinking": False}
-        elif effort in (None, "medium") or (effort == "none" and self.grammar.reasoning is None):
+        elif effort in (None, "medium") or (effort == "none" and self.output_format.reasoning is None):
             return request
         else:
             raise UnsupportedParameter("reasoning_effort", "this model's chat template has no such setting")
-        arguments = msgspec.json.encode(switch | request.setup.arguments).decode()
-        return structs.replace(request, setup=Setup(request.setup.tools_json, arguments))
+        arguments = msgspec.json.encode(switch | request.inputs.arguments).decode()
+        return structs.replace(request, inputs=TemplateInputs(request.inputs.tools_json, arguments))
 
-    def append(self, request: ChatRequest, parent: Turn | None, start: int, expand: Expand = str) -> Prompt:
+    def build_appended(
+        self, request: ChatRequest, parent: Turn | None, start: int, expand: Expand = str
+    ) -> Prompt:
         """The prompt under `--history append`: the parent's IDs, then only `messages[start:]`."""
         if parent is None:
-            text = self.renderer.render(request.messages, request.setup, request.prefill)
+            text = self.renderer.render(request.messages, request.inputs, request.prefill)
         else:
-            text = self.renderer.tail(request.messages, start, request.setup, request.prefill)
+            text = self.renderer.tail(request.messages, start, request.inputs, request.prefill)
         return self._prompt(request, expand(text), parent)
 
-    def follow(self, request: ChatRequest, parent: Turn | None, start: int, expand: Expand = str) -> Prompt:
+    def build_rerendered(
+        self, request: ChatRequest, parent: Turn | None, start: int, expand: Expand = str
+    ) -> Prompt:
         """The prompt under `--history template`: the parent's IDs only where a full render agrees."""
-        text = self.renderer.render(request.messages, request.setup, request.prefill)
+        text = self.renderer.render(request.messages, request.inputs, request.prefill)
         end = self._end_of_unchanged(text, parent, request, start) if parent else None
         rendered = Rendered.of(text.removesuffix(self._given(request)))
         if end is None:
@@ -102,8 +107,10 @@ class Template:
         return self._prompt(request, expand(text[end:]), parent, rendered)
 
     def parser(self, request: ChatRequest, prompt: Prompt, stops: Sequence[str]) -> Parser:
-        setup = Setup() if request.tool_choice.mode == "none" else request.setup
-        parser = Parser(self.grammar, setup, prompt.end, stops, one_call=self.ends_at_one_call(request))
+        inputs = TemplateInputs() if request.tool_choice.mode == "none" else request.inputs
+        parser = Parser(
+            self.output_format, inputs, prompt.end, stops, one_call=self.ends_at_one_call(request)
+        )
         if request.prefill:
             parser.resume(request.prefill.reasoning, self.renderer.escaper.encode(self._given(request)))
         elif prompt.prefill:
@@ -111,9 +118,10 @@ class Template:
         return parser
 
     def ends_at_one_call(self, request: ChatRequest) -> bool:
-        choice, calls = request.tool_choice, self.grammar.calls
+        choice = request.tool_choice
+        calls = self.output_format.calls
         single = choice.mode != "none" and (choice.name or not choice.parallel)
-        return bool(single and request.setup.tools and calls and calls.closer)
+        return bool(single and request.inputs.tools and calls and calls.closer)
 
     def _given(self, request: ChatRequest) -> str:
         """The content with which the request begins the reply, as it is rendered."""
@@ -125,21 +133,21 @@ class Template:
         if seen is None or parent.stop_string or Rendered.of(earlier := text[: seen.length]) != seen:
             return None
         try:
-            tail = self.renderer.tail(request.messages, start, request.setup, request.prefill)
+            tail = self.renderer.tail(request.messages, start, request.inputs, request.prefill)
         except TemplateRefusal:
             return None
         if not text.endswith(tail, seen.length):
             return None
         end = len(text) - len(tail)
         ids = self.renderer.escaper.encode(text[seen.length : end])
-        shown = parse(self.grammar, request.setup, earlier[-_END_CHARACTERS:], ids)
+        shown = parse(self.output_format, request.inputs, earlier[-_END_CHARACTERS:], ids)
         return end if same_message(shown, parent.reply) else None
 
     def _prompt(
         self, request: ChatRequest, text: str, parent: Turn | None, rendered: Rendered | None = None
     ) -> Prompt:
         if parent is None:
-            ids = self._openings.encode(
+            ids = self._prefix_cache.encode(
                 text, next((m.content for m in request.messages if m.role != "system"), "")
             )
         else:
@@ -154,7 +162,7 @@ class Template:
         if (
             self._ending
             and self._ending[-1] in tail
-            and any(map(parent.ends_with, self.renderer.traits.enders))
+            and any(map(parent.ends_with, self.renderer.traits.ending_ids))
         ):
             # There may be space between the tokens of an ending.
             start = tail[: tail.index(self._ending[-1]) + 1]
@@ -163,24 +171,22 @@ class Template:
         return int(parent.ends_with(tail[0]))
 
     def _prefill(self, request: ChatRequest, prompt_end: str) -> list[int]:
-        grammar, text = self.grammar, ""
+        output = self.output_format
+        text = ""
         if request.tool_choice.mode == "required":
             text = self._forced_call(request)
-        elif grammar.sections and request.sampling.json_schema:
-            if request.setup.tools and request.tool_choice.mode == "auto":
+        elif output.sections and request.sampling.json_schema:
+            if request.inputs.tools and request.tool_choice.mode == "auto":
                 raise UnsupportedParameter("response_format", "this model cannot have both it and tools")
-            text = grammar.sections.answer
+            text = output.sections.answer
         # A forced call or a grammar leaves no room for the reasoning that the template has opened.
-        if (
-            grammar.thinking
-            and (text or request.sampling.json_schema)
-            and grammar.opens_reasoning(prompt_end)
-        ):
-            text = f"\n{grammar.thinking.closer}\n\n{text}"
+        if output.thinking and (text or request.sampling.json_schema) and output.opens_reasoning(prompt_end):
+            text = f"\n{output.thinking.closer}\n\n{text}"
         return self.renderer.escaper.encode(text) if text else []
 
     def _forced_call(self, request: ChatRequest) -> str:
-        calls, names = self.grammar.calls, list(request.setup.schemas)
+        calls = self.output_format.calls
+        names = list(request.inputs.schemas)
         if calls:
             start = calls.begin(self.renderer.escaper.escape(request.tool_choice.name, "tool"))
             if start is None and len(names) == 1:

@@ -29,7 +29,7 @@ _SAMPLES = [
 
 
 def _byte_alphabet() -> dict[int, int]:
-    """Byte-level vocabularies spell unprintable bytes with the characters from U+0100 on."""
+    """Byte-level vocabularies write unprintable bytes as the characters from U+0100 on."""
     hidden = [byte for byte in range(256) if not chr(byte).isprintable() or byte == 32]
     return {256 + index: byte for index, byte in enumerate(hidden)}
 
@@ -49,7 +49,7 @@ class Pieces(dict[int, bytes]):
         self._alphabet = _byte_alphabet() if byte_level else None
 
     def __missing__(self, token_id: int) -> bytes:
-        # A model's output layer is often padded beyond its vocabulary: those IDs spell nothing.
+        # A model's output layer is often padded beyond its vocabulary: those IDs decode to nothing.
         token: str = self._tokenizer.id_to_token(token_id) or ""
         if self._alphabet is not None:
             piece = token.translate(self._alphabet).encode("latin-1")
@@ -73,13 +73,13 @@ class Vocabulary:
         self.size: int = tokenizer.get_vocab_size()
         self.pieces = Pieces(tokenizer, self.added)
 
-        spelled = self.decode(self.encode(_SAMPLE))
-        if spelled not in (_SAMPLE, " " + _SAMPLE):
+        decoded = self.decode(self.encode(_SAMPLE))
+        if decoded not in (_SAMPLE, " " + _SAMPLE):
             raise SetupError(
                 "This tokenizer does not give back the text that it encodes. "
                 "Rolltap needs a byte-level one, or a SentencePiece one with byte fallback."
             )
-        self.prepends_space = spelled != _SAMPLE
+        self.prepends_space = decoded != _SAMPLE
 
         self._ordinary = Tokenizer(tokenizer.model)
         self._ordinary.normalizer = tokenizer.normalizer

@@ -44,9 +44,9 @@ class Connections:
         self._use_proxies = not is_loopback_url(url)
         self._idle: list[httpx.AsyncClient] = []
 
-    async def send(self, request: httpx.Request, *, patience: float | None) -> httpx.Response:
-        """`patience` is how many seconds the answer may take. None leaves that to the caller's deadline."""
-        request.extensions["timeout"] = httpx.Timeout(30, read=patience).as_dict()
+    async def send(self, request: httpx.Request, *, read_timeout: float | None) -> httpx.Response:
+        """`read_timeout` is the seconds that the answer may take. None leaves it to the caller."""
+        request.extensions["timeout"] = httpx.Timeout(30, read=read_timeout).as_dict()
         request.extensions["trace"] = _keep_alive
         client = (
             self._idle.pop()

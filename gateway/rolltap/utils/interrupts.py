@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+import threading
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -12,7 +13,9 @@ logger = logging.getLogger("rolltap")
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 1.0
+_BLOCKED_SECONDS = 1.0
+
+interrupted = threading.Event()
 
 
 class Interrupted(asyncio.CancelledError):
@@ -23,7 +26,8 @@ def run_to_the_end(main: Coroutine[Any, Any, T]) -> T:
     """Run a command. Ctrl-C or SIGTERM cancels it and lets it clean up; a second one does not wait."""
 
     async def guarded() -> T:
-        task, loop = asyncio.current_task(), asyncio.get_running_loop()
+        task = asyncio.current_task()
+        loop = asyncio.get_running_loop()
         assert task is not None
 
         def cancel() -> None:
@@ -32,10 +36,11 @@ def run_to_the_end(main: Coroutine[Any, Any, T]) -> T:
             task.cancel()
 
         def interrupt(*_: object) -> None:
+            interrupted.set()
             _on_stop(lambda *_: os._exit(130))
             # Until the loop gets round to `cancel`, whatever is blocking it is broken off.
             signal.signal(signal.SIGALRM, _break_off)
-            signal.setitimer(signal.ITIMER_REAL, _PATIENCE_SECONDS, _PATIENCE_SECONDS / 10)
+            signal.setitimer(signal.ITIMER_REAL, _BLOCKED_SECONDS, _BLOCKED_SECONDS / 10)
             loop.call_soon_threadsafe(cancel)
 
         # The loop's own handlers would not run while it is blocked.
@@ -47,6 +52,7 @@ def run_to_the_end(main: Coroutine[Any, Any, T]) -> T:
         with suppress(asyncio.CancelledError):
             return asyncio.run(guarded())
     finally:
+        interrupted.clear()
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGINT, before[0])
         signal.signal(signal.SIGTERM, before[1])

@@ -15,6 +15,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from rolltap.errors import SetupError
+from rolltap.utils.interrupts import Interrupted, interrupted
 
 THREADS = 64
 _slots: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
@@ -50,10 +51,13 @@ def absolute_spec(spec: str) -> str:
 async def call(
     function: Callable[..., Any], *arguments: object, on_start: Callable[[], None] = lambda: None
 ) -> object:
-    """Await an async function, or run a blocking one once one of a bounded number of threads is free.
+    """Await an async function, or run a blocking one on a thread, of which there are `THREADS`.
 
     `on_start` runs just before the function, on the same thread.
     """
+    # A cancellation takes several passes of the loop to arrive, and the function might block before then.
+    if interrupted.is_set():
+        raise Interrupted
     if inspect.iscoroutinefunction(function):
         on_start()
         return await function(*arguments)
@@ -79,7 +83,7 @@ def _on_thread(
             on_start()
             future.set_result(function(*arguments))
         except (SystemExit, KeyboardInterrupt, GeneratorExit, StopIteration, CancelledError) as error:
-            # These mean something else to asyncio.
+            # asyncio would treat these exceptions as control flow.
             future.set_exception(RuntimeError(f"it raised {error!r}"))
         except BaseException as error:  # noqa: BLE001 - the thread's boundary: the caller gets it.
             future.set_exception(error)

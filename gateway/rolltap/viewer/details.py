@@ -53,7 +53,8 @@ def group(inventory: Inventory, name: GroupName) -> Json:
     pages = -(-table.num_rows // _SIDE_BY_SIDE)
     page = min(name.page, pages)
     rollouts = table.slice((page - 1) * _SIDE_BY_SIDE, _SIDE_BY_SIDE).to_pylist()
-    mean, counted = pc.mean(rewards).as_py(), set(summaries.scored(table)["session_id"].to_pylist())
+    mean = pc.mean(rewards).as_py()
+    counted = set(summaries.scored(table)["session_id"].to_pylist())
     for rollout in rollouts:
         rollout["messages"] = msgspec.json.decode(
             _find(inventory, rollout["session_id"])[1]["messages"][0].as_py()

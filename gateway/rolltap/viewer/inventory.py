@@ -23,27 +23,28 @@ from rolltap.viewer.journals import Journals
 
 T = TypeVar("T")
 
-# How long a question waits for shards to be read. After that it is answered from those that are.
-PATIENCE_SECONDS = 0.25
+# How long a request waits for shards to be read. After that it is answered from those read so far.
+READ_SECONDS = 0.25
 # Only a listing shows what was pruned or copied in.
 _LISTING_SECONDS = 10
 # From S3, a shard up to this size comes faster whole than a column at a time.
 _SMALL_SHARD = 4 << 20
 _BATCH = 64
-# After the run ID of the sessions that their run went back on.
+# Appended to the run ID of sessions that a resumed run has sampled again.
 ABANDONED = " (abandoned)"
 
 
 class Inventory:
     def __init__(self, store: str, folder: Path | None) -> None:
-        self.store, self.folder = store, folder
+        self.store = store
+        self.folder = folder
         self._catalog = Catalog(store)
         self.remote = self._catalog.objects.remote
         self._journals = Journals(folder)
         self._journaled: dict[str, tuple[Session, Provenance]] = {}
         # Written, and not published yet.
         self._waiting: dict[Shard, ShardFile] = {}
-        self._signs: object = None
+        self._store_state: object = None
         self._listed_at = 0.0
         self._published = summaries.SUMMARIES.empty_table()
         self._read: set[Shard] = set()
@@ -61,11 +62,12 @@ class Inventory:
         self._journaled = self._journals.sessions()
         self.models.update(provenance.model for _, provenance in self._journaled.values())
         self._waiting = dict(unpublished(self.folder)) if self.folder else {}
-        signs = list(self._waiting), self._catalog.heads(), self._catalog.merged()
-        if signs != self._signs or time.monotonic() > self._listed_at + _LISTING_SECONDS:
+        store_state = list(self._waiting), self._catalog.heads(), self._catalog.merged()
+        if store_state != self._store_state or time.monotonic() > self._listed_at + _LISTING_SECONDS:
             self._list()
-            self._signs, self._listed_at = signs, time.monotonic()
-        deadline = time.monotonic() + PATIENCE_SECONDS
+            self._store_state = store_state
+            self._listed_at = time.monotonic()
+        deadline = time.monotonic() + READ_SECONDS
         while self.unread and time.monotonic() < deadline:
             self.read_more()
 
@@ -110,7 +112,7 @@ class Inventory:
                     file = self._catalog.load(shard)
                 return shard, read(file, file.rows().select(columns))
             except FileNotFoundError:
-                self._signs = None
+                self._store_state = None
             except SetupError as error:
                 self._damaged[shard] = str(error)
             except KeyError as error:
@@ -131,7 +133,7 @@ class Inventory:
             rows = (self._waiting.get(shard) or load(shard)).rows()
             own = pc.indices_nonzero(pc.equal(rows["session_id"], name)).to_pylist()
             return pa.concat_tables(rows.slice(index, 1) for index in own)
-        self._signs = None
+        self._store_state = None
         return None
 
     def journaled(self) -> list[Session]:

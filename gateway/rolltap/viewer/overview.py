@@ -24,7 +24,7 @@ _RUNS = 4
 _BINS = 20
 _TIME_SLICES = 40
 _CAUSES = 12
-_MOST_ROWS = 8
+_MAX_ROWS = 8
 
 
 class Scope(msgspec.Struct, forbid_unknown_fields=True):
@@ -35,7 +35,8 @@ class Scope(msgspec.Struct, forbid_unknown_fields=True):
 
 def overview(inventory: Inventory, scope: Scope) -> Json:
     table = where(inventory.table, run_id=scope.run_id, split=scope.split)
-    scored, groups = summaries.scored(table), summaries.groups(table)
+    scored = summaries.scored(table)
+    groups = summaries.groups(table)
     finished = table.filter(pc.not_equal(table["status"], "open"))
     runs = [run for run in choices(table)["run_id"] if run == scope.run_id or not run.endswith(ABANDONED)]
     return {
@@ -66,8 +67,8 @@ def _curves(scored: pa.Table, runs: list[str], axis: Axis | None) -> Json:
     """The mean reward, and the share of groups with no signal, for each run and split."""
     table = scored.filter(pc.is_in(scored["run_id"], pa.array([*runs, None], pa.string())))
     if axis is None:
-        steps, policies = (len(table[name].unique().drop_null()) for name in ("step", "version"))
-        axis = "step" if steps > 1 else "version" if policies > 1 else "time"
+        candidates: list[Axis] = ["step", "version"]
+        axis = next((name for name in candidates if len(table[name].unique().drop_null()) > 1), "time")
     versions = None
     if axis == "version":
         versions = _versions_in_order(table)
@@ -131,9 +132,9 @@ def _failures(finished: pa.Table) -> Json:
 
 
 def _rows(finished: pa.Table) -> list[Json]:
-    counts = np.bincount(np.minimum(finished["rows"].drop_null().to_numpy(), _MOST_ROWS))
+    counts = np.bincount(np.minimum(finished["rows"].drop_null().to_numpy(), _MAX_ROWS))
     return [
-        {"rows": rows, "or_more": rows == _MOST_ROWS, "count": count}
+        {"rows": rows, "or_more": rows == _MAX_ROWS, "count": count}
         for rows, count in enumerate(counts)
         if count
     ]

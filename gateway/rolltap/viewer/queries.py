@@ -1,6 +1,8 @@
 """The list of sessions: searched, filtered, sorted and cut into pages."""
 
-from functools import reduce
+import time
+from collections.abc import Iterator
+from functools import lru_cache, reduce
 from typing import Annotated, Literal, get_args
 
 import msgspec
@@ -8,9 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolltap.sessions.records import SCORED, Status
+from rolltap.sessions.session import Session
+from rolltap.store.shards import Shard, ShardFile
 from rolltap.utils.json import Json
-from rolltap.viewer import search, summaries
-from rolltap.viewer.inventory import Inventory
+from rolltap.viewer import summaries
+from rolltap.viewer.inventory import READ_SECONDS, Inventory
 
 PAGE = 50
 
@@ -30,6 +34,7 @@ _STATUS_SETS = {
     "failed or excluded": ("failed", "excluded"),
     "scored": SCORED,
 }
+_SEARCHED_COLUMNS = ["messages", "metadata"]
 
 
 class Query(msgspec.Struct, forbid_unknown_fields=True):
@@ -105,7 +110,8 @@ def where(table: pa.Table, **values: object) -> pa.Table:
 
 
 def _matching(inventory: Inventory, query: Query) -> tuple[pa.Table, float | None]:
-    table, searched = where(inventory.table, **{name: getattr(query, name) for name in _EQUAL}), None
+    table = where(inventory.table, **{name: getattr(query, name) for name in _EQUAL})
+    searched = None
     for column, compare, limit in (
         ("reward", pc.greater_equal, query.min_reward),
         ("reward", pc.less_equal, query.max_reward),
@@ -127,7 +133,7 @@ def _matching(inventory: Inventory, query: Query) -> tuple[pa.Table, float | Non
     if query.q:
         masks = [pc.match_substring(table[name], query.q, ignore_case=True) for name in _NAMES]
         if query.deep:
-            names, searched = search.containing(inventory, query.q)
+            names, searched = _containing(inventory, query.q)
             masks.append(pc.is_in(table["session_id"], pa.array(names, pa.string())))
         table = table.filter(reduce(pc.or_kleene, masks))
     return table, searched
@@ -150,3 +156,79 @@ def _gist(message: _Said) -> str:
     parts = [content] if isinstance(content, str) else [part.get("text", "[image]") for part in content]
     calls = [f"{call['function']['name']}(…)" for call in message.tool_calls]
     return " ".join([*parts, *calls]).strip()[:_PREVIEW_CHARACTERS]
+
+
+def _containing(inventory: Inventory, text: str) -> tuple[list[str], float | None]:
+    """The sessions found so far, and the share of the shards that has been searched, unless that is all."""
+    # The columns are JSON, and a call's arguments are JSON within that.
+    once = _escaped(text)
+    variants = {text, once, _escaped(once)}
+
+    def matches(column: pa.ChunkedArray) -> pa.ChunkedArray:
+        return _any([pc.match_substring(column, variant, ignore_case=True) for variant in variants])
+
+    def search(file: ShardFile, rows: pa.Table) -> list[str]:
+        found = _any([matches(rows[name]) for name in _SEARCHED_COLUMNS])
+        # That also finds the JSON's own keys, so what it finds is read to make sure.
+        return [
+            row["session_id"]
+            for batch in rows.filter(found).to_batches(64)
+            for row in batch.to_pylist()
+            if says(*(msgspec.json.decode(row[name] or "null") for name in _SEARCHED_COLUMNS))
+        ]
+
+    def says(messages: list[Json] | None, *metadata: object) -> bool:
+        texts = _texts([*map(_said, messages or ()), *metadata])
+        return any(variant.casefold() in one.casefold() for one in texts for variant in (text, once))
+
+    results = _search_results(inventory, text)
+    deadline = time.monotonic() + 2 * READ_SECONDS
+    left = [shard for shard in inventory.shards if shard not in results]
+    while left and time.monotonic() < deadline:
+        some = inventory.batch(left)
+        del left[: len(some)]
+        results.update({shard: [] for shard in some})
+        results.update(inventory.each(some, ["session_id", *_SEARCHED_COLUMNS], search))
+    names = [
+        session.id
+        for session in inventory.journaled()
+        if says(_messages_of(session), session.spec.metadata, session.outcome.metadata)
+    ]
+    names += [name for found in results.values() for name in found]
+    return names, 1 - len(left) / len(inventory.shards) if left else None
+
+
+@lru_cache(4)
+def _search_results(inventory: Inventory, text: str) -> dict[Shard, list[str]]:
+    """Where a search keeps what it has found. Shards never change, so none is searched twice."""
+    return {}
+
+
+def _any(masks: list[pa.ChunkedArray]) -> pa.ChunkedArray:
+    return reduce(pc.or_kleene, masks)
+
+
+def _escaped(text: str) -> str:
+    return msgspec.json.encode(text).decode()[1:-1]
+
+
+def _messages_of(session: Session) -> list[Json]:
+    turns = [node.turn for node in session.nodes]
+    return [message.as_json() for turn in turns for message in (*turn.messages, turn.reply)]
+
+
+def _said(message: Json) -> list[object]:
+    """What a reader sees of a message: no role, type or ID."""
+    content = message["content"]
+    parts = [content] if isinstance(content, str) else [part.get("text") for part in content]
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    return [*parts, message.get("reasoning_content"), message.get("name"), *calls]
+
+
+def _texts(value: object) -> Iterator[str]:
+    """The values in some JSON, without its keys."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+    elif value is not None:
+        yield str(value)

@@ -12,7 +12,7 @@ from starlette.routing import Route
 
 from rolltap.errors import InvalidRequest, RolltapError, SetupError
 from rolltap.templates.vocabulary import Vocabulary
-from rolltap.viewer.worker_client import Answer, Link
+from rolltap.viewer.worker_client import ViewerResponse, WorkerClient
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
@@ -29,7 +29,7 @@ _HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
 }
-# How many tokens are spelled before other requests get a turn: under a millisecond's worth.
+# How many tokens are decoded before yielding to other requests: under a millisecond's work.
 _PIECES_AT_ONCE = 200
 
 
@@ -46,31 +46,31 @@ def viewer_routes(
     require_admin: Callable[[Request], None],
 ) -> list[Route]:
     """`vocabulary` gets the name of a row's model, in a thread. It and `require_admin` refuse by raising."""
-    link = Link(store, journal)
+    worker = WorkerClient(store, journal)
 
-    def guarded(answer: Callable[[Request], Awaitable[Answer]]) -> Endpoint:
+    def guarded(answer: Callable[[Request], Awaitable[ViewerResponse]]) -> Endpoint:
         async def endpoint(request: Request) -> Response:
             try:
                 require_admin(request)
                 status, media_type, body = await answer(request)
             except RolltapError as error:
-                status, media_type, body = Answer.of_error(error)
+                status, media_type, body = ViewerResponse.of_error(error)
             return Response(body, status, _HEADERS, media_type)
 
         return endpoint
 
-    async def data(request: Request) -> Answer:
-        return await link.ask(request.path_params["name"], dict(request.query_params))
+    async def data(request: Request) -> ViewerResponse:
+        return await worker.ask(request.path_params["name"], dict(request.query_params))
 
-    async def pieces(request: Request) -> Answer:
+    async def pieces(request: Request) -> ViewerResponse:
         try:
             wanted = msgspec.json.decode(await request.body(), type=_Wanted)
         except msgspec.DecodeError as error:
             raise InvalidRequest(f"Cannot read the request: {error}.") from None
-        # Or a request could have any name downloaded, or any folder read.
-        if (known := await link.ask("model", {"name": wanted.model})).status != 200:
+        # Otherwise a request could have any model downloaded, or any folder read.
+        if (known := await worker.ask("model", {"name": wanted.model})).status != 200:
             return known
-        return await _spell(wanted, await asyncio.to_thread(_matching, vocabulary, wanted))
+        return await _pieces(wanted, await asyncio.to_thread(_matching, vocabulary, wanted))
 
     return [
         Route("/ui", RedirectResponse("ui/"), methods=["GET"]),
@@ -103,7 +103,7 @@ def _matching(vocabulary: Callable[[str], Vocabulary], wanted: _Wanted) -> Vocab
     return found
 
 
-async def _spell(wanted: _Wanted, vocabulary: Vocabulary) -> Answer:
+async def _pieces(wanted: _Wanted, vocabulary: Vocabulary) -> ViewerResponse:
     """A piece may be part of a character, so each byte goes as the character of its number."""
     pieces: list[str] = []
     for start in range(0, len(wanted.ids), _PIECES_AT_ONCE):
@@ -112,4 +112,4 @@ async def _spell(wanted: _Wanted, vocabulary: Vocabulary) -> Answer:
         await asyncio.sleep(0)
     # Some tokenizers add `<think>` and the like without calling them special.
     added = {token_id for text, token_id in vocabulary.added.items() if text.strip()}
-    return Answer.of({"pieces": pieces, "special": list(added.intersection(wanted.ids))})
+    return ViewerResponse.of({"pieces": pieces, "special": list(added.intersection(wanted.ids))})

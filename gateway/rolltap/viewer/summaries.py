@@ -76,7 +76,9 @@ def of_sessions(sessions: Iterable[Session]) -> pa.Table:
 
 
 def _of_session(session: Session) -> dict[str, object]:
-    summary, spec, outcome = summarize(session), session.spec, session.outcome
+    summary = summarize(session)
+    spec = session.spec
+    outcome = session.outcome
     forks = [branch.fork for branch in branches(session) if branch.fork] if summary.rows > 1 else []
     return {
         **{name: getattr(spec, name) for name in ("group_id", "run_id", "task_id", "attempt", "step")},

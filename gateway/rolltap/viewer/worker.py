@@ -17,7 +17,7 @@ from rolltap.errors import ImageNotFound, InvalidRequest, RolltapError
 from rolltap.store.images import read_image
 from rolltap.viewer import details, overview, queries
 from rolltap.viewer.inventory import Inventory
-from rolltap.viewer.worker_client import Answer
+from rolltap.viewer.worker_client import ViewerResponse
 from rolltap.vision.image_files import plain_format
 
 logger = logging.getLogger("rolltap")
@@ -60,18 +60,20 @@ def serve(connection: Connection, store: str, folder: Path | None) -> None:
             inventory = inventory or Inventory(store, folder)
             answer = _answer(inventory, name, parameters)
         except RolltapError as error:
-            answer = Answer.of_error(error)
+            answer = ViewerResponse.of_error(error)
         except Exception as error:
             logger.exception("The viewer failed on %s", name)
-            answer = Answer.of_error(RolltapError(f"The viewer failed ({error!r:.200}). The log has more."))
+            answer = ViewerResponse.of_error(
+                RolltapError(f"The viewer failed ({error!r:.200}). The log has more.")
+            )
         connection.send(answer)
-        # The next question meets the same error, and reports it.
+        # The next request meets the same error, and reports it.
         with suppress(RolltapError):
             while inventory and inventory.unread and not connection.poll():
                 inventory.read_more()
 
 
-def _answer(inventory: Inventory, name: str, parameters: dict[str, str]) -> Answer:
+def _answer(inventory: Inventory, name: str, parameters: dict[str, str]) -> ViewerResponse:
     if name == "image":
         return _image(inventory, _parse(parameters, _Image).digest)
     if name == "model":
@@ -81,7 +83,7 @@ def _answer(inventory: Inventory, name: str, parameters: dict[str, str]) -> Answ
     kind, page = _PAGES[name]
     wanted = _parse(parameters, kind)
     inventory.refresh()
-    return Answer.of(page(inventory, wanted))
+    return ViewerResponse.of(page(inventory, wanted))
 
 
 def _parse(parameters: dict[str, str], kind: type) -> Any:
@@ -93,27 +95,27 @@ def _parse(parameters: dict[str, str], kind: type) -> Any:
         raise InvalidRequest(f"This link cannot be followed: {error}.") from None
 
 
-def _model(inventory: Inventory, name: str) -> Answer:
+def _model(inventory: Inventory, name: str) -> ViewerResponse:
     if name not in inventory.models:
         inventory.refresh()
     if name not in inventory.models:
         raise details.NotInStore(f"No session in this store is of the model {name!r}. Reload the page.")
-    return Answer.of({})
+    return ViewerResponse.of({})
 
 
-def _image(inventory: Inventory, digest: str) -> Answer:
+def _image(inventory: Inventory, digest: str) -> ViewerResponse:
     try:
         # Until its session is published, an image is only beside the journal.
         data = read_image(inventory.folder or inventory.store, digest)
     except ImageNotFound:
         data = read_image(inventory.store, digest)
-    return Answer(200, f"image/{plain_format(data)}", data)
+    return ViewerResponse(200, f"image/{plain_format(data)}", data)
 
 
 if __name__ == "__main__":
     os.nice(_NICENESS)
     pa.set_cpu_count(1)
-    # Or collecting takes longer than decoding a merged shard's summaries does.
+    # Otherwise garbage collection takes longer than decoding a merged shard's summaries.
     gc.set_threshold(200_000)
     sys.meta_path.insert(0, _WithoutPandas())
     _, descriptor, store, folder = sys.argv

@@ -1,4 +1,4 @@
-"""The way to the process that reads the store. In a thread, the reading would hold the GIL against agents."""
+"""The client of the viewer's worker process. Reading in a thread would hold the GIL and delay agents."""
 
 import asyncio
 import multiprocessing
@@ -17,39 +17,39 @@ from rolltap.errors import RolltapError, StoreUnavailable
 from rolltap.store.objects import on_s3
 
 
-class Answer(NamedTuple):
+class ViewerResponse(NamedTuple):
     status: int
     media_type: str
     body: bytes
 
     @classmethod
-    def of(cls, value: object, status: int = 200) -> "Answer":
+    def of(cls, value: object, status: int = 200) -> "ViewerResponse":
         return cls(status, "application/json", orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY))
 
     @classmethod
-    def of_error(cls, error: RolltapError) -> "Answer":
+    def of_error(cls, error: RolltapError) -> "ViewerResponse":
         return cls.of({"error": {"message": str(error), "code": error.code}}, error.status)
 
 
-class Link:
-    """Starts the process with the first question, and again whenever it has left."""
+class WorkerClient:
+    """Starts the process at the first request, and again whenever it has exited."""
 
     def __init__(self, store: str | Path, journal: str | Path | None) -> None:
         where = str(store if on_s3(store) else Path(store).resolve())
-        folder = str(Path(journal).resolve()) if journal else "" if on_s3(store) else where
-        self._arguments = [where, folder]
+        local = "" if on_s3(store) else where
+        self._arguments = [where, str(Path(journal).resolve()) if journal else local]
         self._thread = ThreadPoolExecutor(1, "rolltap-viewer")
         self._process: _Process | None = None
 
-    async def ask(self, name: str, parameters: dict[str, str]) -> Answer:
+    async def ask(self, name: str, parameters: dict[str, str]) -> ViewerResponse:
         return await asyncio.get_running_loop().run_in_executor(self._thread, self._ask, name, parameters)
 
-    def _ask(self, name: str, parameters: dict[str, str]) -> Answer:
+    def _ask(self, name: str, parameters: dict[str, str]) -> ViewerResponse:
         for _ in range(2):
             try:
                 self._process = self._process or _Process(self._arguments)
                 self._process.connection.send((name, parameters))
-                answer: Answer = self._process.connection.recv()
+                answer: ViewerResponse = self._process.connection.recv()
                 return answer
             except (EOFError, OSError):
                 self._process = None
@@ -66,7 +66,7 @@ class _Process:
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
-                # Ctrl-C is for the gateway. This one leaves when the connection closes.
+                # The gateway handles Ctrl-C. The worker exits when the connection closes.
                 process_group=0,
             )
         weakref.finalize(self, _end, process, self.connection)

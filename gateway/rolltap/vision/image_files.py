@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes
 
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-MOST_PIXELS = 50_000_000
+MAX_PIXELS = 50_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, IndexError, struct.error)
 
@@ -25,7 +25,7 @@ def plain(data: bytes) -> bytes:
     """
     try:
         image = Image.open(BytesIO(data), formats=_FORMATS)
-        if image.width * image.height > MOST_PIXELS:
+        if image.width * image.height > MAX_PIXELS:
             raise Image.DecompressionBombError
         # A camera's JPEG can hold previews as further frames.
         if image.format != "MPO" and getattr(image, "is_animated", False):
@@ -39,7 +39,7 @@ def plain(data: bytes) -> bytes:
     except BadImage:
         raise
     except Image.DecompressionBombError:
-        raise BadImage(f"it has more than {MOST_PIXELS:,} pixels. Scale it down") from None
+        raise BadImage(f"it has more than {MAX_PIXELS:,} pixels. Scale it down") from None
     except UnidentifiedImageError:
         raise BadImage("it is not a PNG, JPEG, WebP or GIF image") from None
     except _DAMAGE as error:

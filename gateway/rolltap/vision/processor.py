@@ -98,7 +98,8 @@ class Processor:
 
 def find_in_order(ids: NDArray[np.int32], parts: list[list[int]]) -> list[int] | None:
     """Where each part starts, after the one before it. None if one is missing."""
-    starts, end = [], 0
+    starts = []
+    end = 0
     for part in parts:
         candidates = np.flatnonzero(ids[end:] == part[0]) + end
         start = next((int(at) for at in candidates if np.array_equal(ids[at : at + len(part)], part)), None)
@@ -173,14 +174,14 @@ def image_inputs(model: Any, ids: NDArray[np.int32], images: Sequence[ShownImage
     }
 
 
-def shifts_positions(model: Any) -> bool:
+def uses_rope_delta(model: Any) -> bool:
     """Qwen-VL and its like give an image fewer positions than it has tokens."""
     return hasattr(model.base_model, "rope_deltas")
 
 
-def take_shift(model: Any) -> int:
+def pop_rope_delta(model: Any) -> int:
     """By how much the last pass's images moved later positions. The model would apply it to any sequence."""
-    if not shifts_positions(model):
+    if not uses_rope_delta(model):
         return 0
     deltas, model.base_model.rope_deltas = model.base_model.rope_deltas, None
     return 0 if deltas is None else int(deltas.flatten()[0])

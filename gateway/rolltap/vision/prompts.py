@@ -8,7 +8,7 @@ from itertools import groupby
 import numpy as np
 from msgspec import structs
 
-from rolltap.chat import ChatRequest, ImageSpan, Message, Setup, join_parts
+from rolltap.chat import ChatRequest, ImageSpan, Message, TemplateInputs, join_parts
 from rolltap.errors import InvalidRequest, SetupError
 from rolltap.sessions.records import Turn
 from rolltap.templates.jinja import TemplateRefusal
@@ -17,10 +17,10 @@ from rolltap.templates.renderer import Renderer
 from rolltap.templates.template import Prompt
 from rolltap.vision.processor import Expansion, Processor, find_in_order, load_processor
 
-# `Template.append` or `Template.follow`.
+# `Template.build_appended` or `build_rerendered`.
 Build = Callable[[ChatRequest, Turn | None, int, Callable[[str], str]], Prompt]
 
-_REMEMBERED_IMAGES = 1024
+_EXPANSION_CACHE_SIZE = 1024
 
 
 def no_images(model: str, renderer: Renderer) -> str | None:
@@ -43,7 +43,7 @@ class Vision:
         self.processor = processor
         self._renderer = renderer
         self._read = read
-        self._expansion = lru_cache(_REMEMBERED_IMAGES)(self._expand)
+        self._expansion = lru_cache(_EXPANSION_CACHE_SIZE)(self._expand)
 
     def prompt(self, build: Build, request: ChatRequest, parent: Turn | None, start: int) -> Prompt:
         earlier, added = self._fit(request.messages[:start]), self._fit(request.messages[start:])
@@ -101,7 +101,7 @@ class Vision:
 
 def _count(renderer: Renderer, marker: str, messages: list[Message]) -> int:
     try:
-        return renderer.render(messages, Setup()).count(marker)
+        return renderer.render(messages, TemplateInputs()).count(marker)
     except TemplateRefusal:
         return 0
 

@@ -25,7 +25,7 @@ from rolltap.vision.prompts import Vision, no_images
 # For each image, and for all of a request's.
 FETCH_BYTES = 20 << 20
 FETCH_SECONDS = 30
-_REMEMBERED_URLS = 65_536
+_DIGEST_CACHE_SIZE = 65_536
 
 
 class Images:
@@ -42,7 +42,8 @@ class Images:
         """Loaded for the first image, so that a gateway that sees none pays nothing."""
         async with self._loading:
             if self._vision is None:
-                model, renderer = self._config.model, self._template.renderer
+                model = self._config.model
+                renderer = self._template.renderer
                 if reason := await asyncio.to_thread(no_images, model, renderer):
                     raise UnsupportedParameter("image", reason)
                 self._vision = Vision(renderer, load_processor(model), partial(read_image, self._store))
@@ -51,7 +52,8 @@ class Images:
     async def resolve(self, request: ChatRequest) -> ChatRequest:
         """The request with each image stored, and named by its digest."""
         await self.vision()
-        messages, deadline = list(request.messages), asyncio.get_running_loop().time() + FETCH_SECONDS
+        messages = list(request.messages)
+        deadline = asyncio.get_running_loop().time() + FETCH_SECONDS
         for index, message in enumerate(messages):
             if not message.images:
                 continue
@@ -115,7 +117,7 @@ class Images:
         if digest is None or not renew_image(self._store, digest):
             digest = await asyncio.to_thread(lambda: write_image(self._store, image_files.plain(read())))
         self._digests[key] = digest
-        if len(self._digests) > _REMEMBERED_URLS:
+        if len(self._digests) > _DIGEST_CACHE_SIZE:
             self._digests.popitem(last=False)
         return digest
 

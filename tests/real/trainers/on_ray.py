@@ -93,7 +93,7 @@ async def test_a_killed_replica_comes_back_to_its_journal_and_no_agent_notices(c
             task = task_of({}, None, None)
             playing = asyncio.gather(
                 *(
-                    shim.play(task, "g", index, training=True, step=0, sampling={})
+                    shim.run_rollout(task, "g", index, training=True, step=0, sampling={})
                     for index in range(ROLLOUTS)
                 )
             )

@@ -92,7 +92,7 @@ def local_gradient(rows, weights):
     current = logprobs(model, batch, TEMPERATURE)
     reference = logprobs(first, batch, TEMPERATURE).detach()
     (clipped_loss(current, batch, CLIP) + KL * kl_divergence(current, reference, batch)).backward()
-    clipped = ((current - batch.recorded).exp() - 1).abs() > CLIP
+    clipped = ((current - batch.inference_logprobs).exp() - 1).abs() > CLIP
     return [parameter.grad for parameter in model.parameters()], clipped.float().mean()
 
 

@@ -1,4 +1,4 @@
-"""Scores rows with the model, and turns the scores into a loss."""
+"""The trainer's logprobs of each row, and the PPO loss and KL term that are computed from them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rolltap.vision.processor import image_inputs, take_shift
+from rolltap.vision.processor import image_inputs, pop_rope_delta
 from rolltap_trainers.rows import Row
 
 
@@ -15,17 +15,18 @@ from rolltap_trainers.rows import Row
 class MicroBatch:
     # Padded on the right, where causal attention never looks.
     ids: torch.Tensor
-    trained: torch.Tensor
+    loss_mask: torch.Tensor
     # The rest have one entry for each trained token, row by row.
-    recorded: torch.Tensor
+    inference_logprobs: torch.Tensor
     advantages: torch.Tensor
     weights: torch.Tensor
     # A row with images is a batch of its own.
-    first: Row
+    image_row: Row
 
     @classmethod
     def of(cls, rows: list[Row], device: torch.device) -> "MicroBatch":
-        width, counts = max(len(row.token_ids) for row in rows), [row.trained_tokens for row in rows]
+        width = max(len(row.token_ids) for row in rows)
+        counts = [row.trained_tokens for row in rows]
 
         def tensor(values: Any, dtype: torch.dtype) -> torch.Tensor:
             return torch.tensor(np.asarray(values), dtype=dtype, device=device)
@@ -40,34 +41,38 @@ class MicroBatch:
         )
 
 
-def micro_batches(rows: list[Row], most_tokens: int, device: torch.device) -> Iterator[MicroBatch]:
-    """Rows of like length go together. One with images, or longer than `most_tokens`, goes alone."""
+def micro_batches(rows: list[Row], max_tokens: int, device: torch.device) -> Iterator[MicroBatch]:
+    """Rows of similar length go together. One with images, or longer than `max_tokens`, goes alone."""
     yield from (MicroBatch.of([row], device) for row in rows if row.images)
     waiting = sorted((row for row in rows if not row.images), key=lambda row: -len(row.token_ids))
     while waiting:
-        count = max(most_tokens // len(waiting[0].token_ids), 1)
+        count = max(max_tokens // len(waiting[0].token_ids), 1)
         yield MicroBatch.of(waiting[:count], device)
         del waiting[:count]
 
 
 def logprobs(model: Any, batch: MicroBatch, temperature: float) -> torch.Tensor:
     """The logprob of each trained token. Logits are the largest tensor, so only the needed ones are made."""
-    targets = batch.trained.any(0).nonzero()[:, 0]
-    images = image_inputs(model, batch.first.token_ids, batch.first.shown_images())
+    targets = batch.loss_mask.any(0).nonzero()[:, 0]
+    images = image_inputs(model, batch.image_row.token_ids, batch.image_row.shown_images())
     logits = model(input_ids=batch.ids, use_cache=False, logits_to_keep=targets - 1, **images).logits
-    take_shift(model)
-    chosen = logits[batch.trained[:, targets]].float() / temperature
-    return -torch.nn.functional.cross_entropy(chosen, batch.ids[batch.trained], reduction="none")
+    pop_rope_delta(model)
+    chosen = logits[batch.loss_mask[:, targets]].float() / temperature
+    return -torch.nn.functional.cross_entropy(chosen, batch.ids[batch.loss_mask], reduction="none")
 
 
-def clipped_loss(current: torch.Tensor, batch: MicroBatch, clip: float) -> torch.Tensor:
+def clipped_loss(trainer_logprobs: torch.Tensor, batch: MicroBatch, clip: float) -> torch.Tensor:
     """PPO's objective, with the engine's recorded logprobs as the old policy."""
-    ratio = (current - batch.recorded).exp()
-    gain = torch.minimum(ratio * batch.advantages, ratio.clamp(1 - clip, 1 + clip) * batch.advantages)
-    return -(gain * batch.weights).sum()
+    importance_ratio = (trainer_logprobs - batch.inference_logprobs).exp()
+    surrogate = torch.minimum(
+        importance_ratio * batch.advantages, importance_ratio.clamp(1 - clip, 1 + clip) * batch.advantages
+    )
+    return -(surrogate * batch.weights).sum()
 
 
-def kl_divergence(current: torch.Tensor, reference: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+def kl_divergence(
+    trainer_logprobs: torch.Tensor, reference_logprobs: torch.Tensor, batch: MicroBatch
+) -> torch.Tensor:
     """The estimate that is unbiased and never negative, known as k3."""
-    difference = reference - current
-    return ((difference.exp() - difference - 1) * batch.weights).sum()
+    log_ratio = reference_logprobs - trainer_logprobs
+    return ((log_ratio.exp() - log_ratio - 1) * batch.weights).sum()

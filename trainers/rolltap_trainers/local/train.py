@@ -54,7 +54,7 @@ class LocalLearner:
 
     async def update(self, rows: list[Row], step: int) -> Metrics:
         try:
-            return await self.engine.update(lambda: self._learn(rows) if rows else {}, str(step + 1))
+            return await self.engine.update(lambda: self._train_step(rows) if rows else {}, str(step + 1))
         except torch.OutOfMemoryError:
             raise SetupError(
                 "The update ran out of memory. Lower --micro-batch-tokens or --max-length, or pass "
@@ -74,21 +74,25 @@ class LocalLearner:
             await asyncio.to_thread(copy_processor, self._config.model, output)
         return str(output)
 
-    def _learn(self, rows: list[Row]) -> Metrics:
-        config, gaps, loss, divergence = self._config, [], 0.0, 0.0
+    def _train_step(self, rows: list[Row]) -> Metrics:
+        config = self._config
+        gaps = []
+        loss = 0.0
+        divergence = 0.0
         # Dropout stays off, as it was when sampling. Only the layers' checkpointing asks for training mode.
         for module in self._model.modules():
             module.training = getattr(module, "gradient_checkpointing", False)
         for batch in micro_batches(rows, config.micro_batch_tokens, self._model.device):
-            reference = self._reference(batch) if config.kl else None
-            current = logprobs(self._model, batch, config.temperature)
-            part = clipped_loss(current, batch, config.clip)
-            if reference is not None:
-                kl = kl_divergence(current, reference, batch)
-                part, divergence = part + config.kl * kl, divergence + kl.item()
+            reference_logprobs = self._reference(batch) if config.kl else None
+            trainer_logprobs = logprobs(self._model, batch, config.temperature)
+            part = clipped_loss(trainer_logprobs, batch, config.clip)
+            if reference_logprobs is not None:
+                kl = kl_divergence(trainer_logprobs, reference_logprobs, batch)
+                part = part + config.kl * kl
+                divergence = divergence + kl.item()
             part.backward()
             loss += part.item()
-            gaps += (current.detach() - batch.recorded).tolist()
+            gaps += (trainer_logprobs.detach() - batch.inference_logprobs).tolist()
         self._model.eval()
 
         norm = torch.nn.utils.clip_grad_norm_(self._trained.values(), _MAX_GRADIENT_NORM)

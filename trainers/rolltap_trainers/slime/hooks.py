@@ -1,4 +1,4 @@
-"""Rollouts as slime's samples, and their rewards as advantages."""
+"""Rollouts as slime's samples, their rewards as advantages, and the padding of its batches."""
 
 import asyncio
 import copy
@@ -12,11 +12,10 @@ from rolltap.errors import SetupError
 from rolltap.tasks.task import Task
 from rolltap.vision.processor import load_processor
 from rolltap_trainers.estimators import advantages, groups_of
-from rolltap_trainers.objective import TrainerRow, reward_table, weigh
 from rolltap_trainers.rows import Row
-from rolltap_trainers.shim import Played, Shim, expert_array, task_of
+from rolltap_trainers.selection import TrainerRow, reward_table, weigh
+from rolltap_trainers.shim import RolloutResult, Shim, expert_array, masked_routing, task_of
 from rolltap_trainers.slime.config import estimator_of, read_config
-from rolltap_trainers.slime.padding import padding
 
 _ABORT_POLL_SECONDS = 0.05
 
@@ -38,26 +37,29 @@ async def generate(
     from slime.rollout import sample_hooks
     from slime.rollout.sglang_rollout import GenerateState
 
-    state, task = GenerateState(args), _task(args, sample)
+    state = GenerateState(args)
+    task = _task(args, sample)
     step = getattr(sample_hooks, "_current_rollout_id", None)
     group = f"{step}/{task.id}" if evaluation else sample.group_index
     index = 0 if evaluation else sample.index % args.n_samples_per_prompt
-    playing = asyncio.ensure_future(
-        _shim(args).play(task, group, index, training=not evaluation, step=step, sampling=sampling_params)
+    running = asyncio.ensure_future(
+        _shim(args).run_rollout(
+            task, group, index, training=not evaluation, step=step, sampling=sampling_params
+        )
     )
     try:
         # Once its batch is full, slime waits for every hook, and the gateway would resume what it aborts.
-        while not (playing.done() or state.aborted):
-            await asyncio.wait([playing], timeout=_ABORT_POLL_SECONDS)
+        while not (running.done() or state.aborted):
+            await asyncio.wait([running], timeout=_ABORT_POLL_SECONDS)
     finally:
-        unwanted = playing.cancel()
+        unwanted = running.cancel()
     if unwanted:
         sample.status = sample.Status.ABORTED
         return _Rollout([sample])
-    played = playing.result()
+    result = running.result()
     # slime's evaluation takes the mean over samples.
-    rows = played.rows_or_filler()[: 1 if evaluation else None]
-    samples = [_sample(args, sample, played, row, state.tokenizer) for row in rows]
+    rows = result.rows_or_filler()[: 1 if evaluation else None]
+    samples = [_sample(args, sample, result, row, state.tokenizer) for row in rows]
     for one, row in zip(samples, rows, strict=True):
         if row.images and not evaluation:
             one.multimodal_train_inputs = await asyncio.to_thread(_pixels, args, row)
@@ -69,7 +71,8 @@ def normalize_rewards(args: Namespace, samples: list[Any]) -> tuple[list[float],
 
     It also appends padding to `samples`: this is the one hook that every slime loop gives its whole batch.
     """
-    table, estimator = _rewards(samples), estimator_of(args)
+    table = _rewards(samples)
+    estimator = estimator_of(args)
     keep_uniform = getattr(args, "rolltap_keep_uniform", None)
     if keep_uniform is None:
         values = advantages(table, estimator)
@@ -89,7 +92,7 @@ def normalize_rewards(args: Namespace, samples: list[Any]) -> tuple[list[float],
 def keep_group(args: Namespace, samples: list[list[Any]], **_: Any) -> bool:
     """For `--dynamic-sampling-filter-path`: whether a group's rewards differ."""
     table = _rewards([sample for rollout in samples for sample in rollout])
-    return any(len(set(group.votes)) > 1 for group in groups_of(table))
+    return any(len(set(group.rewards)) > 1 for group in groups_of(table))
 
 
 def _shim(args: Namespace) -> Shim:
@@ -118,18 +121,22 @@ def _task(args: Namespace, sample: Any) -> Task:
     return task_of(metadata.get("payload"), sample.prompt, sample.label, metadata.get("task_id"))
 
 
-def _sample(args: Namespace, asked: Any, played: Played, row: Row, tokenizer: Any) -> Any:
-    rollout, start, sample = played.rollout, row.prompt_length, copy.copy(asked)
-    sample.rollout_id, sample.session_id = asked.index, rollout.session_id
+def _sample(args: Namespace, asked: Any, result: RolloutResult, row: Row, tokenizer: Any) -> Any:
+    rollout = result.rollout
+    start = row.prompt_length
+    sample = copy.copy(asked)
+    sample.rollout_id = asked.index
+    sample.session_id = rollout.session_id
     sample.tokens = row.token_ids.tolist()
     sample.response_length = len(sample.tokens) - start
-    sample.response = tokenizer.decode(sample.tokens[start:]) if played.rows else ""
-    sample.loss_mask, sample.rollout_log_probs = row.loss_mask[start:].tolist(), row.logprobs[start:].tolist()
+    sample.response = tokenizer.decode(sample.tokens[start:]) if result.rows else ""
+    sample.loss_mask = row.loss_mask[start:].tolist()
+    sample.rollout_log_probs = row.logprobs[start:].tolist()
     sample.weight_versions = [version for version in row.trained_versions() if version is not None]
     sample.reward = row.reward if rollout.counts else 0.0
-    sample.remove_sample = not played.rows
+    sample.remove_sample = not result.rows
     sample.status = asked.Status(rollout.status if rollout.counts else "aborted")
-    details = {"label": row.label, "cause": rollout.cause, "rows_cut": played.cut}
+    details = {"label": row.label, "cause": rollout.cause, "rows_cut": result.cut}
     sample.metadata = (asked.metadata or {}) | {"rolltap": details}
     if args.use_rollout_routing_replay:
         sample.rollout_routed_experts = expert_array(row, args.num_layers, args.moe_router_topk).astype(
@@ -152,3 +159,48 @@ def _rewards(samples: list[Any]) -> pa.Table:
             TrainerRow(str(sample.index), str(sample.group_index), float(sample.reward), status, label)
         )
     return reward_table(rows)
+
+
+def batch_multiple(args: Namespace) -> int:
+    """slime splits micro-batches to fill its ranks, but never adds one: a multiple of this always fits."""
+    pipeline = args.pipeline_model_parallel_size
+    ranks_a_replica = args.tensor_model_parallel_size * pipeline * args.context_parallel_size
+    multiple: int = args.actor_num_nodes * args.actor_num_gpus_per_node // ranks_a_replica
+    if (args.virtual_pipeline_model_parallel_size or 1) > 1:
+        multiple *= args.microbatch_group_size_per_vp_stage or pipeline
+    return multiple if args.use_dynamic_batch_size else multiple * int(args.micro_batch_size)
+
+
+def padding(args: Namespace, samples: list[Any]) -> list[Any]:
+    """Masked samples for each optimiser step.
+
+    Each joins a rollout of its step, so the number of rollouts and their token counts, which are the loss's
+    denominators, stay as they are.
+    """
+    rollouts: dict[int, list[Any]] = {}
+    for sample in samples:
+        rollouts.setdefault(sample.rollout_id, []).append(sample)
+    ordered = list(rollouts.values())
+    added = []
+    for start in range(0, len(ordered), args.global_batch_size):
+        step = ordered[start : start + args.global_batch_size]
+        missing = -sum(map(len, step)) % batch_multiple(args)
+        added += [_masked(args, step[number % len(step)][0]) for number in range(missing)]
+    return added
+
+
+def _masked(args: Namespace, sibling: Any) -> Any:
+    sample = copy.copy(sibling)
+    sample.tokens = [0, 0]
+    sample.response = ""
+    sample.response_length = 1
+    sample.loss_mask = [0]
+    sample.rollout_log_probs = [0.0]
+    sample.remove_sample = True
+    sample.weight_versions = []
+    sample.multimodal_train_inputs = None
+    if sibling.teacher_log_probs is not None:
+        sample.teacher_log_probs = [0.0]
+    if sibling.rollout_routed_experts is not None:
+        sample.rollout_routed_experts = masked_routing(args.num_layers, args.moe_router_topk).astype(np.int32)
+    return sample

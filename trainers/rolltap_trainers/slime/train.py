@@ -68,7 +68,8 @@ def _data(tasks: TaskSet) -> str:
 
 
 def _flags(config: TrainConfig, tasks: TrainingTasks, folder: Path) -> list[list[str]]:
-    model, checkpoints = recipes.model_path(config), folder / "checkpoints"
+    model = recipes.model_path(config)
+    checkpoints = folder / "checkpoints"
     flags: dict[str, object] = {
         "custom-generate-function-path": "rolltap_trainers.slime.generate",
         "custom-reward-post-process-path": "rolltap_trainers.slime.normalize_rewards",

@@ -70,7 +70,8 @@ class TinkerEngine:
         return EngineInfo(self.window, "raw", images=self.images)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
-        (client, version), params = self.policy, _parameters(generation)
+        client, version = self.policy
+        params = _parameters(generation)
         try:
             pending = client.sample(model_input(generation.prompt, generation.images), 1, params)
             # SDK 0.24 returns a thread's future, and later ones an awaitable.

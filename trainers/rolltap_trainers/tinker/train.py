@@ -44,7 +44,8 @@ class TinkerLearner:
         self.engine = TinkerEngine(images=self._url is None)
 
     async def begin(self, checkpoint: Path | None, step: int) -> None:
-        config, service = self._config, await _ask(self._connect)
+        config = self._config
+        service = await _ask(self._connect)
         # Newer SDKs have moved the question to their REST client.
         moved = hasattr(RestClient, "get_server_capabilities")
         capabilities = await _ask(
@@ -73,7 +74,8 @@ class TinkerLearner:
             raise SetupError(
                 "These rows have images, which only hosted Tinker takes. Leave out --tinker-url."
             )
-        config, data = self._config, [datum(row, row_mean=self._url is not None) for row in rows]
+        config = self._config
+        data = [datum(row, row_mean=self._url is not None) for row in rows]
         clip = {"clip_low_threshold": 1 - config.clip, "clip_high_threshold": 1 + config.clip}
         scored = await _ask(partial(self._client.forward_backward, data, "ppo", clip))
         await _ask(

@@ -17,16 +17,16 @@ from rolltap.sampling import LogprobMode
 from rolltap.utils.json import Json
 from rolltap.vision import image_files
 from rolltap_trainers.rows import Row
-from rolltap_trainers.shim import Played, Shim, expert_array, task_of
-from rolltap_trainers.trainer_engine import BorrowedEngine, Sampled, version_range
+from rolltap_trainers.shim import RolloutResult, Shim, expert_array, task_of
+from rolltap_trainers.trainer_engine import EngineOutput, TrainerEngine, version_range
 from rolltap_trainers.verl.checks import sglang_before
 
 # The partition of verl's transfer queue in which a broken set-up is reported to the trainer.
 ERROR_PARTITION = "rolltap_errors"
 
-_shims: dict[DriverConfig, tuple[Shim, BorrowedEngine]] = {}
+_shims: dict[DriverConfig, tuple[Shim, TrainerEngine]] = {}
 # The rollouts of each prompt that are under way. verl starts them together, in one process.
-_groups: dict[str, list[asyncio.Future[Played]]] = {}
+_groups: dict[str, list[asyncio.Future[RolloutResult]]] = {}
 
 
 class EmptyGroup(RolltapError):
@@ -55,7 +55,9 @@ class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
             raise
 
     async def _rollout(self, sampling_params: Json, row: Json) -> list[AgentLoopOutput]:
-        extra, step, uid = row.get("extra_info") or {}, int(row["global_steps"]), row["uid"]
+        extra = row.get("extra_info") or {}
+        step = int(row["global_steps"])
+        uid = row["uid"]
         answer = (row.get("reward_model") or {}).get("ground_truth")
         task = task_of(row.get("payload"), row.get("raw_prompt"), answer, extra.get("task_id"))
         # verl does not say whether it is validating.
@@ -64,29 +66,35 @@ class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
         sampling = {"max_tokens": self.rollout_config.response_length} | sampling_params
         shim, engine = self._shim_and_engine()
         engine.loop = asyncio.get_running_loop()
-        playing = shim.play(task, uid, row["session_id"], training=training, step=step, sampling=sampling)
+        running = shim.run_rollout(
+            task, uid, row["session_id"], training=training, step=step, sampling=sampling
+        )
         group = _groups.setdefault(uid, [])
-        group.append(own := asyncio.ensure_future(playing))
+        group.append(own := asyncio.ensure_future(running))
         try:
-            played = await own
+            result = await own
             ended = await asyncio.gather(*map(asyncio.shield, group), return_exceptions=True)
         finally:
             _groups.pop(uid, None)
 
-        scored = sum(isinstance(other, Played) and other.rollout.counts for other in ended)
+        scored = sum(isinstance(other, RolloutResult) and other.rollout.counts for other in ended)
         # verl's own estimator would give a group's only survivor a baseline of 0.
-        lonely = training and scored == 1 < len(group) and "estimator" not in self.config.get("rolltap", {})
-        if training and (lonely or not scored) and own is group[0]:
+        only_survivor = (
+            training and scored == 1 and len(group) > 1 and "estimator" not in self.config.get("rolltap", {})
+        )
+        if training and (only_survivor or not scored) and own is group[0]:
             raise EmptyGroup(f"Too few rollouts of {task.id} were scored to train on. The rest are excluded.")
-        if lonely or not played.rollout.counts:
+        if only_survivor or not result.rollout.counts:
             return []
-        if len(played.rows) > 1 and self.config.algorithm.adv_estimator != "grpo":
+        if len(result.rows) > 1 and self.config.algorithm.adv_estimator != "grpo":
             raise SetupError("Set algorithm.adv_estimator=grpo: the others count each row as a rollout.")
-        return [self._output(played, one, step) for one in played.rows_or_filler()]
+        return [self._output(result, one, step) for one in result.rows_or_filler()]
 
-    def _output(self, played: Played, row: Row, step: int) -> AgentLoopOutput:
-        start, rollout, experts = row.prompt_length, played.rollout, None
-        versions = [version for one in played.rows for version in one.trained_versions()]
+    def _output(self, result: RolloutResult, row: Row, step: int) -> AgentLoopOutput:
+        start = row.prompt_length
+        rollout = result.rollout
+        experts = None
+        versions = [version for one in result.rows for version in one.trained_versions()]
         oldest, newest = version_range(versions) or (step, step)
         if self.rollout_config.enable_rollout_routing_replay:
             experts = expert_array(row, *self._shim_and_engine()[1].expert_shape)
@@ -106,13 +114,13 @@ class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
             multi_modal_data={"images": images} if images else None,
             # The tokens were made with the processor's own settings.
             mm_processor_kwargs={},
-            reward_score=played.one_reward("verl"),
+            reward_score=result.one_reward("verl"),
             num_turns=2 * len(row.turns),
             metrics={"generate_sequences": rollout.seconds},
             extra_fields={
                 "min_global_steps": oldest,
                 "max_global_steps": newest,
-                "reward_extra_info": {"failed": float(rollout.status == "failed"), "rows_cut": played.cut},
+                "reward_extra_info": {"failed": float(rollout.status == "failed"), "rows_cut": result.cut},
                 "rolltap_session_id": rollout.session_id,
             },
         )
@@ -123,13 +131,14 @@ class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
         encodes_again = self.rollout_config.name == "sglang" and sglang_before("0.5.15")
         return hasattr(self.processor, "get_rope_index") and not encodes_again
 
-    def _shim_and_engine(self) -> tuple[Shim, BorrowedEngine]:
+    def _shim_and_engine(self) -> tuple[Shim, TrainerEngine]:
         if self._keys not in _shims:
-            rollout, model = self.rollout_config, self.config.actor_rollout_ref.model
+            rollout = self.rollout_config
+            model = self.config.actor_rollout_ref.model
             if rollout.name not in ("sglang", "vllm"):
                 raise SetupError(f"Set rollout.name to sglang or vllm. Rolltap does not know {rollout.name}.")
             info = _engine_info(rollout, images=self._takes_images())
-            engine = BorrowedEngine("verl's server", info, partial(_sample, self.server_manager, rollout))
+            engine = TrainerEngine("verl's server", info, partial(_sample, self.server_manager, rollout))
             shim = Shim(
                 self._keys,
                 model.tokenizer_path or model.path,
@@ -156,7 +165,7 @@ def _engine_info(rollout: Any, *, images: bool) -> EngineInfo:
     return EngineInfo(window, "temperature", stop_strings=stop_strings, images=images, seeds=seeds)
 
 
-async def _sample(server_manager: Any, rollout: Any, generation: Generation) -> Sampled:
+async def _sample(server_manager: Any, rollout: Any, generation: Generation) -> EngineOutput:
     schema = generation.sampling.json_schema
     if schema and rollout.name == "vllm":
         raise UnsupportedParameter("response_format", "verl's vLLM server takes no schema")
@@ -182,4 +191,6 @@ async def _sample(server_manager: Any, rollout: Any, generation: Generation) -> 
         reason = getattr(error, "cause", error)
         raise InvalidRequest(f"The engine refused the schema: {reason}", param="response_format") from None
     versions = (output.extra_fields.get("min_global_steps"), output.extra_fields.get("max_global_steps"))
-    return Sampled(output.token_ids, output.log_probs, output.stop_reason, versions, output.routed_experts)
+    return EngineOutput(
+        output.token_ids, output.log_probs, output.stop_reason, versions, output.routed_experts
+    )

@@ -41,7 +41,8 @@ def check_config(config: Any, *, critic: bool) -> None:
 
 
 def check_packages(config: Any) -> None:
-    model, rollout = config.actor_rollout_ref.model, config.actor_rollout_ref.rollout
+    model = config.actor_rollout_ref.model
+    rollout = config.actor_rollout_ref.rollout
     install = f"pip install 'verl[{rollout.name},fsdp]=={version('verl')}'"
     attention = (model.override_config or {}).get("attn_implementation", "flash_attention_2")
     missing = []

@@ -64,9 +64,10 @@ def _hydra(value: object) -> str:
 
 
 def _overrides(config: TrainConfig, tasks: TrainingTasks, folder: Path) -> dict[str, object]:
-    context, rank = recipes.context_length(config), config.lora_rank or 0
+    context = recipes.context_length(config)
+    rank = config.lora_rank or 0
     validating = bool(tasks.validation.tasks)
-    loggers = ["console", *["tensorboard"] * config.tensorboard, *["wandb"] * bool(config.wandb_project)]
+    loggers = {"console": True, "tensorboard": config.tensorboard, "wandb": config.wandb_project}
     sections: dict[str, dict[str, object]] = {
         "+rolltap": {"estimator": absolute_spec(config.estimator), "keep_uniform": config.keep_uniform},
         "algorithm": {
@@ -131,7 +132,7 @@ def _overrides(config: TrainConfig, tasks: TrainingTasks, folder: Path) -> dict[
             "save_freq": config.save_every,
             "max_actor_ckpt_to_keep": 2,
             "default_local_dir": (config.output or folder / "checkpoints").absolute(),
-            "logger": loggers,
+            "logger": [name for name, wanted in loggers.items() if wanted],
             "project_name": config.wandb_project or "rolltap",
             "experiment_name": folder.name,
         },

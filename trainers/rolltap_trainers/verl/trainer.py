@@ -19,7 +19,7 @@ from verl.workers.utils.padding import no_padding_2_padding
 
 from rolltap.errors import SetupError
 from rolltap.utils.json import Json
-from rolltap_trainers.objective import TrainerRow, reward_table, weigh
+from rolltap_trainers.selection import TrainerRow, reward_table, weigh
 from rolltap_trainers.verl.agent_loop import ERROR_PARTITION
 
 
@@ -72,7 +72,7 @@ class RolloutTrainer(trainer_base.PPOTrainer):  # type: ignore[misc]
         advantages = _nested(
             [mask * float(one) for mask, one in zip(masks, weighting.advantages, strict=True)]
         )
-        # Each mini-batch has its share of the rollouts, and should have a whole mean's weight.
+        # Each mini-batch holds a fraction of the rollouts, so its weights are scaled up to make a mean.
         weights = torch.tensor(weighting.weights * self._optimiser_steps, dtype=torch.float32)
         fields = {"advantages": advantages, "returns": advantages, "loss_weight": weights[:, None]}
         return tq.kv_batch_put(batch.keys, batch.partition_id, fields=TensorDict(fields, len(batch)))

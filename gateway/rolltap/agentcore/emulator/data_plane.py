@@ -38,7 +38,7 @@ _PINGS_PER_IDLE_TIMEOUT = 10
 logger = logging.getLogger(__name__)
 
 
-class Fault(RolltapError):
+class ServiceError(RolltapError):
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.code = code
@@ -48,7 +48,7 @@ class Fault(RolltapError):
         return JSONResponse({"message": str(self)}, self.status, {"x-amzn-ErrorType": self.code})
 
 
-class ComputeFailed(Fault):
+class ComputeFailed(ServiceError):
     """A session's machine did not start, or has gone."""
 
     def __init__(self, message: str) -> None:
@@ -127,7 +127,7 @@ class DataPlane:
                 Route("/runtimes/{arn:path}/stopruntimesession", self._stop, methods=["POST"]),
                 Route("/sessions", self._list),
             ],
-            exception_handlers={Fault: _report, ClientDisconnect: _ignore},
+            exception_handlers={ServiceError: _report, ClientDisconnect: _ignore},
             lifespan=self._lifespan,
         )
 
@@ -151,7 +151,7 @@ class DataPlane:
         body = await request.body()
         session_id = self._admit(request)
         if len(body) > _MAX_PAYLOAD_BYTES:
-            raise Fault("ValidationException", "The payload is over 100 MB. Send less.")
+            raise ServiceError("ValidationException", "The payload is over 100 MB. Send less.")
         session = self._sessions.get(session_id) or self._open(session_id)
         # As on AgentCore, the session is left running, and the caller has to stop it.
         if session.cold and self._random.random() < self._cold_start_fault_rate:
@@ -171,8 +171,8 @@ class DataPlane:
                 self._end(session)
                 raise
             if response.status_code >= 400:
-                # AgentCore is not known to pass the app's own words on, so callers must not count on them.
-                raise Fault(
+                # AgentCore is not known to pass on the app's error text, so the emulator does not either.
+                raise ServiceError(
                     "RuntimeClientError",
                     f"Received error ({response.status_code}) from runtime. See the runtime's log.",
                 )
@@ -185,7 +185,7 @@ class DataPlane:
     async def _stop(self, request: Request) -> Response:
         session_id = self._admit(request)
         if session_id not in self._sessions:
-            raise Fault("ResourceNotFoundException", f"Session {session_id} is not running.")
+            raise ServiceError("ResourceNotFoundException", f"Session {session_id} is not running.")
         if stopping := self._end(self._sessions[session_id]):
             await asyncio.shield(stopping)
         return JSONResponse({}, headers={_SESSION_HEADER: session_id})
@@ -194,24 +194,28 @@ class DataPlane:
         """The call's session id, if the call may go on."""
         session_id = request.headers.get(_SESSION_HEADER, "")
         if not 33 <= len(session_id) <= 256:
-            raise Fault(
+            raise ServiceError(
                 "ValidationException",
                 f"runtimeSessionId must have 33 to 256 characters, not {len(session_id)}. "
                 "Use a UUID with its hyphens.",
             )
         if (arn := request.path_params["arn"]) != self.arn:
-            raise Fault("ResourceNotFoundException", f"There is no runtime {arn}. This one is {self.arn}.")
+            raise ServiceError(
+                "ResourceNotFoundException", f"There is no runtime {arn}. This one is {self.arn}."
+            )
         if (qualifier := request.query_params.get("qualifier", "DEFAULT")) != "DEFAULT":
-            raise Fault("ResourceNotFoundException", f"There is no endpoint {qualifier!r}. Use DEFAULT.")
+            raise ServiceError(
+                "ResourceNotFoundException", f"There is no endpoint {qualifier!r}. Use DEFAULT."
+            )
         if self._random.random() < self._throttle_rate:
-            raise Fault("ThrottlingException", "Rate exceeded (--throttle-rate).")
+            raise ServiceError("ThrottlingException", "Rate exceeded (--throttle-rate).")
         return session_id
 
     def _open(self, session_id: str) -> _Session:
         if self._closed:
-            raise Fault("InternalServerException", "The runtime is shutting down.")
+            raise ServiceError("InternalServerException", "The runtime is shutting down.")
         if self._max_sessions is not None and len(self._sessions) >= self._max_sessions:
-            raise Fault(
+            raise ServiceError(
                 "ServiceQuotaExceededException",
                 f"The quota of {self._max_sessions} sessions is in use. Stop one, or raise --max-sessions.",
             )
@@ -252,7 +256,7 @@ def _for_the_app(headers: Headers) -> Headers:
 
 
 async def _report(_: Request, fault: Any) -> Response:
-    return Fault.response(fault)
+    return ServiceError.response(fault)
 
 
 async def _ignore(_: Request, __: Exception) -> Response:

@@ -16,7 +16,7 @@ import aiohttp
 from starlette.responses import Response, StreamingResponse
 
 from rolltap.agentcore.emulator.data_plane import ComputeFailed
-from rolltap.agentcore.emulator.wrapper import kill_family
+from rolltap.agentcore.emulator.wrapper import kill_process_tree
 
 _START_SECONDS = 120
 _PING_SECONDS = 10
@@ -61,7 +61,7 @@ class AppProcess:
                 )
             # Reaped only after the kill, so that its id cannot have passed to another process.
             resources.callback(process.wait)
-            resources.callback(kill_family, process.pid)
+            resources.callback(kill_process_tree, process.pid)
             self._resources = resources.pop_all()
         self._http = aiohttp.ClientSession(
             "http://localhost",

@@ -38,7 +38,8 @@ def processes(script: Path, agent_source: Path | None, env: Mapping[str, str] | 
         raise missing_extra("aws", "Running an AgentCore app")
     from rolltap.agentcore.emulator.process import AppProcess
 
-    script, variables = script.resolve(), dict(os.environ if env is None else env)
+    script = script.resolve()
+    variables = dict(os.environ if env is None else env)
     if agent_source and not find_spec("rolltap_agent"):
         folders = [variables.get("PYTHONPATH"), str(agent_source)]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))

@@ -15,18 +15,18 @@ import uvicorn
 _AGENTCORE_PORT = 8080
 
 
-def kill_family(leader: int) -> None:
+def kill_process_tree(leader: int) -> None:
     """Kill a POSIX session's leader, members and their descendants, but for the caller."""
     killed = {os.getpid()}
     # One of them may fork between the listing and the kill.
-    while found := _family(leader) - killed:
+    while found := _process_tree(leader) - killed:
         for pid in found:
             with suppress(psutil.Error):
                 psutil.Process(pid).kill()
         killed |= found
 
 
-def _family(leader: int) -> set[int]:
+def _process_tree(leader: int) -> set[int]:
     pids: set[int] = set()
     for pid in psutil.pids():
         with suppress(OSError, psutil.Error):
@@ -40,16 +40,16 @@ def _serve_on(listener: socket.socket) -> None:
     startup = uvicorn.Server.startup
 
     async def swapped(self: uvicorn.Server, sockets: list[socket.socket] | None = None) -> None:
-        # Other ports are the app's own business, such as a tool server.
+        # Other ports are left alone: the app may run a tool server on one.
         await startup(self, [listener] if self.config.port == _AGENTCORE_PORT else sockets)
 
     uvicorn.Server.startup = swapped  # type: ignore[method-assign]
 
 
 def _follow_parent(lifeline: int, folder: str) -> None:
-    """Nothing is written to the lifeline. It closes when the parent ends, even by SIGKILL."""
+    """Nothing is written to this pipe. It closes when the parent ends, even by SIGKILL."""
     os.read(lifeline, 1)
-    kill_family(os.getpid())
+    kill_process_tree(os.getpid())
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 

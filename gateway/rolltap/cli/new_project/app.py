@@ -21,7 +21,8 @@ def score(reply: str, expected: float) -> float:
 @app.entrypoint
 async def rollout(payload: dict[str, Any]) -> dict[str, Any]:
     # The payload is a row of tasks.jsonl, plus `_config`. Its key is this rollout's own: keep no client.
-    config, expected = payload["_config"], float(payload["answer"])
+    config = payload["_config"]
+    expected = float(payload["answer"])
     async with AsyncOpenAI(base_url=config["base_url"], api_key=config["api_key"]) as client:
         completion = await client.chat.completions.create(
             model=config["model_id"],

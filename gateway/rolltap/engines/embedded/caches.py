@@ -11,23 +11,23 @@ from torch.nn.functional import pad
 from transformers import DynamicCache
 
 from rolltap.chat import ImageSpan, ShownImage
-from rolltap.vision.processor import image_inputs, shifts_positions, take_shift
+from rolltap.vision.processor import image_inputs, pop_rope_delta, uses_rope_delta
 
 # For each layer, keys and values shaped (sequences, heads, positions, size).
 Layers = list[tuple[torch.Tensor, torch.Tensor]]
 Ids = NDArray[np.int32]
 
 _PREFILL_TOKENS = 1024
-_REMEMBERED_BYTES = 2 << 30
-_REMEMBERED_SEQUENCES = 256
+_PREFIX_CACHE_BYTES = 2 << 30
+_PREFIX_CACHE_SIZE = 256
 
 
-class _Seen(NamedTuple):
+class _ImageState(NamedTuple):
     """What a sequence's cache depends on beside its IDs, which are alike for all images of one size."""
 
     images: tuple[ImageSpan, ...] = ()
     # Added to the position of each token after them.
-    shift: int = 0
+    rope_delta: int = 0
 
 
 class Batch(Protocol):
@@ -54,7 +54,7 @@ def _forward(model: Any, ids: Any, cache: Any, **inputs: torch.Tensor) -> Any:
 
 def _positions(model: Any, start: int, count: int) -> dict[str, torch.Tensor]:
     """Other models count their positions from the cache."""
-    if not shifts_positions(model):
+    if not uses_rope_delta(model):
         return {}
     return {"position_ids": torch.arange(start, start + count, device=model.device)[None]}
 
@@ -79,29 +79,33 @@ def _cut(layers: Layers, rows: slice | list[int], positions: slice) -> Layers:
     return [(keys[rows][:, :, positions], values[rows][:, :, positions]) for keys, values in layers]
 
 
-class _Prefixes:
+class _KVPrefixCache:
     """Recent sequences' caches, so that the next turn and the rest of a group skip what they share."""
 
     def __init__(self) -> None:
-        self._entries: deque[tuple[Ids, _Seen, Layers, int]] = deque(maxlen=_REMEMBERED_SEQUENCES)
+        self._entries: deque[tuple[Ids, _ImageState, Layers, int]] = deque(maxlen=_PREFIX_CACHE_SIZE)
 
-    def remember(self, ids: Ids, seen: _Seen, layers: Layers) -> None:
-        # An entry that the new one begins with has nothing more to offer.
-        kept = [e for e in self._entries if e[1] != seen or not np.array_equal(e[0], ids[: len(e[0])])]
+    def add(self, ids: Ids, image_state: _ImageState, layers: Layers) -> None:
+        # An entry that is a prefix of the new one is redundant.
+        kept = [e for e in self._entries if e[1] != image_state or not np.array_equal(e[0], ids[: len(e[0])])]
         size = sum(keys.nbytes + values.nbytes for keys, values in layers)
         self._entries.clear()
-        self._entries += [*kept, (ids, seen, layers, size)]
-        while sum(size for *_, size in self._entries) > _REMEMBERED_BYTES:
+        self._entries += [*kept, (ids, image_state, layers, size)]
+        while sum(size for *_, size in self._entries) > _PREFIX_CACHE_BYTES:
             self._entries.popleft()
 
-    def longest(self, ids: Ids, images: tuple[ImageSpan, ...]) -> tuple[int, _Seen, Layers]:
+    def longest(self, ids: Ids, images: tuple[ImageSpan, ...]) -> tuple[int, _ImageState, Layers]:
         """A prefix that holds all of the images, or none at all: models read them in a first pass only."""
-        best: tuple[int, _Seen, Layers] = (0, _Seen(), [])
-        for known, seen, layers, _ in self._entries:
+        best: tuple[int, _ImageState, Layers] = (0, _ImageState(), [])
+        for known, image_state, layers, _ in self._entries:
             length = min(len(known), len(ids))
             shared = int(np.argmin(np.append(known[:length] == ids[:length], False)))
-            if shared > best[0] and seen.images == images and all(image.end <= shared for image in images):
-                best = (shared, seen, layers)
+            if (
+                shared > best[0]
+                and image_state.images == images
+                and all(image.end <= shared for image in images)
+            ):
+                best = (shared, image_state, layers)
         return best[0], best[1], _cut(best[2], slice(None), slice(best[0]))
 
 
@@ -110,27 +114,31 @@ class PaddedBatch:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._prefixes = _Prefixes()
+        self._prefixes = _KVPrefixCache()
         self._sequences: list[list[int]] = []
-        self._seen: list[_Seen] = []
+        self._image_states: list[_ImageState] = []
         self._cache: Any = None
         self._joining: list[Layers] = []
 
     def add(self, prompt: Ids, images: tuple[ShownImage, ...]) -> torch.Tensor:
-        model, spans = self._model, tuple(ImageSpan(image.digest, image.start, image.end) for image in images)
-        shared, seen, layers = self._prefixes.longest(prompt[:-1], spans)
+        model = self._model
+        spans = tuple(ImageSpan(image.digest, image.start, image.end) for image in images)
+        shared, image_state, layers = self._prefixes.longest(prompt[:-1], spans)
         cache = _to_cache(layers)
-        if seen.images != spans:
+        if image_state.images != spans:
             logits: torch.Tensor = _forward(
                 model, prompt[None], cache, **image_inputs(model, prompt, images)
             ).logits
-            shared, seen = len(prompt), _Seen(spans, take_shift(model))
+            shared = len(prompt)
+            image_state = _ImageState(spans, pop_rope_delta(model))
         for start in range(shared, len(prompt), _PREFILL_TOKENS):
             part = prompt[None, start : start + _PREFILL_TOKENS]
-            logits = _forward(model, part, cache, **_positions(model, start + seen.shift, part.size)).logits
+            logits = _forward(
+                model, part, cache, **_positions(model, start + image_state.rope_delta, part.size)
+            ).logits
         self._joining.append(_to_layers(cache))
-        self._prefixes.remember(prompt, seen, self._joining[-1])
-        self._seen.append(seen)
+        self._prefixes.add(prompt, image_state, self._joining[-1])
+        self._image_states.append(image_state)
         self._sequences.append(prompt.tolist())
         return logits[0, -1]
 
@@ -141,9 +149,11 @@ class PaddedBatch:
         width = max(map(len, self._sequences))
         mask = (torch.arange(width + 1, device=device) >= width - positions).long()
         ids = [[token] for token in tokens]
-        shifts = torch.tensor([[seen.shift] for seen in self._seen], device=device)
+        rope_deltas = torch.tensor(
+            [[image_state.rope_delta] for image_state in self._image_states], device=device
+        )
         logits: torch.Tensor = _forward(
-            self._model, ids, self._cache, attention_mask=mask, position_ids=positions + shifts
+            self._model, ids, self._cache, attention_mask=mask, position_ids=positions + rope_deltas
         ).logits
         for sequence, token in zip(self._sequences, tokens, strict=True):
             sequence.append(token)
@@ -154,13 +164,13 @@ class PaddedBatch:
         layers = _to_layers(self._cache)
         for row, sequence in enumerate(self._sequences):
             if row not in rows:
-                self._prefixes.remember(
+                self._prefixes.add(
                     np.array(sequence, np.int32),
-                    self._seen[row],
+                    self._image_states[row],
                     _cut(layers, [row], slice(-len(sequence), None)),
                 )
         self._sequences = [self._sequences[row] for row in rows]
-        self._seen = [self._seen[row] for row in rows]
+        self._image_states = [self._image_states[row] for row in rows]
         width = max(map(len, self._sequences), default=0)
         self._cache = _to_cache(_cut(layers, rows, slice(-width, None))) if rows else None
 
@@ -190,13 +200,14 @@ class SeparateCaches:
 
     def add(self, prompt: Ids, images: tuple[ShownImage, ...]) -> torch.Tensor:
         output = _forward(self._model, prompt[None], None, **image_inputs(self._model, prompt, images))
-        self._next_positions.append(len(prompt) + take_shift(self._model))
+        self._next_positions.append(len(prompt) + pop_rope_delta(self._model))
         self._caches.append(output[_cache_name(self._model)])
         logits: torch.Tensor = output.logits[0, -1]
         return logits
 
     def step(self, tokens: list[int]) -> torch.Tensor:
-        model, rows = self._model, zip(tokens, self._caches, self._next_positions, strict=True)
+        model = self._model
+        rows = zip(tokens, self._caches, self._next_positions, strict=True)
         self._next_positions = [at + 1 for at in self._next_positions]
         outputs = [_forward(model, [[token]], cache, **_positions(model, at, 1)) for token, cache, at in rows]
         return torch.stack([output.logits[0, -1] for output in outputs])

@@ -19,7 +19,7 @@ from transformers import (
 
 from rolltap.engines.base import Chunk, EngineInfo, Generation
 from rolltap.engines.embedded.caches import new_batch
-from rolltap.engines.embedded.token_sampler import Chooser, Grammars
+from rolltap.engines.embedded.token_sampler import Grammars, TokenSampler
 from rolltap.errors import EngineError, InvalidRequest, RolltapError, SetupError
 from rolltap.sampling import Alternatives, VersionSpan
 
@@ -33,11 +33,11 @@ T = TypeVar("T")
 class _Sequence:
     """One generation, handed from the event loop to the engine's thread."""
 
-    chooser: Chooser
+    sampler: TokenSampler
 
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
-        self.outbox: asyncio.Queue[Chunk | RolltapError] = asyncio.Queue()
+        self.outputs: asyncio.Queue[Chunk | RolltapError] = asyncio.Queue()
         self.done = False
         self.ids: list[int] = []
         self._logprobs: list[float] = []
@@ -47,7 +47,7 @@ class _Sequence:
 
     def advance(self, logits: torch.Tensor, version: str) -> None:
         try:
-            token, logprob, alternatives = self.chooser.choose(logits)
+            token, logprob, alternatives = self.sampler.sample(logits)
         except InvalidRequest as error:
             return self.fail(error)
         self.ids.append(token)
@@ -62,15 +62,16 @@ class _Sequence:
             self.send(None, version)
 
     def send(self, finish: Literal["stop", "length", "abort"] | None, version: str) -> None:
-        fresh, self._sent = slice(self._sent, None), len(self.ids)
+        fresh = slice(self._sent, None)
+        self._sent = len(self.ids)
         spans = [VersionSpan(0, len(self.ids), version)]
         chunk = Chunk(self.ids[fresh], self._logprobs[fresh], self._alternatives[fresh], finish, spans)
-        self._loop.call_soon_threadsafe(self.outbox.put_nowait, chunk)
+        self._loop.call_soon_threadsafe(self.outputs.put_nowait, chunk)
         if finish:
             self.done = True
 
     def fail(self, error: RolltapError) -> None:
-        self._loop.call_soon_threadsafe(self.outbox.put_nowait, error)
+        self._loop.call_soon_threadsafe(self.outputs.put_nowait, error)
         self.done = True
 
 
@@ -85,8 +86,8 @@ def load_model(name: str, *, float32: bool = False) -> Any:
     cuda = torch.cuda.is_available()
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        sees = hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        model = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
+        has_vision = hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        model = (AutoModelForImageTextToText if has_vision else AutoModelForCausalLM).from_pretrained(
             name, dtype="auto" if cuda and not float32 else torch.float32, trust_remote_code=False
         )
     except (OSError, ValueError) as error:
@@ -103,7 +104,7 @@ class EmbeddedEngine:
         self._config = model.config.get_text_config()
         self._grammars = Grammars(tokenizer, self._config.vocab_size)
         self._version = "0"
-        self._inbox: queue.SimpleQueue[_Sequence | _Update | None] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[_Sequence | _Update | None] = queue.SimpleQueue()
         self._batch = new_batch(model)
         self._running: list[_Sequence] = []
         self._thread = threading.Thread(target=self._work, name="rolltap-engine", daemon=True)
@@ -120,7 +121,7 @@ class EmbeddedEngine:
     async def update(self, change: Callable[[], T], version: str) -> T:
         """Let `change` alter the model between two steps. It aborts running generations, as SGLang does."""
         result: Future[T] = Future()
-        self._inbox.put(_Update(change, version, result))
+        self._waiting.put(_Update(change, version, result))
         return await asyncio.wrap_future(result)
 
     async def describe(self) -> EngineInfo:
@@ -129,10 +130,10 @@ class EmbeddedEngine:
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         sequence = _Sequence(generation)
-        self._inbox.put(sequence)
+        self._waiting.put(sequence)
         try:
             while True:
-                chunk = await sequence.outbox.get()
+                chunk = await sequence.outputs.get()
                 if isinstance(chunk, RolltapError):
                     raise chunk
                 yield chunk
@@ -142,15 +143,15 @@ class EmbeddedEngine:
             sequence.done = True
 
     async def aclose(self) -> None:
-        self._inbox.put(None)
+        self._waiting.put(None)
         await asyncio.to_thread(self._thread.join)
 
     @torch.inference_mode()
     def _work(self) -> None:
         while True:
             try:
-                while len(self._running) < MAX_BATCH and not (self._running and self._inbox.empty()):
-                    match self._inbox.get():
+                while len(self._running) < MAX_BATCH and not (self._running and self._waiting.empty()):
+                    match self._waiting.get():
                         case None:
                             return
                         case _Update() as update:
@@ -158,11 +159,12 @@ class EmbeddedEngine:
                         case _Sequence() as sequence:
                             self._admit(sequence)
                 self._step()
-            except Exception as error:  # The thread's boundary: the requests fail, and the engine lives on.
+            except Exception as error:  # The top of the thread: the requests fail, and the engine goes on.
                 logger.exception("The embedded engine failed")
                 for sequence in self._running:
                     sequence.fail(EngineError(f"The embedded engine failed: {error}"))
-                self._running, self._batch = [], new_batch(self._model)
+                self._running = []
+                self._batch = new_batch(self._model)
 
     def _update(self, update: _Update) -> None:
         if not update.result.set_running_or_notify_cancel():
@@ -171,7 +173,9 @@ class EmbeddedEngine:
             if not sequence.done:
                 sequence.send("abort", self._version)
         # What is cached was computed by the old weights.
-        self._running, self._batch, self._version = [], new_batch(self._model), update.version
+        self._running = []
+        self._batch = new_batch(self._model)
+        self._version = update.version
         try:
             with torch.inference_mode(False):
                 update.result.set_result(update.change())
@@ -181,25 +185,25 @@ class EmbeddedEngine:
     def _admit(self, sequence: _Sequence) -> None:
         if sequence.done:
             return
-        # The session's last turn may have only just ended, and its cache is remembered as it leaves.
-        self._retire()
+        # The session's last turn may have just ended, and its KV cache is saved when it leaves the batch.
+        self._drop_finished()
         self._running.append(sequence)
         try:
-            sequence.chooser = Chooser(sequence.generation, self._grammars.matcher(sequence.generation))
+            sequence.sampler = TokenSampler(sequence.generation, self._grammars.matcher(sequence.generation))
         except InvalidRequest as error:
             return self._running.pop().fail(error)
         sequence.advance(
             self._batch.add(sequence.generation.prompt, sequence.generation.images), self._version
         )
 
-    def _retire(self) -> None:
+    def _drop_finished(self) -> None:
         rows = [row for row, sequence in enumerate(self._running) if not sequence.done]
         if len(rows) < len(self._running):
             self._batch.keep(rows)
             self._running = [self._running[row] for row in rows]
 
     def _step(self) -> None:
-        self._retire()
+        self._drop_finished()
         if self._running:
             logits = self._batch.step([sequence.ids[-1] for sequence in self._running]).cpu()
             for sequence, row in zip(self._running, logits, strict=True):

@@ -13,7 +13,7 @@ from rolltap.errors import InvalidRequest
 from rolltap.sampling import GREEDY_BELOW, LOGPROB_FLOOR, Alternatives
 
 
-class Chooser:
+class TokenSampler:
     """Logprobs mean what SGLang's do: after penalties, grammar and temperature, before top-p and top-k."""
 
     def __init__(self, generation: Generation, grammar: LLMatcher | None) -> None:
@@ -27,7 +27,7 @@ class Chooser:
         else:
             self._random.manual_seed(self._sampling.seed % 2**64)
 
-    def choose(self, logits: torch.Tensor) -> tuple[int, float, Alternatives]:
+    def sample(self, logits: torch.Tensor) -> tuple[int, float, Alternatives]:
         logits = self._adjust(logits.to("cpu", torch.float32, copy=True))
         temperature = self._sampling.temperature or 0
         greedy = temperature < GREEDY_BELOW

@@ -12,7 +12,7 @@ from rolltap.utils.json import Json
 _DONE = b"data: [DONE]\n\n"
 
 
-class Completion:
+class CompletionWriter:
     def __init__(self, model: str, choices: int, *, include_usage: bool) -> None:
         self._head = {"created": int(time.time()), "model": model}
         self._unopened = set(range(choices))

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 from msgspec import Raw, Struct
 
-from rolltap.chat import Image, Message, Setup, ToolCall, join_parts
+from rolltap.chat import Image, Message, TemplateInputs, ToolCall, join_parts
 from rolltap.errors import InvalidRequest
 from rolltap.protocols.base import Memo, decode_json, json_text, placed
 from rolltap.protocols.parameters import in_call_order
@@ -72,7 +72,7 @@ def _message(raw: Raw) -> Message:
             f"Unknown role {wire.role!r}. Use one of {', '.join(_ROLES)}.", param="messages[].role"
         )
     if wire.function_call or wire.audio or (wire.tool_calls and wire.role != "assistant"):
-        field = "function_call" if wire.function_call else "audio" if wire.audio else "tool_calls"
+        field = next(name for name in ("function_call", "audio", "tool_calls") if getattr(wire, name))
         raise InvalidRequest(
             f"`{field}` is not supported on a {wire.role} message.", param=f"messages[].{field}"
         )
@@ -117,16 +117,16 @@ def _call(call: _Call) -> ToolCall:
     return ToolCall(call.id or "", call.function.name, text)
 
 
-def _setup(raw: Raw) -> Setup:
+def _inputs(raw: Raw) -> TemplateInputs:
     decode_json(raw, _TOOLS, "tools")
     # Templates print a tool as it is given, so its fields keep their order. Client extras are left out.
     tools = decode_json(raw, msgspec.json.Decoder(), "tools") or []
     shown = [{key: value for key, value in tool.items() if key in ("type", "function")} for tool in tools]
-    return Setup(json_text(shown))
+    return TemplateInputs(json_text(shown))
 
 
 _messages = Memo(_message)
-decode_tools = Memo(_setup).get
+decode_tools = Memo(_inputs).get
 
 
 def decode_messages(raws: list[Raw]) -> list[Message]:

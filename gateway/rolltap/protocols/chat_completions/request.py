@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from rolltap.chat import ChatRequest, Setup, ToolChoice
+from rolltap.chat import ChatRequest, TemplateInputs, ToolChoice
 from rolltap.errors import InvalidRequest, UnsupportedParameter
 from rolltap.protocols.base import Context, decode_json, json_text
 from rolltap.protocols.chat_completions.messages import decode_messages, decode_tools
@@ -129,15 +129,15 @@ def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, bool]:
         )
     if wire.top_logprobs and not wire.logprobs:
         raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.", param="top_logprobs")
-    setup = with_arguments(decode_tools(wire.tools), wire.chat_template_kwargs)
+    inputs = with_arguments(decode_tools(wire.tools), wire.chat_template_kwargs)
     request = ChatRequest(
         messages=decode_messages(wire.messages),
-        setup=setup,
+        inputs=inputs,
         sampling=_sampling(wire),
-        tool_choice=_tool_choice(wire, setup),
+        tool_choice=_tool_choice(wire, inputs),
         reasoning_effort=context.effort(wire.reasoning_effort, "reasoning_effort"),
         n=wire.n or 1,
-        logprobs=wire.top_logprobs or 0 if wire.logprobs else None,
+        logprobs=(wire.top_logprobs or 0) if wire.logprobs else None,
         stream=bool(wire.stream),
     )
     if wire.continue_final_message:
@@ -158,8 +158,9 @@ def _sampling(wire: _Request) -> Sampling:
     return checked_sampling(fields)
 
 
-def _tool_choice(wire: _Request, setup: Setup) -> ToolChoice:
-    choice, parallel = wire.tool_choice or "auto", wire.parallel_tool_calls is not False
+def _tool_choice(wire: _Request, inputs: TemplateInputs) -> ToolChoice:
+    choice = wire.tool_choice or "auto"
+    parallel = wire.parallel_tool_calls is not False
     if isinstance(choice, _NamedTool):
-        return checked_tool_choice("required", choice.function.name, setup, parallel=parallel)
-    return checked_tool_choice(choice, None, setup, parallel=parallel)
+        return checked_tool_choice("required", choice.function.name, inputs, parallel=parallel)
+    return checked_tool_choice(choice, None, inputs, parallel=parallel)

@@ -26,7 +26,7 @@ def error_json(error: RolltapError) -> Json:
     return body
 
 
-class MessageAnswer:
+class MessagesWriter:
     def __init__(self, model: str, *, show_thinking: bool) -> None:
         self._model = model
         self._show_thinking = show_thinking
@@ -35,7 +35,8 @@ class MessageAnswer:
 
     def whole(self, reply_id: str, reply: Reply) -> bytes:
         choice = reply.choices[0]
-        said, content = choice.message, []
+        said = choice.message
+        content = []
         if said.reasoning and self._show_thinking:
             content.append({"type": "thinking", "thinking": said.reasoning, "signature": _SIGNATURE})
         if said.content or not said.tool_calls:
@@ -56,7 +57,8 @@ class MessageAnswer:
         if isinstance(event, Delta):
             texts = {"thinking": event.reasoning if self._show_thinking else "", "text": event.content}
             return b"".join(self._write(kind, text) for kind, text in texts.items() if text)
-        choice, parts = event.choices[0], []
+        choice = event.choices[0]
+        parts = []
         if not choice.message.content and not choice.message.tool_calls:
             parts.append(self._write("text", ""))
         for call in choice.message.tool_calls:

@@ -107,7 +107,8 @@ def _split(raw: Raw) -> list[Message]:
     blocks = [_Block("text", wire.content)] if isinstance(wire.content, str) else wire.content
     if wire.role == "assistant":
         return [_reply(blocks)]
-    messages, parts = [], []
+    messages = []
+    parts = []
     for index, block in enumerate(blocks):
         where = f"messages[].content[{index}]"
         if block.type == "tool_result" and wire.role == "user":

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from rolltap.chat import ChatRequest, Setup, ToolChoice
+from rolltap.chat import ChatRequest, TemplateInputs, ToolChoice
 from rolltap.errors import InvalidRequest, UnsupportedParameter
 from rolltap.protocols.base import Context, Memo, decode_json, json_text
 from rolltap.protocols.messages.content import decode_messages
@@ -110,14 +110,14 @@ def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, bool]:
     else:
         effort = context.effort(output.effort, "output_config.effort")
     arguments = ({"enable_thinking": True} if thinks else {}) | (wire.chat_template_kwargs or {})
-    setup = with_arguments(_setups.get(wire.tools), arguments)
+    inputs = with_arguments(_known_inputs.get(wire.tools), arguments)
     sampling = {name: getattr(wire, name) for name in ("max_tokens", "temperature", "top_p", "top_k")}
     sampling |= {"stop": wire.stop_sequences, "json_schema": form and json_text(form.schema)}
     request = ChatRequest(
         messages=decode_messages(wire.system, wire.messages),
-        setup=setup,
+        inputs=inputs,
         sampling=checked_sampling(sampling),
-        tool_choice=_tool_choice(wire.tool_choice or _ToolChoice(), setup),
+        tool_choice=_tool_choice(wire.tool_choice or _ToolChoice(), inputs),
         reasoning_effort=effort,
         stream=bool(wire.stream),
     )
@@ -134,16 +134,17 @@ def _check_edits(wire: _Request, context: Context) -> None:
             context.ignored.append("context_management")
 
 
-def _tool_choice(choice: _ToolChoice, setup: Setup) -> ToolChoice:
+def _tool_choice(choice: _ToolChoice, inputs: TemplateInputs) -> ToolChoice:
     parallel = not choice.disable_parallel_tool_use
     if choice.type == "auto" or choice.type == "none":
         return ToolChoice(choice.type, None, parallel)
     name = (choice.name or "") if choice.type == "tool" else None
-    return checked_tool_choice("required", name, setup, parallel=parallel)
+    return checked_tool_choice("required", name, inputs, parallel=parallel)
 
 
-def _setup(raw: Raw) -> Setup:
-    tools, shown = decode_json(raw, _TOOLS, "tools"), []
+def _inputs(raw: Raw) -> TemplateInputs:
+    tools = decode_json(raw, _TOOLS, "tools")
+    shown = []
     for index, tool in enumerate(tools or ()):
         if tool.type not in (None, "custom"):
             raise UnsupportedParameter(
@@ -155,7 +156,7 @@ def _setup(raw: Raw) -> Setup:
         examples = [f"Example input: {json_text(example)}" for example in tool.input_examples or ()]
         description = "\n".join(filter(None, [tool.description, *examples]))
         shown.append(function_tool(tool.name, description, tool.input_schema))
-    return Setup(json_text(shown))
+    return TemplateInputs(json_text(shown))
 
 
-_setups = Memo(_setup)
+_known_inputs = Memo(_inputs)

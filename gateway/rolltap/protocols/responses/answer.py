@@ -9,7 +9,7 @@ from rolltap.chat import Delta, Reply, ToolCall
 from rolltap.errors import RolltapError
 from rolltap.protocols.base import named_event, openai_error
 from rolltap.protocols.responses.items import response_id
-from rolltap.protocols.responses.tools import Toolbox
+from rolltap.protocols.responses.tools import ToolSet
 from rolltap.utils.json import Json
 
 _REASONING, _TEXT = "reasoning_text", "output_text"
@@ -20,8 +20,8 @@ _CALL_EVENTS = {
 }
 
 
-class ResponseAnswer:
-    def __init__(self, tools: Toolbox, repeated: Json, *, for_codex: bool) -> None:
+class ResponsesWriter:
+    def __init__(self, tools: ToolSet, repeated: Json, *, for_codex: bool) -> None:
         self._tools = tools
         self._head = repeated | {"object": "response", "created_at": int(time.time())}
         self._for_codex = for_codex
@@ -52,7 +52,8 @@ class ResponseAnswer:
         if isinstance(event, Delta):
             texts = {_REASONING: event.reasoning, _TEXT: event.content}
             return b"".join(self._write(kind, text) for kind, text in texts.items() if text)
-        said, status = event.choices[0].message, _status(event)
+        said = event.choices[0].message
+        status = _status(event)
         parts = [] if said.content or said.tool_calls else [self._write(_TEXT, "")]
         parts += [self._close(status), *map(self._call, said.tool_calls)]
         # Codex takes `response.incomplete` for a broken stream, and asks again.
@@ -107,12 +108,15 @@ class ResponseAnswer:
             start = self._close("completed")
             start += self._item_event("output_item.added", {"item": self._item(kind, None, "in_progress")})
             start += self._part_event(kind, "content_part.added", {"part": _part(kind, "")})
-            self._open, self._pieces = kind, []
+            self._open = kind
+            self._pieces = []
         self._pieces.append(text)
         return start + self._part_event(kind, f"{kind}.delta", {"delta": text})
 
     def _close(self, status: str) -> bytes:
-        kind, text, self._open = self._open, "".join(self._pieces), None
+        kind = self._open
+        text = "".join(self._pieces)
+        self._open = None
         if kind is None:
             return b""
         events = self._part_event(kind, f"{kind}.done", {"text": text})

@@ -59,7 +59,8 @@ def decode_input(raw: Raw) -> tuple[list[Message], list[Raw]]:
     items = decode_json(raw, _INPUT, "input") or []
     if isinstance(items, str):
         return [Message("user", items)], []
-    messages, tools = [], []
+    messages = []
+    tools = []
     for kind, start, end in _runs(decode_json(raw, _HEADS, "input") if items else []):
         try:
             if kind == "reply":
@@ -76,15 +77,20 @@ def decode_input(raw: Raw) -> tuple[list[Message], list[Raw]]:
 
 def _runs(heads: list[_Head]) -> Iterator[tuple[str, int, int]]:
     """The kind and span of each item, or of each run of items that is one reply."""
-    start, spoke, called = 0, False, False
+    start = 0
+    spoke = False
+    called = False
     for index, head in enumerate(heads):
-        is_call, speaks = head.type in _CALLS, head.role == "assistant"
+        is_call = head.type in _CALLS
+        speaks = head.role == "assistant"
         of_reply = is_call or speaks or head.type == "reasoning"
         # Open calls hold a reply together. Without any, its message is its end, unless the IDs say otherwise.
         if not of_reply or (spoke and not called and not is_call and not _same_reply(heads[index - 1], head)):
             if index > start:
                 yield "reply", start, index
-            start, spoke, called = index, False, False
+            start = index
+            spoke = False
+            called = False
         if of_reply:
             spoke, called = spoke or speaks, called or is_call
         else:
@@ -142,7 +148,8 @@ def _piece(raw: Raw) -> Message:
     if item.type in _CALLS:
         if not item.name:
             raise InvalidRequest("A call needs its `name`.", param="input[].name")
-        call_id, custom = item.call_id or "", item.type == "custom_tool_call"
+        call_id = item.call_id or ""
+        custom = item.type == "custom_tool_call"
         arguments = custom_arguments(call_id, item.input or "") if custom else item.arguments or "{}"
         call = ToolCall(issued_id(call_id), shown_name(item.namespace, item.name), arguments)
         return Message("assistant", tool_calls=(call,))
@@ -195,7 +202,8 @@ def reply_id_of(response_id: str) -> str:
 
 def after(previous_id: str, messages: list[Message], context: Context) -> list[Message]:
     """These messages after the conversation that ended with a response, less that one's instructions."""
-    reply_id, flag = reply_id_of(previous_id), previous_id[-1]
+    reply_id = reply_id_of(previous_id)
+    flag = previous_id[-1]
     history = context.recall(reply_id) if reply_id and flag in "01" else None
     if history is None:
         raise ResponseNotFound(previous_id)

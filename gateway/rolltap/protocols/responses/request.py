@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from rolltap.chat import ChatRequest, Message, Setup, ToolChoice
+from rolltap.chat import ChatRequest, Message, TemplateInputs, ToolChoice
 from rolltap.errors import InvalidRequest, UnsupportedParameter
 from rolltap.protocols.base import Context, decode_json, json_text
 from rolltap.protocols.parameters import (
@@ -19,7 +19,7 @@ from rolltap.protocols.parameters import (
 )
 from rolltap.protocols.responses import items
 from rolltap.protocols.responses.items import decode_input
-from rolltap.protocols.responses.tools import Toolbox, shown_name
+from rolltap.protocols.responses.tools import ToolSet, shown_name
 from rolltap.sampling import Sampling
 from rolltap.utils.json import Json
 
@@ -94,7 +94,7 @@ _REQUEST = msgspec.json.Decoder(_Request)
 _SAMPLING_FIELDS = [name for name in Sampling.__struct_fields__ if name in _Request.__struct_fields__]
 
 
-def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, Toolbox, Json]:
+def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, ToolSet, Json]:
     """The request, its tools, and the fields that its response repeats."""
     wire = decode_json(body, _REQUEST)
     refuse(wire, _REFUSED)
@@ -105,12 +105,12 @@ def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, Toolbox,
     if wire.text and wire.text.verbosity not in (None, "medium"):
         context.ignored.append("text.verbosity")
     messages, more_tools = decode_input(wire.input)
-    tools = Toolbox((wire.tools or []) + more_tools, context)
+    tools = ToolSet((wire.tools or []) + more_tools, context)
     request = ChatRequest(
         messages=_conversation(wire, messages, context),
-        setup=with_arguments(tools.setup, wire.chat_template_kwargs),
+        inputs=with_arguments(tools.inputs, wire.chat_template_kwargs),
         sampling=_sampling(wire),
-        tool_choice=_tool_choice(wire, tools.setup),
+        tool_choice=_tool_choice(wire, tools.inputs),
         reasoning_effort=context.effort(
             wire.reasoning.effort if wire.reasoning else None, "reasoning.effort"
         ),
@@ -151,9 +151,10 @@ def _sampling(wire: _Request) -> Sampling:
     return checked_sampling(fields)
 
 
-def _tool_choice(wire: _Request, setup: Setup) -> ToolChoice:
-    choice, parallel = wire.tool_choice or "auto", wire.parallel_tool_calls is not False
+def _tool_choice(wire: _Request, inputs: TemplateInputs) -> ToolChoice:
+    choice = wire.tool_choice or "auto"
+    parallel = wire.parallel_tool_calls is not False
     if isinstance(choice, _NamedTool):
         name = shown_name(choice.namespace, choice.name)
-        return checked_tool_choice("required", name, setup, parallel=parallel)
-    return checked_tool_choice(choice, None, setup, parallel=parallel)
+        return checked_tool_choice("required", name, inputs, parallel=parallel)
+    return checked_tool_choice(choice, None, inputs, parallel=parallel)

@@ -6,7 +6,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from rolltap.chat import Setup, ToolCall
+from rolltap.chat import TemplateInputs, ToolCall
 from rolltap.errors import InvalidRequest, UnsupportedParameter
 from rolltap.protocols.base import Context, Memo, decode_json, json_text
 from rolltap.protocols.parameters import function_tool
@@ -50,7 +50,7 @@ _HEADS = msgspec.json.Decoder(list[_Head])
 _TOOLS = msgspec.json.Decoder(list[_Tool])
 
 
-class Toolbox:
+class ToolSet:
     def __init__(self, tools: list[Raw], context: Context) -> None:
         raw = Raw(b"[" + b",".join(tools) + b"]")
         self._by_name: dict[str, tuple[str | None, _Head]] = {}
@@ -67,7 +67,7 @@ class Toolbox:
                 raise InvalidRequest("A tool needs its `name`, beside its `type`.", param=f"tools[{index}]")
             else:
                 self._by_name[shown_name(namespace, tool.name)] = namespace, tool
-        self.setup = _setups.get(raw)
+        self.inputs = _known_inputs.get(raw)
 
     def item(self, call: ToolCall) -> Json:
         """A call as an output item."""
@@ -103,7 +103,7 @@ def _flat(tools: list[T]) -> Iterator[tuple[int, T | None, T]]:
             yield index, None, tool
 
 
-def _setup(raw: Raw) -> Setup:
+def _inputs(raw: Raw) -> TemplateInputs:
     shown = []
     for _, space, tool in _flat(decode_json(raw, _TOOLS, "tools")):
         if tool.type not in _OWN_TYPES:
@@ -114,7 +114,7 @@ def _setup(raw: Raw) -> Setup:
         parameters = _CUSTOM_PARAMETERS if tool.type == "custom" else tool.parameters
         name = shown_name(space.name if space else None, tool.name)
         shown.append(function_tool(name, "\n\n".join(filter(None, notes)), parameters))
-    return Setup(json_text(shown))
+    return TemplateInputs(json_text(shown))
 
 
-_setups = Memo(_setup)
+_known_inputs = Memo(_inputs)

@@ -1,4 +1,4 @@
-"""From what `--agent` says to the place where the agent runs."""
+"""Chooses the agent host for a value of `--agent`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""The seam between the driver and a place where agents run."""
+"""The interface that an agent host implements."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -31,7 +31,7 @@ class Job:
     config: AgentConfig
     # Whether the agent is known to have called its model in this rollout.
     has_called: Callable[[], Awaitable[bool]]
-    # When the deadline began to run. None while the job is waiting for its turn to start.
+    # When the deadline began to run. None while the job is queued.
     began: float | None = None
     # Whether the agent is known to have got the job.
     accepted: bool = False
@@ -39,7 +39,7 @@ class Job:
     cut_short: bool = False
     # Seconds for which it has blocked the driver's event loop.
     blocked: float = 0
-    # A fault of its sandbox that it has not got past.
+    # An outage of its sandbox that no later command has recovered from.
     outage: InfrastructureFailure | None = None
 
     def begin(self) -> None:

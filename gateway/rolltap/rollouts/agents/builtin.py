@@ -40,7 +40,7 @@ class OneTurnAgent:
         headers = {"Authorization": f"Bearer {config.api_key}", "Idempotency-Key": job.id}
         request = httpx.Request("POST", url, json=body | config.sampling_params, headers=headers)
         try:
-            response = await self._connections.send(request, patience=None)
+            response = await self._connections.send(request, read_timeout=None)
         except httpx.RequestError as error:
             raise InfrastructureFailure("model_unavailable", f"Cannot reach {url}: {error!r}") from None
         if response.is_success:
@@ -48,7 +48,7 @@ class OneTurnAgent:
         problem = f"{url} answered {response.status_code}: {error_text(response)}"
         if response.status_code in (401, 403, 404):
             raise SetupError(f"{problem}. Check the URL, the model's name and the API key.")
-        # The policy is not to blame, and every task with an image would fail alike.
+        # A set-up error, and not the policy's: every task with an image would fail alike.
         if message := _images_refused(response):
             raise SetupError(message)
         if response.status_code < 500 and response.status_code not in (408, 429):

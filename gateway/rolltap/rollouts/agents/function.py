@@ -29,7 +29,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def rollout(function: F) -> F:
-    """Mark an agent: a function of `(task, config)`, sync or async, that returns its answer or its reward."""
+    """Mark a function of `(task, config)`, sync or async, as an agent. It returns its answer or its reward.
+
+    `task` has the task's fields. `config` has `base_url`, `api_key`, `model_id` and `sampling_params`.
+    """
     try:
         inspect.signature(function).bind("task", "config")
     except (TypeError, ValueError):
@@ -45,14 +48,14 @@ class FunctionAgent:
     def __init__(self, function: Callable[..., Any]) -> None:
         self._function = rollout(function)
         self._logged: set[type] = set()
-        # Of the jobs whose function has not returned.
-        self._children: dict[str, Children] = {}
+        # The child processes of each job whose function has not returned.
+        self._children: dict[str, ChildProcesses] = {}
         # An app's exceptions are judged by the same code. Its package needs AWS's SDK, so it is not imported.
         self._evidence = runpy.run_path(str(agent_source() / "rolltap_agent/evidence.py"))
 
     async def run(self, job: Job) -> object:
         job.accepted = True
-        children = self._children[job.id] = Children()
+        children = self._children[job.id] = ChildProcesses()
         children.track()
         driver_thread = threading.get_native_id()
 
@@ -97,7 +100,7 @@ class FunctionAgent:
         )
 
 
-class Children:
+class ChildProcesses:
     def __init__(self) -> None:
         self._processes: list[psutil.Process] = []
         self._killed = False
@@ -134,12 +137,12 @@ class Children:
                 process.kill()
 
 
-_current: ContextVar[Children | None] = ContextVar("rolltap_children", default=None)
+_current: ContextVar[ChildProcesses | None] = ContextVar("rolltap_children", default=None)
 
 
 @cache
 def _watch_popen() -> None:
-    """All agents share one process, so only the moment of the start tells whose a child is."""
+    """All agents share one process, so a child is attributed to its agent at the moment it starts."""
     start = subprocess.Popen.__init__
 
     @wraps(start)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from rolltap.agentcore.client import ENVELOPE, RuntimeClient, envelope, is_envelope_reply
-from rolltap.agentcore.endpoints import Fault
+from rolltap.agentcore.endpoints import RetryableError
 from rolltap.errors import AgentFailure, InfrastructureFailure, SetupError, missing_extra
 from rolltap.rollouts.agents.base import Job
 
@@ -50,13 +50,13 @@ class RemoteAgent:
         if self._s3:
             await self._s3.aclose()
 
-    async def _on_fault(self, job: Job, fault: Fault) -> None:
+    async def _on_fault(self, job: Job, fault: RetryableError) -> None:
         """Forbid a retry that could run the agent twice."""
         began, job.began = job.began, None
         if not fault.may_have_run or self._idempotent:
             return
         limit = self.runtime.endpoint.request_limit
-        # The two clocks start at different moments.
+        # The endpoint's timeout and this clock start at different moments.
         if began is not None and time.monotonic() - began > 0.95 * limit:
             raise InfrastructureFailure(
                 "request_limit",

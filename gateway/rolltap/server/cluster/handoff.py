@@ -62,21 +62,21 @@ class Handoff:
             logger.error("A connection was lost, as this worker has too many files open. Raise `ulimit -n`.")
             return
         arriving = asyncio.get_running_loop().connect_accepted_socket(
-            lambda: Connection(self, new_protocol(), start), socket.socket(fileno=descriptors[0])
+            lambda: HandoffProtocol(self, new_protocol(), start), socket.socket(fileno=descriptors[0])
         )
         task = asyncio.create_task(arriving)
         self._arriving.add(task)
         task.add_done_callback(self._arriving.discard)
 
 
-class Connection(asyncio.BufferedProtocol):
+class HandoffProtocol(asyncio.BufferedProtocol):
     """Stands before uvicorn's protocol, and sees the start of each request first."""
 
     def __init__(self, handoff: Handoff, http: HttpToolsProtocol, start: bytes = b"") -> None:
         self._handoff = handoff
         self._http = http
         self._start = start
-        # The request that had ended when the last one began. Until another ends, what comes is no start.
+        # The last finished request. While it is unchanged, incoming bytes belong to a request in progress.
         self._last_request: object = self
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

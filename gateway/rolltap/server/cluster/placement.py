@@ -47,8 +47,8 @@ _MESSAGE = msgspec.json.Decoder(_Message)
 class Placement:
     def __init__(self, count: int, config: GatewayConfig, *, spread_keyless: bool) -> None:
         """Spreading needs a shared journal folder, which says whether a placeholder names a session."""
-        # The sessions that are away from their home, because the count has changed since they began.
-        self.strays: dict[str, int] = {}
+        # Sessions that are not on their home gateway, because the number of gateways has changed.
+        self.misrouted: dict[str, int] = {}
         self._count = count
         self._keys = Keys(config.admin_key, lambda _: False, ignore_headers=config.ignore_keys)
         self._spread_keyless = spread_keyless
@@ -66,7 +66,7 @@ class Placement:
         if session := _SESSION_PATH.match(path):
             return self._of(session[1])
         if path.startswith("/ui"):
-            # Or each would start a process to read the store.
+            # One gateway serves the viewer, or each would start a process to read the store.
             return 0
         if path == "/sessions" and body is not None:
             with suppress(InvalidRequest):
@@ -75,7 +75,7 @@ class Placement:
         return None
 
     def _of(self, session_id: str) -> int:
-        return self.strays.get(session_id, home_of(session_id, self._count))
+        return self.misrouted.get(session_id, home_of(session_id, self._count))
 
     def _of_conversation(self, body: bytes | None) -> int | None:
         if not self._spread_keyless:

@@ -36,7 +36,7 @@ logger = logging.getLogger("rolltap")
 _APPLICATION = "rolltap"
 _PLACEMENT_SECONDS = 60
 _PROXY_SECONDS = 120
-_CALLS_A_ROUTER = 1_000_000
+_MAX_CALLS_PER_ROUTER = 1_000_000
 
 
 class Replica:
@@ -102,7 +102,7 @@ def _ingress(config: GatewayConfig, actors: list[Any], nodes: int) -> Any:
         # Serve listens only on the head node and where a router runs. Left to itself, Ray may pack them.
         num_replicas=nodes,
         max_replicas_per_node=1,
-        max_ongoing_requests=_CALLS_A_ROUTER,
+        max_ongoing_requests=_MAX_CALLS_PER_ROUTER,
         ray_actor_options={"num_cpus": 0},
     )
     return deployment.bind()
@@ -137,7 +137,7 @@ def serve_replicas(config: GatewayConfig, count: int, on_ready: Callable[[str], 
     nodes = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}
     for host in (config.host, *nodes.values()):
         check_exposure(host, config)
-    # A bundle stays on its node, so a replica that Ray restarts finds its journal.
+    # A placement group's bundle stays on its node, so a restarted replica finds its journal.
     group = placement_group([{"CPU": 1}] * count, strategy="SPREAD")
     if not group.wait(_PLACEMENT_SECONDS):
         raise SetupError(f"Ray has not found {count} free CPUs in {_PLACEMENT_SECONDS} s. Lower --replicas.")

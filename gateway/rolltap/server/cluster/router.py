@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rolltap.errors import RolltapError
 from rolltap.server.app import error_response
 from rolltap.server.cluster.placement import Placement
-from rolltap.server.control_routes import STRAYS
+from rolltap.server.control_routes import MISROUTED_PATH
 from rolltap.server.forwarding import (
     REPLY_ID_HEADER,
     Headers,
@@ -37,7 +37,7 @@ def _json(merge: Callable[[list[Json]], Json]) -> Merge:
 
 
 class _ByWorker(Collector):
-    """Each keeps its own series. In a sum, one worker's restart would look like a reset of them all."""
+    """Each worker keeps its own series. In a sum, one worker's restart would look like a reset of all."""
 
     def __init__(self, bodies: list[bytes]) -> None:
         self._bodies = bodies
@@ -73,14 +73,14 @@ class Router:
         self._local = local
         self._placement = placement
         self._as_admin: Headers = [("authorization", f"Bearer {admin_key}")] if admin_key else []
-        self._knows_strays = False
+        self._knows_misrouted = False
         self._asking = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         try:
-            # A connection that is handed to its worker needs no second look.
-            if self._local and self._knows_strays and self._placement.owner(request) == self._local[0]:
+            # A connection that was handed to its worker is already routed.
+            if self._local and self._knows_misrouted and self._placement.owner(request) == self._local[0]:
                 return await self._local[1](scope, receive, send)
             body = await request.body()
             if merge := MERGES.get(scope["path"]):
@@ -89,7 +89,7 @@ class Router:
                 # Until its session is published, an image may be on one machine only.
                 answers = await self._from_each(request.method, target_of(request), headers_of(request))
                 return await min(answers, key=lambda answer: answer.status_code)(scope, receive, send)
-            await self._learn_strays()
+            await self._fetch_misrouted()
             owner = self._placement.owner(request, body)
             if self._local and owner in (None, self._local[0]):
                 return await self._local[1](scope, _replaying(body, receive), send)
@@ -123,15 +123,15 @@ class Router:
 
         return await asyncio.gather(*map(ask, range(self._peers.count)))
 
-    async def _learn_strays(self) -> None:
-        """Once is enough: what a gateway adopts later, the others on its machine pass on to it."""
-        if self._knows_strays:
+    async def _fetch_misrouted(self) -> None:
+        """Fetched once: a session adopted later is forwarded by the other gateways on its machine."""
+        if self._knows_misrouted:
             return
         async with self._asking:
-            if not self._knows_strays:
-                for number, answer in enumerate(await self._from_each("GET", STRAYS, self._as_admin)):
-                    self._placement.strays |= dict.fromkeys(msgspec.json.decode(answer.body), number)
-                self._knows_strays = True
+            if not self._knows_misrouted:
+                for number, answer in enumerate(await self._from_each("GET", MISROUTED_PATH, self._as_admin)):
+                    self._placement.misrouted |= dict.fromkeys(msgspec.json.decode(answer.body), number)
+                self._knows_misrouted = True
 
 
 def _replaying(body: bytes, receive: Receive) -> Receive:

@@ -23,7 +23,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from rolltap.config import GatewayConfig
 from rolltap.errors import GatewayStopping, RolltapError, SetupError
-from rolltap.server.cluster.handoff import Connection, Handoff
+from rolltap.server.cluster.handoff import Handoff, HandoffProtocol
 from rolltap.server.cluster.placement import Placement
 from rolltap.server.cluster.router import Router
 from rolltap.server.forwarding import client
@@ -34,12 +34,12 @@ from rolltap.utils.logs import configure_logging
 
 logger = logging.getLogger("rolltap")
 
-# So that a worker that cannot start does not take a core by trying.
+# Keeps a worker that cannot start from using a whole core on restarts.
 _RESTART_DELAY_SECONDS = 1
 
 
 @dataclass(frozen=True)
-class Post:
+class WorkerSpec:
     """What one worker is given. The sockets outlive it, so connections wait while it restarts."""
 
     config: GatewayConfig
@@ -53,10 +53,10 @@ class Post:
     outboxes: list[socket.socket]
 
 
-def work(post: Post, report: Pipe) -> None:
-    configure_logging(post.config.log_format)
+def work(spec: WorkerSpec, report: Pipe) -> None:
+    configure_logging(spec.config.log_format)
     try:
-        worker = Worker(post)
+        worker = Worker(spec)
     except RolltapError as error:
         report.send(str(error))
         sys.exit(1)
@@ -72,17 +72,17 @@ def work(post: Post, report: Pipe) -> None:
 
 
 class Worker(Server):
-    def __init__(self, post: Post) -> None:
-        self.count = post.slot.of
-        self._post = post
+    def __init__(self, spec: WorkerSpec) -> None:
+        self.count = spec.slot.of
+        self._spec = spec
         self._clients: dict[int, aiohttp.ClientSession] = {}
-        self._placement = Placement(self.count, post.config, spread_keyless=True)
-        others = {number: one for number, one in enumerate(post.outboxes) if number != post.slot.number}
-        self._handoff = Handoff(post.inbox, others, self._placement.owner)
+        self._placement = Placement(self.count, spec.config, spread_keyless=True)
+        others = {number: one for number, one in enumerate(spec.outboxes) if number != spec.slot.number}
+        self._handoff = Handoff(spec.inbox, others, self._placement.owner)
         super().__init__(
-            post.config,
-            sockets=[post.public, post.private],
-            slot=post.slot,
+            spec.config,
+            sockets=[spec.public, spec.private],
+            slot=spec.slot,
             front=self._front,
             http=self._connection,
         )
@@ -100,18 +100,18 @@ class Worker(Server):
         if again and self.should_exit:
             raise GatewayStopping
         if number not in self._clients:
-            self._clients[number] = client(aiohttp.UnixConnector(self._post.private_paths[number], limit=0))
+            self._clients[number] = client(aiohttp.UnixConnector(self._spec.private_paths[number], limit=0))
         return self._clients[number], "http://localhost"
 
     async def aclose(self) -> None:
         for http in self._clients.values():
             await http.close()
 
-    def _connection(self, **arguments: Any) -> Connection:
-        return Connection(self._handoff, HttpToolsProtocol(**arguments))
+    def _connection(self, **arguments: Any) -> HandoffProtocol:
+        return HandoffProtocol(self._handoff, HttpToolsProtocol(**arguments))
 
     def _front(self, app: ASGIApp) -> ASGIApp:
-        router = Router(self, self._placement, self._post.config.admin_key, (self._post.slot.number, app))
+        router = Router(self, self._placement, self._spec.config.admin_key, (self._spec.slot.number, app))
 
         async def front(scope: Scope, receive: Receive, send: Send) -> None:
             # What comes from another worker has been routed already, and a Unix socket has no port.
@@ -129,8 +129,8 @@ def serve_workers(config: GatewayConfig, count: int, on_ready: Callable[[str], N
         private = [socket.create_server(path, family=socket.AF_UNIX, backlog=BACKLOG) for path in paths]
         pairs = [socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM) for _ in paths]
         inboxes, outboxes = ([pair[end] for pair in pairs] for end in (0, 1))
-        posts = [
-            Post(config, Slot(n, count), public[n], private[n], paths, inboxes[n], outboxes)
+        specs = [
+            WorkerSpec(config, Slot(n, count), public[n], private[n], paths, inboxes[n], outboxes)
             for n in range(count)
         ]
         workers: list[BaseProcess] = []
@@ -138,13 +138,13 @@ def serve_workers(config: GatewayConfig, count: int, on_ready: Callable[[str], N
         # These close first, so that no connection waits for a worker that has left.
         for one in (*public, *private, *inboxes, *outboxes):
             stack.enter_context(one)
-        _supervise(posts, workers, lambda: on_ready(url_of(public[0])))
+        _supervise(specs, workers, lambda: on_ready(url_of(public[0])))
 
 
-def _supervise(posts: list[Post], workers: list[BaseProcess], on_ready: Callable[[], None]) -> None:
+def _supervise(specs: list[WorkerSpec], workers: list[BaseProcess], on_ready: Callable[[], None]) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        for report in [_start(post, workers) for post in posts]:
+        for report in [_start(spec, workers) for spec in specs]:
             if failure := _failure_of(report):
                 raise SetupError(failure)
         on_ready()
@@ -154,7 +154,7 @@ def _supervise(posts: list[Post], workers: list[BaseProcess], on_ready: Callable
                 worker.join()
                 logger.error("Worker %s ended with %s, and is restarted.", worker.name, worker.exitcode)
                 workers.remove(worker)
-                if failure := _failure_of(_start(posts[int(worker.name)], workers)):
+                if failure := _failure_of(_start(specs[int(worker.name)], workers)):
                     logger.error("%s", failure)
                     time.sleep(_RESTART_DELAY_SECONDS)
     except KeyboardInterrupt:
@@ -170,11 +170,11 @@ def _stop(workers: list[BaseProcess]) -> None:
         worker.join()
 
 
-def _start(post: Post, workers: list[BaseProcess]) -> Pipe:
+def _start(spec: WorkerSpec, workers: list[BaseProcess]) -> Pipe:
     context = multiprocessing.get_context("spawn")
     report, reporting = context.Pipe(duplex=False)
     with reporting:
-        worker = context.Process(target=work, args=(post, reporting), name=str(post.slot.number))
+        worker = context.Process(target=work, args=(spec, reporting), name=str(spec.slot.number))
         worker.start()
     workers.append(worker)
     return report

@@ -11,7 +11,7 @@ Schemas = dict[str, Json]
 CallId = Callable[[str, str], str]
 
 
-class Call(NamedTuple):
+class ParsedCall(NamedTuple):
     name: str
     # An object, or the JSON text of one.
     arguments: Json | str
@@ -43,9 +43,11 @@ class CallFormat(Protocol):
 
     @property
     def cues(self) -> tuple[str, ...]:
-        """A template that writes no calls means this format if it, or its tokenizer, has all of these."""
+        """Strings that identify this format, in a template that writes no calls or in its tokenizer."""
 
-    def read(self, text: str, start: int, schemas: Schemas, *, truncated: bool) -> tuple[list[Call], int]:
+    def read(
+        self, text: str, start: int, schemas: Schemas, *, truncated: bool
+    ) -> tuple[list[ParsedCall], int]:
         """The calls of the block that starts there, and its end. Raises ValueError if any is malformed."""
 
     def skip(self, text: str, start: int, schemas: Schemas) -> int:

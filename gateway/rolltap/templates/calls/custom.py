@@ -8,7 +8,7 @@ from itertools import islice
 
 import msgspec
 
-from rolltap.templates.calls.base import Call, CallId, Schemas
+from rolltap.templates.calls.base import CallId, ParsedCall, Schemas
 from rolltap.utils.json import Json
 
 # A string in a call may hold the closing marker, so this many are tried as the call's end.
@@ -24,7 +24,7 @@ class ToolFormat:
     opener: str
     closer: str
     # From the text between the markers to each call's name and arguments. Raises ValueError if malformed.
-    read: Callable[[str, Schemas], Iterable[tuple[str, Json] | Call]]
+    read: Callable[[str, Schemas], Iterable[tuple[str, Json] | ParsedCall]]
     _: KW_ONLY
     # The tokenizer's added tokens that `read` needs to see.
     tokens: tuple[str, ...] = ()
@@ -32,7 +32,7 @@ class ToolFormat:
     begin: Callable[[str | None], str | None] = lambda name: None if name else ""
     # The reverse of `read`, for templates that do not write calls themselves.
     write: Callable[[list[tuple[str, Json]]], str] | None = None
-    # A template that writes no calls means this format if it, or its tokenizer, has all of these.
+    # Strings that identify this format, in a template that writes no calls or in its tokenizer.
     cues: tuple[str, ...] = ()
     # The ID by which the template must know a call, from the tool's name and the call's tag.
     call_id: CallId | None = None
@@ -59,7 +59,9 @@ class Custom:
         self.call_id = form.call_id
         self.cues = form.cues
 
-    def read(self, text: str, start: int, schemas: Schemas, *, truncated: bool) -> tuple[list[Call], int]:
+    def read(
+        self, text: str, start: int, schemas: Schemas, *, truncated: bool
+    ) -> tuple[list[ParsedCall], int]:
         start += len(self.opener)
         closers = re.compile(re.escape(self.closer)).finditer(text, start) if self.closer else iter(())
         ends = [closer.span() for closer in islice(closers, _CLOSERS_TRIED)]
@@ -67,7 +69,7 @@ class Custom:
             ends = [(len(text), len(text))]
         for end, after in ends:
             with suppress(ValueError, msgspec.DecodeError):
-                if calls := [Call(*call) for call in self._form.read(text[start:end], schemas)]:
+                if calls := [ParsedCall(*call) for call in self._form.read(text[start:end], schemas)]:
                     return calls, after
         raise ValueError("the text between the markers is no call")
 

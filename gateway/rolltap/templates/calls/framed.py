@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 
-from rolltap.templates.calls.base import Call, CallId, Schemas
+from rolltap.templates.calls.base import CallId, ParsedCall, Schemas
 from rolltap.templates.calls.shapes import Arguments, JsonObject, Literals, Named, Shape
 from rolltap.templates.calls.tagged import Tagged
 from rolltap.templates.markers import (
@@ -77,8 +77,11 @@ class Framed:
             isinstance(arguments, Literals) and (arguments.quote or not arguments.escaped)
         )
 
-    def read(self, text: str, start: int, schemas: Schemas, *, truncated: bool) -> tuple[list[Call], int]:
-        calls, at = [], _end_of(self._opening, text, start)
+    def read(
+        self, text: str, start: int, schemas: Schemas, *, truncated: bool
+    ) -> tuple[list[ParsedCall], int]:
+        calls = []
+        at = _end_of(self._opening, text, start)
         while True:
             call, end = self._reader.read(text, _end_of(_SPACE, text, at), schemas)
             calls.append(call)

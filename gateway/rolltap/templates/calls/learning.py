@@ -8,7 +8,15 @@ from dataclasses import replace
 from typing import NamedTuple, get_args
 
 from rolltap.templates.calls.framed import Framed
-from rolltap.templates.calls.shapes import ARGUMENTS, JsonArguments, JsonObject, Literals, Named, Path, Shape
+from rolltap.templates.calls.shapes import (
+    ARGUMENTS,
+    JsonArguments,
+    JsonObject,
+    KeyPath,
+    Literals,
+    Named,
+    Shape,
+)
 from rolltap.templates.calls.tagged import Quoting, Tagged
 from rolltap.templates.markers import ID, KEY, NAME, shared_end, shared_start
 from rolltap.templates.probe.samples import CALL_ID, ITEM, ITEM_KEY, NOTE, NOTE_KEY, TOOL_NAME
@@ -72,7 +80,7 @@ def _objects(text: str, start: int, end: int) -> Iterator[tuple[int, int, Json]]
             yield brace.start(), stop, value
 
 
-def _paths(value: object, path: Path = ()) -> Iterator[tuple[Path, object]]:
+def _paths(value: object, path: KeyPath = ()) -> Iterator[tuple[KeyPath, object]]:
     if isinstance(value, str) and value.startswith("{"):
         with suppress(ValueError):
             value = json.loads(value)
@@ -126,7 +134,8 @@ def _literals(text: str, begin: int, found: re.Match[str]) -> _Found | None:
 
 
 def _tagged(text: str, begin: int, found: re.Match[str], with_number: str) -> _Found | None:
-    head, before_value = text[begin : found.end(1)], found[2]
+    head = text[begin : found.end(1)]
+    before_value = found[2]
     between = found[3].replace(ITEM_KEY, KEY)
     rest = text[found.end() :].replace(NOTE_KEY, KEY, between.count(KEY))
     after_value = between[: shared_start(between, rest)].rstrip()

@@ -59,7 +59,8 @@ class Cursor:
     def accept(self, expected: str) -> bool:
         self._match(_SPACE)
         found = self._text.startswith(expected, self.at)
-        self.at += len(expected) * found
+        if found:
+            self.at += len(expected)
         return found
 
     def expect(self, expected: str) -> None:

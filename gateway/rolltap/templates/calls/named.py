@@ -30,7 +30,9 @@ def _tagged(before: str, head: str, pair: tuple[str, str, str], after: str) -> F
 
 
 def invocations(block: str, prefix: str) -> Framed:
-    before, after, attribute = f'\n<{prefix}invoke name="', f"\n</{prefix}invoke>", ' string="true"'
+    before = f'\n<{prefix}invoke name="'
+    after = f"\n</{prefix}invoke>"
+    attribute = ' string="true"'
     pair = f'\n<{prefix}parameter name="', f'"{attribute}>', f"</{prefix}parameter>"
     tagged = Tagged(*pair, string_attribute=attribute)
     return _block(f"<{block}>", before, Named(NAME + '">', tagged), after, f"\n</{block}>")

@@ -9,7 +9,7 @@ from typing import Protocol
 import msgspec
 
 from rolltap.templates.calls.arguments import typed_arguments
-from rolltap.templates.calls.base import Call, Schemas, properties_of
+from rolltap.templates.calls.base import ParsedCall, Schemas, properties_of
 from rolltap.templates.calls.literals import Cursor
 from rolltap.templates.markers import ID, ID_PATTERN, NAME, NAME_PATTERN, exactly, loosely, markers_in
 from rolltap.utils.json import Json
@@ -17,7 +17,7 @@ from rolltap.utils.json import Json
 # Stands for the arguments in a JSON call.
 ARGUMENTS = "«arguments»"
 
-Path = tuple[str, ...]
+KeyPath = tuple[str, ...]
 
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _USUAL_ARGUMENT_KEYS = ("arguments", "parameters", "args")
@@ -36,16 +36,16 @@ class JsonObject:
 
     # The object as the template writes it, with placeholders.
     text: str
-    name_at: Path = ("name",)
-    arguments_at: Path = ("arguments",)
-    id_at: Path = ("id",)
+    name_at: KeyPath = ("name",)
+    arguments_at: KeyPath = ("arguments",)
+    id_at: KeyPath = ("id",)
     # With no marker before it, it may be an answer. Servers also take it as Python prints it.
     bare: bool = False
 
     kind = "JSON"
     markers = ()
 
-    def read(self, text: str, at: int, schemas: Schemas) -> tuple[Call, int]:
+    def read(self, text: str, at: int, schemas: Schemas) -> tuple[ParsedCall, int]:
         if not self.starts_at(text, at, schemas):
             raise ValueError("no object starts there")
         try:
@@ -60,10 +60,10 @@ class JsonObject:
         fields = _FIELDS.decode(written)
         if not self.name_at:
             [(name, arguments)] = fields.items()
-            return Call(name, _arguments(arguments)), end
+            return ParsedCall(name, _arguments(arguments)), end
         name = msgspec.json.decode(_field(fields, self.name_at) or fields.get("name") or b"null", type=str)
         tag = msgspec.json.decode(_field(fields, self.id_at) or b"null")
-        return Call(name, self._arguments(fields, schemas.get(name)), str(tag or "")), end
+        return ParsedCall(name, self._arguments(fields, schemas.get(name)), str(tag or "")), end
 
     def _arguments(self, fields: dict[str, msgspec.Raw], schema: Json | None) -> str:
         paths = {self.arguments_at, *((*self.arguments_at[:-1], key) for key in _USUAL_ARGUMENT_KEYS)}
@@ -102,7 +102,7 @@ class JsonObject:
         return to_json(arguments).join(part.replace(f'"{NAME}"', to_json(name)) for part in (before, after))
 
 
-def _field(fields: dict[str, msgspec.Raw], path: Path) -> msgspec.Raw | None:
+def _field(fields: dict[str, msgspec.Raw], path: KeyPath) -> msgspec.Raw | None:
     raw = fields.get(path[0])
     return _field(_FIELDS.decode(raw), path[1:]) if raw and path[1:] else raw
 
@@ -201,10 +201,10 @@ class Named:
     def markers(self) -> tuple[str, ...]:
         return self.head, *self.arguments.markers
 
-    def read(self, text: str, at: int, schemas: Schemas) -> tuple[Call, int]:
+    def read(self, text: str, at: int, schemas: Schemas) -> tuple[ParsedCall, int]:
         name, tag, at = self._head(text, at, schemas)
         arguments, end = self.arguments.read(text, at, schemas.get(name, {}))
-        return Call(name, arguments, tag), end
+        return ParsedCall(name, arguments, tag), end
 
     def _head(self, text: str, at: int, schemas: Schemas) -> tuple[str, str, int]:
         if found := self._exact.match(text, at):
@@ -254,7 +254,7 @@ class Named:
 
 
 def _stands_alone(text: str, at: int) -> bool:
-    """A sentence may well mention a call."""
+    """Whether a call stands apart from prose, since a sentence may mention one without making it."""
     return not (text[:at].endswith((" ", "`")) and text[:at].rstrip(" ")[-1:] not in ("", "\n", "[", ","))
 
 

@@ -18,8 +18,8 @@ Quoting = Literal["none", "cdata", "xml", "json"]
 
 _KEY = r"""[^\s<>"/][^<>\n"]{0,199}?"""
 _WORD_KEY = r"(?<![\w.-])[\w.-]{1,200}"
-# A value may hold a whole call, but no honest one nests deeper than this.
-_DEEPEST = 8
+# A value may contain a whole call. Deeper nesting than this is treated as malformed.
+_MAX_DEPTH = 8
 
 
 @dataclass(frozen=True)
@@ -66,14 +66,15 @@ class Tagged:
         return self.separator.join(pairs)
 
     def _closed(self, text: str, opening: re.Match[str]) -> tuple[int, int] | None:
-        """The span of the tag that closes a value. The value may spell tags itself, or hold pairs of them."""
+        """The span of the tag that closes a value. The value may itself contain tags, paired or not."""
         if KEY in self.after_value:
             return self._closed_by_key(text, opening)
-        depth, closing = 0, None
+        depth = 0
+        closing = None
         for tag in self._tags.finditer(text, opening.end()):
             if tag["key"] is not None:
                 depth += 1
-                if closing or depth > _DEEPEST:
+                if closing or depth > _MAX_DEPTH:
                     break
             elif depth:
                 depth -= 1
@@ -90,16 +91,16 @@ class Tagged:
 
     def _unclosed(self, text: str, opening: re.Match[str], schema: Json, seen: set[str]) -> tuple[int, int]:
         """Where the tags do not pair up, another of the tool's keys ends a value, or the call's end does."""
-        spells_closing = False
+        has_closing_text = False
         for tag in self._tags_and_ends.finditer(text, opening.end()):
             if tag["end"] is None and tag["key"] is None:
                 if self._structure.match(text, tag.end()):
                     return tag.span()
-                spells_closing = True
+                has_closing_text = True
                 continue
             is_next_key = tag["key"] in properties_of(schema) and tag["key"] not in seen
             if is_next_key or (tag["end"] and self._after_end.match(text, tag.end())):
-                if spells_closing:
+                if has_closing_text:
                     break
                 return opening.end() + len(text[opening.end() : tag.start()].rstrip()), tag.start()
             if tag["key"] in seen or (tag["key"] and text.endswith(self._space_before_key, 0, tag.start())):

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from itertools import product
 
-from rolltap.chat import Message, Setup
+from rolltap.chat import Message, TemplateInputs
 from rolltap.templates.adapter import Traits
 from rolltap.templates.calls.base import CallFormat
 from rolltap.templates.escaping import Escaper
 from rolltap.templates.jinja import Jinja, TemplateRefusal
-from rolltap.templates.output_format import Grammar, ShippedReader
+from rolltap.templates.output_format import OutputFormat, ShippedReader
 from rolltap.templates.probe.calls import find_calls
 from rolltap.templates.probe.prober import Prober, unusable
 from rolltap.templates.probe.reasoning import find_reasoning
@@ -33,9 +33,9 @@ from rolltap.templates.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class Findings:
+class ProbeResult:
     renderer: Renderer
-    grammar: Grammar
+    output_format: OutputFormat
     # Why requests with tools are refused. None if they are taken.
     no_tools: str | None
 
@@ -46,19 +46,19 @@ def probe(
     eos_ids: frozenset[int],
     forced: CallFormat | None,
     shipped: ShippedReader | None,
-) -> Findings:
+) -> ProbeResult:
     prober = Prober(jinja, vocabulary, eos_ids)
     _find_shape(prober)
     _find_roles(prober)
     find_reasoning(prober, shipped)
     no_tools = find_calls(prober, forced, shipped)
     _find_window(prober)
-    grammar = prober.grammar
+    output = prober.output_format
     # A section's markers frame the turn, and no text may stand for one.
-    forms = [] if grammar.sections else filter(None, (grammar.reasoning, grammar.calls))
+    forms = [] if output.sections else filter(None, (output.reasoning, output.calls))
     markers = {token for form in forms for token in vocabulary.added_in(*form.markers)}
     escaper = Escaper(vocabulary, _delimiters(prober), markers)
-    return Findings(Renderer(jinja, vocabulary, prober.traits, escaper), grammar, no_tools)
+    return ProbeResult(Renderer(jinja, vocabulary, prober.traits, escaper), output, no_tools)
 
 
 def _find_shape(prober: Prober) -> None:
@@ -77,7 +77,8 @@ def _find_shape(prober: Prober) -> None:
 
 
 def _find_roles(prober: Prober) -> None:
-    chat, late = [ASK, ANSWER, ASK_AGAIN], [RULES, ASK, ANSWER, LATE_RULES, ASK_AGAIN]
+    chat = [ASK, ANSWER, ASK_AGAIN]
+    late = [RULES, ASK, ANSWER, LATE_RULES, ASK_AGAIN]
     prober.note(
         leading_system=prober.shows([RULES, *chat]),
         # Where the next message's opener ends a reply, the model will have sampled the user's.
@@ -91,7 +92,7 @@ def _find_roles(prober: Prober) -> None:
 def _find_window(prober: Prober) -> None:
     chat = [RULES, ASK, THOUGHT, ASK_AGAIN, ANSWER, LATE_RULES, ASK, THOUGHT, ASK_AGAIN]
     samples = [(chat, PLAIN), (chat[1:], PLAIN)]
-    if prober.grammar.calls or prober.grammar.shipped:
+    if prober.output_format.calls or prober.output_format.shipped:
         loop = [RULES, *ROUND, CALL, RESULT, THOUGHT, ASK_AGAIN, *exchange(ARGUMENTS, ARGUMENTS), ASK]
         samples.append((loop, TOOLS))
     whole = _tails(prober.renderer, samples)
@@ -102,14 +103,14 @@ def _find_window(prober: Prober) -> None:
     prober.note(window=False)
 
 
-def _tails(renderer: Renderer, samples: list[tuple[list[Message], Setup]]) -> list[str | None]:
+def _tails(renderer: Renderer, samples: list[tuple[list[Message], TemplateInputs]]) -> list[str | None]:
     tails: list[str | None] = []
-    for messages, setup in samples:
+    for messages, inputs in samples:
         replies = [index for index, message in enumerate(messages) if message.role == "assistant"]
         for reply in replies:
             for end in [index for index in (*replies, len(messages)) if index > reply][:2]:
                 try:
-                    tails.append(renderer.tail(messages[:end], reply + 1, setup))
+                    tails.append(renderer.tail(messages[:end], reply + 1, inputs))
                 except TemplateRefusal:
                     tails.append(None)
     return tails

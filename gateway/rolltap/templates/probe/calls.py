@@ -40,13 +40,13 @@ from rolltap.utils.json import Json
 
 def find_calls(prober: Prober, forced: CallFormat | None, shipped: ShippedReader | None) -> str | None:
     """Returns why the template cannot take tools, if it cannot."""
-    plain = prober.traits, prober.grammar
+    plain = prober.traits, prober.output_format
     search = _Search(prober)
     if search.adopts(forced) or (shipped and search.adopts_shipped(shipped)):
         both = exchange(ARGUMENTS, content=ANSWER.content, reasoning=THOUGHT.reasoning)
         prober.note(content_beside_reasoning=bool(prober.render([ASK, *both], TOOLS)))
         return None
-    prober.traits, prober.grammar = plain
+    prober.traits, prober.output_format = plain
     if search.error:
         return f"this model's chat template fails on tools and their calls ({search.error})"
     if not search.shown:
@@ -69,16 +69,16 @@ class _Search:
         self.rendered = ITEM in prober.render(ROUND, TOOLS)
         if not prober.parses_back([ASK], ANSWER, TOOLS):
             # Some templates mark an answer as such only where it might have been a call.
-            prober.grammar = replace(
-                prober.grammar, wrappers=prober.grammar.wrappers + wrappers(prober, TOOLS)
+            prober.output_format = replace(
+                prober.output_format, wrappers=prober.output_format.wrappers + wrappers(prober, TOOLS)
             )
-        self._start = prober.traits, prober.grammar
+        self._start = prober.traits, prober.output_format
 
     def adopts(self, forced: CallFormat | None) -> bool:
         if forced:
             return self._takes(forced, inline=not self.rendered) and self._mends_later_rounds(forced)
-        sections = self._prober.grammar.sections
-        written = [sections.calls] if sections else list(self._learned()) if self.rendered else []
+        sections = self._prober.output_format.sections
+        written = [sections.calls] if sections else list(self._learned())
         proven = [form for form in written if self._takes(form, inline=False) and self._proves()]
         for form in proven:
             if self._takes(form, inline=False) and self._reads(ROUND, CALL) and self._reads_text_too():
@@ -92,8 +92,8 @@ class _Search:
 
     def adopts_shipped(self, shipped: ShippedReader) -> bool:
         prober = self._prober
-        prober.traits, grammar = self._start
-        prober.grammar = replace(grammar, shipped=shipped)
+        prober.traits, output = self._start
+        prober.output_format = replace(output, shipped=shipped)
         return self.shown and self.rendered and self._finds_ending() and self._proves()
 
     def _writes_arguments_as_given(self) -> bool:
@@ -102,13 +102,16 @@ class _Search:
         return ITEM in text and repr(ARGUMENTS) not in text
 
     def _hinted(self) -> list[Framed]:
-        source, added = self._prober.jinja.source, self._prober.vocabulary.added
+        source = self._prober.jinja.source
+        added = self._prober.vocabulary.added
         forms = (form for form in FORMATS.values() if form.cues)
         return [form for form in forms if all(cue in source or cue in added for cue in form.cues)]
 
     def _learned(self) -> Iterator[Framed]:
+        if not self.rendered:
+            return
         prober = self._prober
-        prober.traits, prober.grammar = self._start
+        prober.traits, prober.output_format = self._start
         hinted = next((form for form in self._hinted() if form.call_id), None)
         prober.note(calls=hinted)
         for form in learn(partial(_written, prober), prober.render([ASK], TOOLS)):
@@ -116,10 +119,8 @@ class _Search:
 
     def _call_id(self) -> CallId | None:
         call = ToolCall("call_0", TOOL_NAME, CALL.tool_calls[0].arguments)
-        reply, result = (
-            Message("assistant", tool_calls=(call,)),
-            structs.replace(RESULT, tool_call_id=call.id),
-        )
+        reply = Message("assistant", tool_calls=(call,))
+        result = structs.replace(RESULT, tool_call_id=call.id)
         if not self._prober.render([ASK, reply, result], TOOLS):
             return nine_characters
         # If the model names its calls, their results must have those names.
@@ -127,13 +128,13 @@ class _Search:
         return own_tag if names_calls else None
 
     def _takes(self, form: CallFormat, *, inline: bool) -> bool:
-        """Assume a format, and say whether a reply that has calls then has an end."""
+        """Try a format, and return whether the end of a reply with calls can then be found."""
         prober = self._prober
         if (inline or not self.shown) and form.write([(TOOL_NAME, {})]) is None:
             return False
-        prober.traits, grammar = self._start
+        prober.traits, output = self._start
         prober.note(calls=form, inline_calls=inline, describe_tools=not self.shown)
-        prober.grammar = replace(grammar, calls=form, shipped=None)
+        prober.output_format = replace(output, calls=form, shipped=None)
         return self._finds_ending()
 
     def _mends_later_rounds(self, form: CallFormat) -> bool:
@@ -148,7 +149,8 @@ class _Search:
             parallel_calls=prober.render([ASK, *exchange(ARGUMENTS, ARGUMENTS)], TOOLS).count(ITEM) == 2
         )
         text = prober.render(ROUND, TOOLS)
-        start, result = text.find(ITEM), text.find(RESULT.content)
+        start = text.find(ITEM)
+        result = text.find(RESULT.content)
         if not 0 <= start < result:
             return False
         closer = prober.renderer.find_closer(text[:result], start)
@@ -157,12 +159,14 @@ class _Search:
         token = prober.vocabulary.added_in(text[closer:result])[0]
         if token not in prober.traits.ending:
             closers = {prober.vocabulary.added[token]}
-            prober.grammar = replace(prober.grammar, stop_ids=prober.grammar.stop_ids | closers)
-            prober.note(enders=prober.traits.enders - closers)
+            prober.output_format = replace(
+                prober.output_format, stop_ids=prober.output_format.stop_ids | closers
+            )
+            prober.note(ending_ids=prober.traits.ending_ids - closers)
         return True
 
     def _proves(self) -> bool:
-        """An answer, a call, one after reasoning, one with awkward values, one with none, and several."""
+        """Round-trip an answer, and calls: alone, after reasoning, with awkward or no values, several."""
         groups: list[list[Json]] = [[AWKWARD_ARGUMENTS], [{}]]
         if self._prober.traits.parallel_calls:
             groups.append([ARGUMENTS, AWKWARD_ARGUMENTS, {}])
@@ -178,21 +182,22 @@ class _Search:
     def _reads_after_text(self) -> bool:
         """A model may speak before it calls, also where its template would not write that."""
         prober = self._prober
-        if prober.grammar.sections or prober.grammar.shipped:
+        if prober.output_format.sections or prober.output_format.shipped:
             return True
         ids = prober.vocabulary.encode(f"{ANSWER.content}\n{_written(prober, [ARGUMENTS])}")
         return same_message(
-            parse(prober.grammar, TOOLS, "", ids), structs.replace(CALL, content=ANSWER.content)
+            parse(prober.output_format, TOOLS, "", ids), structs.replace(CALL, content=ANSWER.content)
         )
 
 
 def _written(prober: Prober, arguments: list[Json]) -> str:
     """What the template writes for these calls, without the turn's header, reasoning and end."""
-    grammar, text = prober.grammar, prober.after_question(exchange(*arguments)[:1], TOOLS)
+    output = prober.output_format
+    text = prober.after_question(exchange(*arguments)[:1], TOOLS)
     prompt = prober.after_question([], TOOLS, prompt=True)
     header = prober.after_question([ANSWER, ASK_AGAIN], TOOLS, prompt=True).partition(ANSWER.content)[0]
     text = text[max(shared_start(text, prompt), shared_start(text, header)) :]
-    for marker in (*(grammar.thinking.markers if grammar.thinking else ()), *grammar.wrappers):
+    for marker in (*(output.thinking.markers if output.thinking else ()), *output.wrappers):
         if text.lstrip().startswith(marker):
             text = text.lstrip().removeprefix(marker)
     return text[: _end_of_turn(prober, text)]
@@ -201,7 +206,7 @@ def _written(prober: Prober, arguments: list[Json]) -> str:
 def _end_of_turn(prober: Prober, text: str) -> int:
     tokens = list(prober.vocabulary.find_added(text))
     for token in tokens:
-        if prober.grammar.stops_at(token[0]) or token[0] in prober.traits.ending:
+        if prober.output_format.stops_at(token[0]) or token[0] in prober.traits.ending:
             return token.start()
     # A reply with calls may have an end of its own. It is the last token, unless each call has that one.
     if tokens and markers_in(text)[-1] == tokens[-1][0]:

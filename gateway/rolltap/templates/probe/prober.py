@@ -6,14 +6,14 @@ from typing import Any
 
 from msgspec import structs
 
-from rolltap.chat import Message, Setup
+from rolltap.chat import Message, TemplateInputs
 from rolltap.errors import SetupError
 from rolltap.sessions.rewrites import same_message
 from rolltap.templates.adapter import Traits
 from rolltap.templates.escaping import Escaper
 from rolltap.templates.jinja import Jinja, TemplateRefusal
 from rolltap.templates.markers import shared_start
-from rolltap.templates.output_format import Grammar
+from rolltap.templates.output_format import OutputFormat
 from rolltap.templates.parser import parse
 from rolltap.templates.probe.samples import ANSWER, ASK, ASK_AGAIN, PLAIN
 from rolltap.templates.renderer import Renderer
@@ -21,30 +21,31 @@ from rolltap.templates.vocabulary import Vocabulary
 
 
 def as_sampled(
-    renderer: Renderer, grammar: Grammar, before: list[Message], reply: Message, setup: Setup
+    renderer: Renderer, output: OutputFormat, before: list[Message], reply: Message, inputs: TemplateInputs
 ) -> tuple[str, list[int]]:
     """The end of the prompt, and the IDs that a model would sample to write a reply as its template does."""
-    prompt = renderer.render(before, setup).rpartition(before[-1].content)[2]
-    whole = renderer.render([*before, reply], setup, prompt=False).rpartition(before[-1].content)[2]
+    prompt = renderer.render(before, inputs).rpartition(before[-1].content)[2]
+    whole = renderer.render([*before, reply], inputs, prompt=False).rpartition(before[-1].content)[2]
     start = shared_start(whole, prompt)
     prompt_end, text = whole[:start], whole[start:]
-    if (thinking := grammar.thinking) and grammar.opens_reasoning(prompt) and thinking.opener not in text:
+    if (thinking := output.thinking) and output.opens_reasoning(prompt) and thinking.opener not in text:
         prompt_end = prompt
         if thinking.closer not in text:
             # The template opens the reasoning, and leaves it out of the replies that it writes.
             text = f"{reply.reasoning}\n{thinking.closer}{text}"
     ids = renderer.escaper.encode(text)
-    return prompt_end, ids[: next((i + 1 for i, id in enumerate(ids) if id in grammar.stop_ids), None)]
+    return prompt_end, ids[: next((i + 1 for i, id in enumerate(ids) if id in output.stop_ids), None)]
 
 
 def parses_back(
-    renderer: Renderer, grammar: Grammar, before: list[Message], reply: Message, setup: Setup
+    renderer: Renderer, output: OutputFormat, before: list[Message], reply: Message, inputs: TemplateInputs
 ) -> bool:
     try:
-        prompt_end, ids = as_sampled(renderer, grammar, before, reply, setup)
+        prompt_end, ids = as_sampled(renderer, output, before, reply, inputs)
     except TemplateRefusal:
         return False
-    parsed, text = parse(grammar, setup, prompt_end, ids), grammar.vocabulary.decode(ids)
+    parsed = parse(output, inputs, prompt_end, ids)
+    text = output.vocabulary.decode(ids)
     # A template may leave out reasoning. Text beside calls it may leave out, or write as reasoning.
     if reply.reasoning not in text:
         reply = structs.replace(reply, reasoning="")
@@ -68,7 +69,7 @@ class Prober:
         self.eos_ids = eos_ids
         self.escaper = Escaper(vocabulary, set(), set())
         self.traits = Traits()
-        self.grammar = Grammar(vocabulary)
+        self.output_format = OutputFormat(vocabulary)
 
     @property
     def renderer(self) -> Renderer:
@@ -77,17 +78,17 @@ class Prober:
     def note(self, **traits: Any) -> None:
         self.traits = replace(self.traits, **traits)
 
-    def render(self, messages: list[Message], setup: Setup = PLAIN, *, prompt: bool = True) -> str:
+    def render(self, messages: list[Message], inputs: TemplateInputs = PLAIN, *, prompt: bool = True) -> str:
         """Empty if the template refuses."""
         try:
-            return self.renderer.render(messages, setup, prompt=prompt)
+            return self.renderer.render(messages, inputs, prompt=prompt)
         except TemplateRefusal:
             return ""
 
-    def refusal(self, messages: list[Message], setup: Setup = PLAIN) -> str | None:
+    def refusal(self, messages: list[Message], inputs: TemplateInputs = PLAIN) -> str | None:
         """The template's own error, if it raises one."""
         try:
-            self.renderer.render(messages, setup)
+            self.renderer.render(messages, inputs)
         except TemplateRefusal as error:
             return str(error.__context__)
         return None
@@ -98,18 +99,21 @@ class Prober:
         positions = [text.find(message.content) for message in messages]
         return -1 not in positions and positions == sorted(positions)
 
-    def after_question(self, replies: list[Message], setup: Setup = PLAIN, *, prompt: bool = False) -> str:
-        return self.render([ASK, *replies], setup, prompt=prompt).rpartition(ASK.content)[2]
+    def after_question(
+        self, replies: list[Message], inputs: TemplateInputs = PLAIN, *, prompt: bool = False
+    ) -> str:
+        return self.render([ASK, *replies], inputs, prompt=prompt).rpartition(ASK.content)[2]
 
-    def parses_back(self, before: list[Message], reply: Message, setup: Setup) -> bool:
-        return parses_back(self.renderer, self.grammar, before, reply, setup)
+    def parses_back(self, before: list[Message], reply: Message, inputs: TemplateInputs) -> bool:
+        return parses_back(self.renderer, self.output_format, before, reply, inputs)
 
     def tokens_after_answer(self, messages: list[Message], *, prompt: bool = True) -> list[str]:
         after = self.render(messages, prompt=prompt).partition(ANSWER.content)[2]
         return self.vocabulary.added_in(after.partition("Probe")[0])
 
     def find_ending(self) -> None:
-        added, sections = self.vocabulary.added, self.grammar.sections
+        added = self.vocabulary.added
+        sections = self.output_format.sections
         between = self.tokens_after_answer([ASK, ANSWER, ASK_AGAIN])
         if not between:
             raise unusable("no special token of this tokenizer ends an assistant turn in it")
@@ -120,5 +124,5 @@ class Prober:
         ending = common[: length or (len(common) if sections else 1)] or between[:1]
         stops = {ending[-1], *(() if common else final[:1])} - {sections.closer if sections else ""}
         stop_ids = self.eos_ids | {added[token] for token in stops}
-        self.note(ending=tuple(ending) if final else (), enders=stop_ids if final else frozenset())
-        self.grammar = replace(self.grammar, stop_ids=stop_ids)
+        self.note(ending=tuple(ending) if final else (), ending_ids=stop_ids if final else frozenset())
+        self.output_format = replace(self.output_format, stop_ids=stop_ids)

@@ -2,7 +2,7 @@
 
 import json
 
-from rolltap.chat import Image, Message, Setup, ToolCall
+from rolltap.chat import Image, Message, TemplateInputs, ToolCall
 from rolltap.utils.json import Json
 
 # Templates may sort the keys, so they are in order.
@@ -10,8 +10,8 @@ TOOL_NAME, CALL_ID, ITEM_KEY, NOTE_KEY = "probe_tool", "probe", "probe_item", "p
 ITEM, NOTE = "ProbeItem", "ProbeNote"
 
 
-def _setup(**function: object) -> Setup:
-    return Setup(json.dumps([{"type": "function", "function": {"name": TOOL_NAME, **function}}]))
+def _inputs(**function: object) -> TemplateInputs:
+    return TemplateInputs(json.dumps([{"type": "function", "function": {"name": TOOL_NAME, **function}}]))
 
 
 _PROPERTIES: Json = {
@@ -21,13 +21,13 @@ _PROPERTIES: Json = {
     NOTE_KEY: {"type": "string", "description": "Any text."},
     "tags": {"type": "array", "items": {"type": "string"}, "description": "Labels."},
 }
-PLAIN = Setup()
-THINKING = Setup(arguments_json='{"enable_thinking": true, "thinking": true}')
-TOOLS = _setup(
+PLAIN = TemplateInputs()
+THINKING = TemplateInputs(arguments_json='{"enable_thinking": true, "thinking": true}')
+TOOLS = _inputs(
     description="Weighs items.",
     parameters={"type": "object", "properties": _PROPERTIES, "required": []},
 )
-BARE_TOOL = _setup()
+BARE_TOOL = _inputs()
 
 RULES, LATE_RULES = Message("system", "ProbeRules"), Message("system", "ProbeLateRules")
 ASK, ASK_AGAIN = Message("user", "ProbeAsk"), Message("user", "ProbeAgain")
