@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import json
 import re
 import shlex
 
@@ -12,13 +13,15 @@ from starlette.testclient import TestClient
 
 import rolltap
 from rolltap.cli import app
+from rolltap.config import DriverConfig
+from rolltap.utils.settings import UsedBy
 from tests.support import models
 from tests.support.commands import invoke
 from tests.support.processes import ROOT
 from tests.support.rig import WEIGH, user
 from tests.support.vision import expand_as_qwen, noise
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -55,6 +58,35 @@ async def test_from_the_readme_to_reading_shards(rig, here, capsys):
     assert (await run(rig, blocks("docs/shards.md", "python")[0]))["rows"].num_rows == 1
     following = blocks("docs/python.md", "python")[0].replace("    ...", "    break")
     assert (await run(rig, following))["rows"].num_rows == 1
+
+
+async def test_the_first_tutorial(rig, here, capsys):
+    rig.say("Paris.", "Rome.")
+    await run(rig, blocks("docs/tutorials/record.md", "python")[0])
+    assert "reward: 1.0 turns: 2" in capsys.readouterr().out
+
+
+def test_the_second_tutorial(rig, here, tmp_path):
+    write_tasks, agent = blocks("docs/tutorials/evaluate.md", "python")
+    exec(write_tasks, {})
+    (tmp_path / "tutorial.py").write_text(agent)
+    answer = json.loads((tmp_path / "tasks.jsonl").read_text().splitlines()[0])["answer"]
+    rig.say(str(answer), f"{answer} wins.", "0")
+    flags = f"--agent tutorial.py:solve --gateway {rig.url} --limit 1 --attempts 3 --store runs --json"
+    report = json.loads(invoke("eval", "tasks.jsonl", *flags.split()).splitlines()[-1])
+    assert report["mean_reward"] == pytest.approx((1 + 0.25 + 0) / 3)
+
+
+def test_every_key_of_the_shims_is_listed():
+    section = (ROOT / "docs/training.md").read_text().split("## The shims' keys")[1].split("\n## ")[0]
+    assert {one.name for one in DriverConfig().settings(UsedBy.SHIM)} <= set(re.findall(r"`(\w+)`", section))
+
+
+def test_the_architecture_page_names_files_that_exist():
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    folders = [ROOT, ROOT / "gateway/rolltap", ROOT / "trainers/rolltap_trainers"]
+    assert len(paths) > 50
+    assert [path for path in paths if not any((folder / path).exists() for folder in folders)] == []
 
 
 async def test_an_embedded_gateway(rig, here):

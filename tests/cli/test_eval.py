@@ -1,5 +1,6 @@
 """`rolltap eval`."""
 
+import asyncio
 import json
 import signal
 import subprocess
@@ -214,6 +215,21 @@ def test_no_agent_starts_between_ctrl_c_and_its_cancellation():
     assert started == []
     run_to_the_end(call(agent))
     assert started == [True]
+
+
+def test_blocking_work_such_as_a_checkpoint_still_runs_after_ctrl_c():
+    saved = []
+
+    async def main():
+        signal.raise_signal(signal.SIGINT)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await call(saved.append, True)
+
+    with pytest.raises(SystemExit, match="130"):
+        run_to_the_end(main())
+    assert saved == [True]
 
 
 @pytest.mark.parametrize(

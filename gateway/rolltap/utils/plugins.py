@@ -55,10 +55,10 @@ async def call(
 
     `on_start` runs just before the function, on the same thread.
     """
-    # A cancellation takes several passes of the loop to arrive, and the function might block before then.
-    if interrupted.is_set():
-        raise Interrupted
     if inspect.iscoroutinefunction(function):
+        # A cancellation takes several passes of the loop to arrive, and the function might block it first.
+        if interrupted.is_set():
+            raise Interrupted
         on_start()
         return await function(*arguments)
     async with _slots.setdefault(asyncio.get_running_loop(), asyncio.Semaphore(THREADS)):
