@@ -26,7 +26,7 @@ exec python3 -m rolltap_trainers.slime "$SLIME_DIR/train.py" "${MODEL_ARGS[@]}" 
     --prompt-data "$TRAIN_DATA_PATH" "${keys[@]}" --rollout-shuffle \
     --num-rollout 100 --rollout-batch-size 32 --n-samples-per-prompt 8 --num-steps-per-rollout 1 \
     --rollout-max-response-len 2048 --sglang-context-length 8192 \
-    --advantage-estimator grpo --use-rollout-logprobs --lr 1e-6 --lr-decay-style constant \
+    --advantage-estimator grpo --lr 1e-6 --lr-decay-style constant \
     --attention-dropout 0 --hidden-dropout 0 --use-dynamic-batch-size --max-tokens-per-gpu 8192 \
     --recompute-granularity full --recompute-method uniform --recompute-num-layers 1 \
     --colocate --actor-num-gpus-per-node "$NUM_GPUS" --num-gpus-per-node "$NUM_GPUS" \

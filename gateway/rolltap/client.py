@@ -60,6 +60,7 @@ class GatewayClient:
         turn_budget: int | None = None,
         token_budget: int | None = None,
         stream_interval: int | None = None,
+        vary_seed: bool = False,
     ) -> SessionHandle:
         """Open a session, and return the `base_url` and `api_key` for its agent.
 
@@ -71,6 +72,7 @@ class GatewayClient:
             sampling_overrides: Sampling parameters that replace the agent's.
             turn_budget, token_budget: The most turns, and sampled tokens, over all its branches.
             stream_interval: Tokens in each burst of a streamed reply.
+            vary_seed: Mix a call's `seed` with the task, step and attempt, so that rollouts differ.
         """
         body = {
             "session_id": session_id,
@@ -89,6 +91,8 @@ class GatewayClient:
         # An older gateway refuses a field that it does not know.
         if stream_interval is not None:
             body["stream_interval"] = stream_interval
+        if vary_seed:
+            body["vary_seed"] = True
         return msgspec.json.decode(await self._request("POST", "/sessions", body), type=SessionHandle)
 
     async def finish_session(

@@ -20,7 +20,7 @@ from rolltap.utils.settings import Config, UsedBy, setting
 DEFAULT_LORA_RANK = 16
 
 _GATEWAYS = ~UsedBy.DOCTOR
-_ENGINES = UsedBy.SERVE | UsedBy.DOCTOR | UsedBy.EVAL
+_ENGINES = ~UsedBy.SHIM
 _TRAINERS = UsedBy.TRAIN | UsedBy.SHIM
 
 _model = partial(setting, panel="Model")
@@ -39,9 +39,14 @@ def check_engine_key(key: str | None) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class GatewayConfig(Config):
-    model: str = _model("", "A Hugging Face model name, or a folder.", ~UsedBy.SHIM)
+    model: str = _model(
+        "", "A Hugging Face model name, or the folder of a model or a LoRA adapter.", ~UsedBy.SHIM
+    )
     engine: tuple[str, ...] = _model(
-        (), "An engine's URL; repeat it for more. Without it, the model runs here.", _ENGINES, may_change=True
+        (),
+        "An engine's URL; repeat it for more. Without it, the model runs here. `train` also takes `sglang`.",
+        _ENGINES,
+        may_change=True,
     )
     engine_type: Literal["sglang", "vllm"] = _model(
         "sglang", "What serves at the engine's URL.", _ENGINES, may_change=True
@@ -49,8 +54,15 @@ class GatewayConfig(Config):
     engine_key: str | None = _model(
         None, "The engine's API key, if it has one.", _ENGINES, may_change=True, secret=True
     )
+    engine_admin_key: str | None = _model(
+        None,
+        "SGLang's --admin-api-key, which aborts and weight updates need.",
+        _ENGINES,
+        may_change=True,
+        secret=True,
+    )
     engine_model: str | None = _model(
-        None, "The policy's name on the engine, if it is served as a LoRA adapter.", _ENGINES
+        None, "The policy's name on the engine, if it is served as a LoRA adapter.", _ENGINES & ~UsedBy.TRAIN
     )
     history: Literal["append", "template"] = _model(
         "append", "append keeps sampled thinking in context; template shows what a plain server would."
@@ -114,6 +126,7 @@ class GatewayConfig(Config):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_engine_key(self.engine_key)
+        check_engine_key(self.engine_admin_key)
         if self.ignore_keys and self.admin_key is not None:
             raise SetupError("With --admin-key, agents need their minted keys. Leave out --ignore-keys.")
         if self.admin_key == "":
@@ -205,8 +218,8 @@ class TrainConfig(Config):
     output: Path | None = setting(None, "The folder for the result.", may_change=True)
     dry_run: bool = setting(False, "Print verl's or slime's recipe, and stop.", may_change=True)
     limit: int | None = setting(None, "Take only this many tasks.", min=1, may_change=True)
-    seed: int = setting(0, "For the tasks, their order, and LoRA's first weights.", min=0)
-    gpus: int = setting(1, "GPUs for verl or slime.", min=1, may_change=True)
+    seed: int = setting(0, "For the tasks, their order, LoRA's first weights and sampling.", min=0)
+    gpus: int = setting(1, "GPUs that learn.", min=1, may_change=True)
     tinker_url: str | None = setting(None, "A Tinker server other than the hosted one.", may_change=True)
 
     # It may change so that a run can be extended.
@@ -221,7 +234,12 @@ class TrainConfig(Config):
     )
     by_label: bool = _learning(False, "Give each label its own baseline.")
     keep_uniform: bool = _learning(False, "Keep groups whose rewards are equal.")
+    refill: int = _learning(0, "Rounds of new tasks in place of the groups whose rewards are equal.", min=0)
+    loss: str = _learning("ppo", "ppo, cispo, gspo, tis or module:function.", refers_to="code")
     clip: float = _learning(0.2, "How far a token's ratio may be from 1.", min=0, max=1)
+    clip_high: float | None = _learning(None, "How far above 1. By default --clip; for cispo, 4.", min=0)
+    minibatches: int = _learning(1, "Optimiser steps for each step's rollouts.", min=1)
+    max_staleness: int = _learning(0, "How many steps ahead of learning the rollouts may run.", min=0)
     kl: float = _learning(0.0, "The weight of the KL to the first weights.", min=0)
     micro_batch_tokens: int = _learning(4096, "Tokens in one backward pass.", min=1, may_change=True)
     gradient_checkpointing: bool = _learning(False, "Recompute activations, to save memory.", may_change=True)
@@ -237,6 +255,13 @@ class TrainConfig(Config):
     @property
     def model(self) -> str:
         return self.driver.server.model
+
+    @property
+    def clip_range(self) -> tuple[float, float]:
+        """The lowest and the highest importance ratio. CISPO has no lowest."""
+        if self.loss == "cispo":
+            return 0, 1 + (4 if self.clip_high is None else self.clip_high)
+        return 1 - self.clip, 1 + (self.clip if self.clip_high is None else self.clip_high)
 
     def effective_learning_rate(self, *, lora: bool) -> float:
         return self.learning_rate or (1e-4 if lora else 1e-6)

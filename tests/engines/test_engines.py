@@ -10,9 +10,13 @@ import torch
 import transformers
 from msgspec import structs
 
+from rolltap.engines.embedded import token_sampler
+from rolltap.engines.embedded.caches import Prompt, new_batch
 from rolltap.engines.embedded.engine import EmbeddedEngine
+from rolltap.engines.embedded.token_sampler import SamplingState
 from rolltap.engines.sglang import SGLang
 from rolltap.errors import EngineError, InvalidRequest
+from rolltap.sampling import Sampling
 from tests.support import models
 from tests.support.contract import ANSWER, EngineContract, SGLangContract, collect, generation, text
 from tests.support.scripted import ScriptedEngine
@@ -144,3 +148,58 @@ async def test_a_failure_or_a_closed_generation_does_not_stop_the_engine():
         count = len(steps)
         await asyncio.sleep(0.1)
         assert len(steps) == count
+
+
+@pytest.mark.parametrize("architecture", ["full attention", "sliding window"])
+@torch.inference_mode()
+def test_prompts_are_prefilled_together_whatever_each_has_cached(architecture):
+    model, shapes = tiny(architecture), []
+    batch = new_batch(model)
+    batch.add([Prompt(np.arange(100, 130, dtype=np.int32), ())])
+    prompts = [[*range(100, 130), *range(12)], [*range(100, 105), *range(20, 29)], list(range(40, 50))]
+    prompts.append(prompts[0])
+    with model.register_forward_pre_hook(
+        lambda _, __, inputs: shapes.append(inputs["input_ids"].shape), with_kwargs=True
+    ):
+        first = batch.add([Prompt(np.array(ids, np.int32), ()) for ids in prompts])
+    second = batch.step([7] * 5)[1:]
+    assert shapes == [(3, 12)]
+    for ids, *logits in zip(prompts, first, second, strict=True):
+        assert torch.stack(logits).allclose(model(torch.tensor([[*ids, 7]])).logits[0, -2:], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, [0.1, 0.5, 0.15, 0.25]),
+        ({"top_k": 2}, [0, 2 / 3, 0, 1 / 3]),
+        ({"top_p": 0.8}, [0, 5 / 9, 1.5 / 9, 2.5 / 9]),
+        ({"min_p": 0.4}, [0, 2 / 3, 0, 1 / 3]),
+        ({"temperature": 0}, [0, 1, 0, 0]),
+    ],
+)
+def test_each_row_of_a_batch_is_drawn_from_its_own_distribution(settings, expected):
+    logprobs = torch.tensor([0.1, 0.5, 0.15, 0.25]).log()
+    kinds = [{"temperature": 1} | settings, {"temperature": 2, "top_k": 1}]
+    request = tiny_request([1])
+    states = [
+        SamplingState(structs.replace(request, sampling=Sampling(seed=seed, **kinds[seed % 2])), None)
+        for seed in range(8000)
+    ]
+    tokens = token_sampler.sample(logprobs.repeat(len(states), 1), states)
+    assert np.bincount([one.id for one in tokens[::2]], minlength=4) / 4000 == pytest.approx(
+        expected, abs=0.025
+    )
+    assert [one.logprob for one in tokens[::2]] == pytest.approx(
+        [logprobs[one.id].item() for one in tokens[::2]]
+    )
+    assert {one.id for one in tokens[1::2]} == {1}
+
+
+async def test_a_bias_on_a_token_that_does_not_exist_fails_only_its_own_request():
+    async with embedded(tiny()) as engine:
+        good, bad = await asyncio.gather(
+            *(collect(engine, tiny_request([1], logit_bias={token: 1})) for token in (5, 500)),
+            return_exceptions=True,
+        )
+    assert len(good.ids) == 30 and bad.param == "logit_bias"

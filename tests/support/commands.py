@@ -1,5 +1,6 @@
 """Runs `rolltap` commands in the test's own process, which spares each one its imports."""
 
+import json
 import signal
 
 from typer.testing import CliRunner
@@ -17,3 +18,8 @@ def invoke(*arguments, exit_code=0):
             signal.signal(number, handler)
     assert done.exit_code == exit_code, done.output
     return done.output
+
+
+def metrics_in(store):
+    [path] = store.glob("runs/*/metrics.jsonl")
+    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]

@@ -75,6 +75,7 @@ class Setup:
     # Before 1.0, replies have no version spans, and `/server_info` no `max_req_len`.
     release: str = "1.0.1"
     key: str | None = None
+    admin_key: str | None = None
     adapters: tuple[str, ...] = ()
     # Slots that EAGLE keeps back from the window.
     draft_slots: int = 0
@@ -160,11 +161,17 @@ class ScriptedEngine:
             web.get("/workers", self._workers),
         ]
         own = [web.get("/server_info", self._info), web.get("/model_info", self._model_info)]
+        own += [web.post(f"/{verb}_lora_adapter", self._change_adapters) for verb in ("load", "unload")]
         return routes if self.setup.router else routes + own
 
     @web.middleware
     async def _authorize(self, request, handler):
-        if self.setup.key and request.headers.get("Authorization") != f"Bearer {self.setup.key}":
+        key = self.setup.key
+        if request.path in ("/abort_request", "/load_lora_adapter", "/unload_lora_adapter"):
+            if not self.setup.admin_key and "lora" in request.path:
+                return web.json_response({"error": "Forbidden"}, status=403)
+            key = self.setup.admin_key or key
+        if key and request.headers.get("Authorization") != f"Bearer {key}":
             return web.json_response({"error": "Unauthorized"}, status=401)
         return await handler(request)
 
@@ -197,6 +204,12 @@ class ScriptedEngine:
             [] if self.setup.router else [{"id": name, "parent": "base"} for name in self.setup.adapters]
         )
         return web.json_response({"data": [{"id": "base"}, *adapters]})
+
+    async def _change_adapters(self, request):
+        name = (await request.json())["lora_name"]
+        others = tuple(one for one in self.setup.adapters if one != name)
+        self.setup.adapters = others if "unload" in request.path else (*others, name)
+        return web.json_response({"success": True})
 
     async def _workers(self, request):
         """A router's route."""

@@ -10,14 +10,18 @@ GENERATE, COMPLETIONS = "/inference/v1/generate", "/v1/completions"
 
 
 class ScriptedVLLM(ScriptedEngine):
-    """It knows the `flags` enable_scale_out, enable_force_include_usage, skip_tokenizer_init and dp_size."""
+    """It knows the `flags` enable_scale_out, enable_force_include_usage, skip_tokenizer_init, dp_size
+    and runtime_lora_updating.
+    """
 
     def __init__(self, tokenizer, *, release="0.35.0", **setup):
         self.minor = int(release.split(".")[1])
         super().__init__(tokenizer, incremental=True, **setup)
 
     def _routes(self):
+        verbs = ("load", "unload") if self.setup.flags.get("runtime_lora_updating") else ()
         return [
+            *(web.post(f"/v1/{verb}_lora_adapter", self._change_adapters) for verb in verbs),
             web.post(GENERATE, self._serve),
             web.post(COMPLETIONS, self._serve),
             web.get("/v1/models", self._models),

@@ -63,3 +63,22 @@ async def botched_call(task, config):
     tools = [{"type": "function", "function": {"name": "weigh"}}]
     await ask(config, [*messages, start], tools=tools, continue_final_message=True)
     return len((await ask(config, messages))["content"])
+
+
+async def seeded(task, config):
+    """It asks the same thing twice, with a seed of its own."""
+    messages = [{"role": "user", "content": task["prompt"]}]
+    text = "".join([(await ask(config, messages, seed=42))["content"] for _ in range(2)])
+    return {"reward": sum(map(ord, text)) % 101, "metrics": {"calls": 2, "note": "text"}}
+
+
+COIN = {"type": "json_schema", "json_schema": {"name": "coin", "schema": {"enum": [1, 2]}}}
+CONSTRAINTS = {"schema": {"response_format": COIN}, "bias": {"logit_bias": {"33": 30, "34": 30}}}
+
+
+async def constrained(task, config):
+    """It can say only 1 or 2, which are the tokens 33 and 34, and 1 is right."""
+    reply = await ask(
+        config, [{"role": "user", "content": task["prompt"]}], **CONSTRAINTS[task["constraint"]]
+    )
+    return float(reply["content"].strip().startswith("1"))

@@ -21,31 +21,12 @@ from rolltap.tasks.loading import training_tasks
 from rolltap.viewer.inventory import Inventory
 from rolltap.viewer.overview import Scope, overview
 from rolltap_trainers import select
-from rolltap_trainers.local.loss import MicroBatch, clipped_loss, logprobs, micro_batches
+from rolltap_trainers.local.logprobs import MicroBatch, logprobs, micro_batches
 from tests.support import models, trainees
-from tests.support.commands import invoke
+from tests.support.commands import invoke, metrics_in
 from tests.support.processes import ROLLTAP, ROOT, running
 from tests.support.rig import user, wait_until
 from tests.support.tables import row, table
-from tests.support.trainees import TWO_TURNS
-
-
-@pytest.fixture
-def tasks(tmp_path):
-    path = tmp_path / "tasks.jsonl"
-    path.write_text("".join(json.dumps({"prompt": f"Task {number}"}) + "\n" for number in range(20)))
-    return path
-
-
-@pytest.fixture
-def command(tasks, tiny_model, tmp_path):
-    flags = f"--agent {TWO_TURNS} --groups 2 --group-size 3 --max-tokens 3 --learning-rate 0.01"
-    return ["train", tasks, "--model", tiny_model, "--store", tmp_path, *flags.split()]
-
-
-def metrics_in(store):
-    [path] = store.glob("runs/*/metrics.jsonl")
-    return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
 
 
 @pytest.mark.parametrize(
@@ -189,6 +170,18 @@ def test_by_default_a_step_takes_no_more_tasks_than_there_are(tasks, tiny_model)
         ("--backend verl --by-label", "verl cannot honour --by-label"),
         ("--backend verl", r"\[verl\]"),
         ("--backend slime --lora-rank 8", "full weights"),
+        ("--loss best", "no loss 'best'"),
+        ("--loss cispo --clip 0.1", "no lower clip"),
+        ("--backend tinker --loss tis", "tinker has no loss 'tis'"),
+        ("--backend verl --loss mine.py:loss", "verl has no loss"),
+        ("--backend slime --max-staleness 1", "slime cannot honour --max-staleness"),
+        ("--backend verl --engine sglang", "engines of its own"),
+        ("--backend verl --dry-run --groups 3 --minibatches 2", "must divide"),
+        ("--minibatches 3", "at least one group"),
+        ("--refill 1 --keep-uniform", "only one"),
+        ("--engine sglang --engine http://127.0.0.1:9", "no other --engine"),
+        ("--engine http://127.0.0.1:9 --engine-type vllm --lora-rank 0", "adapters only"),
+        ("--engine http://127.0.0.1:9 --engine-type vllm --temperature 0.5", "before temperature"),
         ("--estimator best", "no estimator"),
         ("--group-size 1", "--group-size 2 or more"),
         ("--groups 19", "there are 18"),
@@ -236,16 +229,13 @@ def test_no_copy_of_a_held_out_task_is_trained_on(tmp_path):
     }
 
 
-def test_the_loss_stops_pushing_a_token_beyond_the_clip():
-    batch = MicroBatch.of(select(table(row("a", 1), row("b", 0))).rows, torch.device("cpu"))
-    current = (batch.inference_logprobs + torch.tensor([1.1, 1.3, 0.7, 1.3]).log()).requires_grad_()
-    clipped_loss(current, batch, 0.2).backward()
-    assert current.grad.tolist() == pytest.approx([-1.1 / 4, 0, 0, 1.3 / 4], abs=1e-4)
-
-
 def test_micro_batches_keep_to_their_size_and_cut_nothing():
     rows = select(table(*(row(str(n), n, prompt=n) for n in (30, 8, 7, 3, 2)))).rows
-    assert [tuple(batch.ids.shape) for batch in micro_batches(rows, 20, "cpu")] == [(1, 32), (2, 10), (2, 5)]
+    assert [tuple(MicroBatch.of(part, "cpu").ids.shape) for part in micro_batches(rows, 20)] == [
+        (1, 32),
+        (2, 10),
+        (2, 5),
+    ]
 
 
 async def test_an_update_in_mid_reply_is_resumed_on_the_new_weights(tiny_model, tmp_path):

@@ -1,111 +1,74 @@
-"""Shows a run's progress, and writes its metrics to the store, and to TensorBoard or W&B if asked."""
+"""The figures of a training step, which say why the reward is or is not moving."""
 
 import json
-import time
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections import defaultdict
+from statistics import fmean
+from typing import NamedTuple
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
 
 from rolltap.config import TrainConfig
-from rolltap.errors import SetupError
-from rolltap_trainers.runs import TrainingRun
+from rolltap_trainers.estimators import groups_of
+from rolltap_trainers.rows import Row, rows_of
 
 Metrics = dict[str, float | str | None]
-_Sink = Callable[[int, dict[str, float]], None]
-
-_SHOWN = {
-    "reward": "reward {:.3f}",
-    "val_reward": "held-out {:.3f}",
-    "rows": "rows {}",
-    "logprob_gap": "logprob gap {:.1e}",
-    "logprob_gap_max": "(max {:.1e})",
-    "kl": "KL {:.4f}",
-    "seconds": "{:.0f} s",
-    "skipped": "skipped, no usable group: {}",
-}
 
 
-def gap_metrics(differences: list[float]) -> Metrics:
-    """From the trainer's logprob minus the sampler's, at each trained token."""
-    gaps = [abs(difference) for difference in differences]
-    return {"logprob_gap": sum(gaps) / len(gaps), "logprob_gap_max": max(gaps)}
+class Comparison(NamedTuple):
+    """Logprobs of one row's trained tokens."""
+
+    # The trainer's before the step, and when it learned from the row.
+    old: NDArray[np.float32]
+    new: NDArray[np.float32]
+    recorded: NDArray[np.float32]
+    constrained: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, row: Row, old: NDArray[np.float32], new: NDArray[np.float32]) -> "Comparison":
+        trained = row.loss_mask == 1
+        return cls(old, new, row.logprobs[trained], row.constrained()[trained])
+
+    def log_ratios(self, loss: str) -> NDArray[np.float32]:
+        """What that loss clips."""
+        if loss == "tis":
+            return self.new - self.old
+        values = self.new - np.where(self.constrained, self.old, self.recorded)
+        return np.full_like(values, values.mean()) if loss == "gspo" else values
 
 
-class Reporter:
-    def __init__(self, config: TrainConfig, run: TrainingRun, first_step: int) -> None:
-        self._console = Console(highlight=False, markup=False, soft_wrap=True)
-        self._path = run.folder / "metrics.jsonl"
-        # What came after the checkpoint is about to be done again.
-        lines = self._path.read_text().split("\n")[:-1] if self._path.exists() and first_step else []
-        self._path.write_text("".join(f"{line}\n" for line in lines if json.loads(line)["step"] < first_step))
-        verb = "Resuming" if first_step else "Starting"
-        self.say(f"{verb} {run.name} at step {first_step}. Metrics: {self._path}")
-
-        with ExitStack() as stack:
-            self._sinks = [_tensorboard(stack, run, first_step)] if config.tensorboard else []
-            self._sinks += [_wandb(stack, run, config.wandb_project)] if config.wandb_project else []
-            columns = (
-                TextColumn("{task.description}"),
-                BarColumn(),
-                MofNCompleteColumn(),
-                TimeElapsedColumn(),
-            )
-            self._progress = stack.enter_context(Progress(*columns, console=self._console, transient=True))
-            self._stack = stack.pop_all()
-        self._steps = self._progress.add_task("steps", total=config.steps, completed=first_step)
-        self._phase = self._progress.add_task("starting", total=None)
-
-    def say(self, text: str) -> None:
-        self._console.print(text)
-
-    def counter(self, phase: str, total: int | None) -> Callable[[object], None]:
-        """Show a new phase, and return what advances its bar."""
-        self._progress.remove_task(self._phase)
-        self._phase = bar = self._progress.add_task(phase, total=total)
-        return lambda _: self._progress.advance(bar)
-
-    def record(self, step: int, metrics: Metrics) -> None:
-        with self._path.open("a") as file:
-            file.write(json.dumps({"step": step, "time": time.time()} | metrics) + "\n")
-        for sink in self._sinks:
-            sink(step, {name: value for name, value in metrics.items() if isinstance(value, int | float)})
-        shown = [form.format(metrics[name]) for name, form in _SHOWN.items() if metrics.get(name) is not None]
-        if share := metrics.get("malformed_share"):
-            shown.append(f"malformed calls {share:.1%}")
-        troubles = ("rows_cut", "dropped/too_long", "dropped/stale", "excluded/", "failed/", "unused_label/")
-        shown += [f"{name} {value}" for name, value in metrics.items() if value and name.startswith(troubles)]
-        self.say("  ".join([f"step {step:>3}", *shown]))
-        self._progress.update(self._steps, completed=step + 1 if "rows" in metrics else step)
-
-    def close(self) -> None:
-        self._stack.close()
+def ratio_metrics(rows: list[Comparison], config: TrainConfig) -> Metrics:
+    ratios = np.exp(np.concatenate([row.log_ratios(config.loss) for row in rows]))
+    low, high = config.clip_range
+    gaps = np.abs(np.concatenate([(row.old - row.recorded)[~row.constrained] for row in rows]))
+    return {
+        "clip_fraction": float(np.mean((ratios < low) | (ratios > high))),
+        "logprob_gap": float(gaps.mean()) if gaps.size else None,
+        "logprob_gap_max": float(gaps.max()) if gaps.size else None,
+    }
 
 
-def _tensorboard(stack: ExitStack, run: TrainingRun, first_step: int) -> _Sink:
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError:
-        raise SetupError("--tensorboard needs torch and TensorBoard: pip install torch tensorboard") from None
-    writer = stack.enter_context(SummaryWriter(run.folder / "tensorboard", purge_step=first_step))
-
-    def write(step: int, values: dict[str, float]) -> None:
-        for name, value in values.items():
-            writer.add_scalar(name, value, step)
-
-    return write
-
-
-def _wandb(stack: ExitStack, run: TrainingRun, project: str) -> _Sink:
-    try:
-        import wandb
-    except ImportError:
-        raise SetupError("--wandb-project needs W&B: pip install wandb") from None
-    try:
-        logged = stack.enter_context(
-            wandb.init(project=project, name=run.start_id, group=run.name, dir=run.folder)
-        )
-    except wandb.Error as error:
-        raise SetupError(f"W&B did not start: {error}") from None
-    return lambda step, values: logged.log(values, step=step)
+def sampling_metrics(table: pa.Table, step: int) -> Metrics:
+    """Of all the rollouts that were sampled for a step, trained or not."""
+    rows = rows_of(table)
+    sampled = np.concatenate([row.logprobs[row.loss_mask == 1] for row in rows])
+    staleness: dict[str, int] = {}
+    for row in rows:
+        for version in row.trained_versions():
+            if version and version.isdecimal():
+                staleness[row.session_id] = max(staleness.get(row.session_id, 0), step - int(version))
+    own: dict[str, dict[str, float]] = defaultdict(dict)
+    for row, metadata in zip(rows, table["metadata"].to_pylist(), strict=True):
+        for name, value in json.loads(metadata).get("metrics", {}).items():
+            if isinstance(value, int | float):
+                own[f"agent/{name}"][row.session_id] = value
+    groups = groups_of(table)
+    return {
+        # Each token was drawn from the policy, so minus its logprob is an unbiased estimate.
+        "entropy": -float(sampled.mean()) if sampled.size else None,
+        "uniform_share": fmean(len(set(group.rewards)) == 1 for group in groups) if groups else None,
+        "staleness": fmean(staleness.values()) if staleness else None,
+        "staleness_max": max(staleness.values(), default=None),
+        **{name: fmean(values.values()) for name, values in own.items()},
+    }

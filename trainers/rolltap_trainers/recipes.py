@@ -27,7 +27,7 @@ SCRIPT = "train.sh"
 IDENTITY = "identity.json"
 DEFAULT_CONTEXT = 16384
 # The flags of `rolltap train` that only its own loop can honour.
-OWN_LOOP_FLAGS = frozenset({"by_label", "tinker_url", "admin_key"})
+OWN_LOOP_FLAGS = frozenset({"by_label", "tinker_url", "admin_key", "max_staleness"})
 
 
 def recipe_folder(config: TrainConfig, identity: Identity) -> Path:
@@ -60,6 +60,11 @@ def context_length(config: TrainConfig) -> int:
     if config.driver.server.max_context:
         return config.driver.server.max_context
     return min(DEFAULT_CONTEXT, model_window(config.model) or DEFAULT_CONTEXT)
+
+
+def check_minibatches(config: TrainConfig) -> None:
+    if config.groups % config.minibatches:
+        raise SetupError(f"With --backend {config.backend}, --minibatches must divide --groups.")
 
 
 def model_path(config: TrainConfig) -> str:

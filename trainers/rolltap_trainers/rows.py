@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass, replace
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from rolltap.chat import ImageSpan, ShownImage
 from rolltap.client import GatewayClient
 from rolltap.errors import SetupError
-from rolltap.sampling import LOGPROB_FLOOR, VersionSpan
+from rolltap.sampling import LOGPROB_FLOOR, Sampling, VersionSpan
 from rolltap.utils.json import Json
 
 
@@ -48,6 +49,16 @@ class Row:
     def trained_versions(self) -> list[str | None]:
         spans = (span for span in self.versions if self.loss_mask[span.start : span.end].any())
         return list(dict.fromkeys(span.version for span in spans))
+
+    def constrained(self) -> NDArray[np.bool_]:
+        """The tokens whose logprob was recorded under a grammar or a logit bias, which no trainer applies."""
+        mask = np.zeros(len(self.token_ids), bool)
+        for turn in self.turns:
+            sampling = msgspec.json.decode(turn["sampling"] or "{}", type=Sampling)
+            if turn["logprob_mode"] != "raw" and (sampling.json_schema or sampling.logit_bias):
+                mask[turn["start"] : turn["end"]] = True
+        mask[self.loss_mask == 0] = False
+        return mask
 
     def shown_images(self) -> list[ShownImage]:
         """Its images with their bytes, without which it must not be trained."""

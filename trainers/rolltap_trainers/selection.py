@@ -157,6 +157,20 @@ def select(
     return Selection(kept, dropped, cut)
 
 
+def minibatches(rows: list[Row], count: int) -> list[list[Row]]:
+    """Whole rollouts in parts of equal size, each weighted as a mean of its own."""
+    by_session: dict[str, list[Row]] = {}
+    # Rollouts end in no fixed order, and the same samples must give the same update.
+    for row in sorted(rows, key=lambda row: row.token_ids.tobytes()):
+        by_session.setdefault(row.session_id, []).append(row)
+    rollouts = list(by_session.values())
+    parts = [part for first in range(count) if (part := rollouts[first::count])]
+    return [
+        [replace(row, weight=row.weight * len(rollouts) / len(part)) for rollout in part for row in rollout]
+        for part in parts
+    ]
+
+
 def _is_stale(row: Row, oldest: int) -> bool:
     """A version that is unknown, or not a number, cannot be shown to be recent."""
     return any(

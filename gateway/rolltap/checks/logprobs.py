@@ -81,7 +81,7 @@ def model_scorer(name: str) -> Scorer:
     try:
         import torch
 
-        from rolltap.engines.embedded.engine import load_model
+        from rolltap.engines.embedded.models import load_model
     except ModuleNotFoundError:
         raise missing_extra("local", "Scoring with --model and no --engine") from None
     model = load_model(name).eval()

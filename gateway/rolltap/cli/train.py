@@ -1,17 +1,22 @@
-"""`rolltap train`."""
+"""`rolltap train`, and `rolltap merge-adapter` for its result."""
 
+import logging
 from importlib import import_module
-from typing import TYPE_CHECKING, Protocol, cast
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Protocol, cast
 
 import typer
 
-from rolltap.cli.options import Tasks, is_given, raise_file_limit, with_settings
+from rolltap.cli.options import Tasks, is_given, on_command_line, raise_file_limit, with_settings
 from rolltap.config import TrainConfig
 from rolltap.errors import SetupError, missing_extra
+from rolltap.utils.adapters import is_adapter
 from rolltap.utils.settings import UsedBy
 
 if TYPE_CHECKING:
     from rolltap.tasks.task import TrainingTasks
+
+logger = logging.getLogger("rolltap")
 
 
 class Backend(Protocol):
@@ -19,6 +24,8 @@ class Backend(Protocol):
 
     # The settings that it cannot honour. Giving one is an error.
     REFUSED: frozenset[str]
+    # The values of --loss that it has. `module:function` stands for the user's own.
+    LOSSES: tuple[str, ...]
 
     def run(self, config: TrainConfig, tasks: "TrainingTasks") -> None: ...
 
@@ -36,7 +43,18 @@ def train(context: typer.Context, tasks: Tasks, config: TrainConfig) -> None:
     for parameter in context.command.params:
         if parameter.name in backend.REFUSED and is_given(context, parameter.name):
             raise SetupError(f"--backend {config.backend} cannot honour {parameter.opts[0]}. Leave it out.")
+    config = _with_chosen_engine(context, config)
     resolve(config.estimator)
+    _check_loss(config, backend.LOSSES)
+    if config.loss == "cispo" and is_given(context, "clip"):
+        raise SetupError("--loss cispo has no lower clip. Give --clip-high in place of --clip.")
+    if config.refill and config.keep_uniform:
+        raise SetupError("--refill replaces the groups that --keep-uniform keeps. Give only one.")
+    if config.backend != "local" and is_adapter(config.model):
+        raise SetupError(
+            f"--backend {config.backend} cannot start from an adapter. Merge it first: "
+            f"rolltap merge-adapter {config.model} OUTPUT"
+        )
     if config.group_size == 1 and config.estimator != "reinforce" and ":" not in config.estimator:
         raise SetupError(f"{config.estimator} compares the rollouts of a group. Give --group-size 2 or more.")
 
@@ -46,5 +64,48 @@ def train(context: typer.Context, tasks: Tasks, config: TrainConfig) -> None:
         raise SetupError(
             f"A step takes {config.groups} tasks, and there are {count} to train on. Lower --groups."
         )
+    if config.minibatches > min(config.groups, count):
+        raise SetupError("A minibatch needs at least one group. Lower --minibatches, or raise --groups.")
     raise_file_limit()
     backend.run(config.update(groups=min(config.groups, count)), loaded)
+
+
+def _with_chosen_engine(context: typer.Context, config: TrainConfig) -> TrainConfig:
+    """Training changes an engine's weights, and a default may name one that is there for other work."""
+    if not config.driver.server.engine:
+        return config
+    if not on_command_line(context, "engine"):
+        logger.warning("The default engine is not used: `rolltap train` takes --engine only as a flag.")
+        return config.update(engine=())
+    if config.backend != "local":
+        raise SetupError(f"--backend {config.backend} has engines of its own. Leave out --engine.")
+    return config
+
+
+def _check_loss(config: TrainConfig, losses: tuple[str, ...]) -> None:
+    if ("module:function" if ":" in config.loss else config.loss) not in losses:
+        raise SetupError(
+            f"--backend {config.backend} has no loss {config.loss!r}. Choose from: {', '.join(losses)}."
+        )
+
+
+def merge_adapter(
+    adapter: Annotated[str, typer.Argument(help="The folder of a LoRA adapter, or of a checkpoint.")],
+    output: Annotated[Path, typer.Argument(help="A new folder for the merged model.")],
+    float32: Annotated[bool, typer.Option("--float32", help="Do not round to the base's precision.")] = False,
+) -> None:
+    """Merge a LoRA adapter into its base model, for engines and trainers that take whole models."""
+    try:
+        from rolltap.engines.embedded.models import save_merged
+    except ModuleNotFoundError:
+        raise missing_extra("local", "Merging an adapter") from None
+    if not is_adapter(adapter):
+        raise SetupError(f"{adapter} has no adapter_config.json. Give the folder that `rolltap train` wrote.")
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        if any(output.iterdir()):
+            raise SetupError(f"{output} is not empty. Choose another folder.")
+        save_merged(adapter, output, float32=float32)
+    except OSError as error:
+        raise SetupError(f"Cannot write to {output}: {error}. Choose another folder.") from None
+    print(f"Merged model: {output}")

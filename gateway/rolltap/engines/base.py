@@ -51,6 +51,8 @@ class Generation(Struct, frozen=True):
     stream_interval: int = 1
     # One of the `stop_ids` that, like a stop string, may turn out not to end the reply.
     tentative_stop_id: int | None = None
+    # A LoRA adapter on the server, in place of the one that the engine was set up with.
+    adapter: str | None = None
 
     def unexpanded(self) -> list[int]:
         """The prompt with each image's stand-in, for an engine that runs the processor itself."""

@@ -142,8 +142,9 @@ def _common_seed_support(kinds: set[SeedSupport]) -> SeedSupport:
 
 
 def remote_engine(config: GatewayConfig, url: str) -> Engine:
-    kind = VLLM if config.engine_type == "vllm" else SGLang
-    return kind(url, config.engine_key, config.engine_model)
+    if config.engine_type == "vllm":
+        return VLLM(url, config.engine_key, config.engine_model)
+    return SGLang(url, config.engine_key, config.engine_model, config.engine_admin_key)
 
 
 def remote_engines(config: GatewayConfig) -> Engine:

@@ -35,9 +35,12 @@ _DROPS_FIELDS = (
 
 
 class SGLang:
-    def __init__(self, url: str, key: str | None = None, model: str | None = None) -> None:
+    def __init__(
+        self, url: str, key: str | None = None, model: str | None = None, admin_key: str | None = None
+    ) -> None:
         """`model` is the name under which the policy is served, such as a LoRA adapter's."""
         self._client = EngineClient("SGLang", url, key)
+        self._admin = EngineClient("SGLang", url, admin_key) if admin_key else self._client
         self.name = self._client.name
         self._model = model
         self._adapter = model
@@ -104,6 +107,7 @@ class SGLang:
     async def aclose(self) -> None:
         if self._version_lookup:
             self._version_lookup.cancel()
+        await self._admin.aclose()
         await self._client.aclose()
 
     async def _generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
@@ -131,7 +135,7 @@ class SGLang:
             yield self._chunk(data, generation, reader)
         finally:
             if running:
-                self._client.notify("/abort_request", {"rid": rid})
+                self._admin.notify("/abort_request", {"rid": rid})
 
     def _body(self, generation: Generation, rid: str) -> dict[str, object]:
         params = sglang_parameters(generation)
@@ -147,8 +151,8 @@ class SGLang:
         }
         if generation.experts_from is not None:
             body |= {"return_routed_experts": True, "routed_experts_start_len": generation.experts_from}
-        if self._adapter:
-            body["lora_path"] = self._adapter
+        if adapter := generation.adapter or self._adapter:
+            body["lora_path"] = adapter
         if self._server.ranks > 1:
             body["routed_dp_rank"] = rank_of(generation.session_id, self._server.ranks)
         return body

@@ -27,6 +27,8 @@ class ServerInfo(Struct):
     speculative_algorithm: str | None = None
     speculative_accept_threshold_single: float = 1
     speculative_accept_threshold_acc: float = 1
+    enable_lora: bool | None = None
+    max_lora_rank: int | None = None
 
     @property
     def known(self) -> bool:

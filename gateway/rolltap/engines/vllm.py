@@ -123,8 +123,8 @@ class VLLM:
         request_id = secrets.token_hex(16)
         running = True
         body = _body(generation, route) | {"request_id": request_id, "stream": generation.stream}
-        if self._model:
-            body["model"] = self._model
+        if model := generation.adapter or self._model:
+            body["model"] = model
         headers = {"X-Session-ID": generation.session_id}
         if self._ranks > 1:
             headers["X-data-parallel-rank"] = str(rank_of(generation.session_id, self._ranks))

@@ -85,7 +85,7 @@ class Driver:
     async def rollout(self, attempt: Attempt) -> Rollout:
         """Run one attempt. Only a broken set-up raises."""
         async with self._slots:
-            began = Began(str(uuid.uuid4()), attempt.task.id, attempt.index)
+            began = Began(str(uuid.uuid4()), attempt.task.id, attempt.index, attempt.step)
             since = time.monotonic()
             outcome = _INTERRUPTED
             self._write(began)

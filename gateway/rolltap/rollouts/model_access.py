@@ -76,6 +76,7 @@ class GatewayAccess:
                 split=attempt.split,
                 step=attempt.step,
                 sampling_overrides=attempt.sampling,
+                vary_seed=True,
                 **self._budgets,
             )
         )

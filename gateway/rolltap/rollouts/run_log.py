@@ -25,6 +25,8 @@ class Began(Struct, tag="began"):
     session_id: str
     task_id: str
     attempt: int
+    # The training step that it is for. With --max-staleness, it begins before earlier steps have ended.
+    step: int | None = None
 
 
 class Ended(Struct, tag="ended"):
@@ -36,7 +38,7 @@ class Stopped(Struct, tag="stopped"):
 
 
 class Stepped(Struct, tag="stepped"):
-    """A checkpoint holds this many steps, and has learned from all the rollouts before this line."""
+    """The weights now hold this many steps."""
 
     step: int
 
@@ -97,13 +99,18 @@ class RunLog:
             ) from None
 
     def sessions_after(self, step: int) -> list[str]:
-        """Those that began after the weights last held this many steps."""
+        """Those that the weights had not learned from when they last held this many steps."""
         lines = list(map(_decode, self.path.read_bytes().splitlines()))
         marks = [at for at, line in enumerate(lines) if line == Stepped(step)]
         if step and not marks:
             # The first release wrote no `Stepped` lines.
             return []
-        return [line.session_id for line in lines[marks[-1] if marks else 0 :] if isinstance(line, Began)]
+        mark = marks[-1] if marks else 0
+        return [
+            line.session_id
+            for at, line in enumerate(lines)
+            if isinstance(line, Began) and (at > mark or (line.step or 0) >= step)
+        ]
 
     def close(self) -> None:
         self._file.close()

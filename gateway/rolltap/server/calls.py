@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Literal
 
+from xxhash import xxh32_intdigest
+
 from rolltap.chat import Delta, Reply
 from rolltap.errors import BudgetSpent, RolltapError
 from rolltap.sessions.records import Opened
@@ -139,6 +141,15 @@ class LiveSession(Session):
         self.last_active = 0.0
         # What went out in streams that were then dropped. It is in no turn, but it counts as spent.
         self._dropped_turns = self._dropped_tokens = 0
+        self._seeds = 0
+
+    def next_seed(self, seed: int) -> int:
+        """Another for each attempt and each call, and the same ones when the rollout is run again."""
+        # After a restart, the count goes on from the turns.
+        self._seeds = max(self._seeds, len(self.nodes)) + 1
+        spec = self.spec
+        parts = (seed, spec.task_id, spec.split, spec.step, spec.attempt, self._seeds)
+        return xxh32_intdigest(repr(parts).encode())
 
     def charge_budget(self, call: Call) -> None:
         self._dropped_turns += call.reserved_turns

@@ -201,6 +201,8 @@ class TurnRunner:
             )
         if sampling.seed is not None and limits.engine.seeds == "ignored":
             call.ignored.append("seed")
+        if sampling.seed is not None and spec.vary_seed:
+            sampling = structs.replace(sampling, seed=session.next_seed(sampling.seed))
         experts_from = max(before - 1, 0) if self._config.routed_experts else None
         interval = spec.stream_interval or self._config.stream_interval
         generation = Generation(

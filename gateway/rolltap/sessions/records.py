@@ -40,6 +40,7 @@ class SessionSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     turn_budget: Positive | None = None
     token_budget: Positive | None = None
     stream_interval: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    vary_seed: bool = False
 
 
 class Outcome(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

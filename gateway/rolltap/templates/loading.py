@@ -14,6 +14,7 @@ from rolltap.templates.jinja import Jinja
 from rolltap.templates.output_format import shipped_reader
 from rolltap.templates.template import Template
 from rolltap.templates.vocabulary import Vocabulary
+from rolltap.utils.adapters import base_model, holder_of
 from rolltap.utils.json import Json
 
 
@@ -42,7 +43,9 @@ def load_tokenizer(model: str) -> _Tokenizer:
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            holder_of(model, "tokenizer_config.json"), trust_remote_code=False
+        )
     except (OSError, ValueError) as error:
         reason = str(error).strip().partition("\n")[0]
         raise SetupError(
@@ -70,7 +73,7 @@ def _processors_template(model: str) -> str | None:
     from transformers.utils import cached_file
 
     try:
-        path = cached_file(model, "chat_template.json")
+        path = cached_file(base_model(model), "chat_template.json")
         return str(msgspec.json.decode(Path(path or "").read_bytes())["chat_template"])
     except (OSError, msgspec.DecodeError, LookupError, TypeError):
         return None
@@ -101,7 +104,7 @@ def _eos_ids(model: str, tokenizer: Any) -> frozenset[int]:
     from transformers import GenerationConfig
 
     try:
-        listed = GenerationConfig.from_pretrained(model).eos_token_id
+        listed = GenerationConfig.from_pretrained(holder_of(model, "generation_config.json")).eos_token_id
     except OSError:
         listed = None
     ids = [tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
@@ -121,7 +124,6 @@ def check_tokenizer(table: pa.Table, model: str) -> None:
 
 @cache
 def _digest(model: str) -> str:
-
     return load_tokenizer(model).vocabulary.digest
 
 
@@ -130,7 +132,7 @@ def model_window(model: str) -> int | None:
     from transformers import AutoConfig
 
     try:
-        config = AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
+        config = AutoConfig.from_pretrained(base_model(model), trust_remote_code=False).get_text_config()
     except (OSError, ValueError):
         return None
     return getattr(config, "max_position_embeddings", None)

@@ -148,7 +148,9 @@ def _metrics(folder: Path, runs: list[str]) -> list[Json]:
         if any(path.parent.name in (run, run.rpartition(".")[0]) for run in runs):
             lines = _lines(path)
             # A count such as `failed/timeout` is left out of a step's line when it is zero.
-            zeros = {name: 0 for line in lines for name in line if "/" in name}
+            zeros = {
+                name: 0 for line in lines for name in line if "/" in name and not name.startswith("agent/")
+            }
             for line in lines:
                 step = line.pop("step")
                 for name, value in (zeros | line if "rows" in line else line).items():

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from rolltap.chat import ShownImage
 from rolltap.errors import SetupError
+from rolltap.utils.adapters import base_model
 from rolltap.vision import image_files
 
 # What processors return for each token, beside the IDs and the attention mask.
@@ -116,7 +117,7 @@ def copy_processor(model: str, folder: Path) -> None:
 
     for name in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
         try:
-            source = cached_file(model, name)
+            source = cached_file(base_model(model), name)
         except OSError:
             continue
         (folder / name).write_bytes(Path(str(source)).read_bytes())
@@ -125,7 +126,7 @@ def copy_processor(model: str, folder: Path) -> None:
 def load_processor(model: str) -> Processor:
     """Takes seconds the first time. The message of its SetupError reads as a reason."""
     with _loading:
-        processor = _load(model)
+        processor = _load(base_model(model))
     if processor is None:
         raise SetupError(f"{model} takes text only: it has no image processor")
     return processor

@@ -1,78 +1,89 @@
-"""The trainer's logprobs of each row, and the PPO loss and KL term that are computed from them."""
+"""The losses. Each gives one value for each trained token, and the learner weights and sums those."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
-import numpy as np
 import torch
 
-from rolltap.vision.processor import image_inputs, pop_rope_delta
-from rolltap_trainers.rows import Row
+from rolltap.errors import SetupError
+from rolltap.utils.plugins import load_object
+
+_MAX_TIS_WEIGHT = 2.0
 
 
 @dataclass(frozen=True)
-class MicroBatch:
-    # Padded on the right, where causal attention never looks.
-    ids: torch.Tensor
-    loss_mask: torch.Tensor
-    # The rest have one entry for each trained token, row by row.
+class Tokens:
+    """A micro-batch's trained tokens. Each tensor has one entry for each."""
+
+    # The only one with a gradient.
+    trainer_logprobs: torch.Tensor
+    # The trainer's, before this step's first update.
+    old_logprobs: torch.Tensor
+    # As recorded. Under a grammar or a logit bias those are not comparable, and these are the old ones.
     inference_logprobs: torch.Tensor
     advantages: torch.Tensor
-    weights: torch.Tensor
-    # A row with images is a batch of its own.
-    image_row: Row
-
-    @classmethod
-    def of(cls, rows: list[Row], device: torch.device) -> "MicroBatch":
-        width = max(len(row.token_ids) for row in rows)
-        counts = [row.trained_tokens for row in rows]
-
-        def tensor(values: Any, dtype: torch.dtype) -> torch.Tensor:
-            return torch.tensor(np.asarray(values), dtype=dtype, device=device)
-
-        return cls(
-            tensor([np.pad(row.token_ids, (0, width - len(row.token_ids))) for row in rows], torch.long),
-            tensor([np.pad(row.loss_mask, (0, width - len(row.loss_mask))) for row in rows], torch.bool),
-            tensor(np.concatenate([row.logprobs[row.loss_mask == 1] for row in rows]), torch.float32),
-            tensor(np.repeat([row.advantage for row in rows], counts), torch.float32),
-            tensor(np.repeat([row.weight for row in rows], counts), torch.float32),
-            rows[0],
-        )
+    # The row that it is in, counting from 0.
+    row_index: torch.Tensor
+    clip_range: tuple[float, float]
 
 
-def micro_batches(rows: list[Row], max_tokens: int, device: torch.device) -> Iterator[MicroBatch]:
-    """Rows of similar length go together. One with images, or longer than `max_tokens`, goes alone."""
-    yield from (MicroBatch.of([row], device) for row in rows if row.images)
-    waiting = sorted((row for row in rows if not row.images), key=lambda row: -len(row.token_ids))
-    while waiting:
-        count = max(max_tokens // len(waiting[0].token_ids), 1)
-        yield MicroBatch.of(waiting[:count], device)
-        del waiting[:count]
+Loss = Callable[[Tokens], torch.Tensor]
 
 
-def logprobs(model: Any, batch: MicroBatch, temperature: float) -> torch.Tensor:
-    """The logprob of each trained token. Logits are the largest tensor, so only the needed ones are made."""
-    targets = batch.loss_mask.any(0).nonzero()[:, 0]
-    images = image_inputs(model, batch.image_row.token_ids, batch.image_row.shown_images())
-    logits = model(input_ids=batch.ids, use_cache=False, logits_to_keep=targets - 1, **images).logits
-    pop_rope_delta(model)
-    chosen = logits[batch.loss_mask[:, targets]].float() / temperature
-    return -torch.nn.functional.cross_entropy(chosen, batch.ids[batch.loss_mask], reduction="none")
+def ppo(tokens: Tokens) -> torch.Tensor:
+    """Schulman et al. 2017, with the sampler as the old policy."""
+    return _clipped(tokens.trainer_logprobs - tokens.inference_logprobs, tokens)
 
 
-def clipped_loss(trainer_logprobs: torch.Tensor, batch: MicroBatch, clip: float) -> torch.Tensor:
-    """PPO's objective, with the engine's recorded logprobs as the old policy."""
-    importance_ratio = (trainer_logprobs - batch.inference_logprobs).exp()
-    surrogate = torch.minimum(
-        importance_ratio * batch.advantages, importance_ratio.clamp(1 - clip, 1 + clip) * batch.advantages
-    )
-    return -(surrogate * batch.weights).sum()
+def cispo(tokens: Tokens) -> torch.Tensor:
+    """MiniMax-M1, 2025: the ratio is clipped as a weight, so every token keeps a gradient."""
+    importance_ratio = (tokens.trainer_logprobs.detach() - tokens.inference_logprobs).exp()
+    return -importance_ratio.clamp(*tokens.clip_range) * tokens.advantages * tokens.trainer_logprobs
 
 
-def kl_divergence(
-    trainer_logprobs: torch.Tensor, reference_logprobs: torch.Tensor, batch: MicroBatch
-) -> torch.Tensor:
+def gspo(tokens: Tokens) -> torch.Tensor:
+    """Zheng et al. 2025: each token has its row's mean log ratio."""
+    log_ratio = tokens.trainer_logprobs - tokens.inference_logprobs
+    counts = tokens.row_index.bincount()
+    means = log_ratio.new_zeros(len(counts)).index_add(0, tokens.row_index, log_ratio) / counts
+    return _clipped(means[tokens.row_index], tokens)
+
+
+def tis(tokens: Tokens) -> torch.Tensor:
+    """Yao et al. 2025: PPO against the trainer's old policy, times its truncated ratio to the sampler."""
+    weight = (tokens.old_logprobs - tokens.inference_logprobs).exp().clamp(max=_MAX_TIS_WEIGHT)
+    return weight * _clipped(tokens.trainer_logprobs - tokens.old_logprobs, tokens)
+
+
+LOSSES: dict[str, Loss] = {"ppo": ppo, "cispo": cispo, "gspo": gspo, "tis": tis}
+
+
+def _clipped(log_ratio: torch.Tensor, tokens: Tokens) -> torch.Tensor:
+    importance_ratio = log_ratio.exp()
+    clipped_ratio = importance_ratio.clamp(*tokens.clip_range)
+    return -torch.minimum(importance_ratio * tokens.advantages, clipped_ratio * tokens.advantages)
+
+
+def kl_divergence(trainer_logprobs: torch.Tensor, reference_logprobs: torch.Tensor) -> torch.Tensor:
     """The estimate that is unbiased and never negative, known as k3."""
     log_ratio = reference_logprobs - trainer_logprobs
-    return ((log_ratio.exp() - log_ratio - 1) * batch.weights).sum()
+    return log_ratio.exp() - log_ratio - 1
+
+
+def resolve(name: str) -> Loss:
+    """A loss of `LOSSES`, or the user's `module:function`."""
+    if name in LOSSES:
+        return LOSSES[name]
+    function = load_object(name)
+    if not callable(function):
+        raise SetupError(f"{name} is not a function. docs/training.md shows how to write a loss.")
+
+    def checked(tokens: Tokens) -> torch.Tensor:
+        values = cast(Loss, function)(tokens)
+        is_per_token = isinstance(values, torch.Tensor) and values.shape == tokens.trainer_logprobs.shape
+        if not (is_per_token and values.requires_grad):
+            raise SetupError(f"{name} must return one loss for each token, computed from `trainer_logprobs`.")
+        return values
+
+    return checked

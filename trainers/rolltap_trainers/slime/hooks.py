@@ -2,7 +2,9 @@
 
 import asyncio
 import copy
+import logging
 from argparse import Namespace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,8 @@ from rolltap_trainers.rows import Row
 from rolltap_trainers.selection import TrainerRow, reward_table, weigh
 from rolltap_trainers.shim import RolloutResult, Shim, expert_array, masked_routing, task_of
 from rolltap_trainers.slime.config import estimator_of, read_config
+
+logger = logging.getLogger("rolltap")
 
 _ABORT_POLL_SECONDS = 0.05
 
@@ -132,6 +136,10 @@ def _sample(args: Namespace, asked: Any, result: RolloutResult, row: Row, tokeni
     sample.response = tokenizer.decode(sample.tokens[start:]) if result.rows else ""
     sample.loss_mask = row.loss_mask[start:].tolist()
     sample.rollout_log_probs = row.logprobs[start:].tolist()
+    if row.constrained().any() and any(
+        getattr(args, name, False) for name in ("use_rollout_logprobs", "use_tis")
+    ):
+        _warn_of_constraints()
     sample.weight_versions = [version for version in row.trained_versions() if version is not None]
     sample.reward = row.reward if rollout.counts else 0.0
     sample.remove_sample = not result.rows
@@ -143,6 +151,14 @@ def _sample(args: Namespace, asked: Any, result: RolloutResult, row: Row, tokeni
             np.int32
         )
     return sample
+
+
+@cache
+def _warn_of_constraints() -> None:
+    logger.warning(
+        "The agent samples under a grammar or a logit bias, which slime takes for a change of policy. "
+        "Leave out --use-rollout-logprobs and --use-tis (--loss tis), or those turns will learn little."
+    )
 
 
 def _pixels(args: Namespace, row: Row) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from rolltap_trainers.runs import run_identity
 logger = logging.getLogger("rolltap")
 
 REFUSED = recipes.OWN_LOOP_FLAGS
+LOSSES = ("ppo", "cispo", "gspo", "tis")
 
 _PREAMBLE = """\
 : "${SLIME_DIR:?Set SLIME_DIR to a checkout of slime}"
@@ -39,6 +40,7 @@ def run(config: TrainConfig, tasks: TrainingTasks) -> None:
         raise SetupError("--backend slime trains the full weights. Leave out --lora-rank.")
     if not (config.dry_run or Path(config.model).is_dir()):
         raise SetupError(f"slime needs the model in a folder: hf download {config.model} --local-dir FOLDER")
+    recipes.check_minibatches(config)
     identity = run_identity(config, tasks)
     folder = recipes.recipe_folder(config, identity)
     if config.kl:
@@ -69,6 +71,7 @@ def _data(tasks: TaskSet) -> str:
 
 def _flags(config: TrainConfig, tasks: TrainingTasks, folder: Path) -> list[list[str]]:
     model = recipes.model_path(config)
+    low, high = config.clip_range
     checkpoints = folder / "checkpoints"
     flags: dict[str, object] = {
         "custom-generate-function-path": "rolltap_trainers.slime.generate",
@@ -89,13 +92,13 @@ def _flags(config: TrainConfig, tasks: TrainingTasks, folder: Path) -> list[list
         "num-rollout": config.steps,
         "rollout-batch-size": config.groups,
         "n-samples-per-prompt": config.group_size,
-        "num-steps-per-rollout": 1,
+        "num-steps-per-rollout": config.minibatches,
         "rollout-temperature": config.temperature,
         "rollout-max-response-len": config.max_tokens,
         "sglang-context-length": recipes.context_length(config),
-        "advantage-estimator": "grpo",
-        "use-rollout-logprobs": True,
-        "eps-clip": config.clip,
+        "advantage-estimator": config.loss if config.loss in ("cispo", "gspo") else "grpo",
+        "eps-clip": round(1 - low, 12),
+        "eps-clip-high": round(high - 1, 12),
         "lr": config.effective_learning_rate(lora=False),
         "lr-decay-style": "constant",
         "weight-decay": 0,
@@ -113,6 +116,10 @@ def _flags(config: TrainConfig, tasks: TrainingTasks, folder: Path) -> list[list
         "rollout-num-gpus-per-engine": 1,
         "sglang-mem-fraction-static": 0.6,
     }
+    if config.loss == "tis":
+        flags["use-tis"] = True
+    if config.refill:
+        flags["dynamic-sampling-filter-path"] = "rolltap_trainers.slime.keep_group"
     if config.kl:
         flags |= {"use-kl-loss": True, "kl-loss-type": "low_var_kl", "kl-loss-coef": config.kl}
     if config.wandb_project:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-import numpy as np
 import tinker
 from tinker.lib.public_interfaces.rest_client import RestClient
 
@@ -19,12 +18,13 @@ from rolltap.templates.loading import model_window
 from rolltap.utils.interrupts import run_to_the_end
 from rolltap.utils.plugins import call
 from rolltap_trainers.loop import train
-from rolltap_trainers.metrics import Metrics, gap_metrics
+from rolltap_trainers.metrics import Comparison, Metrics, ratio_metrics
 from rolltap_trainers.rows import Row
 from rolltap_trainers.tinker.engine import SDK_ERRORS, TinkerEngine, datum
 
 # Its trainer scores tokens at temperature 1, and has no reference model.
 REFUSED = frozenset({"dry_run", "gpus", "temperature", "kl", "micro_batch_tokens", "gradient_checkpointing"})
+LOSSES = ("ppo", "cispo", "gspo")
 
 _STATE = "tinker-path"
 
@@ -36,14 +36,18 @@ def run(config: TrainConfig, tasks: TrainingTasks) -> None:
 
 
 class TinkerLearner:
+    is_seeded = False
+
     def __init__(self, config: TrainConfig) -> None:
         self._config = config
         self._url = config.tinker_url or os.environ.get("TINKER_BASE_URL")
         self._client: Any = None
+        if self._url and config.loss == "gspo":
+            raise SetupError("Only hosted Tinker has --loss gspo. Choose ppo or cispo.")
         # SkyRL's server drops image chunks without a word, on all but one of its paths.
         self.engine = TinkerEngine(images=self._url is None)
 
-    async def begin(self, checkpoint: Path | None, step: int) -> None:
+    async def begin(self, run_folder: Path, checkpoint: Path | None) -> None:
         config = self._config
         service = await _ask(self._connect)
         # Newer SDKs have moved the question to their REST client.
@@ -64,32 +68,32 @@ class TinkerLearner:
             saved = (checkpoint / _STATE).read_text()
             create = partial(service.create_training_client_from_state_with_optimizer, saved)
         self._client = await _ask(create)
-        await self._publish(step)
 
-    async def update(self, rows: list[Row], step: int) -> Metrics:
-        if not rows:
-            self.engine.policy = (self.engine.policy[0], str(step + 1))
-            return {}
-        if not self.engine.images and any(row.images for row in rows):
+    async def update(self, minibatches: list[list[Row]]) -> Metrics:
+        config = self._config
+        if not self.engine.images and any(row.images for rows in minibatches for row in rows):
             raise SetupError(
                 "These rows have images, which only hosted Tinker takes. Leave out --tinker-url."
             )
-        config = self._config
-        data = [datum(row, row_mean=self._url is not None) for row in rows]
-        clip = {"clip_low_threshold": 1 - config.clip, "clip_high_threshold": 1 + config.clip}
-        scored = await _ask(partial(self._client.forward_backward, data, "ppo", clip))
-        await _ask(
-            partial(
-                self._client.optim_step,
-                tinker.AdamParams(learning_rate=config.effective_learning_rate(lora=True)),
-            )
-        )
-        await self._publish(step + 1)
-        gaps = [
-            (output["logprobs"].to_numpy() - row.logprobs[1:])[row.loss_mask[1:] == 1]
-            for row, output in zip(rows, scored.loss_fn_outputs, strict=True)
-        ]
-        return gap_metrics(np.concatenate(gaps).tolist())
+        low, high = config.clip_range
+        clip = {"clip_low_threshold": low, "clip_high_threshold": high}
+        adam = tinker.AdamParams(learning_rate=config.effective_learning_rate(lora=True))
+        compared = []
+        for rows in minibatches:
+            data = [datum(row, row_mean=self._url is not None) for row in rows]
+            scored = await _ask(partial(self._client.forward_backward, data, config.loss, clip))
+            await _ask(partial(self._client.optim_step, adam))
+            logprobs = [
+                output["logprobs"].to_numpy()[row.loss_mask[1:] == 1]
+                for row, output in zip(rows, scored.loss_fn_outputs, strict=True)
+            ]
+            compared.append([Comparison.of(row, own, own) for row, own in zip(rows, logprobs, strict=True)])
+        every_row = ratio_metrics([one for part in compared for one in part], config)
+        # Only the first minibatch is scored by the weights that the step began with.
+        return ratio_metrics(compared[0], config) | {"clip_fraction": every_row["clip_fraction"]}
+
+    async def publish(self, version: str) -> None:
+        self.engine.policy = (await _ask(self._client.save_weights_and_get_sampling_client), version)
 
     async def save(self, checkpoint: Path) -> None:
         saved = await _ask(partial(self._client.save_state, uuid.uuid4().hex))
@@ -99,6 +103,9 @@ class TinkerLearner:
         saved = await _ask(partial(self._client.save_weights_for_sampler, uuid.uuid4().hex))
         (output / _STATE).write_text(saved.path)
         return f"{saved.path}, noted in {output / _STATE}"
+
+    async def aclose(self) -> None:
+        """The SDK ends its session when the process does."""
 
     def _connect(self) -> Any:
         key = os.environ.get("TINKER_API_KEY")
@@ -112,9 +119,6 @@ class TinkerLearner:
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise SetupError(f"Cannot reach Tinker at {self._url}: {error}. Check --tinker-url.") from None
         return tinker.ServiceClient(base_url=self._url, api_key=key or "tml-dummy")
-
-    async def _publish(self, step: int) -> None:
-        self.engine.policy = (await _ask(self._client.save_weights_and_get_sampling_client), str(step))
 
 
 async def _ask(request: Callable[[], Any]) -> Any:

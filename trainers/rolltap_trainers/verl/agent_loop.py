@@ -4,6 +4,7 @@ import asyncio
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import ray
 import transfer_queue as tq
 from omegaconf import OmegaConf
@@ -23,6 +24,9 @@ from rolltap_trainers.verl.checks import sglang_before
 
 # The partition of verl's transfer queue in which a broken set-up is reported to the trainer.
 ERROR_PARTITION = "rolltap_errors"
+
+# Stands for a logprob that was recorded under a grammar or a bias. The loss takes the trainer's own instead.
+CONSTRAINED = 1.0
 
 _shims: dict[DriverConfig, tuple[Shim, TrainerEngine]] = {}
 # The rollouts of each prompt that are under way. verl starts them together, in one process.
@@ -105,11 +109,14 @@ class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
                 "If all that holds, verl's log says why it could not load the processor."
             )
         images = [image_files.decode(image.data) for image in row.shown_images()]
+        logprobs = row.logprobs
+        if "estimator" in self.config.get("rolltap", {}):
+            logprobs = np.where(row.constrained(), CONSTRAINED, logprobs)
         return AgentLoopOutput(
             prompt_ids=row.token_ids[:start].tolist(),
             response_ids=row.token_ids[start:].tolist(),
             response_mask=row.loss_mask[start:].tolist(),
-            response_logprobs=row.logprobs[start:].tolist(),
+            response_logprobs=logprobs[start:].tolist(),
             routed_experts=experts,
             multi_modal_data={"images": images} if images else None,
             # The tokens were made with the processor's own settings.

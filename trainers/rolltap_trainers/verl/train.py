@@ -16,11 +16,13 @@ from rolltap_trainers import recipes
 from rolltap_trainers.runs import run_identity
 
 REFUSED = recipes.OWN_LOOP_FLAGS
+LOSSES = ("ppo", "cispo", "gspo", "tis")
 
 
 def run(config: TrainConfig, tasks: TrainingTasks) -> None:
     if not config.dry_run and find_spec("verl") is None:
         raise missing_extra("verl", "Training with --backend verl")
+    recipes.check_minibatches(config)
     identity = run_identity(config, tasks)
     folder = recipes.recipe_folder(config, identity)
     loop = {
@@ -66,14 +68,17 @@ def _hydra(value: object) -> str:
 def _overrides(config: TrainConfig, tasks: TrainingTasks, folder: Path) -> dict[str, object]:
     context = recipes.context_length(config)
     rank = config.lora_rank or 0
+    low, high = config.clip_range
     validating = bool(tasks.validation.tasks)
     loggers = {"console": True, "tensorboard": config.tensorboard, "wandb": config.wandb_project}
     sections: dict[str, dict[str, object]] = {
         "+rolltap": {"estimator": absolute_spec(config.estimator), "keep_uniform": config.keep_uniform},
         "algorithm": {
             "adv_estimator": "grpo",
-            # The recorded logprobs are PPO's old policy.
-            "rollout_correction.bypass_mode": True,
+            # The recorded logprobs are the old policy, unless they only weight the loss.
+            "rollout_correction.bypass_mode": config.loss != "tis",
+            "rollout_correction.rollout_is": "token" if config.loss == "tis" else None,
+            "filter_groups.enable": config.refill > 0,
         },
         "data": {
             "train_files": folder / "train.jsonl",
@@ -92,12 +97,13 @@ def _overrides(config: TrainConfig, tasks: TrainingTasks, folder: Path) -> dict[
         "actor_rollout_ref.actor": {
             "optim.lr": config.effective_learning_rate(lora=rank > 0),
             "optim.weight_decay": 0,
-            "ppo_mini_batch_size": config.groups,
+            "ppo_mini_batch_size": config.groups // config.minibatches,
+            "policy_loss.loss_mode": config.loss if config.loss in ("cispo", "gspo") else "vanilla",
             "use_dynamic_bsz": True,
             # verl cannot take a row that is longer than this.
             "ppo_max_token_len_per_gpu": max(config.micro_batch_tokens, config.driver.max_length or context),
-            "clip_ratio_low": config.clip,
-            "clip_ratio_high": config.clip,
+            "clip_ratio_low": round(1 - low, 12),
+            "clip_ratio_high": round(high - 1, 12),
             # verl's third clip, which plain PPO does not have.
             "clip_ratio_c": 10**9,
             "use_kl_loss": config.kl > 0,

@@ -20,7 +20,7 @@ from verl.workers.utils.padding import no_padding_2_padding
 from rolltap.errors import SetupError
 from rolltap.utils.json import Json
 from rolltap_trainers.selection import TrainerRow, reward_table, weigh
-from rolltap_trainers.verl.agent_loop import ERROR_PARTITION
+from rolltap_trainers.verl.agent_loop import CONSTRAINED, ERROR_PARTITION
 
 
 class RolloutTrainer(trainer_base.PPOTrainer):  # type: ignore[misc]
@@ -103,10 +103,21 @@ def weighted_loss(config: Any, model_output: Json, data: Any, dp_group: Any = No
     weighted["advantages"] = _nested(
         [values * weight for values, weight in zip(data["advantages"].unbind(), weights, strict=True)]
     )
+    logprobs = no_padding_2_padding(model_output["log_probs"], data)
+    weighted["old_log_probs"] = _nested(
+        [
+            torch.where(old == CONSTRAINED, own[: len(old)].detach(), old)
+            for old, own in zip(data["old_log_probs"].unbind(), logprobs, strict=True)
+        ]
+    )
+    if "rollout_is_weights" in data:
+        pairs = zip(data["rollout_is_weights"].unbind(), data["rollout_log_probs"].unbind(), strict=True)
+        weighted["rollout_is_weights"] = _nested(
+            [one.masked_fill(own == CONSTRAINED, 1) for one, own in pairs]
+        )
     loss, metrics = ppo_loss(replace(config, use_kl_loss=False), model_output, weighted, dp_group)
     if config.use_kl_loss:
         padded = data.select("response_mask", "ref_log_prob").to_padded_tensor()
-        logprobs = no_padding_2_padding(model_output["log_probs"], data)
         divergence = kl_penalty(logprobs, padded["ref_log_prob"], config.kl_loss_type)
         # The ranks' gradients are averaged.
         kl = (divergence * padded["response_mask"] * weights).sum() * data["dp_size"]

@@ -1,4 +1,4 @@
-"""Runs the model over KV caches: one prompt at a time, then all running sequences in one batch."""
+"""Runs the model over KV caches: new prompts together, then all running sequences in one batch."""
 
 import inspect
 from collections import deque
@@ -16,8 +16,9 @@ from rolltap.vision.processor import image_inputs, pop_rope_delta, uses_rope_del
 # For each layer, keys and values shaped (sequences, heads, positions, size).
 Layers = list[tuple[torch.Tensor, torch.Tensor]]
 Ids = NDArray[np.int32]
+_PromptKey = tuple[bytes, tuple[ImageSpan, ...]]
 
-_PREFILL_TOKENS = 1024
+_PREFILL_TOKENS = 2048
 _PREFIX_CACHE_BYTES = 2 << 30
 _PREFIX_CACHE_SIZE = 256
 
@@ -30,9 +31,24 @@ class _ImageState(NamedTuple):
     rope_delta: int = 0
 
 
+class Prompt(NamedTuple):
+    ids: Ids
+    images: tuple[ShownImage, ...]
+
+    @property
+    def spans(self) -> tuple[ImageSpan, ...]:
+        return tuple(ImageSpan(image.digest, image.start, image.end) for image in self.images)
+
+
+class _Prefilled(NamedTuple):
+    logits: torch.Tensor
+    image_state: _ImageState
+    layers: Layers
+
+
 class Batch(Protocol):
-    def add(self, prompt: Ids, images: tuple[ShownImage, ...]) -> torch.Tensor:
-        """Add a sequence at the end, and return the logits of its first token."""
+    def add(self, prompts: list[Prompt]) -> torch.Tensor:
+        """Add sequences at the end, and return the logits of their first tokens."""
 
     def step(self, tokens: list[int]) -> torch.Tensor:
         """Give each sequence one more token, and return the logits of the next ones."""
@@ -79,6 +95,22 @@ def _cut(layers: Layers, rows: slice | list[int], positions: slice) -> Layers:
     return [(keys[rows][:, :, positions], values[rows][:, :, positions]) for keys, values in layers]
 
 
+def _stack(parts: list[Layers], width: int) -> Layers:
+    """Several caches as one, padded on the left."""
+
+    def stack(tensors: list[torch.Tensor]) -> torch.Tensor:
+        return torch.cat([pad(tensor, (0, 0, width - tensor.shape[2], 0)) for tensor in tensors])
+
+    by_layer = zip(*parts, strict=True)
+    return [(stack([k for k, _ in layer]), stack([v for _, v in layer])) for layer in by_layer]
+
+
+def _shared(first: Ids, second: Ids) -> int:
+    """The length of their common prefix."""
+    length = min(len(first), len(second))
+    return int(np.argmin(np.append(first[:length] == second[:length], False)))
+
+
 class _KVPrefixCache:
     """Recent sequences' caches, so that the next turn and the rest of a group skip what they share."""
 
@@ -95,18 +127,20 @@ class _KVPrefixCache:
             self._entries.popleft()
 
     def longest(self, ids: Ids, images: tuple[ImageSpan, ...]) -> tuple[int, _ImageState, Layers]:
-        """A prefix that holds all of the images, or none at all: models read them in a first pass only."""
+        """The length of the longest cached prefix, and the entry that begins with it.
+
+        It holds all of the images, or is empty: models read them in a first pass only.
+        """
         best: tuple[int, _ImageState, Layers] = (0, _ImageState(), [])
         for known, image_state, layers, _ in self._entries:
-            length = min(len(known), len(ids))
-            shared = int(np.argmin(np.append(known[:length] == ids[:length], False)))
+            shared = _shared(known, ids)
             if (
                 shared > best[0]
                 and image_state.images == images
                 and all(image.end <= shared for image in images)
             ):
                 best = (shared, image_state, layers)
-        return best[0], best[1], _cut(best[2], slice(None), slice(best[0]))
+        return best
 
 
 class PaddedBatch:
@@ -120,27 +154,23 @@ class PaddedBatch:
         self._cache: Any = None
         self._joining: list[Layers] = []
 
-    def add(self, prompt: Ids, images: tuple[ShownImage, ...]) -> torch.Tensor:
-        model = self._model
-        spans = tuple(ImageSpan(image.digest, image.start, image.end) for image in images)
-        shared, image_state, layers = self._prefixes.longest(prompt[:-1], spans)
-        cache = _to_cache(layers)
-        if image_state.images != spans:
-            logits: torch.Tensor = _forward(
-                model, prompt[None], cache, **image_inputs(model, prompt, images)
-            ).logits
-            shared = len(prompt)
-            image_state = _ImageState(spans, pop_rope_delta(model))
-        for start in range(shared, len(prompt), _PREFILL_TOKENS):
-            part = prompt[None, start : start + _PREFILL_TOKENS]
-            logits = _forward(
-                model, part, cache, **_positions(model, start + image_state.rope_delta, part.size)
-            ).logits
-        self._joining.append(_to_layers(cache))
-        self._prefixes.add(prompt, image_state, self._joining[-1])
-        self._image_states.append(image_state)
-        self._sequences.append(prompt.tolist())
-        return logits[0, -1]
+    def add(self, prompts: list[Prompt]) -> torch.Tensor:
+        # A group's rollouts have one prompt, which is computed once.
+        keys = [(prompt.ids.tobytes(), prompt.spans) for prompt in prompts]
+        waiting = dict(zip(keys, prompts, strict=True))
+        prefilled = {}
+        while waiting:
+            chosen = self._next_together(waiting)
+            taken = [waiting.pop(key) for key in chosen]
+            results = self._prefill_together(taken) if len(taken) > 1 else [self._prefill_alone(taken[0])]
+            for key, prompt, result in zip(chosen, taken, results, strict=True):
+                self._prefixes.add(prompt.ids, result.image_state, result.layers)
+                prefilled[key] = result
+        for key, prompt in zip(keys, prompts, strict=True):
+            self._joining.append(prefilled[key].layers)
+            self._image_states.append(prefilled[key].image_state)
+            self._sequences.append(prompt.ids.tolist())
+        return torch.stack([prefilled[key].logits for key in keys])
 
     def step(self, tokens: list[int]) -> torch.Tensor:
         self._join()
@@ -174,20 +204,74 @@ class PaddedBatch:
         width = max(map(len, self._sequences), default=0)
         self._cache = _to_cache(_cut(layers, rows, slice(-width, None))) if rows else None
 
+    def _next_together(self, waiting: dict[_PromptKey, Prompt]) -> list[_PromptKey]:
+        """The prompts with the most to compute, as many as fit one pass. One with images goes alone."""
+        if with_images := [key for key, prompt in waiting.items() if prompt.images]:
+            return with_images[:1]
+        fresh = {key: self._fresh_tokens(prompt) for key, prompt in waiting.items()}
+        order = sorted(fresh, key=fresh.__getitem__, reverse=True)
+        longest = fresh[order[0]]
+        ids = [waiting[key].ids for key in order]
+        uncached_start = min(_shared(ids[0], other) for other in ids) - (len(ids[0]) - longest)
+        if uncached_start * 2 > longest:
+            # Most of it is a start that they all have, such as instructions. The rest will find it cached.
+            return order[:1]
+        alike = [key for key in order if fresh[key] * 2 > longest]
+        return alike[: max(_PREFILL_TOKENS // longest, 1)]
+
+    def _fresh_tokens(self, prompt: Prompt) -> int:
+        return len(prompt.ids) - self._prefixes.longest(prompt.ids[:-1], ())[0]
+
+    def _prefill_alone(self, prompt: Prompt) -> _Prefilled:
+        model = self._model
+        ids = prompt.ids
+        shared, image_state, layers = self._prefixes.longest(ids[:-1], prompt.spans)
+        cache = _to_cache(_cut(layers, slice(None), slice(shared)))
+        if image_state.images != prompt.spans:
+            logits = _forward(model, ids[None], cache, **image_inputs(model, ids, prompt.images)).logits
+            shared = len(ids)
+            image_state = _ImageState(prompt.spans, pop_rope_delta(model))
+        for start in range(shared, len(ids), _PREFILL_TOKENS):
+            part = ids[None, start : start + _PREFILL_TOKENS]
+            positions = _positions(model, start + image_state.rope_delta, part.size)
+            logits = _forward(model, part, cache, **positions).logits
+        return _Prefilled(logits[0, -1], image_state, _to_layers(cache))
+
+    def _prefill_together(self, prompts: list[Prompt]) -> list[_Prefilled]:
+        """Each computes the same number of last tokens, so no padding lies between those and its cache."""
+        device = self._model.device
+        found = [self._prefixes.longest(prompt.ids[:-1], ()) for prompt in prompts]
+        lengths = [len(prompt.ids) for prompt in prompts]
+        count = max(length - shared for length, (shared, _, _) in zip(lengths, found, strict=True))
+        width = max(lengths)
+        past: Layers = []
+        if width > count:
+            # One with nothing cached takes an empty piece of another's.
+            any_layers = next(layers for _, _, layers in found if layers)
+            cached = [
+                _cut(layers or any_layers, slice(None), slice(max(length - count, 0)))
+                for length, (_, _, layers) in zip(lengths, found, strict=True)
+            ]
+            past = _stack(cached, width - count)
+        cache = _to_cache(past)
+        ids = np.stack([np.pad(prompt.ids, (width - len(prompt.ids), 0))[-count:] for prompt in prompts])
+        positions = torch.arange(-width, 0, device=device) + torch.tensor(lengths, device=device)[:, None]
+        inputs = {
+            "attention_mask": (positions >= 0).long(),
+            "position_ids": positions[:, -count:].clamp(min=0),
+        }
+        logits = _forward(self._model, ids, cache, **inputs).logits
+        layers = _to_layers(cache)
+        return [
+            _Prefilled(logits[row, -1], _ImageState(), _cut(layers, [row], slice(-length, None)))
+            for row, length in enumerate(lengths)
+        ]
+
     def _join(self) -> None:
-        if not self._joining:
-            return
-        parts = ([_to_layers(self._cache)] if self._cache is not None else []) + self._joining
-        width = max(map(len, self._sequences))
-
-        def stack(tensors: list[torch.Tensor]) -> torch.Tensor:
-            return torch.cat([pad(tensor, (0, 0, width - tensor.shape[2], 0)) for tensor in tensors])
-
-        by_layer = zip(*parts, strict=True)
-        self._cache = _to_cache(
-            [(stack([k for k, _ in layer]), stack([v for _, v in layer])) for layer in by_layer]
-        )
-        self._joining = []
+        if self._joining:
+            parts = ([_to_layers(self._cache)] if self._cache is not None else []) + self._joining
+            self._cache = _to_cache(_stack(parts, max(map(len, self._sequences))))
+            self._joining = []
 
 
 class SeparateCaches:
@@ -198,12 +282,14 @@ class SeparateCaches:
         self._caches: list[Any] = []
         self._next_positions: list[int] = []
 
-    def add(self, prompt: Ids, images: tuple[ShownImage, ...]) -> torch.Tensor:
-        output = _forward(self._model, prompt[None], None, **image_inputs(self._model, prompt, images))
-        self._next_positions.append(len(prompt) + pop_rope_delta(self._model))
-        self._caches.append(output[_cache_name(self._model)])
-        logits: torch.Tensor = output.logits[0, -1]
-        return logits
+    def add(self, prompts: list[Prompt]) -> torch.Tensor:
+        logits = []
+        for ids, images in prompts:
+            output = _forward(self._model, ids[None], None, **image_inputs(self._model, ids, images))
+            self._next_positions.append(len(ids) + pop_rope_delta(self._model))
+            self._caches.append(output[_cache_name(self._model)])
+            logits.append(output.logits[0, -1])
+        return torch.stack(logits)
 
     def step(self, tokens: list[int]) -> torch.Tensor:
         model = self._model

@@ -4,23 +4,19 @@ import asyncio
 import logging
 import queue
 import threading
+from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import numpy as np
 import torch
-from transformers import (
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    AutoTokenizer,
-)
 
 from rolltap.engines.base import Chunk, EngineInfo, Generation
-from rolltap.engines.embedded.caches import new_batch
-from rolltap.engines.embedded.token_sampler import Grammars, TokenSampler
-from rolltap.errors import EngineError, InvalidRequest, RolltapError, SetupError
+from rolltap.engines.embedded.caches import Prompt, new_batch
+from rolltap.engines.embedded.models import load_model, load_tokenizer
+from rolltap.engines.embedded.token_sampler import Grammars, SampledToken, SamplingState, sample
+from rolltap.errors import EngineError, InvalidRequest, RolltapError, SetupError, UnsupportedParameter
 from rolltap.sampling import Alternatives, VersionSpan
 
 logger = logging.getLogger("rolltap")
@@ -33,7 +29,7 @@ T = TypeVar("T")
 class _Sequence:
     """One generation, handed from the event loop to the engine's thread."""
 
-    sampler: TokenSampler
+    state: SamplingState
 
     def __init__(self, generation: Generation) -> None:
         self.generation = generation
@@ -42,29 +38,38 @@ class _Sequence:
         self.ids: list[int] = []
         self._logprobs: list[float] = []
         self._alternatives: list[Alternatives] = []
+        self._versions: list[VersionSpan] = []
         self._sent = 0
         self._loop = asyncio.get_running_loop()
 
-    def advance(self, logits: torch.Tensor, version: str) -> None:
+    def so_far(self) -> Prompt:
+        ids = np.concatenate([self.generation.prompt, np.array(self.ids, np.int32)])
+        return Prompt(ids, self.generation.images)
+
+    def advance(self, token: SampledToken, version: str) -> None:
         try:
-            token, logprob, alternatives = self.sampler.sample(logits)
+            self.state.accept(token.id)
         except InvalidRequest as error:
             return self.fail(error)
-        self.ids.append(token)
-        self._logprobs.append(logprob)
+        start = len(self.ids)
+        if self._versions and self._versions[-1].version == version:
+            start = self._versions.pop().start
+        self.ids.append(token.id)
+        self._logprobs.append(token.logprob)
+        self._versions.append(VersionSpan(start, len(self.ids), version))
         if self.generation.alternatives:
-            self._alternatives.append(alternatives)
-        if token in self.generation.stop_ids:
-            self.send("stop", version)
+            self._alternatives.append(token.alternatives)
+        if token.id in self.generation.stop_ids:
+            self._send("stop")
         elif len(self.ids) == self.generation.sampling.max_tokens:
-            self.send("length", version)
+            self._send("length")
         elif self.generation.stream and (len(self.ids) - 1) % self.generation.stream_interval == 0:
-            self.send(None, version)
+            self._send(None)
 
-    def send(self, finish: Literal["stop", "length", "abort"] | None, version: str) -> None:
+    def _send(self, finish: Literal["stop", "length"] | None) -> None:
         fresh = slice(self._sent, None)
         self._sent = len(self.ids)
-        spans = [VersionSpan(0, len(self.ids), version)]
+        spans = list(self._versions)
         chunk = Chunk(self.ids[fresh], self._logprobs[fresh], self._alternatives[fresh], finish, spans)
         self._loop.call_soon_threadsafe(self.outputs.put_nowait, chunk)
         if finish:
@@ -81,21 +86,6 @@ class _Update(NamedTuple):
     result: Future[Any]
 
 
-def load_model(name: str, *, float32: bool = False) -> Any:
-    """On CUDA in its saved precision if there is a GPU, else on the CPU in float32."""
-    cuda = torch.cuda.is_available()
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        has_vision = hasattr(config, "vision_config") and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        model = (AutoModelForImageTextToText if has_vision else AutoModelForCausalLM).from_pretrained(
-            name, dtype="auto" if cuda and not float32 else torch.float32, trust_remote_code=False
-        )
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise SetupError(f"Cannot load the weights of {name!r}. ({reason})") from None
-    return model.to("cuda" if cuda else "cpu")
-
-
 class EmbeddedEngine:
     name = "the embedded engine"
 
@@ -104,7 +94,8 @@ class EmbeddedEngine:
         self._config = model.config.get_text_config()
         self._grammars = Grammars(tokenizer, self._config.vocab_size)
         self._version = "0"
-        self._waiting: queue.SimpleQueue[_Sequence | _Update | None] = queue.SimpleQueue()
+        self._requests: queue.SimpleQueue[_Sequence | _Update | None] = queue.SimpleQueue()
+        self._waiting: deque[_Sequence] = deque()
         self._batch = new_batch(model)
         self._running: list[_Sequence] = []
         self._thread = threading.Thread(target=self._work, name="rolltap-engine", daemon=True)
@@ -116,12 +107,12 @@ class EmbeddedEngine:
             model = load_model(name)
         except SetupError as error:
             raise SetupError(f"{error} To sample from a server, pass --engine URL.") from None
-        return cls(model, AutoTokenizer.from_pretrained(name, trust_remote_code=False))
+        return cls(model, load_tokenizer(name))
 
     async def update(self, change: Callable[[], T], version: str) -> T:
-        """Let `change` alter the model between two steps. It aborts running generations, as SGLang does."""
+        """Let `change` alter the model between two steps. Running generations go on with the new weights."""
         result: Future[T] = Future()
-        self._waiting.put(_Update(change, version, result))
+        self._requests.put(_Update(change, version, result))
         return await asyncio.wrap_future(result)
 
     async def describe(self) -> EngineInfo:
@@ -130,7 +121,7 @@ class EmbeddedEngine:
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
         sequence = _Sequence(generation)
-        self._waiting.put(sequence)
+        self._requests.put(sequence)
         try:
             while True:
                 chunk = await sequence.outputs.get()
@@ -143,22 +134,28 @@ class EmbeddedEngine:
             sequence.done = True
 
     async def aclose(self) -> None:
-        self._waiting.put(None)
+        self._requests.put(None)
         await asyncio.to_thread(self._thread.join)
 
     @torch.inference_mode()
     def _work(self) -> None:
         while True:
             try:
-                while len(self._running) < MAX_BATCH and not (self._running and self._waiting.empty()):
-                    match self._waiting.get():
+                while not (self._requests.empty() and (self._running or self._waiting)):
+                    match self._requests.get():
                         case None:
                             return
                         case _Update() as update:
                             self._update(update)
                         case _Sequence() as sequence:
-                            self._admit(sequence)
-                self._step()
+                            self._enqueue(sequence)
+                # A session's last turn may have just ended, and its KV cache is saved when it leaves.
+                self._drop_finished()
+                if self._waiting and len(self._running) < MAX_BATCH:
+                    self._prefill()
+                elif self._running:
+                    logits = self._batch.step([sequence.ids[-1] for sequence in self._running])
+                    self._advance(self._running, logits)
             except Exception as error:  # The top of the thread: the requests fail, and the engine goes on.
                 logger.exception("The embedded engine failed")
                 for sequence in self._running:
@@ -169,10 +166,8 @@ class EmbeddedEngine:
     def _update(self, update: _Update) -> None:
         if not update.result.set_running_or_notify_cancel():
             return
-        for sequence in self._running:
-            if not sequence.done:
-                sequence.send("abort", self._version)
-        # What is cached was computed by the old weights.
+        # What is cached was computed by the old weights, so the running sequences are prefilled again.
+        self._waiting.extendleft(reversed(self._running))
         self._running = []
         self._batch = new_batch(self._model)
         self._version = update.version
@@ -182,19 +177,17 @@ class EmbeddedEngine:
         except Exception as error:  # noqa: BLE001 - the thread's boundary: the caller gets it.
             update.result.set_exception(error)
 
-    def _admit(self, sequence: _Sequence) -> None:
-        if sequence.done:
-            return
-        # The session's last turn may have just ended, and its KV cache is saved when it leaves the batch.
-        self._drop_finished()
-        self._running.append(sequence)
+    def _enqueue(self, sequence: _Sequence) -> None:
+        generation = sequence.generation
+        # On CUDA, an index out of range would break the whole process.
+        size = self._config.vocab_size
+        if not all(0 <= token < size for token in generation.sampling.logit_bias or ()):
+            return sequence.fail(UnsupportedParameter("logit_bias", f"the model has only {size} token IDs"))
         try:
-            sequence.sampler = TokenSampler(sequence.generation, self._grammars.matcher(sequence.generation))
+            sequence.state = SamplingState(generation, self._grammars.matcher(generation))
         except InvalidRequest as error:
-            return self._running.pop().fail(error)
-        sequence.advance(
-            self._batch.add(sequence.generation.prompt, sequence.generation.images), self._version
-        )
+            return sequence.fail(error)
+        self._waiting.append(sequence)
 
     def _drop_finished(self) -> None:
         rows = [row for row, sequence in enumerate(self._running) if not sequence.done]
@@ -202,10 +195,15 @@ class EmbeddedEngine:
             self._batch.keep(rows)
             self._running = [self._running[row] for row in rows]
 
-    def _step(self) -> None:
-        self._drop_finished()
-        if self._running:
-            logits = self._batch.step([sequence.ids[-1] for sequence in self._running]).cpu()
-            for sequence, row in zip(self._running, logits, strict=True):
-                if not sequence.done:
-                    sequence.advance(row, self._version)
+    def _prefill(self) -> None:
+        count = min(len(self._waiting), MAX_BATCH - len(self._running))
+        taken = [self._waiting.popleft() for _ in range(count)]
+        if joining := [sequence for sequence in taken if not sequence.done]:
+            self._running += joining
+            self._advance(joining, self._batch.add([sequence.so_far() for sequence in joining]))
+
+    def _advance(self, sequences: list[_Sequence], logits: torch.Tensor) -> None:
+        tokens = sample(logits, [sequence.state for sequence in sequences])
+        for sequence, token in zip(sequences, tokens, strict=True):
+            if not sequence.done:
+                sequence.advance(token, self._version)

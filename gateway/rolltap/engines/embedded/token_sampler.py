@@ -1,67 +1,118 @@
-"""Samples a sequence's next token from its logits, with llguidance for constrained decoding."""
+"""Samples a whole batch's next tokens on the model's device, with llguidance for constrained decoding."""
 
 import json
+import secrets
 from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from llguidance import LLMatcher, LLTokenizer
+from xxhash import xxh3_64_intdigest
 
 from rolltap.engines.base import Generation
 from rolltap.errors import InvalidRequest
-from rolltap.sampling import GREEDY_BELOW, LOGPROB_FLOOR, Alternatives
+from rolltap.sampling import GREEDY_BELOW, LOGPROB_FLOOR, Alternatives, Sampling
 
 
-class TokenSampler:
-    """Logprobs mean what SGLang's do: after penalties, grammar and temperature, before top-p and top-k."""
+class SampledToken(NamedTuple):
+    id: int
+    logprob: float
+    alternatives: Alternatives
+
+
+class SamplingState:
+    """What sampling needs to know of one sequence."""
 
     def __init__(self, generation: Generation, grammar: LLMatcher | None) -> None:
-        self._sampling = generation.sampling
-        self._alternatives = generation.alternatives
+        sampling = generation.sampling
+        self.sampling = sampling
+        self.alternatives = generation.alternatives
+        self.greedy = (sampling.temperature or 0) < GREEDY_BELOW
+        self.truncates = (sampling.top_k or -1) > 0 or (sampling.top_p or 1) < 1 or bool(sampling.min_p)
         self._grammar = grammar
         self._counts: Counter[int] = Counter()
-        self._random = torch.Generator()
-        if self._sampling.seed is None:
-            self._random.seed()
-        else:
-            self._random.manual_seed(self._sampling.seed % 2**64)
+        self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64
+        self._position = len(generation.prompt)
 
-    def sample(self, logits: torch.Tensor) -> tuple[int, float, Alternatives]:
-        logits = self._adjust(logits.to("cpu", torch.float32, copy=True))
-        temperature = self._sampling.temperature or 0
-        greedy = temperature < GREEDY_BELOW
-        logprobs = torch.log_softmax(logits if greedy else logits / temperature, dim=-1)
-        token = int(logprobs.argmax()) if greedy else self._draw(logprobs.exp())
-        self._counts[token] += 1
-        if self._grammar is not None and not self._grammar.consume_token(token):
-            raise InvalidRequest(f"The schema failed: {self._grammar.get_error()}", param="response_format")
-        top = logprobs.topk(self._alternatives)
-        pairs = zip(top.indices.tolist(), top.values.clamp(min=LOGPROB_FLOOR).tolist(), strict=True)
-        return token, float(logprobs[token]), list(pairs)
+    def uniform(self) -> float:
+        """A number in [0, 1) from the seed and the position, so that the rest of the batch cannot matter."""
+        return (xxh3_64_intdigest(self._position.to_bytes(8), self._seed) >> 11) / 2**53
 
-    def _adjust(self, logits: torch.Tensor) -> torch.Tensor:
-        sampling = self._sampling
-        frequency, presence = sampling.frequency_penalty or 0, sampling.presence_penalty or 0
+    def adjust(self, logits: torch.Tensor) -> None:
+        """Apply its penalties, bias and grammar to its row, in place."""
+        sampling = self.sampling
+        frequency = sampling.frequency_penalty or 0
+        presence = sampling.presence_penalty or 0
         repetition = sampling.repetition_penalty or 1
         if self._counts and (frequency or presence or repetition != 1):
-            seen = torch.tensor(list(self._counts))
-            values = logits[seen] - frequency * torch.tensor(list(self._counts.values())) - presence
+            seen = list(self._counts)
+            values = logits[seen] - frequency * logits.new_tensor(list(self._counts.values())) - presence
             logits[seen] = torch.where(values > 0, values / repetition, values * repetition)
-        for token_id, bias in (sampling.logit_bias or {}).items():
-            logits[token_id] += bias
+        if bias := sampling.logit_bias:
+            logits[list(bias)] += logits.new_tensor(list(bias.values()))
         if self._grammar is not None:
             allowed = torch.frombuffer(bytearray(self._grammar.compute_logit_bias()), dtype=torch.uint8)
-            logits[allowed[: len(logits)] == 0] = -torch.inf
-        return logits
+            logits.masked_fill_(allowed[: len(logits)].to(logits.device) == 0, -torch.inf)
 
-    def _draw(self, weights: torch.Tensor) -> int:
-        top_k, top_p, min_p = self._sampling.top_k or -1, self._sampling.top_p or 1, self._sampling.min_p or 0
-        if top_k <= 0 and top_p == 1 and not min_p:
-            return int(torch.multinomial(weights, 1, generator=self._random))
-        weights, order = weights.topk(min(top_k, len(weights)) if top_k > 0 else len(weights))
-        weights[(weights.cumsum(0) - weights >= top_p) | (weights < weights[0] * min_p)] = 0
-        return int(order[torch.multinomial(weights, 1, generator=self._random)])
+    def accept(self, token: int) -> None:
+        self._counts[token] += 1
+        self._position += 1
+        if self._grammar is not None and not self._grammar.consume_token(token):
+            raise InvalidRequest(f"The schema failed: {self._grammar.get_error()}", param="response_format")
+
+
+def sample(logits: torch.Tensor, states: Sequence[SamplingState]) -> list[SampledToken]:
+    """Logprobs mean what SGLang's do: after penalties, grammar and temperature, before top-p and top-k."""
+    logits = logits.float()
+    for row, state in zip(logits, states, strict=True):
+        state.adjust(row)
+    logits /= logits.new_tensor([[1 if state.greedy else state.sampling.temperature] for state in states])
+    logprobs = logits.log_softmax(-1)
+    weights = torch.exp(logprobs, out=logits)
+    if rows := [row for row, state in enumerate(states) if state.truncates and not state.greedy]:
+        weights[rows] = _truncated(weights[rows], [states[row].sampling for row in rows])
+    tokens = _draw(weights, [state.uniform() for state in states])
+    if rows := [row for row, state in enumerate(states) if state.greedy]:
+        tokens[rows] = logprobs[rows].argmax(-1, keepdim=True)
+
+    chosen = logprobs.gather(1, tokens)[:, 0].tolist()
+    top = logprobs.topk(max(state.alternatives for state in states))
+    top_ids = top.indices.tolist()
+    top_values = top.values.clamp(min=LOGPROB_FLOOR).tolist()
+    return [
+        SampledToken(token, logprob, list(zip(ids, values, strict=True))[: state.alternatives])
+        for state, token, logprob, ids, values in zip(
+            states, tokens[:, 0].tolist(), chosen, top_ids, top_values, strict=True
+        )
+    ]
+
+
+def _truncated(weights: torch.Tensor, settings: list[Sampling]) -> torch.Tensor:
+    """With zero for the tokens that top-k, top-p or min-p leave out."""
+    size = weights.shape[1]
+    counts = [min(one.top_k, size) if one.top_k and one.top_k > 0 else size for one in settings]
+    top_k = weights.new_tensor(counts)[:, None]
+    # A sum can round up to 1 before the last token.
+    top_p = weights.new_tensor([one.top_p if (one.top_p or 1) < 1 else torch.inf for one in settings])[
+        :, None
+    ]
+    min_p = weights.new_tensor([one.min_p or 0 for one in settings])[:, None]
+    top, order = weights.topk(max(counts))
+    cut = torch.arange(top.shape[1], device=top.device) >= top_k
+    cut |= top.cumsum(-1) - top >= top_p
+    cut |= top < top[:, :1] * min_p
+    return torch.zeros_like(weights).scatter_(1, order, top.masked_fill_(cut, 0))
+
+
+def _draw(weights: torch.Tensor, uniforms: list[float]) -> torch.Tensor:
+    """By the inverse of the cumulative distribution, which takes one random number for each row."""
+    # In float32, an unlikely token would add nothing to the sum.
+    cumulative = weights.cumsum(-1, dtype=torch.float64)
+    thresholds = cumulative.new_tensor(uniforms)[:, None] * cumulative[:, -1:]
+    # A row of NaN finds no token. It gets the last one, whose logprob the gateway then refuses.
+    return torch.searchsorted(cumulative, thresholds, right=True).clamp_(max=weights.shape[1] - 1)
 
 
 class Grammars:

@@ -1,0 +1,127 @@
+"""`rolltap train --engine`, on scripted servers. tests/real has it on real SGLang."""
+
+import asyncio
+from contextlib import aclosing, closing
+
+import pytest
+
+import rolltap
+from rolltap.config import GatewayConfig
+from rolltap.errors import SetupError
+from rolltap_trainers.local.servers import Servers
+from rolltap_trainers.local.sglang_process import gpus_for_servers
+from tests.support import models
+from tests.support.commands import invoke
+from tests.support.contract import collect, generation
+from tests.support.rig import wait_until
+from tests.support.scripted import Say, ScriptedEngine
+from tests.support.scripted_vllm import ScriptedVLLM
+
+LORA = {"enable_lora": True, "max_lora_rank": 16}
+KINDS = {
+    "sglang": (ScriptedEngine, {"admin_key": "admin", "flags": LORA}, "lora_path"),
+    "vllm": (ScriptedVLLM, {"flags": {"runtime_lora_updating": True}}, "model"),
+}
+
+
+def scripted(kind, **setup):
+    return closing(kind(models.tokenizer(models.SMOLLM2), **setup))
+
+
+@pytest.mark.parametrize("engine_type", KINDS)
+def test_each_step_samples_from_its_own_adapter_on_every_server(command, tmp_path, engine_type):
+    kind, setup, field = KINDS[engine_type]
+    setup = setup | {"key": "key", "adapters": ("another", "rolltap--r--killed-3")}
+    with scripted(kind, **setup) as first, scripted(kind, **setup) as second:
+        for server in (first, second):
+            server.say(*["a", "x", "x", "x", "a"] * 8)
+        flags = f"--engine {first.url} --engine {second.url} --engine-type {engine_type} --engine-key key"
+        flags += " --engine-admin-key admin" if engine_type == "sglang" else ""
+        invoke(*command, *flags.split(), "--steps", 2, "--val-size", 0, "--run-id", "r", "--keep-uniform")
+    for server in (first, second):
+        names = [entry.request[field] for entry in server.ledger]
+        assert names == sorted(names) and {name[-2:] for name in names} == {"-0", "-1"}
+        assert server.setup.adapters == ("another",)
+    rows = rolltap.read(tmp_path).to_pylist()
+    assert all({span["version"] for span in one["versions"]} == {str(one["step"])} for one in rows)
+    assert not list(tmp_path.glob("runs/r/published/*"))
+
+
+async def test_an_adapter_stays_until_its_last_generation_has_ended(tmp_path):
+    async def export(folder):
+        folder.mkdir(parents=True)
+
+    with scripted(ScriptedEngine, admin_key="admin", flags=LORA) as server:
+        config = GatewayConfig(engine=(server.url,), engine_admin_key="admin")
+        async with (
+            aclosing(Servers(config, 16, tmp_path, export)) as servers,
+            aclosing(servers.engine) as engine,
+        ):
+            await servers.publish("0")
+            held = server.say(Say("one two three", hold_after=1))
+            slow = asyncio.create_task(collect(engine, generation()))
+            await asyncio.to_thread(wait_until, lambda: server.ledger)
+            for version in "12":
+                await servers.publish(version)
+            assert [name[-1] for name in server.setup.adapters] == ["0", "2"]
+            held.release.set()
+            assert [span.version for span in (await slow).versions] == ["0"]
+            await servers.publish("3")
+            assert [name[-1] for name in server.setup.adapters] == ["3"]
+
+            # SGLang wants its admin key for an abort too.
+            server.say(Say("one two three", hold_after=1))
+            async with aclosing(engine.generate(generation(stream=True))) as chunks:
+                await anext(chunks)
+            await asyncio.to_thread(wait_until, lambda: server.aborted)
+
+
+@pytest.mark.parametrize(
+    ("kind", "setup", "flags", "message"),
+    [
+        (ScriptedEngine, {}, "", "--enable-lora --max-lora-rank 16 --lora-target-modules all"),
+        (ScriptedEngine, {"flags": LORA}, "--lora-rank 32", "--max-lora-rank 32"),
+        (ScriptedEngine, {"flags": LORA}, "", "403.*--admin-api-key KEY"),
+        (ScriptedEngine, {"flags": LORA, "admin_key": "admin"}, "", "refused the key.*--engine-admin-key"),
+        (ScriptedEngine, {"router": True}, "", "is a router"),
+        (ScriptedVLLM, {}, "--engine-type vllm", "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora"),
+    ],
+)
+def test_a_server_that_is_not_set_up_is_told_its_flags_before_any_rollout(
+    command, kind, setup, flags, message
+):
+    with scripted(kind, **setup) as server, pytest.raises(SetupError, match=message):
+        invoke(*command, "--engine", server.url, *flags.split())
+    assert server.ledger == []
+
+
+def test_an_engine_that_is_only_a_default_keeps_its_weights(command, monkeypatch, caplog):
+    monkeypatch.setenv("ROLLTAP_ENGINE", "http://127.0.0.1:9")
+    assert "Trained model" in invoke(*command, "--steps", 1, "--val-size", 0)
+    assert "only as a flag" in caplog.text
+
+
+def test_sglang_that_is_missing_or_does_not_start(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(SetupError, match=r"\[sglang\]"):
+        invoke(*command, "--engine", "sglang")
+    (tmp_path / "sglang").write_text('#!/bin/sh\necho "no GPU for $*"')
+    (tmp_path / "sglang").chmod(0o755)
+    with pytest.raises(
+        SetupError, match=r"no GPU for serve .*--enable-lora.* --dtype float32 --host 127.0.0.1"
+    ):
+        invoke(*command, "--engine", "sglang --dtype float32")
+
+
+@pytest.mark.parametrize(
+    ("visible", "learning", "flags", "expected"),
+    [
+        ("", 1, [], ([[]], False)),
+        ("3", 1, [], ([["3"]], True)),
+        ("01", 2, [], ([["0"], ["1"]], True)),
+        ("0123", 2, [], ([["2"], ["3"]], False)),
+        ("0123", 2, ["--tp-size", "2"], ([["2", "3"]], False)),
+    ],
+)
+def test_servers_take_the_gpus_that_the_learner_leaves(visible, learning, flags, expected):
+    assert gpus_for_servers(list(visible), learning, flags) == expected

@@ -1,0 +1,114 @@
+"""Rows as micro-batches, and the model's logprob of each trained token."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from rolltap.errors import SetupError
+from rolltap.vision.processor import image_inputs, pop_rope_delta
+from rolltap_trainers.rows import Row
+
+# The logits that exist at one time: 128 MB in float32.
+_LOGITS_AT_ONCE = 1 << 25
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    rows: list[Row]
+    # Padded on the right, where causal attention never looks.
+    ids: torch.Tensor
+    loss_mask: torch.Tensor
+    # The rest have one entry for each trained token, row by row.
+    inference_logprobs: torch.Tensor
+    constrained: torch.Tensor
+    advantages: torch.Tensor
+    weights: torch.Tensor
+    row_index: torch.Tensor
+
+    @classmethod
+    def of(cls, rows: list[Row], device: torch.device) -> "MicroBatch":
+        width = max(len(row.token_ids) for row in rows)
+        counts = [row.trained_tokens for row in rows]
+
+        def tensor(values: Any, dtype: torch.dtype) -> torch.Tensor:
+            return torch.tensor(np.asarray(values), dtype=dtype, device=device)
+
+        return cls(
+            rows,
+            tensor([np.pad(row.token_ids, (0, width - len(row.token_ids))) for row in rows], torch.long),
+            tensor([np.pad(row.loss_mask, (0, width - len(row.loss_mask))) for row in rows], torch.bool),
+            tensor(np.concatenate([row.logprobs[row.loss_mask == 1] for row in rows]), torch.float32),
+            tensor(np.concatenate([row.constrained()[row.loss_mask == 1] for row in rows]), torch.bool),
+            tensor(np.repeat([row.advantage for row in rows], counts), torch.float32),
+            tensor(np.repeat([row.weight for row in rows], counts), torch.float32),
+            tensor(np.repeat(range(len(rows)), counts), torch.long),
+        )
+
+
+def micro_batches(rows: list[Row], max_tokens: int) -> Iterator[list[Row]]:
+    """Rows of similar length go together. One with images, or longer than `max_tokens`, goes alone."""
+    yield from ([row] for row in rows if row.images)
+    waiting = sorted((row for row in rows if not row.images), key=lambda row: -len(row.token_ids))
+    while waiting:
+        count = max(max_tokens // len(waiting[0].token_ids), 1)
+        yield waiting[:count]
+        del waiting[:count]
+
+
+def logprobs(model: Any, batch: MicroBatch, temperature: float) -> torch.Tensor:
+    """Logits are made a few tokens at a time, and made again in the backward pass, so none is kept."""
+    hidden = _hidden_states(model, batch)[:, :-1][batch.loss_mask[:, 1:]]
+    targets = batch.ids[batch.loss_mask]
+    score = partial(_score, model, temperature)
+    size = max(_LOGITS_AT_ONCE // model.config.get_text_config().vocab_size, 1)
+    if len(targets) <= size:
+        return score(hidden, targets)
+    chunks = zip(hidden.split(size), targets.split(size), strict=True)
+    return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
+
+
+def _score(model: Any, temperature: float, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    logits = _logits(model, hidden).float() / temperature
+    return -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+
+
+def _hidden_states(model: Any, batch: MicroBatch) -> torch.Tensor:
+    """What the model gives its output layer, which itself gets only one position."""
+    captured: list[torch.Tensor] = []
+
+    def capture(_: object, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        captured.append(inputs[0])
+        return inputs[0][:1, :1]
+
+    first = batch.rows[0]
+    images = image_inputs(model, first.token_ids, first.shown_images())
+    with model.get_output_embeddings().register_forward_pre_hook(capture):
+        own = model(input_ids=batch.ids, use_cache=False, **images).logits
+    pop_rope_delta(model)
+    with torch.no_grad():
+        if not captured or not own.float().allclose(
+            _logits(model, captured[0][:1, :1]).float(), 1e-2, 1e-2, True
+        ):
+            raise SetupError(
+                f"{type(model).__name__} changes its logits in a way that the local backend does not know. "
+                "Train it with --backend verl or slime."
+            )
+    return captured[0]
+
+
+def _logits(model: Any, hidden: torch.Tensor) -> torch.Tensor:
+    """The output layer, and what Cohere, Falcon-H1, Granite and Gemma do after it."""
+    config = model.config.get_text_config()
+    logits: torch.Tensor = model.get_output_embeddings()(hidden)
+    if factor := getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None):
+        logits = logits * factor
+    if divisor := getattr(config, "logits_scaling", None):
+        logits = logits / divisor
+    if cap := getattr(config, "final_logit_softcapping", None):
+        logits = (logits / cap).tanh() * cap
+    return logits

@@ -1,0 +1,271 @@
+"""The model that is trained, its optimiser, and their files. With several GPUs, each rank has a shard."""
+
+import copy
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from peft import LoraConfig, PeftConfig, get_peft_model
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils._pytree import tree_map_only
+from transformers.utils.logging import disable_progress_bar
+
+from rolltap.config import DEFAULT_LORA_RANK, TrainConfig
+from rolltap.engines.embedded import models
+from rolltap.errors import SetupError
+from rolltap.utils.adapters import is_adapter
+from rolltap.vision.processor import copy_processor
+from rolltap_trainers.local import loss
+from rolltap_trainers.local.logprobs import MicroBatch, logprobs, micro_batches
+from rolltap_trainers.metrics import Comparison
+from rolltap_trainers.rows import Row
+
+_MAX_GRADIENT_NORM = 1.0
+_STATE = "state.pt"
+# Servers apply an adapter to the language model only.
+_VISION_MODULES = r".*(visual|vision|connector|projector).*"
+
+
+@dataclass
+class StepResult:
+    """One rank's part of a step. The losses are summed over its minibatches."""
+
+    loss: float = 0
+    kl: float = 0
+    gradient_norms: list[float] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
+
+
+def lora_rank(config: TrainConfig) -> int:
+    """0 for the full weights. An adapter that is trained further keeps its own rank."""
+    if not is_adapter(config.model):
+        return DEFAULT_LORA_RANK if config.lora_rank is None else config.lora_rank
+    own: int = getattr(PeftConfig.from_pretrained(config.model), "r", 0)
+    if config.lora_rank not in (None, 0, own):
+        raise SetupError(
+            f"{config.model} has rank {own}. Leave out --lora-rank, or start from its merged weights: "
+            f"rolltap merge-adapter {config.model} OUTPUT"
+        )
+    return own if config.lora_rank is None else config.lora_rank
+
+
+class _Scorer(torch.nn.Module):
+    """FSDP gathers the output layer for as long as its root's pass runs, so the root must include scoring."""
+
+    def __init__(self, model: Any, temperature: float) -> None:
+        super().__init__()
+        self.model = model
+        self._temperature = temperature
+        self.always_reduced: list[str] = []
+
+    def forward(self, batch: MicroBatch) -> torch.Tensor:
+        values = logprobs(self.model, batch, self._temperature)
+        for name in self.always_reduced:
+            values = values + 0 * self.model.get_parameter(name).flatten()[0]
+        return values
+
+
+class Policy:
+    def __init__(self, config: TrainConfig, rank: int = 0) -> None:
+        self._config = config
+        self._rank = rank
+        self._loss = loss.resolve(config.loss)
+        self._dtype = models.compute_dtype()
+        self._device = models.device()
+        self.tokenizer = models.load_tokenizer(config.model)
+        self._model, self._adapted = _load(config, self._dtype)
+        # From here on they would be drawn at every step.
+        disable_progress_bar()
+
+        embedded = rank == 0 and not config.driver.server.engine
+        self.sampling_model = self._snapshot() if embedded else None
+        self._reference = self._place(self._snapshot()) if config.kl else None
+        if config.gradient_checkpointing:
+            self._model.gradient_checkpointing_enable({"use_reentrant": False})
+        # Dropout stays off, as it is when sampling. Only the layers' checkpointing asks for training mode.
+        for module in self._model.modules():
+            module.training = getattr(module, "gradient_checkpointing", False)
+        self._scorer = self._place(self._model)
+        if self.sampling_model is not None:
+            self.sampling_model.to(self._device)
+        self._trained = {name: value for name, value in self._model.named_parameters() if value.requires_grad}
+        rate = config.effective_learning_rate(lora=self._adapted is not None)
+        self._optimizer = torch.optim.Adam(self._trained.values(), lr=rate)
+
+    def step(self, minibatches: list[list[Row]]) -> StepResult:
+        """One optimiser step for each minibatch."""
+        result = StepResult()
+        shares = [self._own_share(rows) for rows in minibatches]
+        # The first minibatch meets the old weights anyway.
+        with torch.no_grad():
+            old = [[self._score(self._scorer, batch) for batch in share] for share in shares[1:]]
+        for number, share in enumerate(shares):
+            for at, batch in enumerate(share):
+                self._backward(batch, old[number - 1][at] if number else None, result)
+            norm = _whole(torch.nn.utils.clip_grad_norm_(self._trained.values(), _MAX_GRADIENT_NORM))
+            if not norm.isfinite():
+                raise SetupError("The gradient is not finite. Start again with a lower --learning-rate.")
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+            result.gradient_norms.append(norm.item())
+        return result
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """Those that are trained, whole. Every rank must ask."""
+        return {name: _whole(value.detach()) for name, value in self._trained.items()}
+
+    def export(self, folder: Path, for_sampling: bool = False) -> None:
+        """Write an adapter or a model that `--model` takes. For sampling, 16 bits are enough."""
+        weights = self.weights()
+        if self._rank:
+            return
+        if self._adapted is not None:
+            prefixed = {f"base_model.model.{name}": value for name, value in weights.items()}
+            self._adapted.save_pretrained(folder, state_dict=prefixed, save_embedding_layers=False)
+            self._model.generation_config.save_pretrained(folder)
+        else:
+            dtype = self._dtype if for_sampling else torch.float32
+            saved = self._model.state_dict().keys()
+            state = {name: value for name, value in self._model.named_buffers() if name in saved}
+            state |= {name: value.to("cpu", dtype) for name, value in weights.items()}
+            self._model.save_pretrained(folder, state_dict=state)
+
+    def export_with_tokenizer(self, folder: Path, for_sampling: bool = False) -> None:
+        self.export(folder, for_sampling)
+        if self._rank:
+            return
+        if template := self._config.driver.server.chat_template:
+            self.tokenizer.chat_template = Path(template).read_text("utf-8-sig")
+        self.tokenizer.save_pretrained(folder)
+        if hasattr(self._model.config, "vision_config"):
+            copy_processor(self._config.model, folder)
+
+    def save(self, checkpoint: Path) -> None:
+        """Whole tensors, so that a run can resume on another number of GPUs."""
+        self.export_with_tokenizer(checkpoint, for_sampling=True)
+        optimizer = tree_map_only(DTensor, _whole, self._optimizer.state_dict())
+        state = {"weights": self.weights(), "optimizer": optimizer}
+        if not self._rank:
+            torch.save(state, checkpoint / _STATE)
+
+    @torch.no_grad()
+    def restore(self, checkpoint: Path) -> None:
+        state = torch.load(checkpoint / _STATE, map_location="cpu", weights_only=True)
+        for index, (name, parameter) in enumerate(self._trained.items()):
+            parameter.copy_(_sharded_like(parameter, state["weights"][name]))
+            moments = state["optimizer"]["state"].get(index, {})
+            for key in moments.keys() - {"step"}:
+                moments[key] = _sharded_like(parameter, moments[key])
+        self._optimizer.load_state_dict(state["optimizer"])
+
+    def _backward(self, batch: MicroBatch, old_logprobs: torch.Tensor | None, result: StepResult) -> None:
+        config = self._config
+        trainer_logprobs = self._score(self._scorer, batch)
+        if old_logprobs is None:
+            old_logprobs = trainer_logprobs.detach()
+        tokens = loss.Tokens(
+            trainer_logprobs,
+            old_logprobs,
+            torch.where(batch.constrained, old_logprobs, batch.inference_logprobs),
+            batch.advantages,
+            batch.row_index,
+            config.clip_range,
+        )
+        total = (self._loss(tokens) * batch.weights).sum()
+        if self._reference is not None:
+            with torch.no_grad():
+                reference_logprobs = self._score(self._reference, batch)
+            kl = (loss.kl_divergence(trainer_logprobs, reference_logprobs) * batch.weights).sum()
+            total = total + config.kl * kl
+            result.kl += kl.item()
+        # FSDP averages the ranks' gradients, and the weights already make a mean.
+        (total * config.gpus).backward()
+        result.loss += total.item()
+
+        ends = np.cumsum([row.trained_tokens for row in batch.rows])[:-1]
+        old, new = (np.split(one.detach().cpu().numpy(), ends) for one in (old_logprobs, trainer_logprobs))
+        result.comparisons += [
+            Comparison.of(row, old[at], new[at]) for at, row in enumerate(batch.rows) if row.weight
+        ]
+
+    def _score(self, scorer: _Scorer, batch: MicroBatch) -> torch.Tensor:
+        mixed = self._adapted is None and self._dtype != torch.float32
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=mixed):
+            values: torch.Tensor = scorer(batch)
+        return values
+
+    def _own_share(self, rows: list[Row]) -> list[MicroBatch]:
+        """This rank's micro-batches. All ranks must make as many passes, so some get a row of no weight."""
+        config = self._config
+        by_length = sorted(rows, key=lambda row: len(row.token_ids))
+        shares = [
+            list(micro_batches(by_length[rank :: config.gpus], config.micro_batch_tokens))
+            for rank in range(config.gpus)
+        ]
+        own = shares[self._rank]
+        own += [[replace(by_length[0], weight=0)]] * (max(map(len, shares)) - len(own))
+        return [MicroBatch.of(batch, self._device) for batch in own]
+
+    def _snapshot(self) -> Any:
+        """A copy of the model as it is now, which shares the frozen weights."""
+        copies = {}
+        for parameter in self._model.parameters():
+            copies[id(parameter)] = parameter
+            if parameter.requires_grad:
+                dtype = parameter.dtype if self._adapted else self._dtype
+                copies[id(parameter)] = torch.nn.Parameter(parameter.detach().to(dtype, copy=True), False)
+        return copy.deepcopy(self._model, copies).eval()
+
+    def _place(self, model: Any) -> _Scorer:
+        """On the device, or sharded over the ranks' devices."""
+        scorer = _Scorer(model, self._config.temperature)
+        if self._config.gpus == 1:
+            return scorer.to(self._device)
+        dtype = None if self._adapted else self._dtype
+        precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        layers = model.get_decoder().layers
+        if hasattr(model.config, "vision_config"):
+            # Every rank must have a gradient for the vision layers, whether or not its row has an image.
+            in_layers = set(layers.parameters())
+            scorer.always_reduced = [
+                name for name, one in model.named_parameters() if one.requires_grad and one not in in_layers
+            ]
+        for module in (*layers, scorer):
+            fully_shard(module, mp_policy=precision)
+        return scorer
+
+
+def _load(config: TrainConfig, compute_dtype: torch.dtype) -> tuple[Any, Any]:
+    """The model, and with LoRA also PEFT's wrapper, which has changed the model in place."""
+    rank = lora_rank(config)
+    # Small updates would be rounded away in 16 bits. PEFT keeps its own weights in float32.
+    model = models.load_base(config.model, compute_dtype if rank else torch.float32)
+    if is_adapter(config.model):
+        adapted = models.load_adapter(model, config.model, trainable=True)
+        return (model, adapted) if rank else (adapted.merge_and_unload().requires_grad_(), None)
+    if not rank:
+        return model, None
+    torch.manual_seed(config.seed)
+    on_server = config.driver.server.engine and hasattr(model.config, "vision_config")
+    lora = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        exclude_modules=_VISION_MODULES if on_server else None,
+    )
+    return model, get_peft_model(model, lora)
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    """A sharded tensor is gathered to the CPU, since a GPU may have no room for all of them."""
+    return tensor.full_tensor().cpu() if isinstance(tensor, DTensor) else tensor
+
+
+def _sharded_like(parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
+    if isinstance(parameter, DTensor):
+        return distribute_tensor(whole, parameter.device_mesh, parameter.placements)
+    return whole

@@ -1,0 +1,199 @@
+"""Gives SGLang and vLLM servers each step's weights, through a folder that they can read."""
+
+import asyncio
+import secrets
+import shutil
+import threading
+from collections import Counter
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing, suppress
+from pathlib import Path
+
+from msgspec import structs
+
+from rolltap.config import GatewayConfig
+from rolltap.engines.base import Chunk, Engine, EngineInfo, Generation
+from rolltap.engines.http import EngineClient
+from rolltap.engines.pool import remote_engines
+from rolltap.engines.sglang_info import ServerInfo
+from rolltap.errors import EngineError, EngineUnavailable, SetupError
+from rolltap.sampling import VersionSpan
+from rolltap.utils.json import Json
+
+Export = Callable[[Path], Awaitable[object]]
+
+
+def sglang_flags(lora_rank: int) -> list[str]:
+    """What SGLang must be started with, beside an admin key."""
+    if not lora_rank:
+        return []
+    return ["--enable-lora", "--max-lora-rank", str(lora_rank), "--lora-target-modules", "all"]
+
+
+class _Server:
+    """One server's control routes."""
+
+    def __init__(self, config: GatewayConfig, url: str, lora_rank: int) -> None:
+        self._is_vllm = config.engine_type == "vllm"
+        kind = "vLLM" if self._is_vllm else "SGLang"
+        self._client = EngineClient(kind, url, config.engine_key)
+        self._admin = EngineClient(kind, url, config.engine_admin_key or config.engine_key)
+        self._config = config
+        self._lora_rank = lora_rank
+        self._info = ServerInfo()
+        self._prefix = "/v1" if self._is_vllm else ""
+
+    async def check(self) -> None:
+        if self._is_vllm:
+            return
+        info = await self._client.get("/server_info", ServerInfo) or ServerInfo()
+        if not info.known:
+            raise SetupError(
+                f"{self._client.name} is a router, or no SGLang server. Give each server as an --engine of "
+                "its own, and for vLLM add --engine-type vllm."
+            )
+        if self._lora_rank and not (info.enable_lora and (info.max_lora_rank or 0) >= self._lora_rank):
+            raise self._not_set_up(f"cannot load an adapter of rank {self._lora_rank}")
+        self._info = info
+
+    async def adapters(self) -> list[str]:
+        return (await self._client.models()).adapters
+
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        await self._post(f"{self._prefix}/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._post(f"{self._prefix}/unload_lora_adapter", {"lora_name": name})
+
+    async def update_weights(self, folder: Path, version: str) -> None:
+        # A retracted request keeps its grammar, but only from 1.0 does its reply give each token's version.
+        await self._post("/pause_generation", {"mode": "abort" if self._info.before_1_0 else "retract"})
+        try:
+            body = {"model_path": str(folder), "weight_version": version, "flush_cache": True}
+            await self._post("/update_weights_from_disk", body)
+        finally:
+            await self._post("/continue_generation", {})
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+        await self._admin.aclose()
+
+    async def _post(self, route: str, body: Json) -> None:
+        try:
+            async with self._admin.request(route, body) as response:
+                status = response.status
+                text = (await response.read())[:500].decode(errors="replace")
+        except EngineUnavailable:
+            raise
+        except EngineError:
+            raise self._not_set_up(f"refused the key for {route}") from None
+        if status in (403, 404):
+            raise self._not_set_up(f"answered {status} to {route}: {text}")
+        if status != 200:
+            raise self._not_set_up(f"failed at {route}: {text}")
+
+    def _not_set_up(self, problem: str) -> SetupError:
+        if self._is_vllm:
+            needs = f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora --max-lora-rank {self._lora_rank}"
+        else:
+            flags = " ".join([*sglang_flags(self._lora_rank), "--admin-api-key KEY"])
+            needs = f"{flags}, with that KEY given here as --engine-admin-key"
+        folder = self._config.journal or self._config.store
+        return SetupError(
+            f"{self._client.name} {problem}. For training, start it with {needs}. "
+            f"It must serve {self._config.model}, and be able to read {Path(folder).absolute()}."
+        )
+
+
+class _AdapterEngine:
+    """Samples each generation from the newest adapter. It is used from the gateway's thread."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.name = engine.name
+        self._engine = engine
+        self._lock = threading.Lock()
+        self._newest = ("", "")
+        self._running: Counter[str] = Counter()
+
+    def switch(self, adapter: str, version: str) -> set[str]:
+        """Returns the adapters that are still in use."""
+        with self._lock:
+            self._newest = (adapter, version)
+            self._running = +self._running
+            return {adapter, *self._running}
+
+    async def describe(self) -> EngineInfo:
+        # Its only warning is that no adapter is named.
+        return structs.replace(await self._engine.describe(), warnings=())
+
+    async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
+        with self._lock:
+            adapter, version = self._newest
+            self._running[adapter] += 1
+        count = 0
+        try:
+            async with aclosing(
+                self._engine.generate(structs.replace(generation, adapter=adapter))
+            ) as chunks:
+                async for chunk in chunks:
+                    count += len(chunk.ids)
+                    yield structs.replace(chunk, versions=[VersionSpan(0, count, version)])
+        finally:
+            with self._lock:
+                self._running[adapter] -= 1
+
+    async def aclose(self) -> None:
+        await self._engine.aclose()
+
+
+class Servers:
+    """A new adapter has a new name, and so a prefix cache of its own. Full weights flush the cache."""
+
+    def __init__(self, config: GatewayConfig, lora_rank: int, run_folder: Path, export: Export) -> None:
+        self._servers = [_Server(config, url, lora_rank) for url in config.engine]
+        engine = remote_engines(config)
+        self._adapters = _AdapterEngine(engine) if lora_rank else None
+        self.engine: Engine = self._adapters or engine
+        self._folder = run_folder.absolute() / "published"
+        self._run_prefix = f"rolltap--{run_folder.name}--"
+        # A version that is sampled again after a resume must not find the old one's prefixes cached.
+        self._prefix = f"{self._run_prefix}{secrets.token_hex(4)}-"
+        self._export = export
+        self._published: set[str] = set()
+
+    async def start(self) -> None:
+        """Check the servers, and clear away what a killed start of this run left."""
+        for server in self._servers:
+            await server.check()
+            for name in await server.adapters():
+                if name.startswith(self._run_prefix):
+                    await server.unload_adapter(name)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    async def publish(self, version: str) -> None:
+        name = self._prefix + version
+        folder = self._folder / name
+        await self._export(folder)
+        self._published.add(name)
+        if self._adapters:
+            await asyncio.gather(*(server.load_adapter(name, folder) for server in self._servers))
+            in_use = self._adapters.switch(name, version)
+        else:
+            await asyncio.gather(*(server.update_weights(folder, version) for server in self._servers))
+            in_use = {name}
+        for old in self._published - in_use:
+            await self._withdraw(old)
+
+    async def aclose(self) -> None:
+        for name in list(self._published):
+            # The server may be down, or may have refused to load it. The run's own error says so.
+            with suppress(EngineError, SetupError):
+                await self._withdraw(name)
+        for server in self._servers:
+            await server.aclose()
+
+    async def _withdraw(self, name: str) -> None:
+        self._published.remove(name)
+        await asyncio.to_thread(shutil.rmtree, self._folder / name)
+        if self._adapters:
+            await asyncio.gather(*(server.unload_adapter(name) for server in self._servers))

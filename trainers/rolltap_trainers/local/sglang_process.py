@@ -1,0 +1,134 @@
+"""`--engine sglang`: starts SGLang for a run, and stops it."""
+
+import asyncio
+import ctypes
+import os
+import secrets
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import torch
+
+from rolltap.config import GatewayConfig, TrainConfig
+from rolltap.errors import SetupError, missing_extra
+from rolltap.utils.adapters import base_model
+from rolltap_trainers.local.servers import sglang_flags
+
+# Of a GPU that it shares with the learner.
+_SHARED_MEMORY_FRACTION = 0.4
+_PR_SET_PDEATHSIG = 1
+
+
+def own_flags(config: GatewayConfig) -> list[str] | None:
+    """The flags after `sglang` in --engine. None if the engines are given by URL."""
+    commands = [engine for engine in config.engine if engine.split()[:1] == ["sglang"]]
+    if not commands:
+        return None
+    if len(config.engine) > 1 or config.engine_type != "sglang":
+        raise SetupError(
+            "--engine sglang starts the servers itself. Give no other --engine or --engine-type."
+        )
+    try:
+        return shlex.split(commands[0])[1:]
+    except ValueError as error:
+        raise SetupError(f"Cannot read the flags in --engine: {error}.") from None
+
+
+def program() -> str:
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+    if found := shutil.which("sglang", path=path):
+        return found
+    raise missing_extra("sglang", "--engine sglang")
+
+
+def gpus_for_servers(visible: list[str], learning: int, flags: list[str]) -> tuple[list[list[str]], bool]:
+    """Each server's GPUs, and whether the learner has them too. Servers take those that it leaves, if any."""
+    spare = visible[learning:]
+    gpus = spare or visible
+    one_server = not gpus or any(flag.startswith(("--tp", "--tensor-parallel")) for flag in flags)
+    return [gpus] if one_server else [[gpu] for gpu in gpus], bool(visible and not spare)
+
+
+@asynccontextmanager
+async def launched(
+    config: TrainConfig, lora_rank: int, flags: list[str], logs: Path
+) -> AsyncIterator[GatewayConfig]:
+    """Yields the gateway's config, with the servers' URLs and key."""
+    server = config.driver.server
+    count = torch.cuda.device_count()
+    named = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = named.split(",")[:count] if named else [str(gpu) for gpu in range(count)]
+    placements, shared = gpus_for_servers(visible, config.gpus, flags)
+    key = secrets.token_urlsafe()
+    command = [program(), "serve", "--model-type", "llm", "--model-path", base_model(config.model)]
+    command += ["--sleep-on-idle", *sglang_flags(lora_rank)]
+    if shared:
+        command += ["--mem-fraction-static", str(_SHARED_MEMORY_FRACTION)]
+    if server.max_context:
+        command += ["--context-length", str(server.max_context)]
+
+    with ExitStack() as stack:
+        started = []
+        for number, gpus in enumerate(placements):
+            port = _free_port()
+            variables = {"SGLANG_ADMIN_API_KEY": key, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+            log = logs / f"sglang-{number}.log"
+            print(f"Starting SGLang. Its log: {log}", flush=True)
+            address = ["--host", "127.0.0.1", "--port", str(port)]
+            process = stack.enter_context(_running([*command, *flags, *address], variables, log))
+            started.append((process, f"http://127.0.0.1:{port}", log))
+        for process, url, log in started:
+            await _until_ready(process, url, log)
+        yield server.update(engine=tuple(url for _, url, _ in started), engine_admin_key=key)
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def _running(command: list[str], variables: dict[str, str], log: Path) -> Iterator["subprocess.Popen[bytes]"]:
+    prctl = ctypes.CDLL(None).prctl
+    with log.open("ab") as output:
+        process = subprocess.Popen(
+            command,
+            env=os.environ | variables,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            # Ctrl-C is for the run, which still needs the server while it stops.
+            process_group=0,
+            # If the run is killed, the server must not go on holding the GPU.
+            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+async def _until_ready(process: "subprocess.Popen[bytes]", url: str, log: Path) -> None:
+    """There is no time limit, since it may have a model to download."""
+    async with httpx.AsyncClient(trust_env=False, timeout=60) as http:
+        while process.poll() is None:
+            with suppress(httpx.TransportError):
+                if (await http.get(f"{url}/health_generate")).is_success:
+                    return
+            await asyncio.sleep(0.5)
+    text = await asyncio.to_thread(log.read_text, errors="replace")
+    ending = "\n".join(text.splitlines()[-10:])
+    raise SetupError(
+        f"SGLang did not start. Its log, {log}, ends:\n{ending}\n"
+        'Give it flags of its own like this: --engine "sglang --mem-fraction-static 0.5"'
+    )

@@ -1,0 +1,124 @@
+"""Shows a run's progress, and writes its metrics to the store, and to TensorBoard or W&B if asked."""
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from rolltap.cli.display import printable
+from rolltap.config import TrainConfig
+from rolltap.errors import SetupError
+from rolltap_trainers.metrics import Metrics
+from rolltap_trainers.runs import TrainingRun
+
+_Sink = Callable[[int, dict[str, float]], None]
+
+_SHOWN = {
+    "reward": "reward {:.3f}",
+    "val_reward": "held-out {:.3f}",
+    "rows": "rows {}",
+    "entropy": "entropy {:.2f}",
+    "logprob_gap": "logprob gap {:.1e}",
+    "logprob_gap_max": "(max {:.1e})",
+    "kl": "KL {:.4f}",
+    "skipped": "skipped, no usable group: {}",
+}
+_SHOWN_UNLESS_ZERO = {
+    "uniform_share": "uniform {:.0%}",
+    "truncated_share": "truncated {:.0%}",
+    "malformed_share": "malformed calls {:.1%}",
+    "clip_fraction": "clipped {:.1%}",
+    "staleness": "staleness {:.1f}",
+}
+_TROUBLES = ("rows_cut", "dropped/too_long", "dropped/stale", "excluded/", "failed/", "unused_label/")
+_TIMES = (
+    "{tokens_per_second:,.0f} tokens/s  {seconds:.0f} s "
+    "(sampling {sampling_seconds:.0f}, learning {learning_seconds:.0f}, sync {sync_seconds:.0f})"
+)
+
+
+class Reporter:
+    def __init__(self, config: TrainConfig, run: TrainingRun, first_step: int) -> None:
+        self._console = Console(highlight=False, markup=False, soft_wrap=True)
+        self._path = run.folder / "metrics.jsonl"
+        # What came after the checkpoint is about to be done again.
+        lines = self._path.read_text().split("\n")[:-1] if self._path.exists() and first_step else []
+        self._path.write_text("".join(f"{line}\n" for line in lines if json.loads(line)["step"] < first_step))
+        verb = "Resuming" if first_step else "Starting"
+        self.say(f"{verb} {run.name} at step {first_step}. Metrics: {self._path}")
+
+        with ExitStack() as stack:
+            self._sinks = [_tensorboard(stack, run, first_step)] if config.tensorboard else []
+            self._sinks += [_wandb(stack, run, config.wandb_project)] if config.wandb_project else []
+            columns = (
+                TextColumn("{task.description}"),
+                BarColumn(),
+                MofNCompleteColumn(),
+                TimeElapsedColumn(),
+            )
+            self._progress = stack.enter_context(Progress(*columns, console=self._console, transient=True))
+            self._stack = stack.pop_all()
+        self._steps = self._progress.add_task("steps", total=config.steps, completed=first_step)
+        self._phase = self._progress.add_task("starting", total=None)
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def phase(self, name: str, total: int | None = None, completed: int = 0) -> None:
+        self._progress.remove_task(self._phase)
+        self._phase = self._progress.add_task(name, total=total, completed=completed)
+
+    def advance(self) -> None:
+        self._progress.advance(self._phase)
+
+    def record(self, step: int, metrics: Metrics) -> None:
+        with self._path.open("a") as file:
+            file.write(json.dumps({"step": step, "time": time.time()} | metrics) + "\n")
+        for sink in self._sinks:
+            sink(step, {name: value for name, value in metrics.items() if isinstance(value, int | float)})
+        shown = [form.format(metrics[name]) for name, form in _SHOWN.items() if metrics.get(name) is not None]
+        shown += [
+            form.format(metrics[name]) for name, form in _SHOWN_UNLESS_ZERO.items() if metrics.get(name)
+        ]
+        shown += [
+            f"{name} {value}" for name, value in metrics.items() if value and name.startswith(_TROUBLES)
+        ]
+        shown += [f"{name} {value:.3g}" for name, value in metrics.items() if name.startswith("agent/")]
+        if "seconds" in metrics:
+            shown.append(_TIMES.format_map(metrics))
+        self.say(printable("  ".join([f"step {step:>3}", *shown])))
+        self._progress.update(self._steps, completed=step + 1 if "rows" in metrics else step)
+
+    def close(self) -> None:
+        self._stack.close()
+
+
+def _tensorboard(stack: ExitStack, run: TrainingRun, first_step: int) -> _Sink:
+    try:
+        from torch.utils.tensorboard import SummaryWriter
+    except ImportError:
+        raise SetupError("--tensorboard needs torch and TensorBoard: pip install torch tensorboard") from None
+    writer = stack.enter_context(SummaryWriter(run.folder / "tensorboard", purge_step=first_step))
+
+    def write(step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            writer.add_scalar(name, value, step)
+
+    return write
+
+
+def _wandb(stack: ExitStack, run: TrainingRun, project: str) -> _Sink:
+    try:
+        import wandb
+    except ImportError:
+        raise SetupError("--wandb-project needs W&B: pip install wandb") from None
+    try:
+        logged = stack.enter_context(
+            wandb.init(project=project, name=run.start_id, group=run.name, dir=run.folder)
+        )
+    except wandb.Error as error:
+        raise SetupError(f"W&B did not start: {error}") from None
+    return lambda step, values: logged.log(values, step=step)
