@@ -46,7 +46,7 @@ bench: .venv/.dev
 bench-chaos: .venv/.dev
 	unshare --map-root-user --mount $(BIN)/python -m bench.chaos
 
-# learn, load, rollouts, store or viewer.
+# embedded, learn, load, overlap, rollouts, store or viewer.
 bench-%: .venv/.dev
 	$(BIN)/python -m bench.$*
 

@@ -48,7 +48,7 @@ def test_verl(check):
 
 
 def test_verl_trains(check):
-    assert check("on_verl_training", "verl") == 0
+    assert check("on_verl_training", "verl", VERL_LOSS=os.environ.get("VERL_LOSS", "ppo")) == 0
 
 
 def test_skyrl(check):

@@ -47,7 +47,7 @@ def test_it_starts_sglang_and_gives_it_adapters_and_a_kill_leaves_no_server(comm
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     command += [
         "--model",
-        models.SMOLLM2,
+        sglang.MODEL,
         "--engine",
         sglang.ON_CPU,
         "--learning-rate",
@@ -66,7 +66,7 @@ def test_it_starts_sglang_and_gives_it_adapters_and_a_kill_leaves_no_server(comm
     wait_until(
         lambda: not [one for one in servers if one.is_running() and one.status() != "zombie"], seconds=60
     )
-    assert check_steps(tmp_path, models.SMOLLM2) >= 3
+    assert check_steps(tmp_path, sglang.MODEL) >= 3
 
 
 async def outlasting(task, config):

@@ -1,9 +1,12 @@
 """What `rolltap train --engine sglang` needs in order to start the CPU build."""
 
 import shlex
+import subprocess
 
 from tests.support.processes import CACHE, ROOT
 
+# SmolLM2. The server is offline, and has this copy.
+MODEL = str(CACHE / "sglang/model")
 ON_CPU = (
     "sglang --device cpu --dtype float32 --attention-backend torch_native --sampling-backend pytorch "
     "--disable-overlap-schedule --max-total-tokens 8192 --lora-backend torch_native"
@@ -12,6 +15,8 @@ ON_CPU = (
 
 def write_command(folder):
     """Put an `sglang` command in this folder, for PATH."""
-    words = ["bash", str(ROOT / "tests/real/sglang-cpu.sh"), "command", str(CACHE / "sglang")]
+    script = str(ROOT / "tests/real/sglang-cpu.sh")
+    subprocess.run(["bash", script, "install", CACHE / "sglang"], check=True)
+    words = ["bash", script, "command", str(CACHE / "sglang")]
     (folder / "sglang").write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
     (folder / "sglang").chmod(0o755)

@@ -43,14 +43,14 @@ async def planned(task, config):
 
 
 async def forking(task, config):
-    """As `planned`, but its rows share a first turn, and each attempt asks something else."""
+    """As `planned`, but its rows share a first turn with a bias, and each attempt asks something else."""
     attempt = _attempts[task["name"]] % len(task["plan"])
     _attempts[task["name"]] += 1
     if task["plan"][attempt] in ("excluded", "crash"):
         return await planned({"name": "fate", "plan": [task["plan"][attempt]]}, config)
     reward, rows = task["plan"][attempt]
     start = [{"role": "user", "content": f"{task['name']}, attempt {attempt}"}]
-    start.append(await ask(config, start))
+    start.append(await ask(config, start, logit_bias={"1000": 12}))
     for number in range(rows):
         await ask(config, [*start, {"role": "user", "content": "go on " * (number + 1)}])
     return reward

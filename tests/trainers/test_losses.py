@@ -85,7 +85,9 @@ SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2, "initializer_range
 
 def model_and_batch(config):
     torch.manual_seed(0)
-    rows = select(table(row("a", 1, trained=9), row("b", 0, trained=4, prompt=6))).rows
+    rows = select(
+        table(row("a", 1, trained=9), row("b", 0, trained=4, prompt=6), row("c", 1, trained=9))
+    ).rows
     return transformers.AutoModelForCausalLM.from_config(config), scoring.MicroBatch.of(rows, "cpu")
 
 

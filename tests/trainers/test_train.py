@@ -24,7 +24,7 @@ from rolltap_trainers import select
 from rolltap_trainers.local.logprobs import MicroBatch, logprobs, micro_batches
 from tests.support import models, trainees
 from tests.support.commands import invoke, metrics_in
-from tests.support.processes import ROLLTAP, ROOT, running
+from tests.support.processes import ROLLTAP, ROOT, run_cli, running
 from tests.support.rig import user, wait_until
 from tests.support.tables import row, table
 
@@ -206,6 +206,38 @@ def test_a_dry_run_prints_the_recipe_and_writes_nothing(command, tmp_path, backe
         and "agent: tests.support.trainees:two_turns" in printed
     )
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "shown"),
+    [
+        ("verl --loss cispo", ["loss_mode=", "cispo", "clip_ratio_low=1", "clip_ratio_high=4"]),
+        ("verl --loss tis", ["bypass_mode=false", "rollout_is=", "token"]),
+        (
+            "verl --clip-high 0.28 --refill 1 --minibatches 2",
+            ["high=0.28", "groups.enable=true", "mini_batch_size=1"],
+        ),
+        ("slime --loss gspo --clip 0.0003", ["--advantage-estimator gspo", "--eps-clip 0.0003"]),
+        (
+            "slime --loss tis --refill 1 --minibatches 2",
+            ["--use-tis", "keep_group", "--num-steps-per-rollout 2"],
+        ),
+    ],
+)
+def test_recipes_get_the_loss(command, flags, shown):
+    printed = invoke(*command, "--dry-run", "--backend", *flags.split())
+    assert [words for words in shown if words not in printed] == []
+    assert "--use-rollout-logprobs" not in printed
+
+
+def test_a_new_project_trains_with_no_arguments(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    invoke("init", "mine")
+    monkeypatch.chdir("mine")
+    flags = ["--model", tiny_model, "--max-tokens", 2, "--steps", 1, "--keep-uniform"]
+    done = run_cli("train", *flags)
+    assert done.returncode == 0, done.stderr
+    assert metrics_in(tmp_path / "mine/rolltap-store")[1]["rows"] == 8
 
 
 def test_a_benchmark_trains_with_the_built_in_agent(tiny_model, tmp_path):

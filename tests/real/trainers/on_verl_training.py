@@ -10,8 +10,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import rolltap
+from rolltap.config import TrainConfig
 from rolltap_trainers import select
-from rolltap_trainers.local.loss import clipped_loss, kl_divergence, logprobs, micro_batches
+from rolltap_trainers.local import loss
+from rolltap_trainers.local.logprobs import MicroBatch, logprobs
 from tests.real.trainers.common import MODEL, write_recipe
 from tests.support.processes import ROOT
 
@@ -22,6 +24,8 @@ PLANS = {
     "uniform": [[0.5, 1], [0.5, 1], [0.5, 1]],
 }
 TEMPERATURE, KL, CLIP = 0.8, 0.5, 0.2
+# Each takes some minutes, so the others are run by hand.
+LOSS = os.environ.get("VERL_LOSS", "ppo")
 ON_CPU = [
     "+actor_rollout_ref.model.override_config.attn_implementation=sdpa",
     "actor_rollout_ref.model.use_remove_padding=false",
@@ -53,7 +57,7 @@ def run(tmp_path_factory):
     flags = (
         f"--groups 3 --group-size 3 --gpus 2 --steps 5 --max-tokens 6 --kl {KL} --temperature {TEMPERATURE}"
     )
-    flags += " --learning-rate 0.002 --agent tests.support.trainees:forking"
+    flags += f" --loss {LOSS} --learning-rate 0.002 --agent tests.support.trainees:forking"
     recipe = write_recipe("verl", PLANS, folder, *flags.split())
     loops = recipe / "agent_loop.yaml"
     loops.write_text(
@@ -88,11 +92,23 @@ def local_gradient(rows, weights):
     model, first = (AutoModelForCausalLM.from_pretrained(MODEL, pad_token_id=padding) for _ in range(2))
     for parameter, value in zip(model.parameters(), weights, strict=True):
         parameter.data.copy_(value)
-    [batch] = micro_batches(rows, 10**6, model.device)
+    batch = MicroBatch.of(rows, model.device)
     current = logprobs(model, batch, TEMPERATURE)
     reference = logprobs(first, batch, TEMPERATURE).detach()
-    (clipped_loss(current, batch, CLIP) + KL * kl_divergence(current, reference, batch)).backward()
-    clipped = ((current - batch.inference_logprobs).exp() - 1).abs() > CLIP
+    assert 0 < batch.constrained.sum() < len(current)
+    sampled = torch.where(batch.constrained, current.detach(), batch.inference_logprobs)
+    tokens = loss.Tokens(
+        current,
+        current.detach(),
+        sampled,
+        batch.advantages,
+        batch.row_index,
+        TrainConfig(loss=LOSS).clip_range,
+    )
+    (
+        (loss.LOSSES[LOSS](tokens) + KL * loss.kl_divergence(current, reference)) * batch.weights
+    ).sum().backward()
+    clipped = ((current - sampled).exp() - 1).abs() > CLIP
     return [parameter.grad for parameter in model.parameters()], clipped.float().mean()
 
 
@@ -112,6 +128,7 @@ def test_the_gradient_is_the_local_backends(run, step):
     assert error < 1e-4 and (clipped > 0) == (step == 3)
 
 
+@pytest.mark.skipif(LOSS == "gspo", reason="its ratio is a row's")
 def test_splitting_rollouts_changes_nothing(run):
     whole, split = ([gradient for _, gradient in step] for step in run.steps[:2])
     rows = [int(float(count)) for count in re.findall(r"rolltap/rows_trained:\D*?([\d.]+)\b", run.printed)]

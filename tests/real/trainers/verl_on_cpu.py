@@ -73,6 +73,8 @@ class Server:
         random, ids, logprobs = torch.Generator().manual_seed(seed), [], []
         for _ in range(1 + seed % sampling_params["max_new_tokens"]):
             logits = self.model(torch.tensor([prompt_ids + ids])).logits[0, -1]
+            for token, bias in sampling_params.get("logit_bias", {}).items():
+                logits[int(token)] += bias
             scores = (logits / sampling_params["temperature"]).log_softmax(-1)
             ids.append(int(torch.multinomial(scores.exp(), 1, generator=random)))
             logprobs.append(float(scores[ids[-1]]))

@@ -87,8 +87,10 @@ def _hidden_states(model: Any, batch: MicroBatch) -> torch.Tensor:
 
     first = batch.rows[0]
     images = image_inputs(model, first.token_ids, first.shown_images())
+    # With short answers, many of a group's rows are the same.
+    distinct, copies = batch.ids.unique(dim=0, return_inverse=True)
     with model.get_output_embeddings().register_forward_pre_hook(capture):
-        own = model(input_ids=batch.ids, use_cache=False, **images).logits
+        own = model(input_ids=distinct, use_cache=False, **images).logits
     pop_rope_delta(model)
     with torch.no_grad():
         if not captured or not own.float().allclose(
@@ -98,7 +100,7 @@ def _hidden_states(model: Any, batch: MicroBatch) -> torch.Tensor:
                 f"{type(model).__name__} changes its logits in a way that the local backend does not know. "
                 "Train it with --backend verl or slime."
             )
-    return captured[0]
+    return captured[0][copies]
 
 
 def _logits(model: Any, hidden: torch.Tensor) -> torch.Tensor:

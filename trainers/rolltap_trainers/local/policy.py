@@ -157,7 +157,8 @@ class Policy:
         for index, (name, parameter) in enumerate(self._trained.items()):
             parameter.copy_(_sharded_like(parameter, state["weights"][name]))
             moments = state["optimizer"]["state"].get(index, {})
-            for key in moments.keys() - {"step"}:
+            # The ranks exchange each one, so all must take them in one order.
+            for key in sorted(moments.keys() - {"step"}):
                 moments[key] = _sharded_like(parameter, moments[key])
         self._optimizer.load_state_dict(state["optimizer"])
 
@@ -228,7 +229,8 @@ class Policy:
         precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
         layers = model.get_decoder().layers
         if hasattr(model.config, "vision_config"):
-            # Every rank must have a gradient for the vision layers, whether or not its row has an image.
+            # Every rank must reduce the same gradients in the same order, with or without an image.
+            model.enable_input_require_grads()
             in_layers = set(layers.parameters())
             scorer.always_reduced = [
                 name for name, one in model.named_parameters() if one.requires_grad and one not in in_layers

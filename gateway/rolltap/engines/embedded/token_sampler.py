@@ -70,12 +70,15 @@ def sample(logits: torch.Tensor, states: Sequence[SamplingState]) -> list[Sample
         state.adjust(row)
     logits /= logits.new_tensor([[1 if state.greedy else state.sampling.temperature] for state in states])
     logprobs = logits.log_softmax(-1)
-    weights = torch.exp(logprobs, out=logits)
-    if rows := [row for row, state in enumerate(states) if state.truncates and not state.greedy]:
-        weights[rows] = _truncated(weights[rows], [states[row].sampling for row in rows])
-    tokens = _draw(weights, [state.uniform() for state in states])
-    if rows := [row for row, state in enumerate(states) if state.greedy]:
-        tokens[rows] = logprobs[rows].argmax(-1, keepdim=True)
+    greedy = [row for row, state in enumerate(states) if state.greedy]
+    if len(greedy) == len(states):
+        tokens = logprobs.argmax(-1, keepdim=True)
+    else:
+        weights = torch.exp(logprobs, out=logits)
+        if rows := [row for row, state in enumerate(states) if state.truncates and not state.greedy]:
+            weights[rows] = _truncated(weights[rows], [states[row].sampling for row in rows])
+        tokens = _draw(weights, [state.uniform() for state in states])
+        tokens[greedy] = logprobs[greedy].argmax(-1, keepdim=True)
 
     chosen = logprobs.gather(1, tokens)[:, 0].tolist()
     top = logprobs.topk(max(state.alternatives for state in states))
