@@ -96,10 +96,11 @@ def loss_bytes() -> int:
     return peak - before
 
 
-def main(hidden: int = 512, layers: int = 4, rounds: int = 3) -> None:
-    # In a new process, whose peak is its own.
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        print(f"The loss of {ROW_TOKENS:,} tokens takes {pool.submit(loss_bytes).result() / 1e9:.2f} GB.")
+def main(hidden: int = 512, layers: int = 4, rounds: int = 3, memory: bool = True) -> None:
+    if memory:
+        # In a new process, whose peak is its own.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            print(f"The loss of {ROW_TOKENS:,} tokens takes {pool.submit(loss_bytes).result() / 1e9:.2f} GB.")
     model = random_model(hidden, layers)
     prompts = np.random.default_rng(0).integers(VOCABULARY, size=(BATCH, PROMPT_TOKENS), dtype=np.int32)
     for name, temperature in (("temperature 1", 1), ("greedy", 0)):

@@ -1,33 +1,42 @@
-"""`rolltap train` on SmolLM2-135M-Instruct: held-out reward against time, on three seeds and two tasks."""
+"""`rolltap train` on SmolLM2-135M-Instruct: held-out reward against steps, for several seeds and set-ups."""
 
 import json
+import os
+import shlex
 import subprocess
 import sys
 import tempfile
-import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
 from matplotlib.figure import Figure
 
 import rolltap
 from bench import learn_tasks
+from tests.support import sglang
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_FLAGS = "--lora-rank 8 --learning-rate 3e-4 --groups 4 --max-tokens 8 --val-size 100 --val-every 12"
-_TASKS = {
-    "One turn": "--evaluator bench.learn_tasks:larger",
-    "Two turns with feedback": "--agent bench.learn_tasks:with_feedback",
+_FLAGS = (
+    "--lora-rank 8 --learning-rate 3e-4 --groups 4 --refill 3 --temperature 1.3 --loss cispo "
+    "--max-tokens 8 --val-size 100 --val-every 18"
+)
+_ONE_TURN = "--evaluator bench.learn_tasks:larger"
+# Each set-up's flags, and how many seeds it gets.
+_SETUPS = {
+    "synchronous": (_ONE_TURN, 5),
+    "asynchronous": (f"{_ONE_TURN} --max-staleness 2", 5),
+    "sglang": (f"{_ONE_TURN} {shlex.join(['--engine', sglang.ON_CPU, '--model', sglang.MODEL])}", 1),
+    "two-turns": ("--agent bench.learn_tasks:with_feedback", 1),
 }
 
 
 class Curve(NamedTuple):
-    task: str
+    setup: str
     seed: int
     metrics: list[dict[str, Any]]
-    seconds: float
     # The share of the last validation's rollouts with the full reward.
     perfect: float
 
@@ -37,40 +46,63 @@ class Curve(NamedTuple):
 
 
 def main(
-    seeds: int = 3, multi_turn_seeds: int = 1, steps: int = 36, plot: Path = Path("docs/learning.svg")
+    setups: Annotated[list[str] | None, typer.Argument(help=", ".join(_SETUPS))] = None,
+    seeds: Annotated[int, typer.Option(help="At most this many for each set-up.")] = 5,
+    steps: int = 36,
+    jobs: Annotated[int, typer.Option(help="Runs at once, with one thread each.")] = 2,
+    folder: Annotated[Path | None, typer.Option(help="Keep the runs here, and go on from them.")] = None,
+    plot: Path = Path("docs/learning.svg"),
 ) -> None:
-    counts = dict(zip(_TASKS, (seeds, multi_turn_seeds), strict=True))
-    curves = [_train(task, seed, steps) for task, count in counts.items() for seed in range(count)]
-    print(f"\n{'task':<24} seed  held-out before  after  perfect  minutes  largest logprob gap")
+    runs = [(setup, seed) for setup in setups or _SETUPS for seed in range(min(_SETUPS[setup][1], seeds))]
+    with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(jobs) as pool:
+        curves = list(pool.map(lambda run: _train(folder or Path(temporary), *run, steps), runs))
+    print(f"\n{'set-up':<14} seed  held-out before  after  perfect  largest logprob gap")
     for curve in curves:
-        held_out, gap = curve.points("val_reward")[1], max(curve.points("logprob_gap_max")[1], default=0)
-        figures = f"{held_out[0]:>15.1%} {held_out[-1]:>6.1%} {curve.perfect:>8.0%}"
-        print(f"{curve.task:<24} {curve.seed:>4}  {figures} {curve.seconds / 60:>8.1f} {gap:>20.1e}")
+        held_out = curve.points("val_reward")[1]
+        gap = max(curve.points("logprob_gap_max")[1], default=0)
+        figures = f"{held_out[0]:>15.1%} {held_out[-1]:>6.1%} {curve.perfect:>8.0%} {gap:>20.1e}"
+        print(f"{curve.setup:<14} {curve.seed:>4}  {figures}")
     _plot(curves, plot)
 
 
-def _train(task: str, seed: int, steps: int) -> Curve:
-    with tempfile.TemporaryDirectory() as folder:
-        tasks = Path(folder, "tasks.jsonl")
+def _train(folder: Path, setup: str, seed: int, steps: int) -> Curve:
+    store = folder.absolute() / f"{setup}-{seed}"
+    store.mkdir(parents=True, exist_ok=True)
+    if not (store / "runs/learn/model/adapter_config.json").exists():
+        tasks = store / "tasks.jsonl"
         tasks.write_text("".join(json.dumps(fields) + "\n" for fields in learn_tasks.tasks(1100)))
-        flags = f"{_FLAGS} {_TASKS[task]} --seed {seed} --steps {steps} --run-id learn".split()
-        command = [sys.executable, "-m", "rolltap", "train", str(tasks), "--model", MODEL, "--store", folder]
-        began = time.monotonic()
-        subprocess.run([*command, *flags], check=True)
-        lines = Path(folder, "runs/learn/metrics.jsonl").read_text().splitlines()
-        seconds, rows = time.monotonic() - began, rolltap.read(folder).select(["step", "reward"]).to_pylist()
-    perfect = fmean(row["reward"] == 1 for row in rows if row["step"] == steps)
-    return Curve(task, seed, [json.loads(line) for line in lines], seconds, perfect)
+        if setup == "sglang":
+            sglang.write_command(store)
+        flags = shlex.split(f"{_FLAGS} {_SETUPS[setup][0]} --seed {seed} --steps {steps} --run-id learn")
+        command = [
+            sys.executable,
+            "-m",
+            "rolltap",
+            "train",
+            str(tasks),
+            "--model",
+            MODEL,
+            "--store",
+            str(store),
+        ]
+        variables = {"OMP_NUM_THREADS": "1", "PATH": f"{store}:{os.environ['PATH']}"}
+        subprocess.run([*command, *flags], env=os.environ | variables, check=True)
+    lines = (store / "runs/learn/metrics.jsonl").read_text().splitlines()
+    last = rolltap.read(store, run_id="learn", step=steps)["reward"].to_pylist()
+    return Curve(setup, seed, [json.loads(line) for line in lines], fmean(reward == 1 for reward in last))
 
 
 def _plot(curves: list[Curve], path: Path) -> None:
     figure = Figure(figsize=(9, 3.4), layout="constrained")
-    for task, axes in zip(_TASKS, figure.subplots(1, len(_TASKS), sharey=True), strict=True):
-        for curve in (curve for curve in curves if curve.task == task):
+    setups = list(dict.fromkeys(curve.setup for curve in curves))
+    for setup, axes in zip(
+        setups, figure.subplots(1, len(setups), sharey=True, squeeze=False)[0], strict=True
+    ):
+        for curve in (curve for curve in curves if curve.setup == setup):
             colour = f"C{curve.seed}"
             axes.plot(*curve.points("reward"), color=colour, alpha=0.3, linewidth=1)
             axes.plot(*curve.points("val_reward"), "o-", color=colour, label=f"seed {curve.seed}")
-        axes.set(title=task, xlabel="step", ylim=(-0.02, 1.02))
+        axes.set(title=setup, xlabel="step", ylim=(-0.02, 1.02))
         axes.legend(loc="lower right", frameon=False)
     figure.supylabel("reward: held out, and (faint) training", fontsize=10)
     figure.savefig(path, metadata={"Date": None, "Creator": None})

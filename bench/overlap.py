@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 import typer
 
-from bench.learn import MODEL
 from rolltap.config import TrainConfig
 from rolltap.engines.base import Chunk, EngineInfo, Generation
 from rolltap.sampling import VersionSpan
@@ -22,6 +21,7 @@ from rolltap_trainers.loop import train
 from rolltap_trainers.metrics import Metrics
 from rolltap_trainers.rows import Row
 
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_TOKENS = 4096
 MEDIAN_TOKENS = 200
 SLOTS = 64

@@ -68,7 +68,9 @@ def sample(logits: torch.Tensor, states: Sequence[SamplingState]) -> list[Sample
     logits = logits.float()
     for row, state in zip(logits, states, strict=True):
         state.adjust(row)
-    logits /= logits.new_tensor([[1 if state.greedy else state.sampling.temperature] for state in states])
+    temperatures = [[1 if state.greedy else state.sampling.temperature] for state in states]
+    if any(one != [1] for one in temperatures):
+        logits /= logits.new_tensor(temperatures)
     logprobs = logits.log_softmax(-1)
     greedy = [row for row, state in enumerate(states) if state.greedy]
     if len(greedy) == len(states):
@@ -81,15 +83,17 @@ def sample(logits: torch.Tensor, states: Sequence[SamplingState]) -> list[Sample
         tokens[greedy] = logprobs[greedy].argmax(-1, keepdim=True)
 
     chosen = logprobs.gather(1, tokens)[:, 0].tolist()
-    top = logprobs.topk(max(state.alternatives for state in states))
-    top_ids = top.indices.tolist()
-    top_values = top.values.clamp(min=LOGPROB_FLOOR).tolist()
     return [
-        SampledToken(token, logprob, list(zip(ids, values, strict=True))[: state.alternatives])
-        for state, token, logprob, ids, values in zip(
-            states, tokens[:, 0].tolist(), chosen, top_ids, top_values, strict=True
-        )
+        SampledToken(token, chosen[row], _alternatives(logprobs[row], states[row].alternatives))
+        for row, token in enumerate(tokens[:, 0].tolist())
     ]
+
+
+def _alternatives(logprobs: torch.Tensor, count: int) -> Alternatives:
+    if not count:
+        return []
+    top = logprobs.topk(count)
+    return list(zip(top.indices.tolist(), top.values.clamp(min=LOGPROB_FLOOR).tolist(), strict=True))
 
 
 def _truncated(weights: torch.Tensor, settings: list[Sampling]) -> torch.Tensor:
