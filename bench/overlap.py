@@ -25,8 +25,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAX_TOKENS = 4096
 MEDIAN_TOKENS = 200
 SLOTS = 64
-TOKENS_PER_SECOND = 1000
-LEARNING_SECONDS = 0.75
+TOKENS_PER_SECOND = 400
+LEARNING_SECONDS = 2
 
 
 class FixedEngine:
@@ -96,7 +96,7 @@ def run(staleness: int, steps: int) -> list[dict[str, Any]]:
 def main(steps: int = 20) -> None:
     print("--max-staleness  seconds a step  times as fast  mean staleness  rows trained")
     synchronous = None
-    for staleness in (0, 1, 2, 4):
+    for staleness in (0, 2, 4):
         lines = run(staleness, steps)
         seconds = fmean(line["seconds"] for line in lines)
         synchronous = synchronous or seconds

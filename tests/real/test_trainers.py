@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import tempfile
 
 import pytest
 
@@ -16,10 +17,18 @@ def scripts_of(kind):
 
 
 @pytest.fixture
-def check(tiny_model, tiny_qwen, tmp_path):
+def ray_folder():
+    """A killed cluster leaves a note that others would try to join. Ray's sockets need a short path."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        yield folder
+
+
+@pytest.fixture
+def check(tiny_model, tiny_qwen, tmp_path, ray_folder):
     def run(name, kind, *paths, **variables):
         scripts = scripts_of(kind)
         variables |= {
+            "RAY_TMPDIR": ray_folder,
             "PYTHONPATH": os.pathsep.join(map(str, paths)),
             "PATH": f"{scripts}:{os.environ['PATH']}",
         }

@@ -26,7 +26,7 @@ def check_config(config: Any, *, critic: bool) -> None:
     resolve(config.rolltap.estimator)
     conflicts = {
         "actor.loss_agg_mode": actor.loss_agg_mode != "token-sum",
-        "actor.policy_loss.loss_mode": actor.policy_loss.loss_mode not in ("vanilla", "cispo"),
+        "actor.policy_loss.loss_mode": actor.policy_loss.loss_mode not in ("vanilla", "cispo", "gspo"),
         "actor.entropy_coeff": actor.entropy_coeff != 0,
         "algorithm.adv_estimator": config.algorithm.adv_estimator != "grpo",
         "algorithm.use_kl_in_reward": config.algorithm.use_kl_in_reward,
