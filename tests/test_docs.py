@@ -118,7 +118,7 @@ async def test_selecting_rows(rig, here):
         rig.say("Hi.")
         rig.chat([user("Hello.")], name)
         rig.finish(name, reward=reward)
-    names = await run(rig, blocks("docs/training.md", "python")[1])
+    names = await run(rig, blocks("docs/training.md", "python")[0])
     assert [row.advantage for row in names["selection"].rows] == [-1, 1]
 
 
