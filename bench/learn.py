@@ -55,7 +55,7 @@ def main(
 ) -> None:
     runs = [(setup, seed) for setup in setups or _SETUPS for seed in range(min(_SETUPS[setup][1], seeds))]
     with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(jobs) as pool:
-        curves = list(pool.map(lambda run: _train(folder or Path(temporary), *run, steps), runs))
+        curves = list(pool.map(lambda run: _train(folder or Path(temporary), run[0], run[1], steps), runs))
     print(f"\n{'set-up':<14} seed  held-out before  after  perfect  largest logprob gap")
     for curve in curves:
         held_out = curve.points("val_reward")[1]

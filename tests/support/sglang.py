@@ -1,9 +1,11 @@
-"""What `rolltap train --engine sglang` needs in order to start the CPU build."""
+"""What `rolltap train --engine sglang` needs in order to start the CPU build. bench/ uses it too."""
 
+import os
 import shlex
 import subprocess
+from pathlib import Path
 
-from tests.support.processes import CACHE, ROOT
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "rolltap"
 
 # SmolLM2. The server is offline, and has this copy.
 MODEL = str(CACHE / "sglang/model")
@@ -13,9 +15,9 @@ ON_CPU = (
 )
 
 
-def write_command(folder):
+def write_command(folder: Path) -> None:
     """Put an `sglang` command in this folder, for PATH."""
-    script = str(ROOT / "tests/real/sglang-cpu.sh")
+    script = str(Path(__file__).parents[1] / "real/sglang-cpu.sh")
     subprocess.run(["bash", script, "install", CACHE / "sglang"], check=True)
     words = ["bash", script, "command", str(CACHE / "sglang")]
     (folder / "sglang").write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
