@@ -50,6 +50,11 @@ def test_gradients(name, settings, expected):
     assert gradient(name, **settings) == pytest.approx(expected, abs=1e-5)
 
 
+def test_the_kl_estimate_is_capped_as_in_verl_and_slime():
+    values = loss.kl_divergence(torch.tensor([-1.0, -2, -200]), torch.tensor([-1.0, -1, -1]))
+    assert values.tolist() == pytest.approx([0, np.e - 2, 10])
+
+
 def reinforce(tokens):
     return -tokens.advantages * tokens.trainer_logprobs
 

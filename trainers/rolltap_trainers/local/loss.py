@@ -10,6 +10,7 @@ from rolltap.errors import SetupError
 from rolltap.utils.plugins import load_object
 
 _MAX_TIS_WEIGHT = 2.0
+_MAX_KL = 10.0
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,9 @@ def _clipped(log_ratio: torch.Tensor, tokens: Tokens) -> torch.Tensor:
 
 
 def kl_divergence(trainer_logprobs: torch.Tensor, reference_logprobs: torch.Tensor) -> torch.Tensor:
-    """The estimate that is unbiased and never negative, known as k3."""
+    """The estimate known as k3, with the cap that verl and slime give it."""
     log_ratio = reference_logprobs - trainer_logprobs
-    return log_ratio.exp() - log_ratio - 1
+    return (log_ratio.clamp(max=20).exp() - log_ratio - 1).clamp(max=_MAX_KL)
 
 
 def resolve(name: str) -> Loss:
