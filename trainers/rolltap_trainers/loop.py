@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import AsyncExitStack, aclosing, closing
 from dataclasses import replace
 from pathlib import Path
@@ -47,9 +47,8 @@ class Learner(Protocol):
     async def update(self, minibatches: list[list[Row]]) -> Metrics:
         """Take an optimiser step on each, while the engine goes on sampling from the weights that it has."""
 
-    @property
-    def publish(self) -> Callable[[str], Awaitable[None]]:
-        """Gives the engine the weights, under this version."""
+    async def publish(self, version: str) -> None:
+        """Give the engine the weights, under this version."""
 
     async def save(self, checkpoint: Path) -> None: ...
 
@@ -68,8 +67,7 @@ async def train(config: TrainConfig, tasks: TrainingTasks, learner: Learner) -> 
         await learner.begin(run.folder, checkpoint)
         await learner.publish(str(first))
         every_task = replace(tasks.train, tasks=tasks.train.tasks + tasks.validation.tasks)
-        driver = config.driver.update(engine=())
-        runner = await Runner.start(driver, every_task, learner.engine, lambda model: run.log)
+        runner = await Runner.start(config.driver, every_task, learner.engine, lambda model: run.log)
         await stack.enter_async_context(aclosing(runner))
         await runner.driver.recover()
         await asyncio.to_thread(run.abandon_after, first)

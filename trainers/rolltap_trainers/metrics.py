@@ -55,9 +55,8 @@ def sampling_metrics(table: pa.Table, step: int) -> Metrics:
     sampled = np.concatenate([row.logprobs[row.loss_mask == 1] for row in rows])
     staleness: dict[str, int] = {}
     for row in rows:
-        for version in row.trained_versions():
-            if version and version.isdecimal():
-                staleness[row.session_id] = max(staleness.get(row.session_id, 0), step - int(version))
+        if (version := row.oldest_version()) is not None:
+            staleness[row.session_id] = max(staleness.get(row.session_id, 0), step - version)
     own: dict[str, dict[str, float]] = defaultdict(dict)
     for row, metadata in zip(rows, table["metadata"].to_pylist(), strict=True):
         for name, value in json.loads(metadata).get("metrics", {}).items():

@@ -50,6 +50,12 @@ class Row:
         spans = (span for span in self.versions if self.loss_mask[span.start : span.end].any())
         return list(dict.fromkeys(span.version for span in spans))
 
+    def oldest_version(self) -> int | None:
+        """Of its trained tokens. None if it has none, or if a version is unknown or not a number."""
+        versions = self.trained_versions()
+        numbers = [int(version) for version in versions if version and version.isdecimal()]
+        return min(numbers) if numbers and len(numbers) == len(versions) else None
+
     def constrained(self) -> NDArray[np.bool_]:
         """The tokens whose logprob was recorded under a grammar or a logit bias, which no trainer applies."""
         mask = np.zeros(len(self.token_ids), bool)

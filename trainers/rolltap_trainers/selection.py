@@ -173,6 +173,5 @@ def minibatches(rows: list[Row], count: int) -> list[list[Row]]:
 
 def _is_stale(row: Row, oldest: int) -> bool:
     """A version that is unknown, or not a number, cannot be shown to be recent."""
-    return any(
-        not (version and version.isdecimal() and int(version) >= oldest) for version in row.trained_versions()
-    )
+    version = row.oldest_version()
+    return bool(row.trained_tokens) and (version is None or version < oldest)

@@ -37,13 +37,13 @@ def load_template(
     )
 
 
-def load_tokenizer(model: str) -> _Tokenizer:
+def transformers_tokenizer(model: str) -> Any:
     # Keeps transformers from announcing that torch is missing, which the gateway does not need.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(
+        return AutoTokenizer.from_pretrained(
             holder_of(model, "tokenizer_config.json"), trust_remote_code=False
         )
     except (OSError, ValueError) as error:
@@ -52,6 +52,10 @@ def load_tokenizer(model: str) -> _Tokenizer:
             f"Cannot load a tokenizer for the model {model!r}. "
             f"Give a Hugging Face model name, or a folder with its files. ({reason})"
         ) from None
+
+
+def load_tokenizer(model: str) -> _Tokenizer:
+    tokenizer = transformers_tokenizer(model)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise SetupError(f"The model {model!r} has no tokenizer.json, which Rolltap needs.")
     special_tokens = {

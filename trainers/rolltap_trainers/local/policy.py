@@ -17,7 +17,6 @@ from rolltap.config import DEFAULT_LORA_RANK, TrainConfig
 from rolltap.engines.embedded import models
 from rolltap.errors import SetupError
 from rolltap.utils.adapters import is_adapter
-from rolltap.vision.processor import copy_processor
 from rolltap_trainers.local import loss
 from rolltap_trainers.local.logprobs import MicroBatch, logprobs, micro_batches
 from rolltap_trainers.metrics import Comparison
@@ -75,7 +74,6 @@ class Policy:
         self._loss = loss.resolve(config.loss)
         self._dtype = models.compute_dtype()
         self._device = models.device()
-        self.tokenizer = models.load_tokenizer(config.model)
         self._model, self._adapted = _load(config, self._dtype)
         # From here on they would be drawn at every step.
         disable_progress_bar()
@@ -105,7 +103,9 @@ class Policy:
         for number, share in enumerate(shares):
             for at, batch in enumerate(share):
                 self._backward(batch, old[number - 1][at] if number else None, result)
-            norm = _whole(torch.nn.utils.clip_grad_norm_(self._trained.values(), _MAX_GRADIENT_NORM))
+            norm = torch.nn.utils.clip_grad_norm_(self._trained.values(), _MAX_GRADIENT_NORM)
+            if isinstance(norm, DTensor):
+                norm = norm.full_tensor()
             if not norm.isfinite():
                 raise SetupError("The gradient is not finite. Start again with a lower --learning-rate.")
             self._optimizer.step()
@@ -114,42 +114,28 @@ class Policy:
         return result
 
     def weights(self) -> dict[str, torch.Tensor]:
-        """Those that are trained, whole. Every rank must ask."""
-        return {name: _whole(value.detach()) for name, value in self._trained.items()}
+        """Those that are trained, whole. Every rank must ask, and only rank 0 gets them."""
+        return {name: self._gathered(value.detach()) for name, value in self._trained.items()}
 
     def export(self, folder: Path, for_sampling: bool = False) -> None:
         """Write an adapter or a model that `--model` takes. For sampling, 16 bits are enough."""
         weights = self.weights()
-        if self._rank:
-            return
-        if self._adapted is not None:
-            prefixed = {f"base_model.model.{name}": value for name, value in weights.items()}
-            self._adapted.save_pretrained(folder, state_dict=prefixed, save_embedding_layers=False)
-            self._model.generation_config.save_pretrained(folder)
-        else:
-            dtype = self._dtype if for_sampling else torch.float32
-            saved = self._model.state_dict().keys()
-            state = {name: value for name, value in self._model.named_buffers() if name in saved}
-            state |= {name: value.to("cpu", dtype) for name, value in weights.items()}
-            self._model.save_pretrained(folder, state_dict=state)
+        if not self._rank:
+            self._write(weights, folder, for_sampling)
 
-    def export_with_tokenizer(self, folder: Path, for_sampling: bool = False) -> None:
-        self.export(folder, for_sampling)
-        if self._rank:
-            return
-        if template := self._config.driver.server.chat_template:
-            self.tokenizer.chat_template = Path(template).read_text("utf-8-sig")
-        self.tokenizer.save_pretrained(folder)
-        if hasattr(self._model.config, "vision_config"):
-            copy_processor(self._config.model, folder)
+    def export_with_tokenizer(self, folder: Path) -> None:
+        self.export(folder)
+        if not self._rank:
+            self._write_tokenizer(folder)
 
     def save(self, checkpoint: Path) -> None:
         """Whole tensors, so that a run can resume on another number of GPUs."""
-        self.export_with_tokenizer(checkpoint, for_sampling=True)
-        optimizer = tree_map_only(DTensor, _whole, self._optimizer.state_dict())
-        state = {"weights": self.weights(), "optimizer": optimizer}
+        weights = self.weights()
+        optimizer = tree_map_only(DTensor, self._gathered, self._optimizer.state_dict())
         if not self._rank:
-            torch.save(state, checkpoint / _STATE)
+            self._write(weights, checkpoint, for_sampling=True)
+            self._write_tokenizer(checkpoint)
+            torch.save({"weights": weights, "optimizer": optimizer}, checkpoint / _STATE)
 
     @torch.no_grad()
     def restore(self, checkpoint: Path) -> None:
@@ -161,6 +147,29 @@ class Policy:
             for key in sorted(moments.keys() - {"step"}):
                 moments[key] = _sharded_like(parameter, moments[key])
         self._optimizer.load_state_dict(state["optimizer"])
+
+    def _gathered(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A sharded tensor goes whole to rank 0's CPU, since a GPU may have no room for all of them."""
+        if not isinstance(tensor, DTensor):
+            return tensor
+        whole: torch.Tensor = tensor.full_tensor()
+        return torch.empty(0) if self._rank else whole.cpu()
+
+    def _write(self, weights: dict[str, torch.Tensor], folder: Path, for_sampling: bool) -> None:
+        if self._adapted is not None:
+            prefixed = {f"base_model.model.{name}": value for name, value in weights.items()}
+            self._adapted.save_pretrained(folder, state_dict=prefixed, save_embedding_layers=False)
+            self._model.generation_config.save_pretrained(folder)
+        else:
+            dtype = self._dtype if for_sampling else torch.float32
+            saved = self._model.state_dict().keys()
+            state = {name: value for name, value in self._model.named_buffers() if name in saved}
+            state |= {name: value.to("cpu", dtype) for name, value in weights.items()}
+            self._model.save_pretrained(folder, state_dict=state)
+
+    def _write_tokenizer(self, folder: Path) -> None:
+        server = self._config.driver.server
+        models.save_preprocessing(server.model, self._model, folder, server.chat_template)
 
     def _backward(self, batch: MicroBatch, old_logprobs: torch.Tensor | None, result: StepResult) -> None:
         config = self._config
@@ -260,11 +269,6 @@ def _load(config: TrainConfig, compute_dtype: torch.dtype) -> tuple[Any, Any]:
         exclude_modules=_VISION_MODULES if on_server else None,
     )
     return model, get_peft_model(model, lora)
-
-
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    """A sharded tensor is gathered to the CPU, since a GPU may have no room for all of them."""
-    return tensor.full_tensor().cpu() if isinstance(tensor, DTensor) else tensor
 
 
 def _sharded_like(parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:

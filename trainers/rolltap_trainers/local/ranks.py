@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -113,6 +113,4 @@ def _serve(config: TrainConfig, rank: int, rendezvous: str, connection: Connecti
         policy = Policy(config, rank)
         while True:
             method, arguments = connection.recv()
-            result: Any = method(policy, *arguments)
-            # Rank 0 has gathered the same weights.
-            connection.send(None if method is Policy.weights else result)
+            connection.send(method(policy, *arguments))

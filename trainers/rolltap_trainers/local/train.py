@@ -1,7 +1,6 @@
 """The local backend: torch learns on this machine, and the embedded engine, SGLang or vLLM samples."""
 
 import logging
-from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing
 from pathlib import Path
 from statistics import fmean
@@ -13,6 +12,7 @@ from rolltap.engines.base import Engine
 from rolltap.engines.embedded.engine import EmbeddedEngine
 from rolltap.errors import SetupError
 from rolltap.tasks.task import TrainingTasks
+from rolltap.templates.loading import transformers_tokenizer
 from rolltap.utils.interrupts import run_to_the_end
 from rolltap_trainers.local import loss, sglang_process
 from rolltap_trainers.local.policy import Policy, lora_rank
@@ -34,7 +34,7 @@ def run(config: TrainConfig, tasks: TrainingTasks) -> None:
 
 class LocalLearner:
     engine: Engine
-    publish: Callable[[str], Awaitable[None]]
+    _embedded: EmbeddedEngine
 
     def __init__(self, config: TrainConfig) -> None:
         server = config.driver.server
@@ -43,6 +43,7 @@ class LocalLearner:
         self._sglang_flags = sglang_process.own_flags(server)
         self._ranks = Ranks(config)
         self._stack = AsyncExitStack()
+        self._servers: Servers | None = None
         # A server's batches vary, so seeds would not make its samples repeat.
         self.is_seeded = not server.engine
         loss.resolve(config.loss)
@@ -60,15 +61,13 @@ class LocalLearner:
         await self._stack.enter_async_context(aclosing(self._ranks))
         # The servers come first: they are quick to check, and SGLang takes its share of the free memory.
         if self._config.driver.server.engine:
-            servers = await self._open_servers(run_folder)
-            self.engine = servers.engine
-            self.publish = servers.publish
+            self._servers = await self._open_servers(run_folder)
+            self.engine = self._servers.engine
         await self._ranks.start()
         if checkpoint is not None:
             await self._ranks.call(Policy.restore, checkpoint)
         if (model := self._ranks.first.sampling_model) is not None:
-            self.engine = self._embedded = EmbeddedEngine(model, self._ranks.first.tokenizer)
-            self.publish = self._publish_embedded
+            self.engine = self._embedded = EmbeddedEngine(model, transformers_tokenizer(self._config.model))
 
     async def update(self, minibatches: list[list[Row]]) -> Metrics:
         results = await self._ranks.call(Policy.step, minibatches)
@@ -80,6 +79,12 @@ class LocalLearner:
         return metrics | ratio_metrics(
             [one for result in results for one in result.comparisons], self._config
         )
+
+    async def publish(self, version: str) -> None:
+        if self._servers:
+            await self._servers.publish(version)
+        else:
+            await self._publish_embedded(version)
 
     async def save(self, checkpoint: Path) -> None:
         await self._ranks.call(Policy.save, checkpoint)

@@ -14,10 +14,11 @@ import torch
 
 from rolltap.engines.base import Chunk, EngineInfo, Generation
 from rolltap.engines.embedded.caches import Prompt, new_batch
-from rolltap.engines.embedded.models import load_model, load_tokenizer
+from rolltap.engines.embedded.models import load_model
 from rolltap.engines.embedded.token_sampler import Grammars, SampledToken, SamplingState, sample
 from rolltap.errors import EngineError, InvalidRequest, RolltapError, SetupError, UnsupportedParameter
 from rolltap.sampling import Alternatives, VersionSpan
+from rolltap.templates.loading import transformers_tokenizer
 
 logger = logging.getLogger("rolltap")
 
@@ -107,7 +108,7 @@ class EmbeddedEngine:
             model = load_model(name)
         except SetupError as error:
             raise SetupError(f"{error} To sample from a server, pass --engine URL.") from None
-        return cls(model, load_tokenizer(name))
+        return cls(model, transformers_tokenizer(name))
 
     async def update(self, change: Callable[[], T], version: str) -> T:
         """Let `change` alter the model between two steps. Running generations go on with the new weights."""

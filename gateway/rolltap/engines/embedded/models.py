@@ -11,11 +11,11 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    AutoTokenizer,
 )
 
 from rolltap.errors import SetupError
-from rolltap.utils.adapters import base_model, holder_of, is_adapter
+from rolltap.templates.loading import transformers_tokenizer
+from rolltap.utils.adapters import base_model, is_adapter
 from rolltap.vision.processor import copy_processor
 
 
@@ -59,11 +59,14 @@ def load_adapter(model: Any, folder: str, *, trainable: bool = False) -> Any:
         return PeftModel.from_pretrained(model, folder, is_trainable=trainable)
 
 
-def load_tokenizer(name: str) -> Any:
-    with _loading(name):
-        return AutoTokenizer.from_pretrained(
-            holder_of(name, "tokenizer_config.json"), trust_remote_code=False
-        )
+def save_preprocessing(name: str, model: Any, output: Path, chat_template: str | None = None) -> None:
+    """Write the tokenizer and any processor of `name`, so that `output` needs nothing else."""
+    tokenizer = transformers_tokenizer(name)
+    if chat_template:
+        tokenizer.chat_template = Path(chat_template).read_text("utf-8-sig")
+    tokenizer.save_pretrained(output)
+    if hasattr(model.config, "vision_config"):
+        copy_processor(name, output)
 
 
 def save_merged(adapter: str, output: Path, *, float32: bool) -> None:
@@ -72,9 +75,7 @@ def save_merged(adapter: str, output: Path, *, float32: bool) -> None:
     dtype = torch.float32 if float32 else base.dtype
     merged = load_adapter(base.float(), adapter).merge_and_unload()
     merged.to(dtype).save_pretrained(output)
-    load_tokenizer(adapter).save_pretrained(output)
-    if hasattr(merged.config, "vision_config"):
-        copy_processor(adapter, output)
+    save_preprocessing(adapter, merged, output)
 
 
 @contextmanager

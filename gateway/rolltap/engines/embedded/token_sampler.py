@@ -71,12 +71,13 @@ def sample(logits: torch.Tensor, states: Sequence[SamplingState]) -> list[Sample
     temperatures = [[1 if state.greedy else state.sampling.temperature] for state in states]
     if any(one != [1] for one in temperatures):
         logits /= logits.new_tensor(temperatures)
-    logprobs = logits.log_softmax(-1)
+    # In place: on a CPU, fresh memory of this size takes longer than the arithmetic.
+    logprobs = torch.log_softmax(logits, -1, out=logits)
     greedy = [row for row, state in enumerate(states) if state.greedy]
     if len(greedy) == len(states):
         tokens = logprobs.argmax(-1, keepdim=True)
     else:
-        weights = torch.exp(logprobs, out=logits)
+        weights = logprobs.exp()
         if rows := [row for row, state in enumerate(states) if state.truncates and not state.greedy]:
             weights[rows] = _truncated(weights[rows], [states[row].sampling for row in rows])
         tokens = _draw(weights, [state.uniform() for state in states])
