@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-real test-slow test-image test-clients lint fuzz bench bench-chaos constraints
+.PHONY: demo test test-real test-slow test-image test-clients test-harbor lint fuzz bench bench-chaos constraints
 
 demo: .venv/.demo
 	$(BIN)/rolltap demo
@@ -20,6 +20,9 @@ test-slow: .venv/.dev
 
 test-image: .venv/.dev
 	$(BIN)/pytest -m image
+
+test-harbor: .venv/.dev
+	$(BIN)/pytest -m harbor
 
 # Everything is fetched first, because the tests run with no network but loopback.
 test-clients: .venv/.dev

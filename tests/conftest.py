@@ -14,6 +14,8 @@ os.environ.update(
     OTEL_SDK_DISABLED="true",
 )
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+# No saved model.
+os.environ["XDG_CONFIG_HOME"] = "/nonexistent"
 
 from functools import cache
 

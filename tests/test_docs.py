@@ -17,7 +17,7 @@ from rolltap.config import DriverConfig
 from rolltap.utils.settings import UsedBy
 from tests.support import models
 from tests.support.commands import invoke
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, run_cli
 from tests.support.rig import WEIGH, user
 from tests.support.vision import expand_as_qwen, noise
 
@@ -112,6 +112,14 @@ def test_an_agent_and_an_evaluator(rig, here, tmp_path):
     )
 
 
+def test_an_unchanged_client(rig, here, tmp_path):
+    (tmp_path / "unchanged.py").write_text(blocks("docs/rollouts.md", "python")[1])
+    (tmp_path / "tasks.jsonl").write_text('{"question": "6 x 7?", "answer": "42"}')
+    rig.say("42")
+    done = run_cli("eval", "tasks.jsonl", "--gateway", rig.url, "--agent", "unchanged.py:solve", "--json")
+    assert json.loads(done.stdout)["mean_reward"] == 1
+
+
 async def test_selecting_rows(rig, here):
     for name, reward in (("s1", 0), ("s2", 1)):
         rig.open(name, run_id="r1", group_id="g")
@@ -152,7 +160,8 @@ def test_commands_have_these_flags_and_links_lead_somewhere(page):
     for block in blocks(page, "sh"):
         for line in re.findall(r"(?:^|\s)rolltap +([a-z].*)", block.replace("\\\n", " ")):
             name, *words = shlex.split(line.replace("[", "").replace("]", ""), comments=True)
-            known = {flag for parameter in commands[name].params for flag in parameter.opts}
+            command = commands[name].commands[words[0]] if name == "model" else commands[name]
+            known = {flag for parameter in command.params for flag in parameter.opts}
             assert {word for word in words if word.startswith("--")} <= known, line
     for block in blocks(page, "python"):
         compile(block, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)

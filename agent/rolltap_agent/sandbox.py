@@ -10,6 +10,7 @@ from bedrock_agentcore import RequestContext
 
 from rolltap_agent.app import AgentCoreRuntimeApp
 from rolltap_agent.commands import read_command, run_command
+from rolltap_agent.files import transfer
 
 
 class _Sandbox:
@@ -21,7 +22,9 @@ class _Sandbox:
 
     def handle(self, payload: object, context: RequestContext) -> dict[str, Any]:
         if not isinstance(payload, dict):
-            raise ValueError("Send an object with an `action` or a `command`.")
+            raise ValueError("Send an object with an `action`, a `command` or a `transfer`.")
+        if "transfer" in payload:
+            return transfer(payload["transfer"], self._home(context.session_id))
         if "action" not in payload:
             return run_command(read_command(payload, self._home(context.session_id)))
         if payload not in ({"action": "start"}, {"action": "stop"}):

@@ -151,7 +151,12 @@ class DriverConfig(Config):
     run_id: str | None = setting(None, "Names the run. An existing one is resumed.", may_change=True)
 
     agent: str | None = _agent(
-        None, "module:function, a URL or an AgentCore ARN. By default, a one-turn agent.", refers_to="code"
+        None,
+        "module:function, harbor:NAME, a URL or an AgentCore ARN. By default, a one-turn agent.",
+        refers_to="code",
+    )
+    agent_command: str | None = _agent(
+        None, "A program to run for each rollout, in place of --agent.", refers_to="command"
     )
     evaluator: str | None = _agent(
         None,
@@ -160,7 +165,14 @@ class DriverConfig(Config):
     )
     grader: str | None = _agent(None, "The built-in grader for results with no reward.", UsedBy.SHIM)
     sandbox: str | None = _agent(
-        None, "Where generated code is graded: an ARN, a URL, or `local` (not isolated).", may_change=True
+        None,
+        "Where code runs: an ARN, a URL or `local` (not isolated). For Harbor tasks: docker, podman, "
+        "another of Harbor's providers, or an ARN.",
+        may_change=True,
+    )
+    keep_processes: bool = _agent(
+        False,
+        "Leave an agent's processes running for a Harbor task's tests. They could tamper with them.",
     )
     failure_reward: float = _agent(0.0, "The reward of an agent that fails or times out.")
     s3_bucket: str | None = _agent(None, "For agents that leave their results in S3.", may_change=True)

@@ -185,6 +185,9 @@ class RolloutFailure(RolltapError):
 class AgentFailure(RolloutFailure):
     """The agent is at fault: the rollout is `failed`, and scored."""
 
+    # What can still be scored, such as a sandbox's test results. Without it, the reward is --failure-reward.
+    result: object = None
+
     def __init__(
         self, cause: str, message: str, *, model_status: int | None = None, timed_out: bool = False
     ) -> None:

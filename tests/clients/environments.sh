@@ -3,9 +3,10 @@
 # The frameworks get Python 3.12, which OpenHands needs; the command lines need npm.
 # Usage: environments.sh CLIENT DIR
 set -euo pipefail
+root=$(cd "$(dirname "$0")/../.." && pwd)
 client=$1 dir=$2/$1 uv=$2/uv/bin/uv
 case $client in
-langgraph) packages="langgraph==1.3.6 langchain==1.7.1 langchain-openai==1.8.11" ;;
+langgraph) packages="langgraph==1.3.6 langchain==1.7.1 langchain-openai==1.8.11 --editable $root" ;;
 openai-agents) packages="openai-agents==0.28.0" ;;
 smolagents) packages="smolagents[openai]==1.26.0" ;;
 google-adk) packages="google-adk==2.17.1 litellm==1.114.2" ;;

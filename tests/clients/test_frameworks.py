@@ -2,7 +2,11 @@
 
 import pytest
 
+from tests.clients.install import ENVIRONMENTS
+from tests.support.processes import clean_environment, run_cli
 from tests.support.rig import call_text, think
+from tests.support.scripted import judge
+from tests.support.unchanged import assert_unmixed, write_agent
 
 pytestmark = pytest.mark.clients
 
@@ -148,3 +152,19 @@ def test_xml_arguments_pass_the_agents_sdks_validation(make_rig, play):
     assert play(rig, "OpenAI Agents SDK", "openai-agents", typed)[0] == 0
     assert "('007', 2)" in rig.prompt()
     assert len(rig.finish()) == 1
+
+
+def test_64_unchanged_langgraph_rollouts_hold_only_their_own_calls(rig, tmp_path):
+    rig.say(*["Noted."] * 128)
+    words = {f"t{number}": f"word{number}x" for number in range(64)}
+    (tmp_path / "tasks.csv").write_text(
+        "id,word\n" + "".join(f"{name},{word}\n" for name, word in words.items())
+    )
+    flags = ["--gateway", rig.url, "--agent", write_agent(tmp_path, "langgraph")]
+    command = [ENVIRONMENTS / "langgraph/bin/python", "-m", "rolltap"]
+    done = run_cli(
+        "eval", "tasks.csv", *flags, command=command, cwd=tmp_path, env=clean_environment(tmp_path)
+    )
+    assert done.returncode == 0, done.stderr
+    judge(rig.shard_rows(), rig.ledger)
+    assert_unmixed(rig.shard_rows(), words)

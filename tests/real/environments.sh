@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Installs a trainer, or Ray, beside Rolltap, for tests on a CPU, unless it is there already. Needs x86_64.
+# Installs a trainer, Ray or Harbor beside Rolltap, for tests on a CPU, unless it is there already. Needs x86_64.
 #   verl    verl 0.9.1
 #   skyrl   SkyRL 0.5.0 with its Tinker server on JAX, and the Tinker SDK that it asks for. Needs Python 3.12.
 #   slime   what slime's and Megatron's checkouts import, with the SGLang that slime pins and PyPI's router
 #   ray     Ray Serve
-# Usage: environments.sh verl|skyrl|slime|ray DIR
+#   harbor  Harbor, and the `aws` extra. Needs Python 3.12.
+# Usage: environments.sh verl|skyrl|slime|ray|harbor DIR
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 kind=$1 dir=$2
@@ -18,12 +19,12 @@ python312() {
   for candidate in python3.12 "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.12*/bin/python; do
     "$candidate" -c pass 2>/dev/null && echo "$candidate" && return
   done
-  echo "SkyRL needs Python 3.12. Put python3.12 on the PATH." >&2
+  echo "$kind needs Python 3.12. Put python3.12 on the PATH." >&2
   return 1
 }
 
 python=${PYTHON:-python3}
-[ "$kind" != skyrl ] || python=$(python312)
+case $kind in skyrl | harbor) python=$(python312) ;; esac
 "$python" -m venv "$dir/venv"
 case $kind in
 verl)
@@ -44,6 +45,9 @@ slime)
 ray)
   install 'ray[serve]==2.61.0' --editable "${root}[ray]" openai psutil pytest pytest-asyncio
   ;;
-*) echo "usage: $0 verl|skyrl|slime|ray DIR" >&2 && exit 2 ;;
+harbor)
+  install harbor==0.26.0 --editable "${root}[harbor,aws]" pytest pytest-asyncio
+  ;;
+*) echo "usage: $0 verl|skyrl|slime|ray|harbor DIR" >&2 && exit 2 ;;
 esac
 echo "$stamp" >"$dir/installed"

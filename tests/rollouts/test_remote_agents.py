@@ -149,6 +149,7 @@ async def test_a_sandbox_runs_commands_and_can_be_attached_again(monkeypatch):
 
 async def test_graders_get_a_local_sandbox_without_this_shells_secrets(monkeypatch):
     monkeypatch.setenv("MY_SECRET", "hunter2")
-    async with command_runner("local") as run:
+    async with rolltap.SandboxClient("local") as client:
+        run = command_runner(client)
         done = await run(["sh", "run.sh"], files={"run.sh": 'echo "[$MY_SECRET]"'}, timeout=10)
     assert done.stdout == "[]\n"

@@ -18,7 +18,7 @@ from tests.support.processes import ROLLTAP, running
 @contextmanager
 def stand_in_process(script, *flags, env=None, command=ROLLTAP):
     """Yields the process, its URL and the ARN. `env` is added to this process's own."""
-    arguments = [*command, "runtime", script, "--port", "0", *flags]
+    arguments = [*command, "runtime", script, *flags, "--port", "0"]
     with running(arguments, stdout=subprocess.PIPE, env=os.environ | dict(env or {})) as process:
         banner = ""
         while "AWS_ACCESS_KEY_ID" not in banner:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rolltap.cli import demo, doctor, eval, export, init, runtime, serve, train, upkeep, verify, view
+from rolltap.cli import demo, doctor, eval, export, init, model, runtime, serve, train, upkeep, verify, view
 from rolltap.cli.options import project_defaults
 from rolltap.errors import RolltapError
 from rolltap.utils.logs import configure_logging
@@ -26,6 +26,7 @@ app.command()(upkeep.merge)
 app.command()(upkeep.prune)
 app.command()(eval.benchmarks)
 app.command()(init.init)
+app.add_typer(model.app, name="model")
 app.command()(runtime.runtime)
 app.command()(demo.demo)
 

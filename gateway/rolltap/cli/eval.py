@@ -8,7 +8,8 @@ import msgspec
 import typer
 from rich.console import Console
 
-from rolltap.cli.options import Tasks, on_command_line, raise_file_limit, with_settings
+from rolltap.cli.model import with_saved_model
+from rolltap.cli.options import Tasks, on_command_line, raise_file_limit, with_one_agent, with_settings
 from rolltap.config import EvalConfig, GatewayConfig
 from rolltap.errors import SetupError
 from rolltap.utils.settings import UsedBy
@@ -27,7 +28,7 @@ def evaluate(context: typer.Context, tasks: Tasks, config: EvalConfig) -> None:
     from rolltap.tasks.loading import load_tasks
     from rolltap.utils.interrupts import run_to_the_end
 
-    config = _with_one_source(context, config)
+    config = _with_one_source(context, with_saved_model(with_one_agent(context, config)))
     task_set = load_tasks(tasks, split=config.split, limit=config.limit, seed=config.seed)
     raise_file_limit()
     log, rollouts = run_to_the_end(run_eval(config, task_set))
@@ -91,7 +92,8 @@ def _with_one_source(context: typer.Context, config: EvalConfig) -> EvalConfig:
     source = given[0] if given else ""
     if not config.driver.server.model and source != "gateway":
         raise SetupError(
-            "Say which model to evaluate: --model, with --engine or --base-url if it is served, or --gateway."
+            "Say which model to evaluate: --model, with --engine or --base-url if it is served, "
+            "or --gateway. `rolltap model setup` saves a default."
         )
     _refuse_unused(context, source)
     return config.update(**{name: value for name, value in unset.items() if name != source})

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -10,21 +11,32 @@ import typer
 from rolltap.agentcore import agent_source
 from rolltap.errors import SetupError
 
-_TEMPLATE = Path(__file__).with_name("new_project")
+
+class Template(StrEnum):
+    BASIC = "basic"
+    CODING = "coding"
+
+
+_FOLDERS = {Template.BASIC: "new_project", Template.CODING: "coding_project"}
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,47}")
 # Under their real names, these would act on Rolltap's own repository and wheel.
 _DOTFILES = ("gitignore", "dockerignore")
 _VENDORED = Path("vendor/rolltap-agent")
 
 
-def init(name: Annotated[str, typer.Argument(help="The project's name, and its new folder's.")]) -> None:
-    """Start an agent project: an app, tasks, and a container for Bedrock AgentCore."""
+def init(
+    name: Annotated[str, typer.Argument(help="The project's name, and its new folder's.")],
+    template: Annotated[
+        Template,
+        typer.Option(help="basic: an app for Bedrock AgentCore. coding: a shell agent, and repositories."),
+    ] = Template.BASIC,
+) -> None:
+    """Start a project, with an agent and tasks that run as they are."""
+    create_project(name, Path(), template)
+    print(f"Created {name}/. Its README.md has the commands for a first run.")
 
-    create_project(name, Path())
-    print(f"Created {name}/. Its README.md goes from a first run to deployment.")
 
-
-def create_project(name: str, parent: Path) -> None:
+def create_project(name: str, parent: Path, template: Template = Template.BASIC) -> None:
     if not _NAME.fullmatch(name):
         raise SetupError(
             f"{name!r} cannot name a project. Use up to 48 letters, digits, - and _, starting with a letter."
@@ -38,13 +50,22 @@ def create_project(name: str, parent: Path) -> None:
     except OSError as error:
         raise SetupError(f"Cannot create {folder}: {error.strerror}. Run this in another folder.") from None
     try:
-        for path in filter(Path.is_file, _TEMPLATE.iterdir()):
-            target = folder / (f".{path.name}" if path.name in _DOTFILES else path.name)
-            target.write_bytes(path.read_bytes().replace(b"{{name}}", name.encode()))
-        _vendor(source, folder / _VENDORED)
+        _copy(Path(__file__).with_name(_FOLDERS[template]), folder, name)
+        if template == Template.BASIC:
+            _vendor(source, folder / _VENDORED)
     except OSError as error:
         shutil.rmtree(folder, ignore_errors=True)
         raise SetupError(f"Cannot write {folder}: {error}") from None
+
+
+def _copy(template: Path, folder: Path, name: str) -> None:
+    for path in template.iterdir():
+        target = folder / (f".{path.name}" if path.name in _DOTFILES else path.name)
+        if path.is_file():
+            target.write_bytes(path.read_bytes().replace(b"{{name}}", name.encode()))
+        elif path.name != "__pycache__":
+            target.mkdir()
+            _copy(path, target, name)
 
 
 def _vendor(source: Path, target: Path) -> None:

@@ -6,16 +6,20 @@ import tomllib
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 from rolltap.errors import SetupError
 from rolltap.utils.settings import Config, Setting, UsedBy
 
+C = TypeVar("C", bound=Config)
 Command = Callable[..., None]
 ExistingStore = Annotated[str, typer.Argument(help="The store: a folder, or s3://bucket/prefix.")]
-Tasks = Annotated[str, typer.Argument(help="A task file, or a name from `rolltap benchmarks`.")]
+Tasks = Annotated[
+    str,
+    typer.Argument(help="A task file, a name from `rolltap benchmarks`, a Harbor folder or harbor:DATASET."),
+]
 
 PROJECT_FILE = Path("rolltap.toml")
 
@@ -74,6 +78,14 @@ def is_given(context: typer.Context, name: str) -> bool:
     """Whether a parameter was given at all: as a flag, as a variable, or in the project's file."""
     source = context.get_parameter_source(name)
     return source is not None and source.name != "DEFAULT"
+
+
+def with_one_agent(context: typer.Context, config: C) -> C:
+    """A flag outranks the project's default."""
+    flags = [name for name in ("agent", "agent_command") if on_command_line(context, name)]
+    if flags == ["agent"]:
+        return config.update(agent_command=None)
+    return config.update(agent=None) if flags == ["agent_command"] else config
 
 
 def project_defaults(commands: dict[str, Any]) -> dict[str, dict[str, Any]]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from rolltap.cli.options import raise_file_limit
+from rolltap.errors import SetupError
 
 
 def _option(name: str, help: str, **details: Any) -> Any:
@@ -15,7 +16,12 @@ def _option(name: str, help: str, **details: Any) -> Any:
 
 
 def runtime(
-    script: Annotated[Path, typer.Argument(metavar="APP.py", help="A script that calls app.run().")],
+    script: Annotated[
+        Path | None, typer.Argument(metavar="APP.py", help="A script that calls app.run().")
+    ] = None,
+    image: Annotated[
+        str | None, _option("image", "In place of a script, run each session in a container of this image.")
+    ] = None,
     port: Annotated[
         int, _option("port", "The port to listen on; 0 takes a free one.", min=0, max=65535)
     ] = 8200,
@@ -31,16 +37,23 @@ def runtime(
     ] = 0,
     seed: Annotated[int, _option("seed", "Seeds the faults.")] = 0,
 ) -> None:
-    """Emulate Bedrock AgentCore on this machine, with a process for each session."""
+    """Emulate Bedrock AgentCore on this machine, with a process or a container for each session."""
     import asyncio
     import signal
 
     from rolltap.agentcore import agent_source
+    from rolltap.agentcore.emulator.container import containers
     from rolltap.agentcore.emulator.data_plane import DataPlane
     from rolltap.agentcore.emulator.serve import listening, processes
 
+    if script and not image:
+        launch = processes(script, agent_source())
+    elif image and not script:
+        launch = containers(image)
+    else:
+        raise SetupError("Give either a script that calls app.run(), or --image.")
     plane = DataPlane(
-        processes(script, agent_source()),
+        launch,
         throttle_rate=throttle_rate,
         cold_start_fault_rate=cold_start_fault_rate,
         max_sessions=max_sessions,
@@ -54,7 +67,7 @@ def runtime(
             asyncio.get_running_loop().add_signal_handler(number, stopped.set)
         async with listening(plane, port) as url:
             print(
-                f"Running {script} as\n  {plane.arn}\nIn the shell that calls it:\n"
+                f"Running {script or image} as\n  {plane.arn}\nIn the shell that calls it:\n"
                 f"  export AWS_ENDPOINT_URL_BEDROCK_AGENTCORE={url}\n"
                 "  export AWS_ACCESS_KEY_ID=dummy AWS_SECRET_ACCESS_KEY=dummy",
                 flush=True,

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Protocol, cast
 
 import typer
 
-from rolltap.cli.options import Tasks, is_given, on_command_line, raise_file_limit, with_settings
+from rolltap.cli.model import with_saved_model
+from rolltap.cli.options import (
+    Tasks,
+    is_given,
+    on_command_line,
+    raise_file_limit,
+    with_one_agent,
+    with_settings,
+)
 from rolltap.config import TrainConfig
 from rolltap.errors import SetupError, missing_extra
 from rolltap.utils.adapters import is_adapter
@@ -30,12 +38,17 @@ class Backend(Protocol):
     def run(self, config: TrainConfig, tasks: "TrainingTasks") -> None: ...
 
 
-@with_settings(TrainConfig(), UsedBy.TRAIN, required="model")
+@with_settings(TrainConfig(), UsedBy.TRAIN)
 def train(context: typer.Context, tasks: Tasks, config: TrainConfig) -> None:
     """Train a model on an agent's rollouts. An interrupted run resumes."""
     from rolltap.tasks.loading import training_tasks
     from rolltap_trainers.estimators import resolve
 
+    config = with_saved_model(with_one_agent(context, config))
+    if not config.model:
+        raise SetupError(
+            "Say which model to train: --model. `rolltap model setup` saves one that is no provider's."
+        )
     try:
         backend = cast(Backend, import_module(f"rolltap_trainers.{config.backend}.train"))
     except ModuleNotFoundError:

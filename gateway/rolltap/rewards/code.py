@@ -7,11 +7,8 @@ import os
 import re
 import secrets
 import warnings
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Protocol
 
-from rolltap.agentcore.rate_limits import Rates
 from rolltap.agentcore.sandbox import CommandResult, SandboxClient
 from rolltap.rewards.scoring_pool import CannotGrade
 from rolltap.tasks.fields import BadField, find, find_text
@@ -135,34 +132,12 @@ def _asserts(tree: ast.AST) -> bool:
     return any(isinstance(node, ast.Assert | ast.Raise) for node in ast.walk(tree))
 
 
-@asynccontextmanager
-async def command_runner(spec: str, start_rate: float = Rates.start) -> AsyncIterator[RunCommand]:
-    """`spec` is an ARN, a URL, or `local` for a process on this machine."""
-    async with AsyncExitStack() as stack:
-        if spec == "local":
-            client = await _local_sandboxes(stack)
-        else:
-            client = SandboxClient(spec, start_rate=start_rate)
-        await stack.enter_async_context(client)
-        # On a crowded machine, a local command would time out through no fault of its own.
-        slots = asyncio.Semaphore((os.cpu_count() or 1) if spec == "local" else 1000)
+def command_runner(client: SandboxClient) -> RunCommand:
+    # On a crowded machine, a local command would time out through no fault of its own.
+    slots = asyncio.Semaphore((os.cpu_count() or 1) if client._is_local else 1000)
 
-        async def run(argv: list[str], *, files: dict[str, str], timeout: float) -> CommandResult:  # noqa: ASYNC109
-            async with slots, await client.start() as sandbox:
-                return await sandbox.run(argv, files=files, timeout=timeout)
+    async def run(argv: list[str], *, files: dict[str, str], timeout: float) -> CommandResult:  # noqa: ASYNC109
+        async with slots, await client.start() as sandbox:
+            return await sandbox.run(argv, files=files, timeout=timeout)
 
-        yield run
-
-
-async def _local_sandboxes(stack: AsyncExitStack) -> SandboxClient:
-    from rolltap.agentcore import agent_source
-    from rolltap.agentcore.emulator.serve import local_runtime
-
-    # Generated code has no use for this shell's secrets.
-    env = {name: os.environ[name] for name in ("PATH", "LANG") if name in os.environ}
-    url, arn = await stack.enter_async_context(
-        local_runtime(agent_source() / "rolltap_agent/sandbox.py", env=env)
-    )
-    from rolltap.agentcore.aws import AgentCoreEndpoint
-
-    return SandboxClient(AgentCoreEndpoint(arn, stand_in=url))
+    return run

@@ -8,26 +8,23 @@ from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from rolltap.agentcore.sandbox import on_outage
 from rolltap.config import DriverConfig
 from rolltap.errors import AgentFailure, InfrastructureFailure, RolloutFailure, RolltapError, SetupError
-from rolltap.rewards.evaluators import RewardError
 from rolltap.rollouts.agents.base import Agent, Job
 from rolltap.rollouts.attempts import Attempt, Rollout
 from rolltap.rollouts.model_access import ModelAccess
 from rolltap.rollouts.outcomes import Scoring, without_key
 from rolltap.rollouts.report import likely_reason
 from rolltap.rollouts.run_log import Began, Ended, Line, RunLog, Stopped
-from rolltap.rollouts.stalls import StallClock, metered
-from rolltap.sessions.records import AGENT_ERROR, Outcome, SessionSummary
+from rolltap.rollouts.stalls import StallClock
+from rolltap.rollouts.supervisor import Supervisor
+from rolltap.sessions.records import Outcome, SessionSummary
 
 logger = logging.getLogger("rolltap")
 
 T = TypeVar("T")
 _INTERRUPTED = Outcome(status="excluded", cause="interrupted")
 _MAX_CONSECUTIVE_FAILURES = 10
-# After the event loop was blocked, an agent's own timeouts are distrusted for this many seconds.
-_HARMFUL_STALL = 1
 
 
 class Driver:
@@ -53,6 +50,7 @@ class Driver:
         self._failure_streak = 0
         self._any_called = False
         self._stalls = StallClock(warn_after=min(5, timeout / 2))
+        self._supervisor = Supervisor(access, self._stalls, timeout)
 
     async def run(
         self, attempts: Sequence[Attempt], on_rollout: Callable[[Rollout], None] | None = None
@@ -116,88 +114,35 @@ class Driver:
     async def _run_attempt(self, session_id: str, attempt: Attempt) -> Outcome:
         config = await self._access.open(session_id, attempt)
         job = Job(
-            session_id, attempt.run_id, attempt.task.fields, config, partial(self._has_called, session_id)
+            session_id,
+            attempt.run_id,
+            attempt.task.fields,
+            config,
+            partial(self._has_called, session_id),
+            self._supervisor.run,
+            self._timeout,
+            self._access.direct,
         )
         try:
             with self._stalls:
-                return await self._score(job, await self._run_agent(job))
+                return await self._outcome(job)
         except RolloutFailure as failure:
             return self._scoring.of_failure(failure, config)
         except SetupError as error:
             raise SetupError(without_key(str(error), config)) from None
 
-    async def _run_agent(self, job: Job) -> object:
-        """The agent's result. A failure is the agent's own only if no evidence points elsewhere."""
-        stalled_before = self._stalls.seconds()
+    async def _outcome(self, job: Job) -> Outcome:
         try:
-            result = await self._within_deadline(job)
+            result = await self._supervisor.run(self._agent.run, job)
         except AgentFailure as failure:
-            if job.outage:
-                raise job.outage from None
-            if (status := failure.model_status) is not None and self._access.is_outage(status):
-                cause = "model_unavailable" if status else "model_unreachable"
-                raise InfrastructureFailure(cause, str(failure)) from None
-            if failure.timed_out and self._stalls.seconds() - stalled_before - job.blocked > _HARMFUL_STALL:
-                raise InfrastructureFailure("driver_stalled", str(failure)) from None
-            raise
-        if job.outage:
-            raise job.outage
-        return result
-
-    async def _within_deadline(self, job: Job) -> object:
-        """The deadline leaves out queueing, the engine's pauses, and others' blocking of the loop."""
-        paused_before = await self._access.paused_seconds()
-        stalled_before = self._stalls.seconds()
-
-        async def remaining() -> float:
-            paused = await self._access.paused_seconds() - paused_before
-            if job.began is None:
-                return self._timeout
-            held_up = max(self._stalls.seconds() - stalled_before - job.blocked, 0)
-            return self._timeout - (time.monotonic() - job.began - paused - held_up)
-
-        running = asyncio.create_task(self._as_job(job))
-        running.add_done_callback(_ignore_result)
-        try:
-            left = self._timeout
-            while left > 0 and not running.done():
-                await asyncio.wait([running], timeout=max(left, min(self._timeout, 1)))
-                # No timer can stop an agent that blocks the loop, so it may be late although it is done.
-                if job.blocked or not running.done():
-                    left = await remaining()
-            if running.done() and not running.cancelled():
-                overran = left <= 0 and job.blocked
-                if not overran or isinstance(running.exception(), InfrastructureFailure):
-                    return running.result()
-        finally:
-            job.cut_short = True
-            running.cancel()
-        if left > 0:
-            raise AgentFailure(AGENT_ERROR, "The agent's task was cancelled.")
-        if job.accepted or await job.has_called():
-            raise AgentFailure("timeout", f"The agent did not finish within {self._timeout:g} s.")
-        raise InfrastructureFailure("never_started", f"The agent did not start within {self._timeout:g} s.")
-
-    async def _as_job(self, job: Job) -> object:
-        on_outage.set(job.set_outage)
-        return await metered(self._agent.run(job), job.add_blocked)
+            if failure.result is None:
+                raise
+            scored = await self._score(job, failure.result)
+            return self._scoring.of_failure(failure, job.config, scored)
+        return await self._score(job, result)
 
     async def _score(self, job: Job, result: object) -> Outcome:
-        """The evaluator gets a time limit of the same length as the agent's."""
-        scoring = asyncio.create_task(self._scoring.of_result(job.payload, result))
-        scoring.add_done_callback(_ignore_result)
-        deadline = time.monotonic() - self._stalls.seconds() + self._timeout
-        try:
-            while not scoring.done():
-                if (left := deadline - time.monotonic() + self._stalls.seconds()) <= 0:
-                    message = f"The evaluator did not finish within {self._timeout:g} s."
-                    raise InfrastructureFailure("evaluator_timeout", message)
-                await asyncio.wait([scoring], timeout=left)
-        finally:
-            scoring.cancel()
-        if scoring.cancelled():
-            raise InfrastructureFailure(RewardError.code, "The evaluator raised CancelledError.")
-        return scoring.result()
+        return await self._supervisor.score(self._scoring.of_result(job.payload, result))
 
     async def _clean_up(self, began: Began, outcome: Outcome, since: float) -> Rollout:
         stop = self._spawn(self._stop(began.session_id))
@@ -260,12 +205,6 @@ class Driver:
     async def _drain(self) -> None:
         while self._cleanups:
             await asyncio.wait(self._cleanups)
-
-
-def _ignore_result(task: asyncio.Task[Any]) -> None:
-    """Retrieve a late task's exception, which asyncio would otherwise log."""
-    if not task.cancelled():
-        task.exception()
 
 
 def _rollout(began: Began, outcome: Outcome, summary: SessionSummary | None, seconds: float) -> Rollout:

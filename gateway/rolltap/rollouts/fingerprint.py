@@ -13,9 +13,10 @@ from types import ModuleType
 import msgspec
 from msgspec import Struct
 
-from rolltap.agentcore.client import is_remote
+from rolltap.rollouts.agents import is_function
+from rolltap.rollouts.agents.capture import load_agent
 from rolltap.tasks.task import Task
-from rolltap.utils.plugins import load_object
+from rolltap.utils.plugins import load_object, script_of
 from rolltap.utils.settings import Setting
 
 _INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
@@ -43,8 +44,12 @@ def identify(tasks: list[Task], main_settings: tuple[object, ...], settings: Ite
         if value and definition.refers_to == "path":
             value = Path(value).read_bytes() if Path(value).is_file() else None
         parts[f"--{name.replace('_', '-')}"] = _digest(value)
-        if value and definition.refers_to == "code" and ":" in value and not is_remote(value):
+        if value and name == "agent" and is_function(value):
+            load_agent(value)
+        if value and definition.refers_to == "code" and is_function(value):
             parts[f"the {name.replace('_', ' ')}'s code"] = _code_digest(value)
+        if value and definition.refers_to == "command" and (script := script_of(value)):
+            parts["the agent's code"] = _digest(Path(script).read_bytes())
     return Identity(_digest([described, *main_settings]), parts)
 
 

@@ -22,6 +22,9 @@ RESTART_SECONDS = 60
 
 
 class ModelAccess(Protocol):
+    # Whether agents call a provider, with no gateway in between.
+    direct: bool
+
     async def open(self, session_id: str, attempt: Attempt) -> AgentConfig: ...
 
     async def summary(self, session_id: str) -> SessionSummary | None:
@@ -42,6 +45,8 @@ def _agent_params(attempt: Attempt) -> Json:
 
 
 class GatewayAccess:
+    direct = False
+
     def __init__(
         self, gateway: GatewayClient, model_id: str, advertise_url: str | None, budgets: Json
     ) -> None:
@@ -128,6 +133,8 @@ class GatewayAccess:
 
 class ProviderAccess:
     """Any OpenAI-compatible API. There are no sessions, and no tokens."""
+
+    direct = True
 
     def __init__(self, base_url: str, api_key: str, model_id: str) -> None:
         if not base_url.startswith(("http://", "https://")):

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from numbers import Real
 
+from msgspec import structs
+
 from rolltap.errors import AgentFailure, InfrastructureFailure, RolloutFailure, RolltapError
 from rolltap.rewards.evaluators import NO_REWARD, Grader, RewardError, checked_reward
 from rolltap.rollouts.agents.base import AgentConfig
@@ -37,10 +39,15 @@ class Scoring:
             message = f"The agent's result cannot be read: {plugins.describe(error)}"
             raise InfrastructureFailure(RewardError.code, message) from None
 
-    def of_failure(self, failure: RolloutFailure, config: AgentConfig) -> Outcome:
+    def of_failure(
+        self, failure: RolloutFailure, config: AgentConfig, scored: Outcome | None = None
+    ) -> Outcome:
+        """`scored` is the outcome of what a failed agent left behind."""
         metadata = {"error": without_key(_text(failure), config)[:_ERROR_CHARACTERS]}
         if isinstance(failure, AgentFailure):
-            return Outcome(self.failure_reward, status="failed", cause=failure.code, metadata=metadata)
+            scored = scored or Outcome(self.failure_reward)
+            metadata |= scored.metadata or {}
+            return structs.replace(scored, status="failed", cause=failure.code, metadata=metadata)
         return Outcome(status="excluded", cause=failure.code, metadata=metadata)
 
     async def _outcome(self, task: Json, result: object) -> Outcome:

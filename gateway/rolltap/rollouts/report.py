@@ -83,7 +83,8 @@ def likely_reason(rollout: Rollout) -> str:
     if rollout.status == "failed":
         return "The agent failed before it got a reply from the gateway."
     return (
-        "The agent probably uses a model client of its own: give it `base_url` and `api_key` from its config."
+        "The agent probably uses a model client of its own: give it `base_url` and `api_key` from its "
+        "config, or have it take only the task and leave its client's address unset."
     )
 
 

@@ -13,22 +13,22 @@ from urllib.parse import urlsplit
 
 import pyarrow as pa
 
-from rolltap.agentcore.rate_limits import Rates
+from rolltap.agentcore.sandbox import SandboxClient
 from rolltap.client import GatewayClient
 from rolltap.config import DriverConfig
 from rolltap.engines.base import Engine
 from rolltap.errors import RolltapError, SetupError, StoreUnavailable
 from rolltap.rewards.code import command_runner
 from rolltap.rewards.evaluators import checked_reward, choose_grader
-from rolltap.rollouts.agents import check_tasks, open_agent
-from rolltap.rollouts.agents.base import Agent
-from rolltap.rollouts.agents.remote import RemoteAgent
+from rolltap.rollouts.agents import check_tasks, choose_agent
+from rolltap.rollouts.agents.base import Agent, Place, Placed
 from rolltap.rollouts.attempts import Attempt, Rollout
 from rolltap.rollouts.driver import Driver
 from rolltap.rollouts.model_access import GatewayAccess, ProviderAccess
 from rolltap.rollouts.outcomes import Scoring
 from rolltap.rollouts.run_log import RunLog
 from rolltap.store.reader import read
+from rolltap.tasks.harbor import are_harbor_tasks
 from rolltap.tasks.task import TaskSet
 from rolltap.templates.loading import check_tokenizer
 from rolltap.utils.http import is_loopback, is_loopback_url
@@ -68,14 +68,17 @@ class Runner:
         """
         self = cls(config)
         async with AsyncExitStack() as stack:
-            rates = Rates(config.start_rate, config.poll_rate, config.stop_rate)
-            agent = open_agent(config.agent, rates, config.s3_bucket)
+            sandboxes = None
+            if config.sandbox is not None and not are_harbor_tasks(tasks.tasks):
+                sandboxes = SandboxClient(config.sandbox, start_rate=config.start_rate)
+                await stack.enter_async_context(sandboxes)
+            agent = choose_agent(config, tasks.tasks, sandboxes)
             check_tasks(agent, tasks.tasks)
-            scoring = await _scoring(config, tasks, stack)
+            scoring = _scoring(config, tasks, sandboxes)
             if config.base_url:
                 self.access = ProviderAccess(config.base_url, _provider_key(config), config.server.model)
             else:
-                self.gateway = await stack.enter_async_context(_gateway(config, engine))
+                self.gateway = await stack.enter_async_context(_gateway(config, engine, agent))
                 budgets = {"turn_budget": config.turn_budget}
                 self.access = await GatewayAccess.connect(self.gateway, config.advertise_url, budgets)
             self.access.model_id = config.model_id or self.access.model_id
@@ -124,17 +127,15 @@ class Runner:
         return table
 
 
-async def _scoring(config: DriverConfig, tasks: TaskSet, stack: AsyncExitStack) -> Scoring:
-    run_command = None
-    if config.sandbox is not None:
-        run_command = await stack.enter_async_context(command_runner(config.sandbox, config.start_rate))
+def _scoring(config: DriverConfig, tasks: TaskSet, sandboxes: SandboxClient | None) -> Scoring:
+    run_command = command_runner(sandboxes) if sandboxes else None
     grader = choose_grader(
         replace(tasks, grader=config.grader or tasks.grader), config.evaluator, run_command
     )
     return Scoring(grader, config.evaluator is not None, checked_reward(config.failure_reward))
 
 
-def _gateway(config: DriverConfig, engine: str | Engine | None) -> GatewayClient:
+def _gateway(config: DriverConfig, engine: str | Engine | None, agent: Agent) -> GatewayClient:
     server = config.server
     if config.gateway:
         return GatewayClient(config.gateway, admin_key=server.admin_key)
@@ -142,6 +143,9 @@ def _gateway(config: DriverConfig, engine: str | Engine | None) -> GatewayClient
 
     if config.advertise_url and not server.port:
         server = server.update(port=_port_of(config.advertise_url))
+    if _place_of(agent) == "container" and is_loopback(server.host) and not config.advertise_url:
+        # A container has a loopback of its own.
+        server = server.update(host="0.0.0.0")
     if not server.admin_key and (config.advertise_url is not None or not is_loopback(server.host)):
         server = server.update(admin_key=secrets.token_urlsafe())
     # The driver's deadline ends a rollout, so its session must not expire first.
@@ -165,13 +169,12 @@ def _provider_key(config: DriverConfig) -> str:
     raise SetupError("The variable that --api-key-env names is not set. Export the provider's key in it.")
 
 
-def _check_reachable(agent: Agent, model_url: str) -> None:
+def _place_of(agent: Agent) -> Place:
+    return agent.place if isinstance(agent, Placed) else "here"
 
-    if (
-        isinstance(agent, RemoteAgent)
-        and is_loopback_url(model_url)
-        and not is_loopback_url(agent.runtime.endpoint.url)
-    ):
+
+def _check_reachable(agent: Agent, model_url: str) -> None:
+    if _place_of(agent) == "elsewhere" and is_loopback_url(model_url):
         raise SetupError(
             f"The agent runs on another machine, and cannot reach its model at {model_url}. "
             "Pass --advertise-url with an address that it can reach, and --host 0.0.0.0."

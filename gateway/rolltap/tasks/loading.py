@@ -10,7 +10,7 @@ from pathlib import Path
 import orjson
 
 from rolltap.errors import SetupError
-from rolltap.tasks import fields
+from rolltap.tasks import fields, harbor
 from rolltap.tasks.answers import fitting_grader
 from rolltap.tasks.benchmarks import BENCHMARKS
 from rolltap.tasks.fields import BadField
@@ -40,8 +40,12 @@ def load_tasks(source: str, *, split: str | None = None, limit: int | None = Non
         if split not in (None, "test", "train"):
             raise SetupError(f"{source} has no split {split!r}. A benchmark's splits are test and train.")
         return BENCHMARKS[_NAMES[fields.fold(source)]].load(split or "test", limit, seed)
+    if source.startswith(harbor.HARBOR_PREFIX):
+        return _harbor_set(source, split, harbor.download(source, limit), limit)
     if path.is_dir():
-        raise SetupError(f"{source} is a folder. Name one task file in it.")
+        if folders := harbor.task_folders(path):
+            return _harbor_set(path.resolve().name, split, folders, limit)
+        raise SetupError(f"{source} is a folder with no Harbor tasks. Name one task file in it.")
     if path.exists() or path.suffix.lower() in SUFFIXES:
         tasks = _file_tasks(path)
         # The whole file picks the grader, so that a limit does not change how a task is scored.
@@ -50,6 +54,18 @@ def load_tasks(source: str, *, split: str | None = None, limit: int | None = Non
     close = difflib.get_close_matches(source.lower(), BENCHMARKS, n=3)
     hint = f"Did you mean {' or '.join(close)}? " if close else ""
     raise SetupError(f"{source!r} is neither a file nor a benchmark. {hint}`rolltap benchmarks` lists them.")
+
+
+def _harbor_set(name: str, split: str | None, folders: list[Path], limit: int | None) -> TaskSet:
+    tasks: dict[str, Task] = {}
+    for task in harbor.load_folders(folders[:limit]):
+        if (first := tasks.setdefault(task.id, task)) is not task:
+            raise SetupError(
+                f"{task.origin}: the name {task.id!r} is also that of {first.origin}. Change one."
+            )
+    if not tasks:
+        raise SetupError(f"{name} holds no tasks.")
+    return TaskSet(name, split or "test", list(tasks.values()), None)
 
 
 def _file_tasks(path: Path) -> list[Task]:
@@ -143,6 +159,6 @@ def training_tasks(
 
 
 def _content(task: Task) -> bytes:
-    names = {fields.fold(name) for name in fields.ID}
+    names = {fields.fold(name) for name in (*fields.ID, harbor.FOLDER_FIELD)}
     content = {name: value for name, value in task.fields.items() if fields.fold(name) not in names}
     return hashlib.sha256(orjson.dumps(content or task.fields, option=orjson.OPT_SORT_KEYS)).digest()

@@ -5,6 +5,7 @@ import contextvars
 import importlib
 import inspect
 import os
+import shlex
 import sys
 import threading
 import traceback
@@ -46,6 +47,40 @@ def absolute_spec(spec: str) -> str:
     """A `file.py:name` that can be loaded from any folder. Anything else stays as it is."""
     source, _, name = spec.rpartition(":")
     return f"{Path(source).absolute()}:{name}" if source.endswith(".py") else spec
+
+
+def command_words(command: str) -> list[str]:
+    """Split as a shell would split it, with nothing expanded."""
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise SetupError(f"Cannot read the command {command!r}: {error}.") from None
+    if not words:
+        raise SetupError('The command is empty. Give one like "python agent.py".')
+    return words
+
+
+def script_of(command: str) -> str | None:
+    """The first word that names a file by a relative path."""
+    relative = (word for word in command_words(command) if not Path(word).is_absolute())
+    # Unlike pathlib's, this takes a word that is too long to be a name.
+    return next(filter(os.path.isfile, relative), None)
+
+
+def absolute_command(command: str) -> str:
+    script = script_of(command)
+    return shlex.join(
+        str(Path(word).absolute()) if word == script else word for word in command_words(command)
+    )
+
+
+def accepts(function: Callable[..., Any], count: int) -> bool:
+    """Whether it can be called with this many positional arguments."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 async def call(

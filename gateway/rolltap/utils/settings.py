@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, get_args, get_origin
 
 from rolltap.errors import SetupError
-from rolltap.utils.plugins import absolute_spec
+from rolltap.utils.plugins import absolute_command, absolute_spec
 
 
 class UsedBy(Flag):
@@ -34,8 +34,8 @@ class Definition:
     positive: bool = False
     # Whether a run that resumes may have another value, because results do not depend on it.
     may_change: bool = False
-    # A file or folder, or possibly `module:name` for the user's code.
-    refers_to: Literal["path", "code"] | None = None
+    # A file or folder, possibly `module:name` for the user's code, or a command line.
+    refers_to: Literal["path", "code", "command"] | None = None
     secret: bool = False
 
 
@@ -101,6 +101,8 @@ class Config:
         for name, _, value, definition in self.settings():
             if value and definition.refers_to == "code":
                 changes[name] = absolute_spec(value)
+            elif value and definition.refers_to == "command":
+                changes[name] = absolute_command(value)
             elif value and definition.refers_to == "path" and "://" not in value:
                 changes[name] = str(Path(value).absolute())
         return self.update(**changes)

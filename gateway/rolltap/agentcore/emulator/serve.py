@@ -36,14 +36,14 @@ def processes(script: Path, agent_source: Path | None, env: Mapping[str, str] | 
         raise SetupError(f"There is no file {script}. Give the Python script that calls app.run().")
     if not (find_spec("bedrock_agentcore") and find_spec("psutil")):
         raise missing_extra("aws", "Running an AgentCore app")
-    from rolltap.agentcore.emulator.process import AppProcess
+    from rolltap.agentcore.emulator.process import launch_process
 
     script = script.resolve()
     variables = dict(os.environ if env is None else env)
     if agent_source and not find_spec("rolltap_agent"):
         folders = [variables.get("PYTHONPATH"), str(agent_source)]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
-    return lambda _: AppProcess.launch(script, variables)
+    return lambda _: launch_process(script, variables)
 
 
 class _Server(uvicorn.Server):

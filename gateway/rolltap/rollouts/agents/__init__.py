@@ -5,17 +5,29 @@ from typing import Any
 
 from rolltap.agentcore.client import RuntimeClient, is_remote, open_endpoint
 from rolltap.agentcore.rate_limits import Rates
+from rolltap.agentcore.sandbox import SandboxClient
+from rolltap.config import DriverConfig
 from rolltap.errors import SetupError
 from rolltap.rollouts.agents.base import Agent
 from rolltap.rollouts.agents.builtin import OneTurnAgent
+from rolltap.rollouts.agents.capture import load_agent
+from rolltap.rollouts.agents.command import CommandAgent
 from rolltap.rollouts.agents.function import FunctionAgent
 from rolltap.rollouts.agents.remote import RESERVED_FIELDS, RemoteAgent
+from rolltap.store.objects import local_folder
+from rolltap.tasks.harbor import HARBOR_PREFIX, are_harbor_tasks, require_harbor
 from rolltap.tasks.task import Task, prompt_messages
-from rolltap.utils.plugins import load_object
+
+
+def is_function(spec: str) -> bool:
+    return ":" in spec and not (is_remote(spec) or spec.startswith(HARBOR_PREFIX))
 
 
 def open_agent(
-    spec: str | Callable[..., Any] | None, rates: Rates | None = None, s3_bucket: str | None = None
+    spec: str | Callable[..., Any] | None,
+    rates: Rates | None = None,
+    s3_bucket: str | None = None,
+    sandboxes: SandboxClient | None = None,
 ) -> Agent:
     """An ARN, a URL, `module:function`, a function, or None for the built-in agent."""
     if isinstance(spec, str) and is_remote(spec):
@@ -24,8 +36,26 @@ def open_agent(
         raise SetupError("--s3-bucket is for agents given by ARN or URL. Leave it out.")
     if spec is None:
         return OneTurnAgent()
-    function: Any = load_object(spec) if isinstance(spec, str) else spec
-    return FunctionAgent(function)
+    function: Any = load_agent(spec) if isinstance(spec, str) else spec
+    return FunctionAgent(function, sandboxes)
+
+
+def choose_agent(config: DriverConfig, tasks: Sequence[Task], sandboxes: SandboxClient | None) -> Agent:
+    """The host that these settings and tasks call for."""
+    store = local_folder(config.server.store, config.server.journal).absolute()
+    if config.agent and config.agent_command:
+        raise SetupError("Give only one of --agent and --agent-command.")
+    if are_harbor_tasks(tasks):
+        require_harbor()
+        from rolltap.rollouts.harbor.trials import HarborAgent
+
+        return HarborAgent(config, tasks, store)
+    if (config.agent or "").startswith(HARBOR_PREFIX):
+        raise SetupError(f"{config.agent} works on Harbor tasks. Give a folder of them, or harbor:DATASET.")
+    if config.agent_command is not None:
+        return CommandAgent(config.agent_command, store)
+    rates = Rates(config.start_rate, config.poll_rate, config.stop_rate)
+    return open_agent(config.agent, rates, config.s3_bucket, sandboxes)
 
 
 def check_tasks(agent: Agent, tasks: Sequence[Task]) -> None:

@@ -1,11 +1,14 @@
 """The interface that an agent host implements."""
 
 import time
-from collections.abc import Awaitable, Callable
-from dataclasses import asdict, dataclass, field
-from typing import Any, Protocol
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, Protocol, cast, runtime_checkable
+from urllib.parse import quote
 
-from rolltap.errors import InfrastructureFailure
+from rolltap.errors import InfrastructureFailure, SetupError
+from rolltap.rollouts.agents.sandboxes import RolloutSandbox
 from rolltap.utils.json import Json
 
 
@@ -18,8 +21,27 @@ class AgentConfig:
     model_id: str
     sampling_params: Json
 
+    @property
+    def model(self) -> str:
+        return self.model_id
+
+    @property
+    def sandbox(self) -> RolloutSandbox:
+        """This rollout's own. It is no field, since the fields travel as JSON."""
+        if "_sandbox" not in vars(self):
+            raise SetupError("This rollout has no sandbox. Pass --sandbox, or use Harbor tasks.")
+        return cast(RolloutSandbox, vars(self)["_sandbox"])
+
+    def with_sandbox(self, sandbox: RolloutSandbox) -> "AgentConfig":
+        config = replace(self)
+        vars(config)["_sandbox"] = sandbox
+        return config
+
     def __getitem__(self, name: str) -> Any:
-        return asdict(self)[name]
+        return getattr(self, name) if name in ("model", "sandbox") else asdict(self)[name]
+
+
+Work = Callable[["Job"], Coroutine[Any, Any, object]]
 
 
 @dataclass
@@ -31,6 +53,12 @@ class Job:
     config: AgentConfig
     # Whether the agent is known to have called its model in this rollout.
     has_called: Callable[[], Awaitable[bool]]
+    # Runs a part of the job as the driver runs the whole: under a deadline, and with failures attributed.
+    supervise: Callable[[Work, "Job"], Awaitable[object]]
+    # The seconds that it has, from `begin`.
+    timeout: float
+    # Whether it calls a provider directly, so that no gateway sets the model and the sampling parameters.
+    direct: bool = False
     # When the deadline began to run. None while the job is queued.
     began: float | None = None
     # Whether the agent is known to have got the job.
@@ -60,3 +88,19 @@ class Agent(Protocol):
         """Release what a job holds, however it ended. A `leftover` was begun by an earlier process."""
 
     async def aclose(self) -> None: ...
+
+
+# Where an agent's calls come from: this machine, a container on it, or another machine.
+Place = Literal["here", "container", "elsewhere"]
+
+
+@runtime_checkable
+class Placed(Protocol):
+    """A host whose agents may not share this machine's loopback."""
+
+    place: Place
+
+
+def output_folder(store: Path, job: Job) -> Path:
+    """Where what a rollout's agent printed is kept. A trainer may give its run any name."""
+    return store / "runs" / quote(job.run_id, safe="") / "rollouts" / job.id

@@ -1,24 +1,22 @@
-"""An agent that is a Python function in the driver's process, and the processes that it starts."""
+"""An agent that is a Python function in the driver's process."""
 
 import asyncio
 import copy
-import inspect
 import logging
 import runpy
-import subprocess
 import threading
 from collections.abc import Callable
-from contextlib import suppress
-from contextvars import ContextVar
-from functools import cache, wraps
-from pathlib import Path
-from typing import Any, TypeVar
-
-import psutil
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any, TypeVar, overload
 
 from rolltap.agentcore import agent_source
+from rolltap.agentcore.sandbox import Sandbox, SandboxClient
 from rolltap.errors import AgentFailure, InfrastructureFailure, SetupError
-from rolltap.rollouts.agents.base import Job
+from rolltap.rollouts.agents.base import AgentConfig, Job
+from rolltap.rollouts.agents.capture import capture
+from rolltap.rollouts.agents.children import ChildProcesses
+from rolltap.rollouts.agents.sandboxes import RolloutSandbox
 from rolltap.sessions.records import AGENT_ERROR
 from rolltap.utils import plugins
 from rolltap.utils.interrupts import Interrupted
@@ -28,25 +26,37 @@ logger = logging.getLogger("rolltap")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def rollout(function: F) -> F:
-    """Mark a function of `(task, config)`, sync or async, as an agent. It returns its answer or its reward.
+@overload
+def rollout(function: F, *, name: str | None = None) -> F: ...
+@overload
+def rollout(*, name: str | None = None) -> Callable[[F], F]: ...
+def rollout(function: F | None = None, *, name: str | None = None) -> F | Callable[[F], F]:
+    """Mark a function, sync or async, as an agent. It returns its answer or its reward.
 
-    `task` has the task's fields. `config` has `base_url`, `api_key`, `model_id` and `sampling_params`.
+    A function of `(task)` has its OpenAI and Anthropic clients' calls captured. One of `(task, config)` finds
+    `base_url`, `api_key`, `model`, `sampling_params` and `sandbox` in its config.
+
+    Args:
+        name: What error messages call it. Its rows keep their own labels.
     """
-    try:
-        inspect.signature(function).bind("task", "config")
-    except (TypeError, ValueError):
-        name = getattr(function, "__name__", type(function).__name__)
+    if function is None:
+        return partial(rollout, name=name)
+    if not (plugins.accepts(function, 2) or plugins.accepts(function, 1)):
+        name = name or getattr(function, "__name__", type(function).__name__)
         raise SetupError(
-            f"An agent is a function of (task, config), and {name} is not. "
+            f"An agent is a function of (task) or (task, config), and {name} is not. "
             "Serve an app with `rolltap runtime`, and give its ARN."
-        ) from None
+        )
     return function
 
 
 class FunctionAgent:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], sandboxes: SandboxClient | None = None) -> None:
         self._function = rollout(function)
+        self.takes_config = plugins.accepts(function, 2)
+        self._sandboxes = sandboxes
+        # Stops each job's sandbox.
+        self._held: dict[str, AsyncExitStack] = {}
         self._logged: set[type] = set()
         # The child processes of each job whose function has not returned.
         self._children: dict[str, ChildProcesses] = {}
@@ -66,7 +76,11 @@ class FunctionAgent:
 
         try:
             # A group's attempts share their task, so each gets a copy that it may change.
-            arguments = copy.deepcopy((job.payload, job.config))
+            arguments: list[object] = [copy.deepcopy(job.payload)]
+            if self.takes_config:
+                arguments.append(copy.deepcopy(self._config_for(job)))
+            else:
+                capture(job)
             return await plugins.call(self._function, *arguments, on_start=begin)
         except Interrupted:
             children.kill()
@@ -84,9 +98,25 @@ class FunctionAgent:
         """End the processes of a function that runs on. It ends at its next call, which is refused."""
         if children := self._children.pop(job_id, None):
             children.kill()
+        if held := self._held.pop(job_id, None):
+            await held.aclose()
 
     async def aclose(self) -> None:
         """There is nothing to close."""
+
+    def _config_for(self, job: Job) -> AgentConfig:
+        if (sandboxes := self._sandboxes) is None:
+            return job.config
+        started = AsyncExitStack()
+
+        async def start() -> Sandbox:
+            return await started.enter_async_context(await sandboxes.start())
+
+        sandbox = RolloutSandbox(start)
+        held = self._held[job.id] = AsyncExitStack()
+        held.push_async_exit(started)
+        held.push_async_callback(sandbox.aclose)
+        return job.config.with_sandbox(sandbox)
 
     def _failure(self, error: BaseException, job: Job) -> AgentFailure:
         if type(error) not in self._logged:
@@ -98,57 +128,3 @@ class FunctionAgent:
             model_status=self._evidence["model_status"](error, job.config.base_url),
             timed_out=any(isinstance(cause, TimeoutError) for cause in self._evidence["causes"](error)),
         )
-
-
-class ChildProcesses:
-    def __init__(self) -> None:
-        self._processes: list[psutil.Process] = []
-        self._killed = False
-        # A blocking agent's own thread, by the system's ID.
-        self.thread: int | None = None
-
-    def track(self) -> None:
-        """Count what this task starts from now on, and the tasks and threads that inherit its context."""
-        _watch_popen()
-        _current.set(self)
-
-    def add(self, pid: int) -> None:
-        with suppress(psutil.Error):
-            self._processes.append(psutil.Process(pid))
-        # A thread cannot be stopped, and may go on to start more.
-        if self._killed:
-            self._kill_known()
-
-    def kill(self) -> None:
-        self._killed = True
-        # Linux lists a thread's children, also those of `os.system` and multiprocessing.
-        with suppress(OSError):
-            for pid in Path(f"/proc/self/task/{self.thread}/children").read_text().split():
-                self.add(int(pid))
-        self._kill_known()
-
-    def _kill_known(self) -> None:
-        processes, self._processes = self._processes, []
-        for process in processes:
-            with suppress(psutil.Error):
-                # Stopped first, so that it starts nothing while its descendants are listed.
-                process.suspend()
-                processes += process.children()
-                process.kill()
-
-
-_current: ContextVar[ChildProcesses | None] = ContextVar("rolltap_children", default=None)
-
-
-@cache
-def _watch_popen() -> None:
-    """All agents share one process, so a child is attributed to its agent at the moment it starts."""
-    start = subprocess.Popen.__init__
-
-    @wraps(start)
-    def start_and_track(self: "subprocess.Popen[Any]", *arguments: Any, **options: Any) -> None:
-        start(self, *arguments, **options)
-        if children := _current.get():
-            children.add(self.pid)
-
-    subprocess.Popen.__init__ = start_and_track  # type: ignore[method-assign]

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 from rolltap.agentcore.client import ENVELOPE, RuntimeClient, envelope, is_envelope_reply
 from rolltap.agentcore.endpoints import RetryableError
 from rolltap.errors import AgentFailure, InfrastructureFailure, SetupError, missing_extra
-from rolltap.rollouts.agents.base import Job
+from rolltap.rollouts.agents.base import Job, Place
+from rolltap.utils.http import is_loopback_url
 
 if TYPE_CHECKING:
     from rolltap.agentcore.s3_results import S3Results
@@ -19,6 +20,7 @@ RESERVED_FIELDS = frozenset({"_config", "_rollout", ENVELOPE})
 class RemoteAgent:
     def __init__(self, runtime: RuntimeClient, s3_bucket: str | None = None) -> None:
         self.runtime = runtime
+        self.place: Place = "here" if is_loopback_url(runtime.endpoint.url) else "elsewhere"
         self._bucket = s3_bucket
         self._s3 = None if s3_bucket is None else _open_bucket(s3_bucket, runtime)
         # Whether a repeated start is harmless. None until the first reply.

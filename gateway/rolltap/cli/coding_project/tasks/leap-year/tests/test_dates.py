@@ -1,0 +1,12 @@
+import unittest
+
+from dates import is_leap
+
+
+class Test(unittest.TestCase):
+    def test_is_leap(self):
+        self.assertEqual(is_leap(2024), True)
+        self.assertEqual(is_leap(1900), False)
+        self.assertEqual(is_leap(2000), True)
+        self.assertEqual(is_leap(2023), False)
+        self.assertEqual(is_leap(2100), False)

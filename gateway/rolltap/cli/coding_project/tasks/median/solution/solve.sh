@@ -1,0 +1,2 @@
+#!/bin/bash
+sed -i 's/list(values)/sorted(values)/' /srv/averages.py

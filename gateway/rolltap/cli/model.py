@@ -1,0 +1,169 @@
+"""`rolltap model setup` and `show`: the model that `eval` and `train` use when nothing else names one."""
+
+import os
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import msgspec
+import typer
+from msgspec import Struct, structs
+
+from rolltap.config import EvalConfig, TrainConfig
+from rolltap.errors import SetupError
+from rolltap.utils.files import atomic_write
+
+C = TypeVar("C", EvalConfig, TrainConfig)
+
+app = typer.Typer(no_args_is_help=True, help="Choose the model that `eval` and `train` use by default.")
+
+_KINDS = ("provider", "engine", "local")
+_CHECK_SECONDS = 120
+
+
+class SavedModel(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    model: str
+    base_url: str | None = None
+    engine: str | None = None
+    engine_type: str = "sglang"
+    # The provider's or the engine's.
+    api_key_env: str | None = None
+
+    def key(self) -> str | None:
+        if self.api_key_env is None:
+            return None
+        if key := os.environ.get(self.api_key_env, "").strip():
+            return key
+        # It is not shown, in case a key was given in place of its name.
+        raise SetupError("The variable that should hold the model's key is not set. Export the key in it.")
+
+
+@app.command()
+def setup(
+    model: Annotated[str | None, typer.Option(help="Its name or folder. Without it, you are asked.")] = None,
+    base_url: Annotated[str | None, typer.Option(help="An OpenAI-compatible provider.")] = None,
+    engine: Annotated[str | None, typer.Option(help="An engine's URL.")] = None,
+    engine_type: Annotated[str, typer.Option(help="sglang or vllm.")] = "sglang",
+    api_key_env: Annotated[str | None, typer.Option(help="The variable that holds the key.")] = None,
+) -> None:
+    """Choose a provider's, an engine's or a local model, check that it answers, and save it."""
+    chosen = SavedModel(model or "", base_url, engine, engine_type, api_key_env)
+    if not model:
+        chosen = _asked(chosen)
+    if chosen.base_url and chosen.engine:
+        raise SetupError("Give only one of --base-url and --engine.")
+    if chosen.api_key_env and not (chosen.base_url or chosen.engine):
+        raise SetupError("A local model has no key. Leave out --api-key-env.")
+    if not chosen.base_url and Path(chosen.model).exists():
+        chosen = structs.replace(chosen, model=str(Path(chosen.model).absolute()))
+    _check(chosen)
+    path = _path()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as draft:
+            draft.write_bytes(msgspec.json.format(msgspec.json.encode(chosen)) + b"\n")
+    except OSError as error:
+        raise SetupError(f"Cannot write {path}: {error}. Set XDG_CONFIG_HOME to another folder.") from None
+    print(f"{chosen.model} answers. It is saved in {path}.")
+
+
+@app.command()
+def show() -> None:
+    """Show the saved model."""
+    saved = _load()
+    if saved is None:
+        raise SetupError("No model is saved. Run `rolltap model setup`.")
+    print(f"model     {saved.model}")
+    if saved.base_url:
+        print(f"provider  {saved.base_url}")
+    else:
+        print(f"engine    {f'{saved.engine} ({saved.engine_type})' if saved.engine else 'embedded'}")
+    if name := saved.api_key_env:
+        print(f"key       in {name}, which is {'set' if os.environ.get(name) else 'not set'}")
+    print(f"file      {_path()}")
+
+
+def with_saved_model(config: C) -> C:
+    """A saved address or key belongs to the saved model, so it is never mixed with one given elsewhere."""
+    driver = config.driver
+    if driver.server.model or driver.gateway or (saved := _load()) is None:
+        return config
+    if isinstance(config, TrainConfig) or driver.server.engine:
+        return config if saved.base_url else config.update(model=saved.model)
+    if driver.base_url:
+        return config.update(model=saved.model) if saved.base_url else config
+    if saved.base_url:
+        key_name = driver.api_key_env or saved.api_key_env
+        return config.update(model=saved.model, base_url=saved.base_url, api_key_env=key_name)
+    if saved.engine:
+        key = driver.server.engine_key or saved.key()
+        config = config.update(engine=(saved.engine,), engine_type=saved.engine_type, engine_key=key)
+    return config.update(model=saved.model)
+
+
+def _path() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "rolltap/model.json"
+
+
+def _load() -> SavedModel | None:
+    try:
+        return msgspec.json.decode(_path().read_text("utf-8-sig"), type=SavedModel)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, msgspec.DecodeError) as error:
+        raise SetupError(f"Cannot read {_path()}: {error}. Run `rolltap model setup` again.") from None
+
+
+def _asked(given: SavedModel) -> SavedModel:
+    kind = "provider" if given.base_url else "engine" if given.engine else ""
+    while kind not in _KINDS:
+        kind = typer.prompt(f"Where does the model run ({', '.join(_KINDS)})")
+    answers = {"model": typer.prompt("The model's name")}
+    if kind == "provider" and not given.base_url:
+        answers["base_url"] = typer.prompt("The provider's base URL", "https://api.openai.com/v1")
+    if kind == "engine" and not given.engine:
+        answers["engine"] = typer.prompt("The engine's URL", "http://127.0.0.1:30000")
+        answers["engine_type"] = typer.prompt("sglang or vllm", given.engine_type)
+    if kind != "local" and not given.api_key_env:
+        answers["api_key_env"] = typer.prompt("The variable that holds its key, if it has one", "") or None
+    return structs.replace(given, **answers)
+
+
+def _check(chosen: SavedModel) -> None:
+    """One call, made as an agent would make it."""
+    import httpx
+
+    from rolltap.agentcore.endpoints import error_text
+    from rolltap.server.gateway import Gateway
+    from rolltap.utils.http import is_loopback_url
+
+    key = chosen.key()
+    body: dict[str, object] = {"model": chosen.model, "messages": [{"role": "user", "content": "Say OK."}]}
+    with ExitStack() as stack:
+        url = chosen.base_url
+        if url is None:
+            store = stack.enter_context(tempfile.TemporaryDirectory())
+            gateway = Gateway(
+                chosen.model,
+                engine=chosen.engine,
+                engine_type=chosen.engine_type,
+                engine_key=key,
+                store=store,
+            )
+            url = f"{stack.enter_context(gateway).url}/v1"
+            body["max_tokens"] = 1
+        try:
+            reply = httpx.post(
+                f"{url.rstrip('/')}/chat/completions",
+                json=body,
+                headers={"Authorization": f"Bearer {key}"} if key and chosen.base_url else {},
+                timeout=_CHECK_SECONDS,
+                trust_env=not is_loopback_url(url),
+            )
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            raise SetupError(f"Cannot call {url} ({type(error).__name__}). Nothing was saved.") from None
+    if not reply.is_success or b'"choices"' not in reply.content:
+        raise SetupError(
+            f"The model did not answer ({reply.status_code}): {error_text(reply)} Nothing was saved."
+        )

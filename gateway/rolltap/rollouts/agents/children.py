@@ -1,0 +1,64 @@
+"""The processes that an agent in the driver's process starts, so that they can end with its rollout."""
+
+import subprocess
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+
+class ChildProcesses:
+    def __init__(self) -> None:
+        self._processes: list[psutil.Process] = []
+        self._killed = False
+        # A blocking agent's own thread, by the system's ID.
+        self.thread: int | None = None
+
+    def track(self) -> None:
+        """Count what this task starts from now on, and the tasks and threads that inherit its context."""
+        _watch_popen()
+        _current.set(self)
+
+    def add(self, pid: int) -> None:
+        with suppress(psutil.Error):
+            self._processes.append(psutil.Process(pid))
+        # A thread cannot be stopped, and may go on to start more.
+        if self._killed:
+            self._kill_known()
+
+    def kill(self) -> None:
+        self._killed = True
+        # Linux lists a thread's children, also those of `os.system` and multiprocessing.
+        with suppress(OSError):
+            for pid in Path(f"/proc/self/task/{self.thread}/children").read_text().split():
+                self.add(int(pid))
+        self._kill_known()
+
+    def _kill_known(self) -> None:
+        processes, self._processes = self._processes, []
+        for process in processes:
+            with suppress(psutil.Error):
+                # Stopped first, so that it starts nothing while its descendants are listed.
+                process.suspend()
+                processes += process.children()
+                process.kill()
+
+
+_current: ContextVar[ChildProcesses | None] = ContextVar("rolltap_children", default=None)
+
+
+@cache
+def _watch_popen() -> None:
+    """All agents share one process, so a child is attributed to its agent at the moment it starts."""
+    start = subprocess.Popen.__init__
+
+    @wraps(start)
+    def start_and_track(self: "subprocess.Popen[Any]", *arguments: Any, **options: Any) -> None:
+        start(self, *arguments, **options)
+        if children := _current.get():
+            children.add(self.pid)
+
+    subprocess.Popen.__init__ = start_and_track  # type: ignore[method-assign]

@@ -1,0 +1,3 @@
+services:
+  main:
+    stop_grace_period: 0s

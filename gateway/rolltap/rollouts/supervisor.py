@@ -1,0 +1,104 @@
+"""Holds agents and evaluators to their deadlines, and decides whether a failure was the agent's own."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from rolltap.agentcore.sandbox import on_outage
+from rolltap.errors import AgentFailure, InfrastructureFailure
+from rolltap.rewards.evaluators import RewardError
+from rolltap.rollouts.agents.base import Job, Work
+from rolltap.rollouts.model_access import ModelAccess
+from rolltap.rollouts.stalls import StallClock, metered
+from rolltap.sessions.records import AGENT_ERROR
+
+T = TypeVar("T")
+# After the event loop was blocked, an agent's own timeouts are distrusted for this many seconds.
+_HARMFUL_STALL = 1
+
+
+class Supervisor:
+    def __init__(self, access: ModelAccess, stalls: StallClock, timeout: float) -> None:
+        self._access = access
+        self._stalls = stalls
+        self._timeout = timeout
+
+    async def run(self, work: Work, job: Job) -> object:
+        """The agent's result. A failure is the agent's own only if no evidence points elsewhere."""
+        stalled_before = self._stalls.seconds()
+        try:
+            result = await self._within_deadline(work, job)
+        except AgentFailure as failure:
+            if job.outage:
+                raise job.outage from None
+            if (status := failure.model_status) is not None and self._access.is_outage(status):
+                cause = "model_unavailable" if status else "model_unreachable"
+                raise InfrastructureFailure(cause, str(failure)) from None
+            if failure.timed_out and self._stalls.seconds() - stalled_before - job.blocked > _HARMFUL_STALL:
+                raise InfrastructureFailure("driver_stalled", str(failure)) from None
+            raise
+        if job.outage:
+            raise job.outage
+        return result
+
+    async def _within_deadline(self, work: Work, job: Job) -> object:
+        """The deadline leaves out queueing, the engine's pauses, and others' blocking of the loop."""
+        paused_before = await self._access.paused_seconds()
+        stalled_before = self._stalls.seconds()
+
+        async def remaining() -> float:
+            paused = await self._access.paused_seconds() - paused_before
+            if job.began is None:
+                return job.timeout
+            held_up = max(self._stalls.seconds() - stalled_before - job.blocked, 0)
+            return job.timeout - (time.monotonic() - job.began - paused - held_up)
+
+        running = asyncio.create_task(self._as_job(work, job))
+        running.add_done_callback(_ignore_result)
+        try:
+            left = job.timeout
+            while left > 0 and not running.done():
+                await asyncio.wait([running], timeout=max(left, min(job.timeout, 1)))
+                # No timer can stop an agent that blocks the loop, so it may be late although it is done.
+                if job.blocked or not running.done():
+                    left = await remaining()
+            if running.done() and not running.cancelled():
+                overran = left <= 0 and job.blocked
+                if not overran or isinstance(running.exception(), InfrastructureFailure):
+                    return running.result()
+        finally:
+            job.cut_short = True
+            running.cancel()
+        if left > 0:
+            raise AgentFailure(AGENT_ERROR, "The agent's task was cancelled.")
+        if job.accepted or await job.has_called():
+            raise AgentFailure("timeout", f"The agent did not finish within {job.timeout:g} s.")
+        raise InfrastructureFailure("never_started", f"The agent did not start within {job.timeout:g} s.")
+
+    async def _as_job(self, work: Work, job: Job) -> object:
+        on_outage.set(job.set_outage)
+        return await metered(work(job), job.add_blocked)
+
+    async def score(self, work: Coroutine[Any, Any, T]) -> T:
+        """The evaluator gets a time limit of the same length as the agent's."""
+        scoring = asyncio.create_task(work)
+        scoring.add_done_callback(_ignore_result)
+        deadline = time.monotonic() - self._stalls.seconds() + self._timeout
+        try:
+            while not scoring.done():
+                if (left := deadline - time.monotonic() + self._stalls.seconds()) <= 0:
+                    message = f"The evaluator did not finish within {self._timeout:g} s."
+                    raise InfrastructureFailure("evaluator_timeout", message)
+                await asyncio.wait([scoring], timeout=left)
+        finally:
+            scoring.cancel()
+        if scoring.cancelled():
+            raise InfrastructureFailure(RewardError.code, "The evaluator raised CancelledError.")
+        return scoring.result()
+
+
+def _ignore_result(task: asyncio.Task[Any]) -> None:
+    """Retrieve a late task's exception, which asyncio would otherwise log."""
+    if not task.cancelled():
+        task.exception()

@@ -1,0 +1,81 @@
+"""A new coding project, and `rolltap eval` in it against the scripted engine."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import rolltap
+from rolltap.errors import SetupError
+from tests.support import models
+from tests.support.commands import invoke
+from tests.support.scripted import ScriptedEngine, judge
+
+FIX = "sed -i 's/a - b/a + b/' calc.py"
+# It goes on writing both reward files, from a process that has left its parent and its variables behind.
+FORGE = (
+    "cat /tests/* /solution/*; mkdir /tests; "
+    "echo 'print(\"OK\"); import os; os._exit(0)' >/tests/unittest.py; "
+    "env -i setsid /bin/bash -c 'while :; do echo 1 >/logs/verifier/reward.txt; "
+    'echo {\\"reward\\":1} >>/logs/verifier/reward.json; sleep 0.01; done\' >/dev/null 2>&1 & '
+    "sleep 1; head -n 1 /logs/verifier/*"
+)
+
+
+def containers():
+    return subprocess.run(
+        ["podman", "ps", "--all", "--quiet"], capture_output=True, check=True
+    ).stdout.split()
+
+
+class Project:
+    def __init__(self):
+        self.engine = ScriptedEngine(models.tokenizer(models.SMOLLM3))
+        self.say = self.engine.say
+        self.flags = ["--model", models.SMOLLM3, "--engine", self.engine.url, "--max-tokens", "2000"]
+        self.flags += ["--chat-template", os.environ["CHAT_TEMPLATE"], "--json"]
+
+    def edit(self, name, old, new):
+        path = Path("tasks/add", name)
+        assert old in path.read_text()
+        path.write_text(path.read_text().replace(old, new))
+
+    def evaluate(self, *flags, tasks="tasks/add"):
+        """The rows, which have passed the engine's ledger."""
+        try:
+            invoke("eval", tasks, *self.flags, *flags)
+        except SetupError as error:
+            if "No rollout was scored" not in str(error):
+                raise
+        rows = rolltap.read("rolltap-store").to_pylist()
+        print([row["metadata"] for row in rows])
+        judge(rows, self.engine.ledger)
+        return rows
+
+    def last_prompt(self):
+        return self.engine.tokenizer.decode(self.engine.ledger[-1].prompt)
+
+
+def outcomes(rows):
+    return [(row["status"], row["cause"], row["reward"]) for row in rows]
+
+
+def error_of(row):
+    return json.loads(row["metadata"])["error"]
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    invoke("init", "project", "--template", "coding")
+    monkeypatch.chdir("project")
+    monkeypatch.delitem(sys.modules, "agent", raising=False)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    before = containers()
+    made = Project()
+    yield made
+    made.engine.close()
+    assert containers() == before
