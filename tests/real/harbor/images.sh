@@ -9,7 +9,7 @@ source "$root/tests/real/podman.sh" "$1"
 stamp=$(cat "$root/tests/real/harbor/images.sh" "$2"/{claude-code,codex}/installed "$root"/agent/rolltap_agent/*.py | sha256sum)
 [ "$(cat agents-built 2>/dev/null)" != "$stamp" ] || exit 0
 rm -rf agents && mkdir -p agents/bin
-cp "$2/claude-code/bin/claude" "$2"/codex/lib/node_modules/@openai/codex/node_modules/*/vendor/*/bin/* agents/bin
+cp "$2/claude-code/bin/claude" "$2"/codex/lib/node_modules/@openai/codex/node_modules/@openai/*/vendor/*/bin/* agents/bin
 # Debian 12 has Python 3.11.
 "$root/.venv/bin/pip" install --quiet --python-version 3.11 --only-binary :all: --target agents/packages \
   --constraint "$root/constraints.txt" bedrock-agentcore
