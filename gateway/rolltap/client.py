@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self
 from urllib.parse import quote
@@ -18,6 +18,8 @@ from rolltap.utils.http import is_loopback_url
 # httpx's pool slows down with its queue, so calls wait their turn outside it.
 _CONNECTIONS = 16
 
+ByTurn = Mapping[str, float | None] | Mapping[int, float | None] | Sequence[float | None]
+
 
 @dataclass
 class _Pool:
@@ -26,7 +28,7 @@ class _Pool:
 
 
 class GatewayClient:
-    """Opens, finishes and reads sessions. A refusal raises RolltapError, with its `status` and `code`.
+    """Opens, finishes, rewards and reads sessions. A refusal raises RolltapError, with `status` and `code`.
 
     Args:
         url: The gateway's address, with or without `/v1`.
@@ -104,6 +106,7 @@ class GatewayClient:
         status: Literal["completed", "truncated", "failed", "excluded"] | None = None,
         cause: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        turn_rewards: ByTurn | None = None,
     ) -> SessionSummary:
         """End a session, and cancel its running calls. Repeating the same request is harmless.
 
@@ -113,14 +116,51 @@ class GatewayClient:
             status: By default `completed` or `truncated`. After an outage, the gateway makes it `excluded`.
             cause: A short name for why it ended so.
             metadata: Merged over the session's own.
+            turn_rewards: By a reply's `id` or a turn's number, or a list with one for each turn.
         """
-        for value in (reward, *(rewards or {}).values()):
-            # JSON would turn NaN into null, which means "never scored".
-            if isinstance(value := _plain(value), float) and not math.isfinite(value):
-                raise InvalidRequest(f"A reward must be a finite number, not {value}.", param="reward")
-        body = {"reward": reward, "rewards": rewards, "status": status, "cause": cause, "metadata": metadata}
+        _check_finite(reward, rewards, turn_rewards)
+        body: dict[str, Any] = {
+            "reward": reward,
+            "rewards": rewards,
+            "status": status,
+            "cause": cause,
+            "metadata": metadata,
+        }
+        if turn_rewards is not None:
+            body["turn_rewards"] = turn_rewards
         data = await self._request("POST", f"{_path(session_id)}/finish", body)
         return msgspec.json.decode(data, type=SessionSummary)
+
+    async def reward_session(
+        self,
+        session_id: str,
+        reward: float | None = None,
+        *,
+        rewards: Mapping[str, float] | None = None,
+        turn_rewards: ByTurn | None = None,
+        group_id: str | None = None,
+        reason: str | None = None,
+        metrics: Mapping[str, float | str] | None = None,
+    ) -> str:
+        """Score or correct a session at any time, and return its ID. Only what is given changes.
+
+        Args:
+            session_id: The session's ID, or the `id` of any of its replies.
+            reward, rewards, turn_rewards: As for `finish_session`. A turn's None takes its reward back.
+            group_id: Moves the session to this group.
+            reason, metrics: Kept in its rows' metadata, and shown in the viewer.
+        """
+        _check_finite(reward, rewards, turn_rewards, metrics)
+        body = {
+            "reward": reward,
+            "rewards": rewards,
+            "turn_rewards": turn_rewards,
+            "group_id": group_id,
+            "reason": reason,
+            "metrics": metrics,
+        }
+        data = await self._request("POST", f"{_path(session_id)}/reward", body)
+        return str(msgspec.json.decode(data)["session_id"])
 
     async def get_session(self, session_id: str) -> SessionSummary:
         """A session's status, reward, and counts of turns, rows and tokens."""
@@ -192,6 +232,17 @@ async def gateway_status(client: GatewayClient, route: Literal["/healthz", "/rea
 
 def _path(session_id: str) -> str:
     return f"/sessions/{quote(session_id, safe='')}"
+
+
+def _check_finite(*rewards: Any) -> None:
+    """JSON would turn NaN into null, which means "never scored"."""
+    for value in map(_plain, rewards):
+        if isinstance(value, Mapping):
+            _check_finite(*value.values())
+        elif isinstance(value, list | tuple):
+            _check_finite(*value)
+        elif isinstance(value, float) and not math.isfinite(value):
+            raise InvalidRequest(f"A reward must be a finite number, not {value}.", param="reward")
 
 
 def _plain(value: Any) -> Any:

@@ -36,6 +36,10 @@ class UnsupportedParameter(InvalidRequest):
         super().__init__(f"`{param}` cannot be honoured: {reason}.", param=param)
 
 
+class InvalidReward(InvalidRequest):
+    code = "invalid_reward"
+
+
 class ResponseNotFound(InvalidRequest):
     code = "previous_response_not_found"
 
@@ -103,6 +107,11 @@ class SessionNotFound(RolltapError):
             f"There is no session {session_id!r}. Open one with POST /sessions: an API key that looks like "
             "a secret or a placeholder opens none."
         )
+
+
+class ReplyNotFound(RolltapError):
+    status = 404
+    code = "reply_not_found"
 
 
 class ImageNotFound(RolltapError):

@@ -11,12 +11,13 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from rolltap.errors import ImageNotFound
+from rolltap.errors import ImageNotFound, InvalidReward
 from rolltap.protocols.base import check_nesting, decode_json
 from rolltap.server.dispatcher import Dispatcher
 from rolltap.server.forwarding import held_elsewhere
 from rolltap.server.keys import Keys
 from rolltap.sessions.records import Outcome, SessionHandle, SessionSpec
+from rolltap.sessions.rewards import Reward
 from rolltap.store.images import read_image
 from rolltap.store.rows import to_batches
 from rolltap.vision.image_files import plain_format
@@ -28,6 +29,7 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _SPEC = msgspec.json.Decoder(SessionSpec)
+_REWARD = msgspec.json.Decoder(Reward)
 _OUTCOME = msgspec.json.Decoder(Outcome)
 
 
@@ -41,6 +43,7 @@ class ControlRoutes:
         guarded = [
             ("POST", "/sessions", self._open),
             ("POST", "/sessions/{id}/finish", self._finish),
+            ("POST", "/sessions/{id}/reward", self._reward),
             ("GET", "/sessions/{id}", self._summary),
             ("GET", "/sessions/{id}/rows", self._rows),
             ("DELETE", "/sessions/{id}", self._discard),
@@ -77,8 +80,18 @@ class ControlRoutes:
         check_nesting(outcome.metadata)
         return _json(self._dispatcher.finish(request.path_params["id"], outcome))
 
+    async def _reward(self, request: Request) -> Response:
+        reward = decode_json(await request.body() or b"{}", _REWARD)
+        if reward == Reward():
+            raise InvalidReward('This would change nothing. Send {"reward": NUMBER}.', param="reward")
+        session_id = await self._registry.session_named(request.path_params["id"])
+        if elsewhere := await held_elsewhere(self._dispatcher, session_id, request):
+            return elsewhere
+        await self._registry.reward(session_id, reward)
+        return _json({"session_id": session_id})
+
     async def _summary(self, request: Request) -> Response:
-        return _json(self._registry.summary(request.path_params["id"]))
+        return _json(await self._registry.summary(request.path_params["id"]))
 
     async def _rows(self, request: Request) -> Response:
         session_id = request.path_params["id"]

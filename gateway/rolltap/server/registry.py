@@ -1,4 +1,4 @@
-"""Opens, finds, finishes and expires sessions. Each change is journaled before it applies."""
+"""Opens, finds, rewards, finishes and expires sessions. Each change is journaled before it applies."""
 
 import logging
 import re
@@ -13,6 +13,7 @@ from rolltap.config import GatewayConfig
 from rolltap.errors import (
     InvalidRequest,
     Overloaded,
+    ReplyNotFound,
     RolltapError,
     SessionClosed,
     SessionConflict,
@@ -31,11 +32,13 @@ from rolltap.sessions.records import (
     Opened,
     Outcome,
     Recorded,
+    Rewarded,
     Sealed,
     SessionSpec,
     SessionSummary,
     Status,
 )
+from rolltap.sessions.rewards import Reward, reply_named
 from rolltap.sessions.session import Node, Session
 from rolltap.store.writer import StoreWriter
 from rolltap.utils.json import same_json
@@ -61,6 +64,8 @@ class SessionRegistry:
         self._clock = clock
         self._slot = slot
         self._open: dict[str, LiveSession] = {}
+        # The open sessions, by their replies' IDs.
+        self._replies: dict[str, str] = {}
         self._unused_labels: set[str] = set()
         self.conversations = Conversations()
         self._take_over(store.recover(LiveSession))
@@ -138,8 +143,8 @@ class SessionRegistry:
         self._journal_opening(session)
         self._store.append(event)
         session.apply(event)
-        if session.opened.anonymous and isinstance(event, Recorded):
-            self.conversations.add(session, session.nodes[-len(event.turns) :])
+        if isinstance(event, Recorded):
+            self._note_replies(session, session.nodes[-len(event.turns) :])
 
     def touch(self, session: LiveSession) -> None:
         """Restart a session's idle clock, or forget it if its first calls left nothing to record."""
@@ -149,17 +154,46 @@ class SessionRegistry:
 
     def finish(self, session_id: str, outcome: Outcome) -> SessionSummary:
         if session := self._open.get(session_id):
+            if outcome.turn_rewards is not None:
+                self._reward_open(session, Reward(turn_rewards=outcome.turn_rewards))
             return self._seal(session, outcome, *session.verdict(outcome))
         receipt = self._store.receipt(session_id)
         if receipt is None:
             raise self._absent(session_id)
         if receipt.summary.status == "expired":
             raise SessionConflict(
-                f"Session {session_id!r} had expired. Finish sooner, or raise --idle-timeout."
+                f"Session {session_id!r} had expired. Score it at /reward, or raise --idle-timeout."
             )
         if not same_json(structs.asdict(receipt.outcome), structs.asdict(outcome)):
             raise SessionConflict(f"Session {session_id!r} has finished with another outcome, which stands.")
         return receipt.summary
+
+    async def session_named(self, name: str) -> str:
+        """The ID of the session with this name, or with a reply of this ID, on any gateway of the store."""
+        if self.knows(name):
+            return name
+        reply_id = reply_named(name)
+        if reply_id is None:
+            await self._store.caught_up()
+            return name
+        # The last look is for a session that was adopted during the search.
+        found = (
+            self._session_of(reply_id) or await self._store.search_for(reply_id) or self._session_of(reply_id)
+        )
+        if found is None:
+            raise ReplyNotFound(
+                f"No session in this store has the reply {name}. Check the ID, and the gateway."
+            )
+        return found
+
+    async def reward(self, session_id: str, reward: Reward) -> None:
+        if session := self._open.get(session_id):
+            self._reward_open(session, reward)
+            await self._store.sync(session_id)
+        elif self._store.receipt(session_id):
+            await self._store.reward(session_id, reward)
+        else:
+            raise SessionNotFound(session_id)
 
     def discard(self, session_id: str) -> None:
         if session := self._open.get(session_id):
@@ -170,12 +204,10 @@ class SessionRegistry:
         elif not self._store.has_ended(session_id):
             raise SessionNotFound(session_id)
 
-    def summary(self, session_id: str) -> SessionSummary:
+    async def summary(self, session_id: str) -> SessionSummary:
         if session := self._open.get(session_id):
             return summarize(session)
-        if receipt := self._store.receipt(session_id):
-            return receipt.summary
-        raise SessionNotFound(session_id)
+        return await self._store.summary(session_id) or summarize(self.in_memory(session_id))
 
     def in_memory(self, session_id: str) -> Session:
         session = self._open.get(session_id) or self._store.sealed(session_id)
@@ -184,7 +216,7 @@ class SessionRegistry:
         return session
 
     def expire(self, *, closing: bool = False) -> None:
-        """Seal idle sessions. Nobody else will finish an anonymous one, so for it this is the normal end."""
+        """Seal idle sessions. For an anonymous one, or one that has its reward, this is the normal end."""
         now = self._clock()
         config = self._config
         for session in [session for session in self._open.values() if not session.calls]:
@@ -192,7 +224,10 @@ class SessionRegistry:
             if session.opened.anonymous and (closing or idle >= config.conversation_timeout):
                 self._seal(session, Outcome(), *session.verdict(Outcome()))
             elif not session.opened.anonymous and idle >= config.idle_timeout:
-                self._seal(session, Outcome(), "expired", "idle")
+                if session.rewards.scores:
+                    self._seal(session, Outcome(), *session.verdict(Outcome()))
+                else:
+                    self._seal(session, Outcome(), "expired", "idle")
 
     def usable(self, session_id: str) -> LiveSession | None:
         """The open session that a key names, or None if the key may open it."""
@@ -214,8 +249,19 @@ class SessionRegistry:
             )
             session.last_active = self._clock()
             self._open[session.id] = session
-            if session.opened.anonymous:
-                self.conversations.add(session, session.nodes)
+            self._note_replies(session, session.nodes)
+
+    def _note_replies(self, session: LiveSession, nodes: list[Node]) -> None:
+        for node in nodes:
+            self._replies[node.turn.reply_id] = session.id
+        if session.opened.anonymous:
+            self.conversations.add(session, nodes)
+
+    def _session_of(self, reply_id: str) -> str | None:
+        return self._replies.get(reply_id) or self._store.session_of(reply_id)
+
+    def _reward_open(self, session: LiveSession, reward: Reward) -> None:
+        self.record(session, Rewarded(session.id, reward.record(session.id, session.turns(), time.time())))
 
     def _start(self, session_id: str, spec: SessionSpec, *, anonymous: bool) -> LiveSession:
         if not _is_session_id(session_id):
@@ -255,6 +301,8 @@ class SessionRegistry:
 
     def _close(self, session: LiveSession) -> None:
         del self._open[session.id]
+        for node in session.nodes:
+            self._replies.pop(node.turn.reply_id, None)
         if session.opened.anonymous:
             self.conversations.remove(session)
         for call in session.calls:

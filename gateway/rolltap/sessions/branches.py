@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from msgspec import structs
+
 from rolltap.sessions.matching import replay_all
-from rolltap.sessions.records import MAIN_LABEL, SessionSummary
+from rolltap.sessions.records import MAIN_LABEL, RewardRecord, SessionSummary
+from rolltap.sessions.rewards import total
 from rolltap.sessions.session import Node, Session
 
 Fork = Literal[
@@ -60,19 +63,33 @@ def summarize(session: Session) -> SessionSummary:
     ends = row_ends(session)
     turns = sorted((node.turn for node in session.nodes), key=lambda turn: turn.started_at)
     labels = {node.turn.label for node in ends} or {MAIN_LABEL}
-    return SessionSummary(
+    summary = SessionSummary(
         session_id=session.id,
         group_id=session.spec.group_id,
         status=seal.status if seal else "open",
         cause=seal.cause if seal else None,
-        reward=session.outcome.reward,
+        reward=None,
         turns=len(turns),
         rows=len(ends),
         sampled_tokens=session.sampled_tokens,
         total_tokens=sum(node.length for node in ends),
         versions=list(dict.fromkeys(span.version for turn in turns for span in turn.versions)),
-        unused_labels=sorted((session.outcome.rewards or {}).keys() - labels),
+        unused_labels=sorted((session.rewards.rewards or {}).keys() - labels),
         malformed_turns=sum(turn.reply.malformed_call for turn in turns),
+    )
+    return rewarded_summary(summary, session.rewards)
+
+
+def rewarded_summary(summary: SessionSummary, rewards: RewardRecord) -> SessionSummary:
+    """`rewards` is all that the session has been given."""
+    turns = {number: value for number, value in (rewards.turn_rewards or {}).items() if value is not None}
+    return structs.replace(
+        summary,
+        group_id=summary.group_id if rewards.group_id is None else rewards.group_id,
+        status=rewards.status or summary.status,
+        cause=rewards.cause if rewards.status else summary.cause,
+        reward=total(rewards.reward, turns.values()),
+        turn_rewards=turns,
     )
 
 

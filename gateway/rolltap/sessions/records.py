@@ -1,7 +1,7 @@
 """What is recorded of a session. These types are the journal's format: fields may be added, never changed."""
 
 import struct
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 import xxhash
 from msgspec import Meta, Struct, field, structs
@@ -16,12 +16,23 @@ SCORED = ("completed", "truncated", "failed")
 MAIN_LABEL = "main"
 # Titles, probes and the like, which are no part of the task.
 SIDE_LABEL = "side"
+# A judge's calls, if a gateway serves it. They are never trained.
+JUDGE_LABEL = "rolltap-judge"
 # The cause that says only that an agent raised.
 AGENT_ERROR = "agent_error"
+JUDGE_UNAVAILABLE = "judge_unavailable"
+# With these causes, nothing is wrong with an excluded rollout but that it has no reward.
+SCORING_CAUSES = ("invalid_reward", "evaluator_timeout", JUDGE_UNAVAILABLE)
+# The key of such a rollout's metadata that holds the cause with which its agent had failed.
+AGENT_FAILURE = "agent_failure"
 
 # IDs go into URL paths and headers as they are.
 SESSION_ID_PATTERN = r"\A[A-Za-z0-9_][A-Za-z0-9_.:@+=~-]{0,255}\Z"
 Positive = Annotated[int, Meta(ge=1, le=2**63 - 1)]
+# By a reply's ID or a turn's number, or one for each turn. None takes a reward back.
+TurnRewards = dict[str, float | None] | list[float | None]
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class SessionSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -51,6 +62,49 @@ class Outcome(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     status: Literal["completed", "truncated", "failed", "excluded"] | None = None
     cause: str | None = None
     metadata: Json | None = None
+    turn_rewards: TurnRewards | None = None
+
+
+class RewardRecord(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A change to a session's rewards, or several changes as one. None leaves a field as it was."""
+
+    session_id: str
+    at: float
+    # It replaces the earlier rewards by label too.
+    reward: float | None = None
+    rewards: dict[str, float] | None = None
+    turn_rewards: dict[int, float | None] | None = None
+    group_id: str | None = None
+    reason: str | None = None
+    metrics: dict[str, float | str] | None = None
+    # Given if the session had expired or was excluded only for want of a reward.
+    status: Status | None = None
+    cause: str | None = None
+
+    @property
+    def scores(self) -> bool:
+        rewards = [self.reward, *(self.rewards or {}).values(), *(self.turn_rewards or {}).values()]
+        return any(reward is not None for reward in rewards)
+
+    def then(self, later: "RewardRecord") -> "RewardRecord":
+        replaces = later.reward is not None
+        verdict = later if later.status else self
+        return RewardRecord(
+            self.session_id,
+            later.at,
+            later.reward if replaces else self.reward,
+            later.rewards if replaces else _merged(self.rewards, later.rewards),
+            _merged(self.turn_rewards, later.turn_rewards),
+            self.group_id if later.group_id is None else later.group_id,
+            later.reason if replaces or later.reason is not None else self.reason,
+            _merged(self.metrics, later.metrics),
+            verdict.status,
+            verdict.cause,
+        )
+
+
+def _merged(earlier: dict[K, V] | None, later: dict[K, V] | None) -> dict[K, V] | None:
+    return earlier | later if earlier and later else earlier or later
 
 
 class SessionHandle(Struct, frozen=True):
@@ -66,6 +120,7 @@ class SessionSummary(Struct, frozen=True):
     group_id: str | None
     status: Status | Literal["open"]
     cause: str | None
+    # Its own, plus those of all its turns.
     reward: float | None
     turns: int
     rows: int
@@ -78,6 +133,8 @@ class SessionSummary(Struct, frozen=True):
     unused_labels: list[str] = []
     # The turns with a tool call that was cut short or could not be parsed.
     malformed_turns: int = 0
+    # By the turn's number.
+    turn_rewards: dict[int, float] = {}
 
 
 class Rendered(Struct, frozen=True):
@@ -183,6 +240,10 @@ class CallError(_Event, frozen=True, tag="Setback"):
     only_if_failed: bool = False
 
 
+class Rewarded(_Event, frozen=True):
+    record: RewardRecord
+
+
 class Sealed(_Event, frozen=True):
     outcome: bytes  # JSON
     status: Status
@@ -190,4 +251,4 @@ class Sealed(_Event, frozen=True):
     at: float
 
 
-Event = Opened | Recorded | Delivery | CallError | Sealed
+Event = Opened | Recorded | Delivery | CallError | Rewarded | Sealed

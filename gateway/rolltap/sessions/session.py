@@ -9,7 +9,10 @@ from msgspec import structs
 from rolltap.chat import ImageSpan, Message, TemplateInputs
 from rolltap.sessions.records import (
     AGENT_ERROR,
+    AGENT_FAILURE,
+    JUDGE_LABEL,
     MAIN_LABEL,
+    SCORING_CAUSES,
     SIDE_LABEL,
     CallError,
     Delivery,
@@ -17,11 +20,14 @@ from rolltap.sessions.records import (
     Opened,
     Outcome,
     Recorded,
+    Rewarded,
+    RewardRecord,
     Sealed,
     SessionSpec,
     Status,
     Turn,
 )
+from rolltap.sessions.rewards import Turns
 
 
 @dataclass(slots=True, eq=False)
@@ -49,6 +55,15 @@ class Node:
     def tokens(self) -> list[bytes]:
         return [part for node in self.lineage() for part in (node.turn.prompt, node.turn.sampled)]
 
+    def message_count(self) -> int:
+        """The length of `conversation`."""
+        count = 0
+        node: Node | None = self
+        while node is not None:
+            count += len(node.turn.messages) + 1
+            node = node.parent
+        return count
+
     def conversation(self) -> list[Message]:
         messages: list[Message] = []
         node: Node | None = self
@@ -64,6 +79,10 @@ class LastMatch(NamedTuple):
     messages: list[Message]
     node: Node
     by_call_id: bool
+
+
+def awaits_reward(status: str, cause: str | None) -> bool:
+    return status == "expired" or (status == "excluded" and cause in SCORING_CAUSES)
 
 
 class Session:
@@ -83,6 +102,8 @@ class Session:
         self.answers: dict[bytes, list[Node]] = {}
         self.seal: Sealed | None = None
         self.outcome = Outcome()
+        # All that it was given until it ended, as one record.
+        self.rewards = RewardRecord(self.id, opened.at)
 
     def apply(self, event: Event) -> None:
         match event:
@@ -107,9 +128,29 @@ class Session:
                     self.call_error and self.call_error.status == "excluded"
                 ):
                     self.call_error = event
+            case Rewarded():
+                self.rewards = self.rewards.then(event.record)
             case Sealed():
                 self.seal = event
-                self.outcome = msgspec.json.decode(event.outcome, type=Outcome)
+                self.outcome = outcome = msgspec.json.decode(event.outcome, type=Outcome)
+                self.rewards = self.rewards.then(
+                    RewardRecord(self.id, event.at, outcome.reward, outcome.rewards)
+                )
+
+    def turns(self) -> Turns:
+        unlisted = [
+            node.turn.index
+            for node in self.nodes
+            if not node.delivered or node.turn.label in (SIDE_LABEL, JUDGE_LABEL)
+        ]
+        return Turns([node.turn.reply_id for node in self.nodes], unlisted)
+
+    def verdict_once_scored(self) -> tuple[Status, str | None] | None:
+        """The status and cause that a late reward gives it. None if a reward changes neither."""
+        if not (self.seal and awaits_reward(self.seal.status, self.seal.cause)):
+            return None
+        failure = (self.outcome.metadata or {}).get(AGENT_FAILURE)
+        return self.verdict(Outcome(status="failed", cause=str(failure)) if failure else Outcome())
 
     def verdict(self, outcome: Outcome) -> tuple[Status, str | None]:
         """The status and cause with which this outcome finishes the session."""

@@ -21,6 +21,7 @@ PRAGMA journal_mode = WAL;
 CREATE TABLE IF NOT EXISTS ended (
     session_id TEXT, opened_at REAL, shard TEXT, receipt BLOB, UNIQUE (session_id, opened_at)
 );
+CREATE TABLE IF NOT EXISTS replies (reply_id TEXT PRIMARY KEY, session_id TEXT) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS seen (writer TEXT PRIMARY KEY, last INTEGER) WITHOUT ROWID;
 """
 _KEEP_LATEST = "ON CONFLICT (writer) DO UPDATE SET last = max(last, excluded.last)"
@@ -59,6 +60,7 @@ class EndedIndex:
             try:
                 with self._transaction(durable=True) as db:
                     db.execute("INSERT OR IGNORE INTO main.ended SELECT * FROM other.ended")
+                    db.execute("INSERT OR IGNORE INTO main.replies SELECT * FROM other.replies")
                     db.execute(f"INSERT INTO main.seen SELECT * FROM other.seen WHERE true {_KEEP_LATEST}")
             finally:
                 self._writes.execute("DETACH other")
@@ -66,12 +68,19 @@ class EndedIndex:
     def add_shard(self, shard: Shard, receipts: list[Receipt], *, durable: bool) -> None:
         stem = shard.stem
         for start in range(0, len(receipts), _ROWS_PER_TRANSACTION):
+            some = receipts[start : start + _ROWS_PER_TRANSACTION]
             entries = [
-                (receipt.summary.session_id, receipt.opened_at, stem, msgspec.json.encode(receipt))
-                for receipt in receipts[start : start + _ROWS_PER_TRANSACTION]
+                (one.summary.session_id, one.opened_at, stem, msgspec.json.encode(one)) for one in some
+            ]
+            replies = [
+                (reply_id, one.summary.session_id)
+                for one in some
+                if one.turns
+                for reply_id in one.turns.replies
             ]
             with self._transaction(durable) as db:
                 db.executemany("INSERT OR IGNORE INTO ended VALUES (?, ?, ?, ?)", entries)
+                db.executemany("INSERT OR IGNORE INTO replies VALUES (?, ?)", replies)
 
     def add_discarded(self, session_id: str, opened_at: float, *, durable: bool) -> None:
         with self._transaction(durable) as db:
@@ -95,6 +104,12 @@ class EndedIndex:
         query = "SELECT shard, receipt FROM ended WHERE session_id = ? AND shard IS NOT NULL"
         found = self._reads.execute(query, (session_id,)).fetchall()
         return (Shard.named(found[0][0]), msgspec.json.decode(found[0][1], type=Receipt)) if found else None
+
+    def session_of(self, reply_id: str) -> str | None:
+        found = self._reads.execute(
+            "SELECT session_id FROM replies WHERE reply_id = ?", (reply_id,)
+        ).fetchall()
+        return found[0][0] if found else None
 
     def close(self) -> None:
         self._reads.close()

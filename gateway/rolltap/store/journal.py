@@ -184,6 +184,9 @@ class Journal:
             path.unlink()
             del self._needed[path]
 
+    def segments_of(self, session_id: str) -> list[Path]:
+        return [path for path, needed in self._needed.items() if session_id in needed]
+
     def size(self) -> int:
         return sum(path.stat().st_size for path in self._needed)
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 from rolltap.errors import SetupError
 from rolltap.store.catalog import Catalog, key_of, steps_of
 from rolltap.store.objects import DRAFTS, stale
+from rolltap.store.reward_log import LateRewards
 from rolltap.store.shards import Receipt, Shard, write_shard
 
 # Reading one step, or one session, from S3 downloads whole shards.
@@ -33,11 +34,13 @@ class MergeCounts(NamedTuple):
 def merge(catalog: Catalog) -> MergeCounts:
     tidy(catalog)
     replaced = written = 0
+    late = LateRewards(catalog.objects)
+    late.refresh()
     for run in _runs(_pieces(catalog)):
         # A shard that is gone was pruned, or taken by another merge.
         with suppress(FileNotFoundError):
             if len(run) > 1:
-                _replace(catalog, run)
+                _replace(catalog, run, late)
                 replaced = replaced + len(run)
                 written = written + 1
     return MergeCounts(replaced, written)
@@ -84,7 +87,7 @@ def _runs(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     yield run
 
 
-def _replace(catalog: Catalog, run: list[Piece]) -> None:
+def _replace(catalog: Catalog, run: list[Piece], late: LateRewards) -> None:
     shards = [piece.shard for piece in run]
     tables: list[pa.Table] = []
     parts: list[int] = []
@@ -98,9 +101,11 @@ def _replace(catalog: Catalog, run: list[Piece]) -> None:
         parts += counts[skip:]
         receipts |= {(one.summary.session_id, one.opened_at): one for one in file.receipts()}
     whole = Shard(shards[0].writer, shards[0].first, shards[-1].last)
-    rows = pa.concat_tables(tables)
+    # The records stay in the log, where applying them again changes nothing.
+    rows = late.apply(pa.concat_tables(tables))
+    rewarded = [receipt.rewarded(late.of(receipt.summary.session_id)) for receipt in receipts.values()]
     sink = pa.BufferOutputStream()
-    write_shard(sink, rows.schema, rows.combine_chunks().to_batches(), parts, list(receipts.values()))
+    write_shard(sink, rows.schema, rows.combine_chunks().to_batches(), parts, rewarded)
 
     # In this order, the rows can be found at every moment.
     catalog.objects.put(key_of(whole), sink.getvalue().to_pybytes())

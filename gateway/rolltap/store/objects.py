@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import pyarrow as pa
 
@@ -23,6 +23,11 @@ T = TypeVar("T")
 DRAFTS = "index/drafts"
 
 
+class Entry(NamedTuple):
+    size: int
+    modified: float
+
+
 class Objects(Protocol):
     """Keys are paths below the store. Writes are atomic and durable. A missing key is FileNotFoundError."""
 
@@ -33,6 +38,9 @@ class Objects(Protocol):
 
     def names(self, folder: str) -> list[str]:
         """What comes or goes during the listing may be left out."""
+
+    def entries(self, folder: str) -> dict[str, Entry]:
+        """Every key below a folder, however deep."""
 
     def modified(self, key: str) -> float: ...
 
@@ -48,6 +56,9 @@ class Objects(Protocol):
 
     def update(self, key: str, change: Callable[[bytes | None], bytes]) -> None:
         """Replace what is there, without losing anyone else's change."""
+
+    def append(self, key: str, content: bytes) -> None:
+        """For a small object that nobody else writes."""
 
     def delete(self, keys: Iterable[str]) -> None: ...
 
@@ -92,6 +103,18 @@ class Folder:
         except FileNotFoundError:
             return []
 
+    def entries(self, folder: str) -> dict[str, Entry]:
+        found = {}
+        with suppress(FileNotFoundError), os.scandir(f"{self._path}/{folder}") as listing:
+            for entry in listing:
+                key = f"{folder}/{entry.name}"
+                with suppress(FileNotFoundError):
+                    stat = entry.stat()
+                    found |= (
+                        self.entries(key) if entry.is_dir() else {key: Entry(stat.st_size, stat.st_mtime)}
+                    )
+        return found
+
     def modified(self, key: str) -> float:
         return (self._path / key).stat().st_mtime
 
@@ -123,6 +146,11 @@ class Folder:
         with path.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             self.put(key, change(path.read_bytes() if path.exists() else None))
+
+    def append(self, key: str, content: bytes) -> None:
+        # It is replaced whole, so that no reader ever meets half a line.
+        path = self._path / key
+        self.put(key, (path.read_bytes() if path.exists() else b"") + content)
 
     def delete(self, keys: Iterable[str]) -> None:
         for key in keys:

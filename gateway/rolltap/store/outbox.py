@@ -55,6 +55,9 @@ class Outbox:
                 if self._path(shard := Shard(writer, number, number)).exists():
                     yield shard
 
+    def holds(self, shard: Shard) -> bool:
+        return self._path(shard).exists()
+
     def load(self, shard: Shard) -> ShardFile:
         return _load(self._path(shard))
 

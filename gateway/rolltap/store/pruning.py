@@ -1,4 +1,4 @@
-"""`rolltap prune`: deletes old shards, and the images that nothing needs any more."""
+"""`rolltap prune`: deletes old shards, and the images and late rewards that nothing needs any more."""
 
 import re
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from rolltap.store.merging import tidy
 from rolltap.store.objects import Folder, Objects, stale
 from rolltap.store.outbox import unpublished
 from rolltap.store.replay import journaled_sessions, writer_folders
+from rolltap.store.reward_log import idle_segments
 from rolltap.store.shards import Shard
 
 # An image is written when its request arrives, and nothing names it until the engine has answered.
@@ -72,8 +73,11 @@ def _prune_shards(catalog: Catalog, rule: Rule, pruned: Pruned, dry_run: bool) -
 
     def look(shard: Shard) -> tuple[pa.Table, int]:
         file = catalog.peek(shard)
-        return file.columns(["run_id", "step", "finished_at", "images"]), file.size
+        return file.columns(["session_id", "run_id", "step", "finished_at", "images"]), file.size
 
+    # A late reward comes after its shard, so these are listed first.
+    rewards = idle_segments(catalog.objects)
+    without_rows = set[str]().union(*rewards.values())
     emptied = catalog.heads()
     expired: list[Shard] = []
     steps: set[int] = set()
@@ -87,6 +91,7 @@ def _prune_shards(catalog: Catalog, rule: Rule, pruned: Pruned, dry_run: bool) -
         else:
             emptied.pop(shard.writer, None)
             images |= images_of(rows)
+            without_rows.difference_update(rows["session_id"].to_pylist())
             pruned.shards_kept += 1
     pruned.shards = len(expired)
     if not dry_run:
@@ -99,6 +104,7 @@ def _prune_shards(catalog: Catalog, rule: Rule, pruned: Pruned, dry_run: bool) -
             catalog.unmark(step, [mark for mark in catalog.marked(step) if runs.holding(mark) in gone])
         catalog.record(drop=expired)
         catalog.forget(emptied)
+        catalog.objects.delete(key for key, names in rewards.items() if names <= without_rows)
     return images
 
 

@@ -14,7 +14,8 @@ from rolltap.errors import SetupError, StoreUnavailable
 from rolltap.store.catalog import Catalog, Cursor, abandoned, key_of, latest
 from rolltap.store.outbox import unpublished
 from rolltap.store.replay import journaled_sessions
-from rolltap.store.rows import ROWS, to_table
+from rolltap.store.reward_log import LateRewards
+from rolltap.store.rows import NO_TOKENIZER, ROWS, to_table
 from rolltap.store.shards import Shard, ShardFile
 
 logger = logging.getLogger("rolltap")
@@ -66,7 +67,9 @@ def read(
     include_open: bool = False,
     follow: bool = False,
 ) -> pa.Table | Iterator[pa.Table]:
-    """Read a store's rows as a memory-mapped table. Each filter takes one value or several.
+    """Read a store's rows, with their latest rewards, as a memory-mapped table.
+
+    Each filter takes one value or several.
 
     Args:
         store: A folder, or an s3:// URL.
@@ -85,11 +88,21 @@ def read(
         raise SetupError(f"The open sessions of {store} are with its gateways. Leave out `include_open`.")
     runs = filters["run_id"].to_pylist() if "run_id" in filters else []
     unwanted = abandoned(catalog.objects, runs) if runs else []
+    late = LateRewards(catalog.objects, _steps(filters))
+    late.refresh()
+    # A late reward may move a session into a group, so that filter then waits until they are applied.
+    last = (
+        {"group_id": filters.pop("group_id")} if "group_id" in filters and (follow or late.regroups()) else {}
+    )
+
+    def finished(rows: pa.Table) -> pa.Table:
+        return narrow(late.apply(without(rows, unwanted)), last)
+
     if follow:
-        return filter(len, (without(rows, unwanted) for rows in _follow(catalog, filters)))
+        return filter(len, map(finished, _follow(catalog, filters, late)))
     if include_open:
-        return without(_with_open(Path(store), catalog, filters), unwanted)
-    return without(join(_published(catalog, catalog.shards(_steps(filters)), filters, {})), unwanted)
+        return finished(_with_open(Path(store), catalog, filters))
+    return finished(join(_published(catalog, catalog.shards(_steps(filters)), filters, {})))
 
 
 def _values(column: str, values: Names | Steps) -> pa.Array:
@@ -126,7 +139,7 @@ def _published(catalog: Catalog, shards: list[Shard], filters: Filters, seen: Cu
             yield table
 
 
-def _follow(catalog: Catalog, filters: Filters) -> Iterator[pa.Table]:
+def _follow(catalog: Catalog, filters: Filters, late: LateRewards) -> Iterator[pa.Table]:
     steps = _steps(filters)
     # A listing can show a shard and miss an earlier one, so only what was there before it began is taken.
     heads = catalog.heads() if steps is not None and catalog.merged() else latest(catalog.shards())
@@ -144,6 +157,8 @@ def _follow(catalog: Catalog, filters: Filters) -> Iterator[pa.Table]:
             heads = catalog.heads()
             moved = dict(seen)
             rows = join(_published(catalog, catalog.between(seen, heads), filters, moved))
+            if rows:
+                late.refresh()
             seen = moved
             down = False
         except StoreUnavailable as error:
@@ -221,5 +236,7 @@ def _compact(table: pa.Table) -> pa.Table:
 
 def _concat(tables: list[pa.Table]) -> pa.Table:
     # Only what holds for every row is kept, so a mix of tokenizers cannot pass for one.
-    shared = set.intersection(*(set((table.schema.metadata or {}).items()) for table in tables))
+    stamps = [table.schema.metadata or {} for table in tables]
+    with_tokens = [stamp for stamp in stamps if stamp.get(b"tokenizer_digest") != NO_TOKENIZER.encode()]
+    shared = set.intersection(*(set(stamp.items()) for stamp in with_tokens or stamps))
     return pa.concat_tables(tables, promote_options="default").replace_schema_metadata(dict(sorted(shared)))

@@ -12,6 +12,7 @@ from rolltap.sessions.records import Delivery, Event, Opened, Recorded, Sealed
 from rolltap.sessions.session import Session
 from rolltap.store.claims import Claims
 from rolltap.store.index import ended_among
+from rolltap.store.outbox import unpublished
 from rolltap.store.rows import Provenance
 from rolltap.store.segments import Damage, read_segment, segment_provenance
 
@@ -108,6 +109,27 @@ def journaled_in(folder: Path) -> tuple[Provenance | None, list[Session]]:
             "If its folders are nested many deep, start a gateway on the store once, which flattens them."
         ) from None
     return provenance, [session for session in replay.sessions.values() if session.id not in ended]
+
+
+def unpublished_session_of(store: Path, reply_id: str, own_writer: str) -> str | None:
+    """The session of a reply that is in another writer's journal or outbox."""
+    for folder in writer_folders(store):
+        if folder.name != own_writer and _mentions(folder, reply_id):
+            for session in journaled_in(folder)[1]:
+                if reply_id in session.turns().replies:
+                    return session.id
+    for _, file in unpublished(store):
+        for receipt in file.receipts():
+            if receipt.turns and reply_id in receipt.turns.replies:
+                return receipt.summary.session_id
+    return None
+
+
+def _mentions(folder: Path, text: str) -> bool:
+    """Far quicker than a replay."""
+    with suppress(FileNotFoundError):
+        return any(text.encode() in path.read_bytes() for path in segment_paths(folder))
+    return True
 
 
 def follows(session: Session, event: Event) -> bool:

@@ -13,10 +13,13 @@ from xxhash import xxh3_64
 from rolltap.errors import SetupError
 from rolltap.sessions.branches import Branch, branches
 from rolltap.sessions.records import MAIN_LABEL
+from rolltap.sessions.rewards import rewarded_metadata, rewarded_row
 from rolltap.sessions.session import Session
 from rolltap.utils.json import Json
 
 FORMAT_VERSION = 1
+# In place of both digests, for a provider's conversations, which have no tokens.
+NO_TOKENIZER = "none"
 
 _TIMESTAMP = pa.timestamp("us", tz="UTC")
 _SPAN = [("start", pa.int32()), ("end", pa.int32())]
@@ -28,6 +31,16 @@ _TURN = pa.struct(
         ("logprob_mode", pa.string()),
         ("started_at", _TIMESTAMP),
         ("seconds", pa.float64()),
+    ]
+)
+# One for each entry of `turns`.
+_REPLY = pa.struct(
+    [
+        ("id", pa.string()),
+        ("number", pa.int32()),
+        ("parent", pa.int32()),
+        ("message", pa.int32()),
+        ("reward", pa.float64()),
     ]
 )
 
@@ -60,6 +73,8 @@ ROWS = pa.schema(
         ("images", pa.list_(pa.struct([("digest", pa.string()), *_SPAN]))),
         ("processor", pa.string()),
         ("checksum", pa.uint64()),
+        ("replies", pa.list_(_REPLY)),
+        ("outcome_reward", pa.float64()),
     ]
 )
 # Rows repeat what their session holds once, so this bounds the memory that building them takes.
@@ -146,7 +161,6 @@ def _size(value: object) -> int:
 def _rows(session: Session) -> Iterator[Json]:
     spec = session.spec
     seal = session.seal
-    outcome = session.outcome
     found = branches(session)
     shared = {
         "session_id": session.id,
@@ -160,17 +174,22 @@ def _rows(session: Session) -> Iterator[Json]:
         "status": seal.status if seal else "open",
         "cause": seal.cause if seal else None,
         "finished_at": _microseconds(seal.at) if seal else None,
-        "metadata": _json((spec.metadata or {}) | (outcome.metadata or {})),
+        "metadata": _json(_metadata(session)),
+        "reward": None,
     }
-    rewards = outcome.rewards or {}
+    rewards = session.rewards
     return (
-        shared | columns | {"row": index, "reward": rewards.get(columns["label"], outcome.reward)}
+        shared | columns | {"row": index} | rewarded_row(shared | columns, rewards)
         for index, columns in enumerate(map(_sequence, found) if found else [_NO_SEQUENCE])
     )
 
 
+def _metadata(session: Session) -> Json:
+    return rewarded_metadata(session.spec.metadata or {}, session.rewards) | (session.outcome.metadata or {})
+
+
 _NO_SEQUENCE: Json = {
-    **{name: [] for name in ("token_ids", "loss_mask", "logprobs", "turns", "versions")},
+    **{name: [] for name in ("token_ids", "loss_mask", "logprobs", "turns", "versions", "replies")},
     "label": MAIN_LABEL,
     "messages": "[]",
     "tools": "[]",
@@ -215,10 +234,29 @@ def _sequence(branch: Branch) -> Json:
         "label": branch.label,
         "fork": branch.fork,
         "turns": turns,
+        "replies": _replies(branch),
         "versions": versions,
         "messages": _json([message.as_json() for message in last.conversation()]),
         "tools": last.inputs.tools_json,
     }
+
+
+def _replies(branch: Branch) -> list[Json]:
+    parent = branch.nodes[0].parent
+    message = (parent.message_count() if parent else 0) - 1
+    replies = []
+    for turn in (node.turn for node in branch.nodes):
+        message += len(turn.messages) + 1
+        replies.append(
+            {
+                "id": turn.reply_id,
+                "number": turn.index,
+                "parent": turn.parent,
+                "message": message,
+                "reward": None,
+            }
+        )
+    return replies
 
 
 def _microseconds(seconds: float) -> int:

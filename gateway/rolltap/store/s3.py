@@ -16,7 +16,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
 
 from rolltap.errors import SetupError, StoreUnavailable
-from rolltap.store.objects import A, T, mapped
+from rolltap.store.objects import A, Entry, T, mapped
 
 _THREADS = 8
 # Few attempts, because callers retry for as long as suits them.
@@ -65,6 +65,17 @@ class Bucket:
                 names += [entry["Prefix"] for entry in page.get("CommonPrefixes", ())]
         return [name[len(prefix) :].rstrip("/") for name in names if name != prefix]
 
+    def entries(self, folder: str) -> dict[str, Entry]:
+        pages = self._client.get_paginator("list_objects_v2")
+        with self._errors():
+            return {
+                entry["Key"].removeprefix(self._prefix): Entry(
+                    entry["Size"], entry["LastModified"].timestamp()
+                )
+                for page in pages.paginate(Bucket=self._bucket, Prefix=f"{self._prefix}{folder}/")
+                for entry in page.get("Contents", ())
+            }
+
     def modified(self, key: str) -> float:
         with self._errors():
             return float(self._client.head_object(**self._at(key))["LastModified"].timestamp())
@@ -109,6 +120,10 @@ class Bucket:
                 return
             except _Conflict:
                 continue
+
+    def append(self, key: str, content: bytes) -> None:
+        # Conditional, since a request that has timed out may still land after a later one.
+        self.update(key, lambda old: (old or b"") + content)
 
     def delete(self, keys: Iterable[str]) -> None:
         rest = iter(keys)

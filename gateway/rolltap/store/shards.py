@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import msgspec
 import pyarrow as pa
+from msgspec import structs
 
-from rolltap.errors import SetupError
-from rolltap.sessions.branches import summarize
-from rolltap.sessions.records import Outcome, SessionSummary
-from rolltap.sessions.session import Session
+from rolltap.errors import InvalidReward, SetupError
+from rolltap.sessions.branches import rewarded_summary, summarize
+from rolltap.sessions.records import Outcome, RewardRecord, SessionSummary, Status
+from rolltap.sessions.rewards import Reward, Turns
+from rolltap.sessions.session import Session, awaits_reward
 from rolltap.store.rows import Provenance
 
 SUFFIX = ".arrow"
@@ -61,16 +63,54 @@ def outermost(shards: Iterable[Shard]) -> list[Shard]:
     return kept
 
 
-class Receipt(msgspec.Struct, frozen=True):
-    """What is needed to answer for a finished session."""
+class Receipt(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What is needed to answer for a finished session. The first release wrote only the first three."""
 
     summary: SessionSummary
     outcome: Outcome
     opened_at: float
+    rewards: RewardRecord | None = None
+    step: int | None = None
+    turns: Turns | None = None
+    verdict_once_scored: tuple[Status, str | None] | None = None
 
     @classmethod
     def of(cls, session: Session) -> "Receipt":
-        return cls(summarize(session), session.outcome, session.opened.at)
+        return cls(
+            summarize(session),
+            session.outcome,
+            session.opened.at,
+            session.rewards,
+            session.spec.step,
+            session.turns(),
+            session.verdict_once_scored(),
+        )
+
+    def completed_from(self, rows: pa.Table) -> "Receipt":
+        """For one of the first release: with what its session's rows tell."""
+        if self.turns is not None:
+            return self
+        turns = rows["turns"][0].as_py()
+        status: Status = "truncated" if turns and turns[-1]["finish_reason"] == "length" else "completed"
+        verdict = (status, None) if awaits_reward(self.summary.status, self.summary.cause) else None
+        return structs.replace(self, step=rows["step"][0].as_py(), verdict_once_scored=verdict)
+
+    def record(self, reward: Reward, at: float) -> RewardRecord:
+        """What goes into the log of late rewards."""
+        if reward.turn_rewards is not None and self.turns is None:
+            raise InvalidReward("This session was stored without its replies' IDs. Reward it as a whole.")
+        record = reward.record(self.summary.session_id, self.turns or Turns([], []), at)
+        if record.scores and self.verdict_once_scored:
+            status, cause = self.verdict_once_scored
+            return structs.replace(record, status=status, cause=cause)
+        return record
+
+    def rewarded(self, late: RewardRecord | None) -> "Receipt":
+        if late is None:
+            return self
+        earlier = self.rewards or RewardRecord(late.session_id, 0, self.outcome.reward, self.outcome.rewards)
+        rewards = earlier.then(late)
+        return structs.replace(self, summary=rewarded_summary(self.summary, rewards), rewards=rewards)
 
 
 def write_shard(

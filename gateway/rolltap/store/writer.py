@@ -9,7 +9,7 @@ import logging
 import shutil
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import accumulate, takewhile
@@ -21,19 +21,21 @@ import pyarrow.compute as pc
 from rolltap.errors import RolltapError, SessionClosed, SessionElsewhere, SetupError, StoreUnavailable
 from rolltap.sessions.branches import row_ends
 from rolltap.sessions.ids import ALONE, Slot
-from rolltap.sessions.records import Event, Opened
+from rolltap.sessions.records import Event, Opened, SessionSummary
+from rolltap.sessions.rewards import Reward
 from rolltap.sessions.session import Session
 from rolltap.store.background import BackgroundJob
-from rolltap.store.catalog import Catalog
+from rolltap.store.catalog import Catalog, key_of
 from rolltap.store.claims import DISCARDED, PUBLISHED, check_owner, mark_owner
 from rolltap.store.index import EndedIndex
 from rolltap.store.journal import Journal
-from rolltap.store.objects import local_folder
+from rolltap.store.objects import T, local_folder
 from rolltap.store.outbox import Outbox, oldest_unpublished
-from rolltap.store.replay import S
+from rolltap.store.replay import S, unpublished_session_of
+from rolltap.store.reward_log import LateRewards, RewardWriter
 from rolltap.store.rows import ROWS, Provenance, to_batches
 from rolltap.store.shards import Receipt, Shard
-from rolltap.utils.files import make_folder
+from rolltap.utils.files import make_folder, sync
 
 logger = logging.getLogger("rolltap")
 
@@ -94,6 +96,7 @@ class StoreWriter:
         self.adopted = self._journal.adopted
         self.schema = provenance.stamp(ROWS)
         self._claims = self._journal.claims
+        self._rewards = RewardWriter(self._catalog.objects, self.name)
 
     def recover(self, kind: type[S]) -> list[S]:
         """At the start: the open sessions of the journals that nobody held."""
@@ -139,6 +142,14 @@ class StoreWriter:
             else:
                 self._journal.append(event)
 
+    async def sync(self, session_id: str) -> None:
+        """Put an open session's journal on the disk, also without `fsync`."""
+        with self._writing():
+            for path in (*self._journal.segments_of(session_id), self._journal.folder):
+                # A segment goes only once its sessions are in shards.
+                with suppress(FileNotFoundError):
+                    await asyncio.to_thread(sync, path)
+
     def retire(self, session: Session) -> None:
         """Take a sealed session, to go into the next shard."""
         self._sealed[session.id] = session
@@ -170,7 +181,42 @@ class StoreWriter:
         found = self._index.finished(session_id)
         if found is None:
             return None
-        return await asyncio.wrap_future(self._readers.submit(self._read, found[0], session_id))
+        return await self._on_thread(lambda: self._rewarded_rows(*found))
+
+    async def summary(self, session_id: str) -> SessionSummary | None:
+        """Of a session that has left memory, with its late rewards. If it has not, it returns at once."""
+        found = self._index.finished(session_id)
+        if found is None:
+            return None
+        shard, receipt = found
+        late = await self._on_thread(lambda: self._late_rewards(shard, receipt))
+        return receipt.rewarded(late.of(session_id)).summary
+
+    async def reward(self, session_id: str, reward: Reward) -> None:
+        """Give a finished session a late reward, which is durable when this returns."""
+        at = self._rewards.now()
+        found = self._index.finished(session_id)
+        # Only published sessions have late rewards, so none is ever without its rows.
+        if found is None or self._outbox.holds(found[0]):
+            await self.flush()
+            found = self._index.finished(session_id)
+        assert found is not None
+        shard, receipt = found
+        receipt = await self._on_thread(lambda: self._unpruned(shard, receipt))
+        with self._writing():
+            await asyncio.wrap_future(self._rewards.add(receipt.step, receipt.record(reward, at)))
+
+    def session_of(self, reply_id: str) -> str | None:
+        """Among the finished sessions that this writer knows."""
+        sealed = (one.id for one in self._sealed.values() if reply_id in one.turns().replies)
+        return self._index.session_of(reply_id) or next(sealed, None)
+
+    async def search_for(self, reply_id: str) -> str | None:
+        """A reply's session among other writers', in the order in which a session moves."""
+        if found := await self._on_thread(lambda: unpublished_session_of(self.path, reply_id, self.name)):
+            return found
+        await self.caught_up()
+        return self.session_of(reply_id)
 
     async def publish(self) -> None:
         """Put every session sealed so far into shards, and start them on their way."""
@@ -191,6 +237,11 @@ class StoreWriter:
         """Start indexing the sessions that other writers have published."""
         self._index_sync.trigger()
 
+    async def caught_up(self) -> None:
+        """Wait until all that other writers have published so far is indexed."""
+        with self._writing():
+            await self._index_sync.run()
+
     def journal_bytes(self) -> int:
         return self._journal.size()
 
@@ -205,6 +256,7 @@ class StoreWriter:
 
     def close(self) -> None:
         self._readers.shutdown()
+        self._rewards.close()
         self._index_sync.close()
         self._delivery.finish()
         if waiting := self.waiting_count():
@@ -313,6 +365,26 @@ class StoreWriter:
             if not self._catalog.merged():
                 self._catalog.index_copied()
             self._prepared = True
+
+    async def _on_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.wrap_future(self._readers.submit(work))
+
+    def _rewarded_rows(self, shard: Shard, receipt: Receipt) -> pa.Table:
+        return self._late_rewards(shard, receipt).apply(self._read(shard, receipt.summary.session_id))
+
+    def _late_rewards(self, shard: Shard, receipt: Receipt) -> LateRewards:
+        late = LateRewards(self._catalog.objects, [receipt.step] if receipt.turns else None)
+        if not self._outbox.holds(shard):
+            late.refresh(receipt.opened_at)
+        return late
+
+    def _unpruned(self, shard: Shard, receipt: Receipt) -> Receipt:
+        """Raises if the session's rows are gone."""
+        if receipt.turns is not None:
+            with suppress(FileNotFoundError):
+                self._catalog.objects.modified(key_of(shard))
+                return receipt
+        return receipt.completed_from(self._read(shard, receipt.summary.session_id))
 
     def _read(self, shard: Shard, session_id: str) -> pa.Table:
         try:

@@ -15,6 +15,7 @@ from rolltap.errors import SetupError
 from rolltap.sessions.session import Session
 from rolltap.store.catalog import Catalog, abandoned
 from rolltap.store.outbox import unpublished
+from rolltap.store.reward_log import LateRewards
 from rolltap.store.rows import Provenance, to_table
 from rolltap.store.shards import Shard, ShardFile, outermost
 from rolltap.utils.json import Json
@@ -40,6 +41,7 @@ class Inventory:
         self.folder = folder
         self._catalog = Catalog(store)
         self.remote = self._catalog.objects.remote
+        self._late = LateRewards(self._catalog.objects)
         self._journals = Journals(folder)
         self._journaled: dict[str, tuple[Session, Provenance]] = {}
         # Written, and not published yet.
@@ -67,6 +69,7 @@ class Inventory:
             self._list()
             self._store_state = store_state
             self._listed_at = time.monotonic()
+        self._take_late_rewards()
         deadline = time.monotonic() + READ_SECONDS
         while self.unread and time.monotonic() < deadline:
             self.read_more()
@@ -132,7 +135,7 @@ class Inventory:
             load = self._download if self.remote else self._catalog.load
             rows = (self._waiting.get(shard) or load(shard)).rows()
             own = pc.indices_nonzero(pc.equal(rows["session_id"], name)).to_pylist()
-            return pa.concat_tables(rows.slice(index, 1) for index in own)
+            return self._late.apply(pa.concat_tables(rows.slice(index, 1) for index in own))
         self._store_state = None
         return None
 
@@ -153,16 +156,27 @@ class Inventory:
 
     def _list(self) -> None:
         listed = outermost([*self._waiting, *self._catalog.shards()])
-        if gone := self._read.difference(listed):
-            stems = pa.array([shard.stem for shard in gone])
-            self._published = self._published.filter(pc.invert(pc.is_in(self._published["shard"], stems)))
-            self._read -= gone
+        self._forget(self._read.difference(listed))
         # Writers are named for the time of their start. Those of one minute are taken to run side by side.
         self.shards = sorted(listed, key=lambda shard: (shard.writer[:13], shard.last), reverse=True)
         self.unread = [shard for shard in self.shards if shard not in self._read]
         self._damaged = {}
         self._abandoned = abandoned(self._catalog.objects)
 
+    def _take_late_rewards(self) -> None:
+        """The shards whose sessions have new ones are read again."""
+        if names := self._late.refresh():
+            named = pc.is_in(self._published["session_id"], pa.array(list(names)))
+            self._forget(set(map(Shard.named, self._published["shard"].filter(named).unique().to_pylist())))
+            self.unread = [shard for shard in self.shards if shard not in self._read]
+
+    def _forget(self, shards: set[Shard]) -> None:
+        if shards:
+            stems = pa.array([shard.stem for shard in shards])
+            self._published = self._published.filter(pc.invert(pc.is_in(self._published["shard"], stems)))
+            self._read -= shards
+
     def _excerpt(self, file: ShardFile, rows: pa.Table) -> summaries.Excerpt:
         self.models.add(file.schema.metadata[b"model"].decode())
-        return summaries.Excerpt(rows, [receipt.summary for receipt in file.receipts()])
+        receipts = [one.rewarded(self._late.of(one.summary.session_id)) for one in file.receipts()]
+        return summaries.Excerpt(rows, receipts)

@@ -5,14 +5,16 @@ from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from msgspec import structs
 
-from rolltap.sessions.branches import branches, summarize
+from rolltap.sessions.branches import branches
 from rolltap.sessions.records import MAIN_LABEL, SCORED, SessionSummary
 from rolltap.sessions.session import Session
 from rolltap.store.rows import ROWS
-from rolltap.store.shards import Shard
+from rolltap.store.shards import Receipt, Shard
 
 _FROM_ROWS = "session_id group_id run_id task_id split attempt step rows reward status cause".split()
+_REWARDED = ["group_id", "status", "cause"]
 _COUNTS = ["turns", "sampled_tokens", "total_tokens"]
 # What must be read of a shard.
 COLUMNS = [*_FROM_ROWS, "row", "fork", "finished_at"]
@@ -37,7 +39,7 @@ GROUP_KEY = ["run_id", "split", "group_id"]
 
 class Excerpt(NamedTuple):
     rows: pa.Table
-    summaries: list[SessionSummary]
+    receipts: list[Receipt]
 
 
 def of_shards(excerpts: dict[Shard, Excerpt]) -> pa.Table:
@@ -53,12 +55,22 @@ def of_shards(excerpts: dict[Shard, Excerpt]) -> pa.Table:
 
     rows = rows.filter(pc.equal(rows["row"].fill_null(0), 0))
     names = rows["session_id"].to_pylist()
-    known = {summary.session_id: summary for one in excerpts.values() for summary in one.summaries}
+    known = {
+        one.summary.session_id: _summary(one) for excerpt in excerpts.values() for one in excerpt.receipts
+    }
     # A shard that another tool has rewritten has no summaries.
     summaries = [known.get(name) for name in names]
     columns = {
         **{name: rows[name] for name in (*_FROM_ROWS, "shard")},
         **{name: [one and getattr(one, name) for one in summaries] for name in _COUNTS},
+        # A summary has its session's late rewards.
+        **{
+            name: [
+                getattr(one, name) if one else stored
+                for one, stored in zip(summaries, rows[name].to_pylist(), strict=True)
+            ]
+            for name in _REWARDED
+        },
         "split": rows["split"].fill_null("train"),
         # A label's reward stands for the rollout only if that has none of its own.
         "reward": pc.coalesce(
@@ -71,19 +83,24 @@ def of_shards(excerpts: dict[Shard, Excerpt]) -> pa.Table:
     return pa.table(columns, SUMMARIES)
 
 
+def _summary(receipt: Receipt) -> SessionSummary:
+    rewards = receipt.rewards
+    if receipt.summary.reward is None and rewards and rewards.rewards:
+        return structs.replace(receipt.summary, reward=rewards.rewards.get(MAIN_LABEL))
+    return receipt.summary
+
+
 def of_sessions(sessions: Iterable[Session]) -> pa.Table:
     return pa.Table.from_pylist(list(map(_of_session, sessions)), SUMMARIES)
 
 
 def _of_session(session: Session) -> dict[str, object]:
-    summary = summarize(session)
+    summary = _summary(Receipt.of(session))
     spec = session.spec
-    outcome = session.outcome
     forks = [branch.fork for branch in branches(session) if branch.fork] if summary.rows > 1 else []
     return {
-        **{name: getattr(spec, name) for name in ("group_id", "run_id", "task_id", "attempt", "step")},
-        **{name: getattr(summary, name) for name in ("session_id", "rows", "status", "cause", *_COUNTS)},
-        "reward": (outcome.rewards or {}).get(MAIN_LABEL) if outcome.reward is None else outcome.reward,
+        **{name: getattr(spec, name) for name in ("run_id", "task_id", "attempt", "step")},
+        **{name: getattr(summary, name) for name in ("session_id", "rows", "reward", *_REWARDED, *_COUNTS)},
         "split": spec.split or "train",
         "version": next(iter(summary.versions), None),
         "time": session.seal.at if session.seal else session.opened.at,

@@ -13,6 +13,7 @@ from rolltap.protocols.base import decode_json
 from rolltap.protocols.responses.items import reply_id_of
 from rolltap.server.keys import Keys
 from rolltap.sessions.ids import home_of, slot_of
+from rolltap.sessions.rewards import reply_named
 
 _AGENT_PATH = re.compile(r"(?:/sessions/([^/]+))?/v1/")
 _SESSION_PATH = re.compile(r"/sessions/([^/]+)")
@@ -64,7 +65,8 @@ class Placement:
                 return None
             return self._of_conversation(body) if session_id is None else self._of(session_id)
         if session := _SESSION_PATH.match(path):
-            return self._of(session[1])
+            reply_id = reply_named(session[1]) if path.endswith("/reward") else None
+            return slot_of(reply_id, self._count) if reply_id else self._of(session[1])
         if path.startswith("/ui"):
             # One gateway serves the viewer, or each would start a process to read the store.
             return 0

@@ -1,0 +1,207 @@
+"""The rewards that came after their sessions were published. Shards never change, so readers join these.
+
+rewards/STEP/WRITER-N.jsonl   one record a line. STEP is `none` for the sessions that have no step.
+"""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import reduce
+from itertools import count
+from operator import attrgetter
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rolltap.errors import SetupError
+from rolltap.sessions.records import RewardRecord
+from rolltap.sessions.rewards import REASON, rewarded_metadata, rewarded_row
+from rolltap.store.objects import Entry, Objects
+from rolltap.utils.json import Json
+
+_FOLDER = "rewards"
+# A segment is written again whole each time that it grows.
+_SEGMENT_BYTES = 64 << 10
+# No writer goes back to a segment after this long. Clocks are taken to agree to within as much.
+_IDLE_SECONDS = 3600
+_decode_lines = msgspec.json.Decoder(RewardRecord).decode_lines
+_AT = attrgetter("at")
+_encode_lines = msgspec.json.Encoder().encode_lines
+
+
+def _folder(step: int | None) -> str:
+    return f"{_FOLDER}/{'none' if step is None else step}"
+
+
+@dataclass
+class _Segment:
+    key: str
+    size: int = 0
+    written_at: float = 0
+
+
+class RewardWriter:
+    """The records that arrive during one write go together in the next."""
+
+    def __init__(self, objects: Objects, name: str) -> None:
+        self._objects = objects
+        self._name = name
+        self._numbers = count(1)
+        self._segments: dict[int | None, _Segment] = {}
+        self._waiting: dict[int | None, list[tuple[RewardRecord, Future[None]]]] = defaultdict(list)
+        self._lock = threading.Lock()
+        self._thread = ThreadPoolExecutor(1, "rolltap-rewards")
+        self._last = 0.0
+
+    def now(self) -> float:
+        """A record's time, by which the latest wins. No two are the same."""
+        self._last = max(time.time(), self._last + 1e-6)
+        return self._last
+
+    def add(self, step: int | None, record: RewardRecord) -> Future[None]:
+        """The future is done once the record is durable."""
+        written: Future[None] = Future()
+        written.set_running_or_notify_cancel()
+        with self._lock:
+            self._waiting[step].append((record, written))
+        self._thread.submit(self._commit)
+        return written
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _commit(self) -> None:
+        with self._lock:
+            waiting = self._waiting
+            self._waiting = defaultdict(list)
+        for step, entries in waiting.items():
+            try:
+                self._append(step, _encode_lines([record for record, _ in entries]))
+            except Exception as error:  # noqa: BLE001 - the thread's boundary: each caller gets it.
+                for _, written in entries:
+                    written.set_exception(error)
+            else:
+                for _, written in entries:
+                    written.set_result(None)
+
+    def _append(self, step: int | None, lines: bytes) -> None:
+        self._segments = {
+            own: segment
+            for own, segment in self._segments.items()
+            if segment.size < _SEGMENT_BYTES and time.time() - segment.written_at < _IDLE_SECONDS
+        }
+        if step not in self._segments:
+            self._segments[step] = _Segment(f"{_folder(step)}/{self._name}-{next(self._numbers):08d}.jsonl")
+        segment = self._segments[step]
+        self._objects.append(segment.key, lines)
+        segment.size += len(lines)
+        segment.written_at = time.time()
+
+
+class LateRewards:
+    """The log as of the last `refresh`."""
+
+    def __init__(self, objects: Objects, steps: Collection[int | None] | None = None) -> None:
+        """With `steps`, only the records of their sessions are read."""
+        self._objects = objects
+        self._folders = [_FOLDER] if steps is None else [_folder(step) for step in steps]
+        self._read: dict[str, int] = {}
+        self._records: dict[str, list[RewardRecord]] = defaultdict(list)
+
+    def refresh(self, opened_since: float = 0) -> set[str]:
+        """Read what is new, at least for sessions opened since then. Returns the sessions it names."""
+        grown = [
+            key
+            for folder in self._folders
+            for key, entry in _segments(self._objects, folder).items()
+            if entry.size > self._read.get(key, 0) and entry.modified > opened_since - _IDLE_SECONDS
+        ]
+        changed = set()
+        for key, size, records in list(self._objects.map(self._added, grown)):
+            self._read[key] = size
+            for record in records:
+                self._records[record.session_id].append(record)
+                changed.add(record.session_id)
+        return changed
+
+    def of(self, session_id: str) -> RewardRecord | None:
+        """All of a session's records as one."""
+        records = self._records.get(session_id)
+        return reduce(RewardRecord.then, sorted(records, key=_AT)) if records else None
+
+    def regroups(self) -> bool:
+        return any(record.group_id is not None for records in self._records.values() for record in records)
+
+    def apply(self, table: pa.Table) -> pa.Table:
+        """Only the columns that change are copied."""
+        names = table["session_id"].to_pylist() if self._records else []
+        records = {index: record for index, name in enumerate(names) if (record := self.of(name))}
+        if not records:
+            return table
+        indices = pa.array(list(records), pa.int64())
+        needed = ["label", "reward"]
+        if "replies" in table.column_names and _has_turn_rewards(table, records.values()):
+            needed += ["replies", "outcome_reward"]
+        rows = table.select(needed).take(indices).to_pylist()
+        metadata = table["metadata"].take(indices).to_pylist()
+        columns: dict[str, dict[int, object]] = defaultdict(dict)
+        for (index, record), row, text in zip(records.items(), rows, metadata, strict=True):
+            for name, value in rewarded_row(row, record).items():
+                columns[name][index] = value
+            if record.reason is not None or record.metrics or record.status or REASON in text:
+                changed = rewarded_metadata(msgspec.json.decode(text, type=Json), record)
+                columns["metadata"][index] = msgspec.json.encode(changed).decode()
+        for name in columns.keys() & set(table.column_names):
+            table = _replaced(table, name, columns[name])
+        return table
+
+    def _added(self, key: str) -> tuple[str, int, list[RewardRecord]]:
+        start = self._read.get(key, 0)
+        try:
+            data = self._objects.get(key)
+        except FileNotFoundError:
+            return key, start, []
+        return key, len(data), _decoded(self._objects, key, data[start:])
+
+
+def idle_segments(objects: Objects) -> dict[str, set[str]]:
+    """The segments that will not grow any more, each with the sessions that it names."""
+    found = {}
+    for key, entry in _segments(objects, _FOLDER).items():
+        if time.time() - entry.modified > 2 * _IDLE_SECONDS:
+            with suppress(FileNotFoundError):
+                found[key] = {record.session_id for record in _decoded(objects, key, objects.get(key))}
+    return found
+
+
+def _segments(objects: Objects, folder: str) -> dict[str, Entry]:
+    return {key: entry for key, entry in objects.entries(folder).items() if key.endswith(".jsonl")}
+
+
+def _decoded(objects: Objects, key: str, lines: bytes) -> list[RewardRecord]:
+    try:
+        return _decode_lines(lines)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise SetupError(
+            f"Cannot read the rewards in {objects.url}/{key}: {error}. Restore it, or move it away."
+        ) from None
+
+
+def _has_turn_rewards(table: pa.Table, records: Iterable[RewardRecord]) -> bool:
+    stored = pc.struct_field(pc.list_flatten(table["replies"]), "reward")
+    return stored.null_count < len(stored) or any(record.turn_rewards for record in records)
+
+
+def _replaced(table: pa.Table, name: str, values: dict[int, object]) -> pa.Table:
+    column = table[name]
+    added = pa.array(list(values.values()), column.type)
+    order = np.arange(len(column))
+    order[list(values)] = len(column) + np.arange(len(added))
+    both = pa.chunked_array([*column.chunks, added])
+    return table.set_column(table.schema.get_field_index(name), table.field(name), both.take(order))
