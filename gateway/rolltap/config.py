@@ -26,6 +26,7 @@ _TRAINERS = UsedBy.TRAIN | UsedBy.SHIM
 _model = partial(setting, panel="Model")
 _server = partial(setting, panel="Gateway and store", may_change=True)
 _agent = partial(setting, panel="Agent and reward")
+_judge = partial(setting, panel="The judge of --evaluator rubric and ranking")
 _pace = partial(setting, panel="Pace", may_change=True)
 _learning = partial(setting, panel="Learning")
 _progress = partial(setting, panel="Validation and progress", may_change=True)
@@ -134,6 +135,14 @@ class GatewayConfig(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
+class JudgeConfig(Config):
+    rubric: str | None = _judge(None, "A TOML or JSON file of criteria.", refers_to="path")
+    judge_url: str | None = _judge(None, "An OpenAI-compatible API.", may_change=True)
+    judge_model: str | None = _judge(None, "The model's name there.")
+    judge_key_env: str | None = _judge(None, "The variable that holds its key.", may_change=True)
+
+
+@dataclass(frozen=True, kw_only=True)
 class DriverConfig(Config):
     # The gateway that the driver starts, unless it is given `gateway` or `base_url`.
     server: GatewayConfig = GatewayConfig(port=0)
@@ -141,7 +150,10 @@ class DriverConfig(Config):
         None, "The URL of a running `rolltap serve`.", UsedBy.EVAL | UsedBy.SHIM, may_change=True
     )
     base_url: str | None = _model(
-        None, "An OpenAI-compatible provider. No tokens are recorded.", UsedBy.EVAL, may_change=True
+        None,
+        "An OpenAI-compatible provider. Conversations are kept, without tokens.",
+        UsedBy.EVAL,
+        may_change=True,
     )
     api_key_env: str | None = _model(
         None, "The variable that holds the provider's key.", UsedBy.EVAL, may_change=True
@@ -160,7 +172,7 @@ class DriverConfig(Config):
     )
     evaluator: str | None = _agent(
         None,
-        "A built-in grader's name, or module:function. It outranks the agent's reward.",
+        "A built-in grader, `rubric`, `ranking` or module:function. It outranks the agent's reward.",
         refers_to="code",
     )
     grader: str | None = _agent(None, "The built-in grader for results with no reward.", UsedBy.SHIM)
@@ -180,6 +192,8 @@ class DriverConfig(Config):
         None, "The gateway's address as agents reach it. Its port is the default --port.", may_change=True
     )
     timeout: float = _agent(1800.0, "Seconds that an agent has for a rollout.", positive=True)
+
+    judge: JudgeConfig = JudgeConfig()
 
     skip_labels: tuple[str, ...] = _learning(
         (), "A label whose rows are not trained. Repeat it for more.", _TRAINERS, flag="skip-label"
@@ -220,6 +234,21 @@ class EvalConfig(Config):
     seed: int = setting(0, "For generated and shuffled tasks.", may_change=True)
     pass_threshold: float = setting(1.0, "The reward that counts as a pass in pass@k.", may_change=True)
     as_json: bool = setting(False, "Print the report as JSON.", flag="json", may_change=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreConfig(Config):
+    evaluator: str = setting("", "A built-in grader, `rubric`, `ranking` or module:function.")
+    run_id: tuple[str, ...] = setting((), "Only this run. Repeat it for more.")
+    unscored: bool = setting(False, "Only the rollouts that have no reward, or their groups.")
+    tasks: str | None = setting(
+        None, "A task file or a benchmark, for rollouts whose run is not in the store."
+    )
+    journal: str | None = setting(None, "With a store on S3, the local folder that has its runs.")
+    sandbox: str | None = setting(None, "Where the code grader runs code: an ARN, a URL or `local`.")
+    concurrency: int = setting(64, "The most evaluations at once.", min=1)
+    timeout: float = setting(DriverConfig.timeout, "Seconds that one may take.", positive=True)
+    judge: JudgeConfig = JudgeConfig()
 
 
 @dataclass(frozen=True, kw_only=True)

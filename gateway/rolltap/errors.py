@@ -208,3 +208,12 @@ class AgentFailure(RolloutFailure):
 
 class InfrastructureFailure(RolloutFailure):
     """The agent is not at fault: the rollout is `excluded`."""
+
+
+class RewardError(InfrastructureFailure):
+    """The rollout has no usable reward. That is never the same as a reward of 0."""
+
+    code = InvalidReward.code
+
+    def __init__(self, message: str) -> None:
+        super().__init__(InvalidReward.code, message)

@@ -10,10 +10,11 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from rolltap.errors import SetupError
+from rolltap.errors import RewardError, SetupError
 from rolltap.rewards import code
-from rolltap.rewards.evaluators import RewardError, checked_reward, choose_grader, evaluator
+from rolltap.rewards.evaluators import choose_grader, evaluator
 from rolltap.rewards.scoring_pool import SCORING_POOL, CannotGrade
+from rolltap.rewards.values import checked_reward
 from rolltap.tasks.task import Task, TaskSet
 
 COLOURS = {"choices": ["red", "blue", "red or B. blue"], "answer": "B"}

@@ -14,7 +14,7 @@ import pytest
 
 import rolltap
 from rolltap.agentcore.rate_limits import RateLimit
-from rolltap.rewards.evaluators import choose_grader
+from rolltap.rewards.evaluators import Evaluator, choose_grader
 from rolltap.rollouts.outcomes import Scoring
 from rolltap.rollouts.report import summarize_rollouts
 from rolltap.tasks.task import TaskSet
@@ -271,7 +271,7 @@ async def test_an_evaluator_has_a_deadline(rig):
     async def agent(task, config):
         return "answer"
 
-    rollouts = await drive(rig, agent, scoring=Scoring(never, True), timeout=0.3)
+    rollouts = await drive(rig, agent, scoring=Scoring(Evaluator(never), True), timeout=0.3)
     assert outcomes(rollouts) == [("excluded", "evaluator_timeout", None)]
 
 
@@ -316,7 +316,9 @@ async def test_an_evaluator_outranks_label_rewards_and_an_unused_label_is_report
 
     rig.say("ok", "ok")
     assert summarize_rollouts(await drive(rig, agent)).unused_labels == {"slover": 1}
-    assert outcomes(await drive(rig, agent, scoring=Scoring(judge, True))) == [("completed", None, 0.7)]
+    assert outcomes(await drive(rig, agent, scoring=Scoring(Evaluator(judge), True))) == [
+        ("completed", None, 0.7)
+    ]
     assert [row["reward"] for row in rig.shard_rows()] == [1, 0.7]
 
 

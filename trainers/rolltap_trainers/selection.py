@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rolltap.sessions.records import MAIN_LABEL, SCORED
+from rolltap.sessions.records import JUDGE_LABEL, MAIN_LABEL, SCORED
 from rolltap.templates.loading import check_tokenizer
 from rolltap_trainers.estimators import Estimator, Floats, advantages, groups_of
 from rolltap_trainers.rows import Row, rows_of
@@ -117,7 +117,7 @@ def select(
 
     dropped = Counter(filter(None, map(unfit, rows)))
     fit = [row for row in rows if not unfit(row)]
-    scored_rows = [row for row in fit if row.label not in skip_labels]
+    scored_rows = [row for row in fit if row.label not in (*skip_labels, JUDGE_LABEL)]
     dropped += Counter(skipped_label=len(fit) - len(scored_rows))
     # A rollout whose rows are all skipped still has its reward in the baseline.
     scored_sessions = {row.session_id for row in scored_rows}

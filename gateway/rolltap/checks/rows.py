@@ -46,6 +46,9 @@ def _row_faults(row: Json) -> Iterator[tuple[str, str]]:
         yield "checksum", "its tokens, mask or logprobs have changed since they were written"
     if (at := _first(ids < 0)) is not None:
         yield "token", f"position {at} holds {ids[at]}"
+    if not len(ids):
+        # A provider's conversation.
+        return
     edges = [0, *(turn[edge] for turn in row["turns"] for edge in ("start", "end"))]
     if edges != sorted(edges) or edges[-1] != len(ids) or 0 in edges[1:]:
         yield "turns", f"its turns lie at {edges[1:]}, in {len(ids)} tokens"
@@ -72,7 +75,7 @@ def _row_faults(row: Json) -> Iterator[tuple[str, str]]:
 def _miscounted(rows: list[Json]) -> Iterator[str]:
     """A turn that several rows share follows the same tokens in each, and one of them trains it."""
     trained: Counter[tuple[object, ...]] = Counter()
-    for row in rows:
+    for row in (row for row in rows if len(row["token_ids"])):
         for turn in row["turns"]:
             if turn["finish_reason"] != "abandoned":
                 start, end = turn["start"], turn["end"]

@@ -17,7 +17,7 @@ from rolltap.errors import RolltapError, SetupError, StoreUnavailable
 from rolltap.store.catalog import Catalog, images_of
 from rolltap.store.forks import Explanation, explanations
 from rolltap.store.images import read_image
-from rolltap.store.rows import ROWS, Provenance
+from rolltap.store.rows import NO_TOKENIZER, ROWS, Provenance
 from rolltap.store.shards import Shard
 from rolltap.utils.json import Json
 
@@ -77,6 +77,7 @@ class StoreCheck:
         models = defaultdict(list)
         for origin in sorted(self.origins):
             models[origin.tokenizer_digest].append(origin.model)
+        models.pop(NO_TOKENIZER, None)
         if len(models) > 1:
             names = " and ".join(same[0] for same in models.values())
             self.faults.append(

@@ -8,7 +8,22 @@ from typing import Annotated, Any
 
 import typer
 
-from rolltap.cli import demo, doctor, eval, export, init, model, runtime, serve, train, upkeep, verify, view
+from rolltap.cli import (
+    compare,
+    demo,
+    doctor,
+    eval,
+    export,
+    init,
+    model,
+    runtime,
+    score,
+    serve,
+    train,
+    upkeep,
+    verify,
+    view,
+)
 from rolltap.cli.options import project_defaults
 from rolltap.errors import RolltapError
 from rolltap.utils.logs import configure_logging
@@ -17,6 +32,8 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(serve.serve)
 app.command()(doctor.doctor)
 app.command("eval")(eval.evaluate)
+app.command()(score.score)
+app.command()(compare.compare)
 app.command()(train.train)
 app.command()(train.merge_adapter)
 app.command()(verify.verify)
@@ -30,7 +47,7 @@ app.add_typer(model.app, name="model")
 app.command()(runtime.runtime)
 app.command()(demo.demo)
 
-_READ_PROJECT_FILE = ("eval", "train")
+_READ_PROJECT_FILE = ("eval", "train", "score", "compare")
 
 
 def _show_version(wanted: bool) -> None:

@@ -13,6 +13,7 @@ from rolltap.rollouts.attempts import Attempt, Rollout
 from rolltap.rollouts.driver import Driver
 from rolltap.rollouts.report import Report
 from rolltap.rollouts.run_log import Done, RunLog
+from rolltap.sessions.records import JUDGE_UNAVAILABLE
 from rolltap.templates.vocabulary import Vocabulary
 from rolltap.utils.json import Json
 
@@ -79,30 +80,25 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)
 
 
+def progress_bar(title: str, console: Console) -> Progress:
+    columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
+    return Progress(TextColumn(title), *columns, console=console)
+
+
 async def run_attempts(driver: Driver, log: RunLog, attempts: list[Attempt]) -> list[Rollout]:
-    # An excluded rollout says nothing about its task, so it is run again.
-    kept = {
-        (rollout.task_id, rollout.attempt): rollout for rollout in await driver.recover() if rollout.counts
-    }
-    left = [attempt for attempt in attempts if (attempt.task.id, attempt.index) not in kept]
+    earlier = await driver.recover()
+    kept = {(rollout.task_id, rollout.attempt) for rollout in earlier if rollout.counts}
     console = Console(stderr=True, highlight=False, markup=False)
     if kept:
         console.print(
             f"Resuming {log.run_id}: {len(kept)} of {len(attempts)} rollouts are done.", soft_wrap=True
         )
 
-    columns = (
-        TextColumn("Rollouts"),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-        TextColumn("{task.description}"),
-    )
-    total = sum(rollout.reward or 0 for rollout in kept.values())
-    scored = len(kept)
+    total = 0.0
+    scored = 0
     excluded = 0
-    with Progress(*columns, console=console) as progress:
-        bar = progress.add_task("", total=len(attempts), completed=len(kept))
+    with progress_bar("Rollouts", console) as progress:
+        bar = progress.add_task("", total=len(attempts))
 
         def advance(rollout: Rollout) -> None:
             nonlocal total, scored, excluded
@@ -117,6 +113,11 @@ async def run_attempts(driver: Driver, log: RunLog, attempts: list[Attempt]) -> 
             ]
             progress.update(bar, advance=1, description=", ".join(filter(None, notes)))
 
-        rollouts = await driver.run(left, advance)
-    log.write(Done())
-    return [*kept.values(), *rollouts]
+        rollouts = await driver.run(attempts, advance, earlier)
+    if waiting := sum(rollout.cause == JUDGE_UNAVAILABLE for rollout in rollouts):
+        console.print(
+            f"The judge was down for {waiting} rollouts. The same command scores them.", soft_wrap=True
+        )
+    else:
+        log.write(Done())
+    return rollouts

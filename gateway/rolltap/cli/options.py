@@ -108,9 +108,7 @@ def project_defaults(commands: dict[str, Any]) -> dict[str, dict[str, Any]]:
                 )
                 unused.discard(key)
     if unused:
-        raise SetupError(
-            f"{PROJECT_FILE} sets `{min(unused)}`, which is no flag of `rolltap {' or '.join(commands)}`."
-        )
+        raise SetupError(f"{PROJECT_FILE} sets `{min(unused)}`, which is no flag of `rolltap eval or train`.")
     return defaults
 
 

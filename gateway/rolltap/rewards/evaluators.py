@@ -3,17 +3,14 @@
 import asyncio
 import copy
 import inspect
-import math
-import numbers
 from collections.abc import Awaitable, Callable
-from decimal import Decimal
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, overload
 
-import numpy as np
-
-from rolltap.errors import RolltapError, SetupError
-from rolltap.rewards import graders
+from rolltap.config import JudgeConfig
+from rolltap.errors import RewardError, SetupError
+from rolltap.rewards import graders, judges
 from rolltap.rewards.code import Program, RunCommand
 from rolltap.rewards.scoring_pool import CannotGrade
 from rolltap.tasks import answers
@@ -27,14 +24,21 @@ BY_TASK = "fitting"
 NO_REWARD = 'The agent returned no reward. Return {"reward": ...}, or pass --evaluator.'
 _PROBLEMS_SHOWN = 10
 
-Grader = Callable[[Json, object], Awaitable[float]]
+# The attribute with which `evaluator` marks a function.
+_BY_GROUP = "_rolltap_by_group"
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class RewardError(RolltapError):
-    """The rollout has no usable reward. That is never the same as a reward of 0."""
+@dataclass(frozen=True)
+class Evaluator:
+    # Takes a task, a result and, if it reads that, the conversation. By group, it takes lists of those.
+    score: Callable[..., Awaitable[object]]
+    reads_conversation: bool = False
+    by_group: bool = False
 
-    code = "invalid_reward"
+    async def __call__(self, task: Json, result: object, conversation: object = None) -> object:
+        return await self.score(task, result, *([conversation] if self.reads_conversation else []))
 
 
 class _Check(Protocol):
@@ -51,32 +55,39 @@ _TEXT_GRADERS: dict[str, Callable[[Json], _Check]] = {
 }
 
 
-def evaluator(function: Function) -> Function:
-    """Mark a function of `(task, result)`, sync or async, as an evaluator. It returns a finite reward.
+@overload
+def evaluator(function: Function, *, group: bool = False) -> Function: ...
+@overload
+def evaluator(*, group: bool = False) -> Callable[[Function], Function]: ...
+def evaluator(function: Callable[..., Any] | None = None, *, group: bool = False) -> Callable[..., Any]:
+    """Mark a function of `(task, result)`, sync or async, as an evaluator.
 
-    `task` has the task's fields, and `result` is whatever the agent returned.
+    `task` has the task's fields, and `result` is whatever the agent returned. A parameter called
+    `conversation` gets the messages. It returns a finite reward, or a dict with `reward`, `rewards`,
+    `turn_rewards`, `metrics` and `reason`.
+
+    Args:
+        group: It takes a task's `results`, and may take its `conversations`. It returns a reward for each.
     """
-    _check_signature(function, getattr(function, "__name__", repr(function)))
+    if function is None:
+        return partial(evaluator, group=group)
+    _conversation_parameter(function, getattr(function, "__name__", repr(function)), group)
+    if group:
+        setattr(function, _BY_GROUP, True)
     return function
 
 
-def checked_reward(value: object) -> float:
-    """A finite number. True and False count as 1 and 0, so that a comparison can be returned as it is."""
-    if value is None:
-        raise RewardError("The reward is missing. Return a number, and 0 for a wrong answer.")
-    if not isinstance(value, numbers.Real | Decimal | np.bool_):
-        raise RewardError(f"The reward must be a number, not the {type(value).__name__} {value!r:.80}.")
-    try:
-        reward = float(value)
-    except (OverflowError, ValueError):
-        raise RewardError("The reward does not fit a float. Return a finite number.") from None
-    if not math.isfinite(reward):
-        raise RewardError(f"The reward is {reward}. Return a finite number.")
-    return reward
-
-
-def choose_grader(tasks: TaskSet, name: str | None, sandbox: RunCommand | None) -> Grader | None:
+def choose_grader(
+    tasks: TaskSet, name: str | None, sandbox: RunCommand | None, judge: JudgeConfig | None = None
+) -> Evaluator | None:
     """The grader that `--evaluator` names, or else the tasks' own. Every task is checked against it first."""
+    judge = judge or JudgeConfig()
+    if name == "rubric":
+        return Evaluator(judges.RubricJudge(judge).score, reads_conversation=True)
+    if name == "ranking":
+        return Evaluator(judges.RankingJudge(judge).score, reads_conversation=True, by_group=True)
+    if judge.rubric and name is None:
+        raise SetupError("--rubric is for a judge. Add --evaluator rubric, or --evaluator ranking.")
     name = name or tasks.grader
     if name is None:
         return None
@@ -98,7 +109,7 @@ def choose_grader(tasks: TaskSet, name: str | None, sandbox: RunCommand | None) 
         except (BadField, CannotGrade) as error:
             raise RewardError(f"The {name} grader failed: {error}") from error
 
-    return grade
+    return Evaluator(grade)
 
 
 def _check_tasks(tasks: TaskSet, name: str, make: Callable[[Json], _Check]) -> None:
@@ -133,36 +144,42 @@ def _built_in(name: str, sandbox: RunCommand | None) -> Callable[[Json], _Check]
         return partial(Program, sandbox=sandbox)
     if name not in _TEXT_GRADERS:
         raise SetupError(
-            f"There is no grader {name!r}. Choose from {', '.join(_TEXT_GRADERS)} and code, "
-            "or name your own as module:function."
+            f"There is no grader {name!r}. Choose from {', '.join(_TEXT_GRADERS)}, code, rubric and "
+            "ranking, or name your own as module:function."
         )
     if name == "reasoning-gym":
         graders.Gym.require_library()
     return _TEXT_GRADERS[name]
 
 
-def _own(spec: str) -> Grader:
-    function = _check_signature(plugins.load_object(spec), spec)
+def _own(spec: str) -> Evaluator:
+    function: Any = plugins.load_object(spec)
+    by_group = getattr(function, _BY_GROUP, False)
+    parameter = _conversation_parameter(function, spec, by_group)
 
-    async def grade(task: Json, result: object) -> float:
+    async def grade(task: Json, result: object, conversation: object = None) -> object:
+        bound = partial(function, **{parameter: conversation}) if parameter else function
         try:
             # A copy, because the other attempts at this task share its fields.
-            value = await plugins.call(function, copy.deepcopy(task), result)
+            return await plugins.call(bound, copy.deepcopy(task), result)
         except asyncio.CancelledError:
             raise
         except BaseException as error:  # The boundary with the user's program, which may raise anything.
             raise RewardError(f"The evaluator {spec} raised {plugins.describe(error)}") from error
-        return checked_reward(value)
 
-    return grade
+    return Evaluator(grade, parameter is not None, by_group)
 
 
-def _check_signature(function: object, name: str) -> Callable[..., Any]:
-    problem = SetupError(f"The evaluator {name} must be a function of two arguments: (task, result).")
-    if not callable(function):
-        raise problem
+def _conversation_parameter(function: Any, name: str, by_group: bool) -> str | None:
+    """Its name, if the function has one. Raises if that is no evaluator."""
+    results, wanted = ("results", "conversations") if by_group else ("result", "conversation")
     try:
-        inspect.signature(function).bind("task", "result")
+        signature = inspect.signature(function)
+        asked = {wanted: None} if wanted in list(signature.parameters)[2:] else {}
+        signature.bind("task", "result", **asked)
     except (TypeError, ValueError):
-        raise problem from None
-    return function
+        raise SetupError(
+            f"The evaluator {name} must be a function of two arguments: (task, {results}). "
+            f"A third must be called `{wanted}`."
+        ) from None
+    return wanted if asked else None

@@ -4,21 +4,27 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import Callable, Coroutine, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
+
+from msgspec import structs
 
 from rolltap.config import DriverConfig
 from rolltap.errors import AgentFailure, InfrastructureFailure, RolloutFailure, RolltapError, SetupError
 from rolltap.rollouts.agents.base import Agent, Job
 from rolltap.rollouts.attempts import Attempt, Rollout
+from rolltap.rollouts.late_scoring import LateScoring
 from rolltap.rollouts.model_access import ModelAccess
 from rolltap.rollouts.outcomes import Scoring, without_key
 from rolltap.rollouts.report import likely_reason
+from rolltap.rollouts.results import ResultLog
 from rolltap.rollouts.run_log import Began, Ended, Line, RunLog, Stopped
 from rolltap.rollouts.stalls import StallClock
 from rolltap.rollouts.supervisor import Supervisor
-from rolltap.sessions.records import Outcome, SessionSummary
+from rolltap.sessions.records import AGENT_FAILURE, JUDGE_UNAVAILABLE, SCORED, Outcome, SessionSummary
+from rolltap.sessions.rewards import Reward
 
 logger = logging.getLogger("rolltap")
 
@@ -51,19 +57,40 @@ class Driver:
         self._any_called = False
         self._stalls = StallClock(warn_after=min(5, timeout / 2))
         self._supervisor = Supervisor(access, self._stalls, timeout)
+        self._late = LateScoring(access, scoring, self._supervisor)
+        self._results = ResultLog(log.path.parent) if log else None
 
     async def run(
-        self, attempts: Sequence[Attempt], on_rollout: Callable[[Rollout], None] | None = None
+        self,
+        attempts: Sequence[Attempt],
+        on_rollout: Callable[[Rollout], None] | None = None,
+        earlier: Iterable[Rollout] = (),
     ) -> list[Rollout]:
-        """Run every attempt, and return the rollouts in the order in which they ended."""
+        """Run every attempt, and return the rollouts in the order in which they ended.
+
+        An attempt is not run again if one of `earlier` has its reward, or lacks nothing else.
+        """
         waiting = iter(attempts)
+        kept = {(one.task_id, one.attempt): one for one in earlier if one.counts or self._late.awaits(one)}
+        sizes = Counter(attempt.group_id for attempt in attempts)
+        groups: dict[str, list[Rollout]] = defaultdict(list)
         rollouts = []
 
         async def work() -> None:
             for attempt in waiting:
-                rollouts.append(await self.rollout(attempt))
-                if on_rollout:
-                    on_rollout(rollouts[-1])
+                ended = [await self._resume(attempt, kept.get((attempt.task.id, attempt.index)))]
+                if self._scoring.by_group:
+                    group = groups[attempt.group_id]
+                    group += ended
+                    ended = (
+                        await self._score_late(attempt, group)
+                        if len(group) == sizes[attempt.group_id]
+                        else []
+                    )
+                for rollout in ended:
+                    rollouts.append(rollout)
+                    if on_rollout:
+                        on_rollout(rollout)
 
         try:
             async with asyncio.TaskGroup() as workers:
@@ -95,7 +122,8 @@ class Driver:
                 # In a task of its own, so that a cancellation cannot cut it short.
                 cleanup = self._spawn(self._clean_up(began, outcome, since))
             rollout = await asyncio.shield(cleanup)
-        self._check_progress(rollout)
+        if not self._late.awaits(rollout):
+            self._check_progress(rollout)
         return rollout
 
     async def recover(self) -> list[Rollout]:
@@ -105,11 +133,32 @@ class Driver:
         stops = asyncio.gather(*(self._stop(session_id, leftover=True) for session_id in self.log.unstopped))
         ended = await asyncio.gather(*(self._finish(began, _INTERRUPTED, None) for began in self.log.unended))
         await stops
+        self._late.restore(self.log.path.parent)
         return self.log.earlier + ended
 
     async def aclose(self) -> None:
         await self._drain()
         await self._agent.aclose()
+
+    async def _resume(self, attempt: Attempt, earlier: Rollout | None) -> Rollout:
+        if earlier is None:
+            return await self.rollout(attempt)
+        if earlier.counts or self._scoring.by_group:
+            return earlier
+        [rollout] = await self._score_late(attempt, [earlier])
+        # If the evaluator fails on this result again, it may be the result that is at fault.
+        return (
+            rollout if rollout.counts or rollout.cause == JUDGE_UNAVAILABLE else await self.rollout(attempt)
+        )
+
+    async def _score_late(self, attempt: Attempt, rollouts: list[Rollout]) -> list[Rollout]:
+        scored = await self._late.score(attempt.task.fields, rollouts)
+        changed = [new for old, new in zip(rollouts, scored, strict=True) if new is not old]
+        for rollout in changed:
+            self._write(Ended(rollout))
+        if changed:
+            self._check_progress(changed[0])
+        return scored
 
     async def _run_attempt(self, session_id: str, attempt: Attempt) -> Outcome:
         config = await self._access.open(session_id, attempt)
@@ -125,24 +174,36 @@ class Driver:
         )
         try:
             with self._stalls:
-                return await self._outcome(job)
+                return await self._outcome(job, attempt)
         except RolloutFailure as failure:
             return self._scoring.of_failure(failure, config)
         except SetupError as error:
             raise SetupError(without_key(str(error), config)) from None
 
-    async def _outcome(self, job: Job) -> Outcome:
+    async def _outcome(self, job: Job, attempt: Attempt) -> Outcome:
         try:
             result = await self._supervisor.run(self._agent.run, job)
         except AgentFailure as failure:
             if failure.result is None:
                 raise
-            scored = await self._score(job, failure.result)
-            return self._scoring.of_failure(failure, job.config, scored)
-        return await self._score(job, result)
+            scored = await self._score(job, attempt, failure.result)
+            if scored.status != "excluded":
+                return self._scoring.of_failure(failure, job.config, scored)
+            return structs.replace(scored, metadata=(scored.metadata or {}) | {AGENT_FAILURE: failure.code})
+        return await self._score(job, attempt, result)
 
-    async def _score(self, job: Job, result: object) -> Outcome:
-        return await self._supervisor.score(self._scoring.of_result(job.payload, result))
+    async def _score(self, job: Job, attempt: Attempt, result: object) -> Outcome:
+        if self._results:
+            self._results.save(
+                job.id, attempt.task, attempt.split, result, partial(without_key, config=job.config)
+            )
+        if self._scoring.by_group:
+            self._late.results[job.id] = result
+        conversation = partial(self._access.conversation, job.id)
+        try:
+            return await self._supervisor.score(self._scoring.of_result(job.payload, result, conversation))
+        except InfrastructureFailure as failure:
+            return self._scoring.of_failure(failure, job.config)
 
     async def _clean_up(self, began: Began, outcome: Outcome, since: float) -> Rollout:
         stop = self._spawn(self._stop(began.session_id))
@@ -152,8 +213,14 @@ class Driver:
             await stop
 
     async def _finish(self, began: Began, outcome: Outcome, since: float | None) -> Rollout:
-        summary = await self._access.finish(began.session_id, outcome)
+        try:
+            summary = await self._access.finish(began.session_id, outcome)
+        except InfrastructureFailure as refusal:
+            outcome = Outcome(status="excluded", cause=refusal.code, metadata={"error": str(refusal)})
+            summary = await self._access.finish(began.session_id, outcome)
         rollout = _rollout(began, outcome, summary, 0 if since is None else time.monotonic() - since)
+        if self._access.direct:
+            rollout = structs.replace(rollout, turns=None, sampled_tokens=None, total_tokens=None)
         self._write(Ended(rollout))
         return rollout
 
@@ -173,7 +240,8 @@ class Driver:
         """Stop a run in which nothing works. Failures end first, so the streak must exceed those running."""
         self._any_called |= bool(rollout.turns)
         bypassed = rollout.turns == 0 and not self._any_called
-        succeeded = rollout.counts and not bypassed and (rollout.status != "failed" or bool(rollout.turns))
+        is_usable = rollout.counts if self._scoring.needs_reward else rollout.status in SCORED
+        succeeded = is_usable and not bypassed and (rollout.status != "failed" or bool(rollout.turns))
         self._failure_streak = 0 if succeeded else self._failure_streak + 1
         if self._failure_streak >= max(_MAX_CONSECUTIVE_FAILURES, self._running):
             if bypassed and rollout.status == "completed":
@@ -211,7 +279,8 @@ def _rollout(began: Began, outcome: Outcome, summary: SessionSummary | None, sec
     rollout = partial(Rollout, began.session_id, began.task_id, began.attempt, seconds=round(seconds, 3))
     error = (outcome.metadata or {}).get("error")
     if summary is None or summary.status == "open":
-        return rollout(outcome.status or "completed", outcome.reward, outcome.cause, error)
+        reward = Reward(outcome.reward, turn_rewards=outcome.turn_rewards).total()
+        return rollout(outcome.status or "completed", reward, outcome.cause, error)
     counts = (summary.turns, summary.sampled_tokens, summary.total_tokens)
     return rollout(
         summary.status,

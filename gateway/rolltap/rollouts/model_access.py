@@ -8,10 +8,12 @@ from urllib.parse import quote
 from msgspec import structs
 
 from rolltap.client import GatewayClient, gateway_status
-from rolltap.errors import RolltapError, SetupError
+from rolltap.errors import InvalidReward, ReplyNotFound, RewardError, RolltapError, SetupError
+from rolltap.rewards.conversations import Conversation, conversation_of
 from rolltap.rollouts.agents.base import AgentConfig
 from rolltap.rollouts.attempts import Attempt
 from rolltap.sessions.records import Outcome, SessionSummary
+from rolltap.sessions.rewards import Reward
 from rolltap.utils.json import Json
 from rolltap.utils.retry import backoff, retry
 
@@ -30,7 +32,12 @@ class ModelAccess(Protocol):
     async def summary(self, session_id: str) -> SessionSummary | None:
         """None if the session is not known."""
 
-    async def finish(self, session_id: str, outcome: Outcome) -> SessionSummary | None: ...
+    async def finish(self, session_id: str, outcome: Outcome) -> SessionSummary | None:
+        """Raises RewardError, as `reward` does, for rewards that do not fit the session's turns."""
+
+    async def reward(self, session_id: str, reward: Reward) -> None: ...
+
+    async def conversation(self, session_id: str) -> Conversation: ...
 
     async def paused_seconds(self) -> float:
         """How long the engine has been paused in all."""
@@ -39,7 +46,7 @@ class ModelAccess(Protocol):
         """Whether a call that ended so was failed by the model's side. 0 is no answer at all."""
 
 
-def _agent_params(attempt: Attempt) -> Json:
+def agent_params(attempt: Attempt) -> Json:
     """The parameters that every OpenAI client takes as keywords."""
     return {k: v for k, v in (attempt.sampling or {}).items() if k in ("temperature", "top_p", "max_tokens")}
 
@@ -87,7 +94,7 @@ class GatewayAccess:
         )
         assert handle is not None
         base_url = f"{self.url}/sessions/{quote(handle.api_key)}/v1"
-        return AgentConfig(base_url, handle.api_key, self.model_id, _agent_params(attempt))
+        return AgentConfig(base_url, handle.api_key, self.model_id, agent_params(attempt))
 
     async def summary(self, session_id: str) -> SessionSummary | None:
         return await self._with_retries(lambda: self._gateway.get_session(session_id))
@@ -98,6 +105,18 @@ class GatewayAccess:
         )
         # A session that has expired, or was finished earlier, keeps that outcome.
         return summary or await self.summary(session_id)
+
+    async def reward(self, session_id: str, reward: Reward) -> None:
+        if not await self._with_retries(
+            lambda: self._gateway.reward_session(session_id, **structs.asdict(reward))
+        ):
+            raise RewardError(f"The gateway no longer has the session {session_id}.")
+
+    async def conversation(self, session_id: str) -> Conversation:
+        rows = await self._with_retries(lambda: self._gateway.rows(session_id))
+        if rows is None:
+            raise RewardError(f"The gateway no longer has the session {session_id}.")
+        return conversation_of(rows)
 
     async def flush(self) -> None:
         await self._with_retries(self._gateway.flush)
@@ -118,8 +137,10 @@ class GatewayAccess:
         try:
             answer = await retry(request, RolltapError, backoff(0.25, 5), when=self._may_be_restarting)
         except RolltapError as error:
-            if error.code in ("session_not_found", "session_conflict"):
+            if error.code in ("session_not_found", "session_conflict", "rows_pruned"):
                 return None
+            if error.code in (InvalidReward.code, ReplyNotFound.code):
+                raise RewardError(str(error)) from None
             raise SetupError(str(error)) from None
         self._down_since = None
         return answer
@@ -129,34 +150,3 @@ class GatewayAccess:
             return False
         self._down_since = self._down_since or time.monotonic()
         return time.monotonic() - self._down_since <= RESTART_SECONDS
-
-
-class ProviderAccess:
-    """Any OpenAI-compatible API. There are no sessions, and no tokens."""
-
-    direct = True
-
-    def __init__(self, base_url: str, api_key: str, model_id: str) -> None:
-        if not base_url.startswith(("http://", "https://")):
-            raise SetupError(f"--base-url must be a URL like https://api.openai.com/v1, not {base_url!r}.")
-        self.url = base_url
-        self._api_key = api_key
-        self.model_id = model_id
-
-    async def open(self, session_id: str, attempt: Attempt) -> AgentConfig:
-        return AgentConfig(self.url, self._api_key, self.model_id, _agent_params(attempt))
-
-    async def summary(self, session_id: str) -> None:
-        return None
-
-    async def finish(self, session_id: str, outcome: Outcome) -> None:
-        return None
-
-    async def flush(self) -> None:
-        return None
-
-    async def paused_seconds(self) -> float:
-        return 0
-
-    def is_outage(self, status: int) -> bool:
-        return status in (0, 408, 429) or status >= 500

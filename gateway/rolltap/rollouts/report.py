@@ -101,8 +101,15 @@ def _interval(groups: list[list[float]]) -> tuple[float, float] | None:
         spread = math.sqrt(weight * mean * (1 - mean) + weight**2 / 4)
         low, high = ((mean + weight / 2 + sign * spread) / (1 + weight) for sign in (-1, 1))
         return max(low, 0.0), min(high, 1.0)
+    return bootstrap_interval(means)
+
+
+def bootstrap_interval(values: np.ndarray) -> tuple[float, float]:
+    """The 95% interval of their mean."""
     random = np.random.default_rng(0)
-    low, high = np.quantile([random.choice(means, count).mean() for _ in range(_RESAMPLES)], [0.025, 0.975])
+    low, high = np.quantile(
+        [random.choice(values, len(values)).mean() for _ in range(_RESAMPLES)], [0.025, 0.975]
+    )
     return float(low), float(high)
 
 

@@ -85,8 +85,8 @@ class RunLog:
             self._file.close()
             raise
         began = {line.session_id: line for line in lines if isinstance(line, Began)}
-        self.earlier = [line.rollout for line in lines if isinstance(line, Ended)]
-        ended = {rollout.session_id for rollout in self.earlier}
+        ended = _latest(lines)
+        self.earlier = list(ended.values())
         self.unended = [line for session_id, line in began.items() if session_id not in ended]
         self.unstopped = began.keys() - {line.session_id for line in lines if isinstance(line, Stopped)}
 
@@ -137,6 +137,22 @@ class RunLog:
         elif changes := identity.changes_from(lines[0]):
             raise changed_run(self.run_id, changes)
         return lines
+
+
+def logged_rollouts(folder: Path) -> list[Rollout]:
+    """Those of a run that may still be going on."""
+    path = folder / "rollouts.jsonl"
+    try:
+        return list(_latest(list(map(_decode, path.read_bytes().split(b"\n")[:-1]))).values())
+    except FileNotFoundError:
+        return []
+    except msgspec.DecodeError as error:
+        raise SetupError(f"{path} is damaged ({error}). Restore it, or move it away.") from None
+
+
+def _latest(lines: list[Line]) -> dict[str, Rollout]:
+    """A rollout that is scored after its end has another line."""
+    return {line.rollout.session_id: line.rollout for line in lines if isinstance(line, Ended)}
 
 
 def interrupted_run(store: Path, identity: Identity, kind: str) -> str | None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import secrets
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
@@ -19,19 +18,21 @@ from rolltap.config import DriverConfig
 from rolltap.engines.base import Engine
 from rolltap.errors import RolltapError, SetupError, StoreUnavailable
 from rolltap.rewards.code import command_runner
-from rolltap.rewards.evaluators import checked_reward, choose_grader
+from rolltap.rewards.evaluators import choose_grader
+from rolltap.rewards.values import checked_reward
 from rolltap.rollouts.agents import check_tasks, choose_agent
 from rolltap.rollouts.agents.base import Agent, Place, Placed
 from rolltap.rollouts.attempts import Attempt, Rollout
 from rolltap.rollouts.driver import Driver
-from rolltap.rollouts.model_access import GatewayAccess, ProviderAccess
+from rolltap.rollouts.model_access import GatewayAccess
 from rolltap.rollouts.outcomes import Scoring
+from rolltap.rollouts.provider_access import ProviderAccess
 from rolltap.rollouts.run_log import RunLog
 from rolltap.store.reader import read
 from rolltap.tasks.harbor import are_harbor_tasks
 from rolltap.tasks.task import TaskSet
 from rolltap.templates.loading import check_tokenizer
-from rolltap.utils.http import is_loopback, is_loopback_url
+from rolltap.utils.http import is_loopback, is_loopback_url, key_in
 from rolltap.utils.retry import backoff, retry
 
 logger = logging.getLogger("rolltap")
@@ -43,6 +44,7 @@ class Runner:
     """Use it from the event loop that started it."""
 
     driver: Driver
+    scoring: Scoring
     access: GatewayAccess | ProviderAccess
     # With a provider there is none, and so there are no rows to fetch.
     gateway: GatewayClient
@@ -58,6 +60,8 @@ class Runner:
         tasks: TaskSet,
         engine: str | Engine | None = None,
         open_log: Callable[[str], RunLog] | None = None,
+        *,
+        needs_reward: bool = True,
     ) -> Self:
         """Check the set-up, and start whatever it needs.
 
@@ -74,9 +78,11 @@ class Runner:
                 await stack.enter_async_context(sandboxes)
             agent = choose_agent(config, tasks.tasks, sandboxes)
             check_tasks(agent, tasks.tasks)
-            scoring = _scoring(config, tasks, sandboxes)
+            self.scoring = replace(_scoring(config, tasks, sandboxes), needs_reward=needs_reward)
             if config.base_url:
-                self.access = ProviderAccess(config.base_url, _provider_key(config), config.server.model)
+                key = key_in(config.api_key_env, "--api-key-env")
+                self.access = ProviderAccess(config.base_url, key, config.server, _place_of(agent))
+                await stack.enter_async_context(aclosing(self.access))
             else:
                 self.gateway = await stack.enter_async_context(_gateway(config, engine, agent))
                 budgets = {"turn_budget": config.turn_budget}
@@ -87,7 +93,7 @@ class Runner:
             self.driver = Driver(
                 agent,
                 self.access,
-                scoring,
+                self.scoring,
                 concurrency=config.concurrency,
                 timeout=config.timeout,
                 log=log,
@@ -130,7 +136,7 @@ class Runner:
 def _scoring(config: DriverConfig, tasks: TaskSet, sandboxes: SandboxClient | None) -> Scoring:
     run_command = command_runner(sandboxes) if sandboxes else None
     grader = choose_grader(
-        replace(tasks, grader=config.grader or tasks.grader), config.evaluator, run_command
+        replace(tasks, grader=config.grader or tasks.grader), config.evaluator, run_command, config.judge
     )
     return Scoring(grader, config.evaluator is not None, checked_reward(config.failure_reward))
 
@@ -159,14 +165,6 @@ def _port_of(advertise_url: str) -> int:
         if port := urlsplit(advertise_url).port:
             return port
     raise SetupError("--advertise-url has no port. Give --port, so that its traffic can reach the gateway.")
-
-
-def _provider_key(config: DriverConfig) -> str:
-    if config.api_key_env is None:
-        return "EMPTY"
-    if key := os.environ.get(config.api_key_env, "").strip():
-        return key
-    raise SetupError("The variable that --api-key-env names is not set. Export the provider's key in it.")
 
 
 def _place_of(agent: Agent) -> Place:

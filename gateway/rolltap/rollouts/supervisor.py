@@ -6,8 +6,7 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from rolltap.agentcore.sandbox import on_outage
-from rolltap.errors import AgentFailure, InfrastructureFailure
-from rolltap.rewards.evaluators import RewardError
+from rolltap.errors import AgentFailure, InfrastructureFailure, RewardError
 from rolltap.rollouts.agents.base import Job, Work
 from rolltap.rollouts.model_access import ModelAccess
 from rolltap.rollouts.stalls import StallClock, metered

@@ -25,6 +25,8 @@ JUDGE_UNAVAILABLE = "judge_unavailable"
 SCORING_CAUSES = ("invalid_reward", "evaluator_timeout", JUDGE_UNAVAILABLE)
 # The key of such a rollout's metadata that holds the cause with which its agent had failed.
 AGENT_FAILURE = "agent_failure"
+# The metric that counts the calls to a provider that its rows leave out.
+UNRECORDED_CALLS = "unrecorded_calls"
 
 # IDs go into URL paths and headers as they are.
 SESSION_ID_PATTERN = r"\A[A-Za-z0-9_][A-Za-z0-9_.:@+=~-]{0,255}\Z"

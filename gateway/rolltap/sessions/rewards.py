@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from rolltap.errors import InvalidReward, ReplyNotFound
-from rolltap.sessions.records import RewardRecord, TurnRewards
+from rolltap.sessions.records import RewardRecord, SessionSummary, TurnRewards
 from rolltap.utils.json import Json
 
 # The key of a row's metadata that says why it got its reward.
@@ -25,6 +25,17 @@ class Reward(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     group_id: str | None = None
     reason: str | None = None
     metrics: dict[str, float | str] | None = None
+
+    def total(self) -> float | None:
+        turns = self.turn_rewards or []
+        return total(self.reward, turns.values() if isinstance(turns, dict) else turns)
+
+    def in_place_of(self, earlier: SessionSummary | None) -> "Reward":
+        """One that also takes back the session's earlier rewards for turns."""
+        if not (earlier and earlier.turn_rewards) or isinstance(self.turn_rewards, list):
+            return self
+        taken_back: dict[str, float | None] = dict.fromkeys(map(str, earlier.turn_rewards))
+        return structs.replace(self, turn_rewards=taken_back | (self.turn_rewards or {}))
 
     def record(self, session_id: str, turns: "Turns", at: float) -> RewardRecord:
         numbered = None if self.turn_rewards is None else turns.numbered(self.turn_rewards)

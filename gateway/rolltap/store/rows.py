@@ -185,7 +185,11 @@ def _rows(session: Session) -> Iterator[Json]:
 
 
 def _metadata(session: Session) -> Json:
-    return rewarded_metadata(session.spec.metadata or {}, session.rewards) | (session.outcome.metadata or {})
+    final = session.outcome.metadata or {}
+    metadata = rewarded_metadata(session.spec.metadata or {}, session.rewards) | final
+    if session.rewards.metrics and isinstance(final.get("metrics"), dict):
+        metadata["metrics"] = session.rewards.metrics | final["metrics"]
+    return metadata
 
 
 _NO_SEQUENCE: Json = {

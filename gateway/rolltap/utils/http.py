@@ -1,11 +1,14 @@
-"""Loopback addresses, TCP keep-alive, and an HTTP client for thousands of concurrent requests."""
+"""Loopback addresses, API keys, TCP keep-alive, and an HTTP client for thousands of concurrent requests."""
 
 import ipaddress
+import os
 import socket
 from typing import Any
 from urllib.parse import urlsplit
 
 import httpx
+
+from rolltap.errors import SetupError
 
 # A silent connection is probed: a NAT gateway forgets it after 350 s, and a host may have vanished.
 KEEP_ALIVE = [
@@ -27,6 +30,15 @@ def is_loopback(host: str) -> bool:
 
 def is_loopback_url(url: str) -> bool:
     return is_loopback(urlsplit(url).hostname or "")
+
+
+def key_in(variable: str | None, flag: str) -> str:
+    """The API key in the variable that a flag names. Without one, a placeholder."""
+    if variable is None:
+        return "EMPTY"
+    if key := os.environ.get(variable, "").strip():
+        return key
+    raise SetupError(f"The variable that {flag} names is not set. Export the provider's key in it.")
 
 
 async def _keep_alive(event: str, details: dict[str, Any]) -> None:

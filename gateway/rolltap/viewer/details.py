@@ -137,9 +137,11 @@ def _row(table: pa.Table, index: int) -> Json:
         return table[name][index].as_py() if name in table.schema.names else None
 
     arrays = {name: table[name][index].values.to_numpy() for name in _ARRAYS}
+    # The first release stored no replies.
+    replies = value("replies") or [{}] * len(value("turns"))
     turns = [
-        turn | {"trained": bool(arrays["loss_mask"][turn["start"] : turn["end"]].any())}
-        for turn in value("turns")
+        turn | reply | {"trained": bool(arrays["loss_mask"][turn["start"] : turn["end"]].any())}
+        for turn, reply in zip(value("turns"), replies, strict=True)
     ]
     spans = {"turns": turns, "versions": value("versions"), "images": value("images") or []}
     return {name: value(name) for name in _TEXTS} | arrays | spans

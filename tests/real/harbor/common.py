@@ -25,10 +25,17 @@ FORGE = (
 )
 
 
+def podman(*arguments):
+    return sorted(subprocess.run(["podman", *arguments], capture_output=True, check=True).stdout.split())
+
+
 def containers():
-    return subprocess.run(
-        ["podman", "ps", "--all", "--quiet"], capture_output=True, check=True
-    ).stdout.split()
+    return podman("ps", "--all", "--quiet")
+
+
+def everything():
+    images = podman("images", "--filter", "dangling=false", "--format", "{{.Repository}}")
+    return containers(), images, podman("network", "ls", "--quiet"), podman("volume", "ls", "--quiet")
 
 
 class Project:
@@ -74,8 +81,8 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir("project")
     monkeypatch.delitem(sys.modules, "agent", raising=False)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    before = containers()
+    before = everything()
     made = Project()
     yield made
     made.engine.close()
-    assert containers() == before
+    assert everything() == before

@@ -26,6 +26,14 @@ def test_a_fix_earns_the_tests_reward_in_one_exact_row(project):
     assert "Ran 1 test" in output.read_text()
 
 
+def test_an_image_that_was_built_here_outlives_a_rollout(project):
+    subprocess.run(["podman", "tag", "python:3.12-slim", "localhost/mine"], check=True)
+    project.edit("task.toml", "python:3.12-slim", "localhost/mine")
+    project.say("Done.")
+    assert outcomes(project.evaluate()) == [("completed", None, 0)]
+    subprocess.run(["podman", "untag", "localhost/mine", "localhost/mine"], check=True)
+
+
 def test_an_agent_can_neither_read_the_tests_nor_forge_its_reward(project):
     project.say(call_text("bash", command=FORGE), "Done.")
     assert outcomes(project.evaluate()) == [("completed", None, 0)]

@@ -45,7 +45,9 @@ class OneTurnAgent:
             raise InfrastructureFailure("model_unavailable", f"Cannot reach {url}: {error!r}") from None
         if response.is_success:
             return response
-        problem = f"{url} answered {response.status_code}: {error_text(response)}"
+        problem = (
+            f"{'The provider' if job.direct else url} answered {response.status_code}: {error_text(response)}"
+        )
         if response.status_code in (401, 403, 404):
             raise SetupError(f"{problem}. Check the URL, the model's name and the API key.")
         # A set-up error, and not the policy's: every task with an image would fail alike.

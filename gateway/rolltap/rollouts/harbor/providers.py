@@ -79,7 +79,9 @@ class _Containers(_Hosted):
     place: Place = "container"
 
     def settings(self, trial_name: str) -> dict[str, Any]:
-        return {"type": self._name, "extra_docker_compose": [_OVERLAY]}
+        # With Podman, Harbor's own removal deletes any image that was built here, even one that others use.
+        kwargs = {"keep_containers": self._name == "podman"}
+        return {"type": self._name, "extra_docker_compose": [_OVERLAY], "kwargs": kwargs}
 
     def reachable(self, url: str) -> str:
         return from_container(url, self._name)
@@ -91,7 +93,7 @@ class _Containers(_Hosted):
             raise InfrastructureFailure("sandbox_unavailable", error.stderr.strip()) from None
 
     def _remove(self, trial_name: str) -> None:
-        """Compose names containers and networks for their project, which Harbor names for the trial."""
+        """Compose names all that it makes for its project, which Harbor names for the trial."""
         engine = self._name
         named = ("--quiet", "--filter", f"name={trial_name}")
         if containers := engine_output(engine, "ps", "--all", *named).split():
@@ -99,3 +101,8 @@ class _Containers(_Hosted):
             engine_output(engine, "rm", "--force", "--volumes", *containers)
         if networks := engine_output(engine, "network", "ls", *named).split():
             engine_output(engine, "network", "rm", *networks)
+        if volumes := engine_output(engine, "volume", "ls", *named).split():
+            engine_output(engine, "volume", "rm", *volumes)
+        images = engine_output(engine, "images", "--format", "{{.Repository}}:{{.Tag}}").split()
+        if built := [name for name in images if trial_name in name]:
+            engine_output(engine, "rmi", *built, check=False)

@@ -10,8 +10,7 @@ from harbor.models.trial.config import TrialConfig
 from harbor.trial.trial import Trial
 
 from rolltap.config import DriverConfig
-from rolltap.errors import AgentFailure, InfrastructureFailure, SetupError
-from rolltap.rewards.evaluators import RewardError
+from rolltap.errors import AgentFailure, InfrastructureFailure, RewardError, SetupError
 from rolltap.rollouts.agents import is_function
 from rolltap.rollouts.agents.base import Job, Place, output_folder
 from rolltap.rollouts.agents.capture import load_agent

@@ -7,7 +7,7 @@ import { count, duration, parseJson, plural, reward, time } from "./format.js";
 import { groupLink, link, sessionLink } from "./links.js";
 import { tokenView } from "./tokens.js";
 import { tree } from "./tree.js";
-import { card, empty, jsonView, pairs, status, stepLink, tabs } from "./widgets.js";
+import { card, empty, jsonView, longText, pairs, status, stepLink, tabs } from "./widgets.js";
 
 export function sessionPage(root) {
   const [head, side, switcher, body] = [h("div.stack"), h("aside.stack"), h("div.toolbar"), h("div")];
@@ -23,8 +23,9 @@ export function sessionPage(root) {
       const open = data.session.status === "open";
       fill(head, heading(data, view), facts(data));
       fill(side,
+        keep("scoring", data.metadata, () => scoring(parseJson(data.metadata))),
         data.session.rows > 0 && card("Tree", plural(data.session.rows, "row"), tree(id, data.branches, index, view)),
-        data.metadata !== "{}" && keep("metadata", data.metadata, () => card("Metadata", null, jsonView(data.metadata))),
+        keep("metadata", data.metadata, () => otherMetadata(data.metadata)),
       );
       fill(switcher, tabs("View", [
         ["Conversation", address(null), view !== "tokens", "c"],
@@ -37,7 +38,8 @@ export function sessionPage(root) {
         fill(body, empty("No tokens", open ? "This session has had no reply yet." : "This session ended before any reply."));
       } else if (turns !== drawn) {
         const row = await get("row", { id, row: rowName }, signal);
-        if (view === "tokens") await tokenView(body, row, { signal, jump: drawn === null });
+        if (view === "tokens" && !row.token_ids.length) fill(body, empty("No tokens", "This conversation was with a provider."));
+        else if (view === "tokens") await tokenView(body, row, { signal, jump: drawn === null });
         else fill(body, messages(id, row, keep));
         drawn = turns;
       }
@@ -76,15 +78,34 @@ function facts({ session, model }) {
   ]));
 }
 
+const isObject = (value) => Boolean(value) && Object.getPrototypeOf(value) === Object.prototype;
+
+function scoring({ reward_reason: reason, metrics }) {
+  return [
+    typeof reason === "string" && card("Reason for the reward", null, longText(reason)),
+    isObject(metrics) && card("Metrics", null, jsonView(JSON.stringify(metrics))),
+  ];
+}
+
+function otherMetadata(text) {
+  const rest = parseJson(text);
+  if (typeof rest.reward_reason === "string") delete rest.reward_reason;
+  if (isObject(rest.metrics)) delete rest.metrics;
+  return Object.keys(rest).length > 0 && card("Metadata", null, jsonView(JSON.stringify(rest)));
+}
+
 function messages(id, row, keep) {
-  // Where the agent has put in replies of its own, only the last is known to be a turn.
+  // In the first release's rows, where the agent has put in replies of its own, only the last is known to be a turn.
   const replies = row.messages.flatMap((message, index) => (message.role === "assistant" ? [index] : []));
   const certain = replies.length === row.turns.length;
   const note = (index) => {
-    const turn = certain ? row.turns[replies.indexOf(index)] : index === replies.at(-1) && row.turns.at(-1);
+    const guess = certain ? row.turns[replies.indexOf(index)] : index === replies.at(-1) && row.turns.at(-1);
+    const turn = "message" in row.turns[0] ? row.turns.find((one) => one.message === index) : guess;
     if (!turn) return null;
+    const earned = typeof turn.reward === "number" && [h("b", `reward ${reward(turn.reward)}`), " · "];
+    if (!row.token_ids.length) return [earned, turn.finish_reason];
     const about = [plural(turn.end - turn.start, "token"), turn.finish_reason, duration(turn.seconds), !turn.trained && "not trained here"];
-    return h("a", { href: sessionLink(id, { row: row.row, view: "tokens", token: turn.start }) }, about.filter(Boolean).join(" · "));
+    return [earned, h("a", { href: sessionLink(id, { row: row.row, view: "tokens", token: turn.start }) }, about.filter(Boolean).join(" · "))];
   };
   const tools = parseJson(row.tools);
   return h("div.stack",

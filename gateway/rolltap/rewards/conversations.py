@@ -1,0 +1,60 @@
+"""A session's conversations, as an evaluator sees them."""
+
+from collections.abc import Iterable
+
+import msgspec
+import pyarrow as pa
+
+from rolltap.errors import RewardError
+from rolltap.sessions.records import JUDGE_LABEL, MAIN_LABEL, UNRECORDED_CALLS
+from rolltap.utils.json import Json
+
+_COLUMNS = ("label", "messages", "tools", "turns", "replies")
+
+
+class Conversation(list[Json]):
+    """Messages in Chat Completions' shape. Each reply that the model gave has its number as `turn`."""
+
+    def __init__(
+        self, messages: Iterable[Json] = (), label: str = MAIN_LABEL, tools: Iterable[Json] = ()
+    ) -> None:
+        super().__init__(messages)
+        self.label = label
+        self.tools = list(tools)
+        # All the session's conversations, in the order in which they ended.
+        self.branches: list[Conversation] = []
+
+
+def conversation_of(table: pa.Table) -> Conversation:
+    """From one session's rows: its main conversation, or the last if it has several."""
+    metrics = msgspec.json.decode(table["metadata"][0].as_py()).get("metrics")
+    if isinstance(metrics, dict) and metrics.get(UNRECORDED_CALLS):
+        raise RewardError(
+            "Some of its calls to the provider were not recorded, so its conversation is not whole."
+        )
+    rows = [
+        row
+        for row in table.select([name for name in _COLUMNS if name in table.column_names]).to_pylist()
+        if row["turns"]
+    ]
+    replies = {reply["number"]: reply for row in rows for reply in row.get("replies") or ()}
+    received = [
+        row
+        for row in rows
+        if row["turns"][-1]["finish_reason"] != "abandoned" and row["label"] != JUDGE_LABEL
+    ]
+    # Where the template rewrites history, one conversation goes on in another row.
+    continued = {(row["label"], row["replies"][0]["parent"]) for row in received if row.get("replies")}
+    branches = []
+    for row in sorted(received, key=lambda row: row["turns"][-1]["started_at"]):
+        number = row["replies"][-1]["number"] if row.get("replies") else None
+        if number is not None and (row["label"], number) in continued:
+            continue
+        messages = msgspec.json.decode(row["messages"])
+        while number is not None:
+            messages[replies[number]["message"]]["turn"] = number
+            number = replies[number]["parent"]
+        branches.append(Conversation(messages, row["label"], msgspec.json.decode(row["tools"])))
+    main = [one for one in branches if one.label == MAIN_LABEL] or branches or [Conversation()]
+    main[-1].branches = branches
+    return main[-1]
