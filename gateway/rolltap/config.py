@@ -18,6 +18,9 @@ from rolltap.utils.logs import LogFormat
 from rolltap.utils.settings import Config, UsedBy, setting
 
 DEFAULT_LORA_RANK = 16
+NO_ESTIMATOR = "none"
+# As `steps`: as many as there are rollouts for in the store.
+UNLIMITED = 2**62
 
 _GATEWAYS = ~UsedBy.DOCTOR
 _ENGINES = ~UsedBy.SHIM
@@ -29,6 +32,7 @@ _agent = partial(setting, panel="Agent and reward")
 _judge = partial(setting, panel="The judge of --evaluator rubric and ranking")
 _pace = partial(setting, panel="Pace", may_change=True)
 _learning = partial(setting, panel="Learning")
+_recorded = partial(setting, panel="Learning from a store")
 _progress = partial(setting, panel="Validation and progress", may_change=True)
 
 
@@ -264,19 +268,22 @@ class TrainConfig(Config):
     tinker_url: str | None = setting(None, "A Tinker server other than the hosted one.", may_change=True)
 
     # It may change so that a run can be extended.
-    steps: int = _learning(100, "Weight updates.", min=1, may_change=True)
+    steps: int = _learning(100, "Weight updates. With --from, by default one pass.", min=1, may_change=True)
     groups: int = _learning(8, "Tasks in a step; by default no more than there are.", min=1)
     group_size: int = _learning(8, "Rollouts of each task.", min=1)
     temperature: float = _learning(1.0, "Overrides the agent's.", min=0.01, max=100)
     learning_rate: float | None = _learning(None, "By default 1e-4 with LoRA, else 1e-6.", min=1e-12)
     lora_rank: int | None = _learning(None, "0 trains the full weights. By default 16; in verl, 0.", min=0)
     estimator: str = _learning(
-        "grpo", "grpo, grpo-no-std, rloo, reinforce, reinforce++ or module:function.", refers_to="code"
+        "grpo", "grpo, grpo-no-std, rloo, reinforce, reinforce++, none or module:function.", refers_to="code"
     )
+    discount: float = _learning(1.0, "What a turn's return counts for in the turn before.", min=0, max=1)
     by_label: bool = _learning(False, "Give each label its own baseline.")
     keep_uniform: bool = _learning(False, "Keep groups whose rewards are equal.")
     refill: int = _learning(0, "Rounds of new tasks in place of the groups whose rewards are equal.", min=0)
-    loss: str = _learning("ppo", "ppo, cispo, gspo, tis or module:function.", refers_to="code")
+    loss: str = _learning(
+        "ppo", "ppo, cispo, gspo, tis, sft or module:function. With --from, by default tis.", refers_to="code"
+    )
     clip: float = _learning(0.2, "How far a token's ratio may be from 1.", min=0, max=1)
     clip_high: float | None = _learning(None, "How far above 1. By default --clip; for cispo, 4.", min=0)
     minibatches: int = _learning(1, "Optimiser steps for each step's rollouts.", min=1)
@@ -284,6 +291,24 @@ class TrainConfig(Config):
     kl: float = _learning(0.0, "The weight of the KL to the first weights.", min=0)
     micro_batch_tokens: int = _learning(4096, "Tokens in one backward pass.", min=1, may_change=True)
     gradient_checkpointing: bool = _learning(False, "Recompute activations, to save memory.", may_change=True)
+
+    teacher: str | None = _learning(None, "Distil from this engine's URL, or from this model run here.")
+    teacher_key: str | None = _learning(None, "That engine's API key.", may_change=True, secret=True)
+    teacher_weight: float = _learning(1.0, "Of the teacher's term in a token's advantage.", positive=True)
+
+    source: str | None = _recorded(
+        None,
+        "A store to learn from, in place of TASKS. For --loss sft, also a file of chats.",
+        flag="from",
+        refers_to="path",
+    )
+    from_runs: tuple[str, ...] = _recorded((), "Only this run. Repeat it for more.", flag="from-run")
+    from_splits: tuple[str, ...] = _recorded((), "By default train. Repeat it for more.", flag="from-split")
+    follow: bool = _recorded(
+        False, "Go on as rewards arrive, and update the app's --engine.", may_change=True
+    )
+    keep_inexact: bool = _recorded(False, "Also learn from greedy and top-p samples, with no correction.")
+    min_reward: float | None = _recorded(None, "For --loss sft. By default, a reward must be above 0.")
 
     val_tasks: str | None = _progress(None, "A task file or a benchmark.")
     val_size: int | None = _progress(None, "Tasks to validate on; 0 for none.", min=0)
@@ -296,6 +321,11 @@ class TrainConfig(Config):
     @property
     def model(self) -> str:
         return self.driver.server.model
+
+    @property
+    def samples(self) -> bool:
+        """Whether the run has rollouts of its own."""
+        return self.source is None or self.val_tasks is not None
 
     @property
     def clip_range(self) -> tuple[float, float]:

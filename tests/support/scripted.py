@@ -162,6 +162,8 @@ class ScriptedEngine:
         ]
         own = [web.get("/server_info", self._info), web.get("/model_info", self._model_info)]
         own += [web.post(f"/{verb}_lora_adapter", self._change_adapters) for verb in ("load", "unload")]
+        own += [web.post(f"/{verb}_generation", self._acknowledge) for verb in ("pause", "continue")]
+        own.append(web.post("/update_weights_from_disk", self._update_weights))
         return routes if self.setup.router else routes + own
 
     @web.middleware
@@ -209,6 +211,14 @@ class ScriptedEngine:
         name = (await request.json())["lora_name"]
         others = tuple(one for one in self.setup.adapters if one != name)
         self.setup.adapters = others if "unload" in request.path else (*others, name)
+        return web.json_response({"success": True})
+
+    async def _acknowledge(self, request):
+        return web.json_response({"success": True})
+
+    async def _update_weights(self, request):
+        body = await request.json()
+        self.weights, self.version = body["model_path"], body["weight_version"]
         return web.json_response({"success": True})
 
     async def _workers(self, request):

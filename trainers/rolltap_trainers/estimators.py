@@ -8,9 +8,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
+from rolltap.config import NO_ESTIMATOR
 from rolltap.errors import SetupError
 from rolltap.sessions.records import MAIN_LABEL, SCORED
-from rolltap.store.rows import group_key
+from rolltap.store.rows import group_key, has_turn_rewards
 from rolltap.utils.json import Json
 from rolltap.utils.plugins import load_object
 
@@ -46,6 +47,8 @@ ESTIMATORS: dict[str, Estimator] = {
     "rloo": _rloo,
     "reinforce": lambda groups: groups,
     "reinforce++": _reinforce_plus_plus,
+    # For a teacher's signal alone.
+    NO_ESTIMATOR: lambda groups: [np.zeros_like(rewards) for rewards in groups],
 }
 
 
@@ -64,18 +67,23 @@ def resolve(estimator: str | Estimator) -> Estimator:
 class Group:
     """The rollouts that are compared with each other: each one's reward, and the rows that it applies to."""
 
-    def __init__(self, batch: tuple[Any, ...]) -> None:
+    def __init__(self, batch: tuple[Any, ...], is_pool: bool) -> None:
         self.batch = batch
+        self.is_pool = is_pool
         self.rewards: list[float] = []
         self.rows: list[list[int]] = []
 
 
-def groups_of(table: pa.Table, *, by_label: bool = False) -> list[Group]:
+def groups_of(table: pa.Table, *, by_label: bool = False, pool: bool = False) -> list[Group]:
+    """With `pool`, the rollouts that have no group form one, and are not each alone."""
     columns = ["session_id", "group_id", "run_id", "split", "label", "reward", "status"]
     rollouts: dict[tuple[Any, ...], dict[str, list[Json]]] = defaultdict(lambda: defaultdict(list))
     for index, row in enumerate(table.select(columns).to_pylist()):
         if row["status"] in SCORED and row["reward"] is not None:
-            rollouts[group_key(row)][row["session_id"]].append(row | {"index": index})
+            key = group_key(row)
+            if pool and row["group_id"] is None:
+                key = key[:2]
+            rollouts[key][row["session_id"]].append(row | {"index": index})
 
     groups: dict[tuple[Any, ...], Group] = {}
     for key, sessions in rollouts.items():
@@ -84,7 +92,9 @@ def groups_of(table: pa.Table, *, by_label: bool = False) -> list[Group]:
         for rows in sessions.values():
             for label in dict.fromkeys(row["label"] if split else None for row in rows):
                 own = [row for row in rows if label in (None, row["label"])]
-                group = groups.setdefault((*key, label), Group((*key[:2], label or MAIN_LABEL)))
+                group = groups.setdefault(
+                    (*key, label), Group((*key[:2], label or MAIN_LABEL), len(key) == 2)
+                )
                 group.rewards.append(own[0]["reward"])
                 group.rows.append([row["index"] for row in own])
     return list(groups.values())
@@ -98,21 +108,30 @@ def advantages(table: pa.Table, estimator: str | Estimator = "grpo", *, by_label
         estimator: A name such as `grpo`, or a function from groups' rewards to their advantages.
         by_label: Give each label its own baseline.
     """
-    estimate = resolve(estimator)
+    if has_turn_rewards(table):
+        raise SetupError("These rows have rewards for turns, so one advantage is not enough. Use `select`.")
+    groups = groups_of(table, by_label=by_label)
     result = np.zeros(table.num_rows)
-    batches: dict[tuple[Any, ...], list[Group]] = defaultdict(list)
-    for group in groups_of(table, by_label=by_label):
-        batches[group.batch].append(group)
-    for groups in batches.values():
-        estimates = [
-            np.asarray(values, float) for values in estimate([np.array(group.rewards) for group in groups])
-        ]
-        shapes = [(len(group.rewards),) for group in groups]
-        if [values.shape for values in estimates] != shapes or not np.isfinite(
-            np.concatenate(estimates)
-        ).all():
-            raise SetupError("An estimator must return a finite advantage for each reward, group by group.")
-        for group, values in zip(groups, estimates, strict=True):
-            for rows, value in zip(group.rows, values, strict=True):
-                result[rows] = value
+    estimates = estimate(groups, [group.rewards for group in groups], estimator)
+    for group, values in zip(groups, estimates, strict=True):
+        for rows, value in zip(group.rows, values, strict=True):
+            result[rows] = value
     return result
+
+
+def estimate(groups: list[Group], rewards: list[list[float]], estimator: str | Estimator) -> list[Floats]:
+    """An advantage for each of each group's `rewards`."""
+    function = resolve(estimator)
+    batches: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+    for at, group in enumerate(groups):
+        batches[group.batch].append(at)
+    found: dict[int, Floats] = {}
+    for members in batches.values():
+        estimates = [
+            np.asarray(values, float) for values in function([np.array(rewards[at]) for at in members])
+        ]
+        fits = [values.shape for values in estimates] == [(len(rewards[at]),) for at in members]
+        if not (fits and np.isfinite(np.concatenate(estimates)).all()):
+            raise SetupError("An estimator must return a finite advantage for each reward, group by group.")
+        found |= dict(zip(members, estimates, strict=True))
+    return [found[at] for at in range(len(groups))]

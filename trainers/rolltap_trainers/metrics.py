@@ -49,20 +49,20 @@ def ratio_metrics(rows: list[Comparison], config: TrainConfig) -> Metrics:
     }
 
 
-def sampling_metrics(table: pa.Table, step: int) -> Metrics:
-    """Of all the rollouts that were sampled for a step, trained or not."""
+def sampling_metrics(table: pa.Table, step: int | None, *, pool: bool = False) -> Metrics:
+    """Of all the rollouts that were sampled for a step, trained or not. With no step, none is stale."""
     rows = rows_of(table)
     sampled = np.concatenate([row.logprobs[row.loss_mask == 1] for row in rows])
     staleness: dict[str, int] = {}
     for row in rows:
-        if (version := row.oldest_version()) is not None:
+        if step is not None and (version := row.oldest_version()) is not None:
             staleness[row.session_id] = max(staleness.get(row.session_id, 0), step - version)
     own: dict[str, dict[str, float]] = defaultdict(dict)
     for row, metadata in zip(rows, table["metadata"].to_pylist(), strict=True):
         for name, value in json.loads(metadata).get("metrics", {}).items():
             if isinstance(value, int | float):
                 own[f"agent/{name}"][row.session_id] = value
-    groups = groups_of(table)
+    groups = groups_of(table, pool=pool)
     return {
         # Each token was drawn from the policy, so minus its logprob is an unbiased estimate.
         "entropy": -float(sampled.mean()) if sampled.size else None,

@@ -27,7 +27,9 @@ SCRIPT = "train.sh"
 IDENTITY = "identity.json"
 DEFAULT_CONTEXT = 16384
 # The flags of `rolltap train` that only its own loop can honour.
-OWN_LOOP_FLAGS = frozenset({"by_label", "tinker_url", "admin_key", "max_staleness"})
+OWN_LOOP_FLAGS = frozenset(
+    {"by_label", "tinker_url", "admin_key", "max_staleness", "discount", "teacher", "source"}
+)
 
 
 def recipe_folder(config: TrainConfig, identity: Identity) -> Path:

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from rolltap.cli.display import printable
-from rolltap.config import TrainConfig
+from rolltap.config import UNLIMITED, TrainConfig
 from rolltap.errors import SetupError
 from rolltap_trainers.metrics import Metrics
 from rolltap_trainers.runs import TrainingRun
@@ -19,6 +19,8 @@ _Sink = Callable[[int, dict[str, float]], None]
 _SHOWN = {
     "reward": "reward {:.3f}",
     "val_reward": "held-out {:.3f}",
+    "val_loss": "held-out loss {:.4f}",
+    "teacher_kl": "KL to the teacher {:.4f}",
     "rows": "rows {}",
     "entropy": "entropy {:.2f}",
     "logprob_gap": "logprob gap {:.1e}",
@@ -33,7 +35,15 @@ _SHOWN_UNLESS_ZERO = {
     "clip_fraction": "clipped {:.1%}",
     "staleness": "staleness {:.1f}",
 }
-_TROUBLES = ("rows_cut", "dropped/too_long", "dropped/stale", "excluded/", "failed/", "unused_label/")
+_TROUBLES = (
+    "rows_cut",
+    "dropped/too_long",
+    "dropped/stale",
+    "inexact/",
+    "excluded/",
+    "failed/",
+    "unused_label/",
+)
 _TIMES = (
     "{tokens_per_second:,.0f} tokens/s  {seconds:.0f} s "
     "(sampling {sampling_seconds:.0f}, learning {learning_seconds:.0f}, sync {sync_seconds:.0f})"
@@ -43,6 +53,7 @@ _TIMES = (
 class Reporter:
     def __init__(self, config: TrainConfig, run: TrainingRun, first_step: int) -> None:
         self._console = Console(highlight=False, markup=False, soft_wrap=True)
+        self._shown = _SHOWN | ({"loss": "loss {:.4f}"} if config.loss == "sft" else {})
         self._path = run.folder / "metrics.jsonl"
         # What came after the checkpoint is about to be done again.
         lines = self._path.read_text().split("\n")[:-1] if self._path.exists() and first_step else []
@@ -59,15 +70,20 @@ class Reporter:
                 MofNCompleteColumn(),
                 TimeElapsedColumn(),
             )
-            self._progress = stack.enter_context(Progress(*columns, console=self._console, transient=True))
+            self._progress = Progress(*columns, console=self._console, transient=True)
+            stack.callback(self._progress.stop)
             self._stack = stack.pop_all()
-        self._steps = self._progress.add_task("steps", total=config.steps, completed=first_step)
+        self._steps = self._progress.add_task(
+            "steps", total=None if config.steps == UNLIMITED else config.steps, completed=first_step
+        )
         self._phase = self._progress.add_task("starting", total=None)
 
     def say(self, text: str) -> None:
         self._console.print(text)
 
     def phase(self, name: str, total: int | None = None, completed: int = 0) -> None:
+        # Not before, as loading a model draws bars of its own.
+        self._progress.start()
         self._progress.remove_task(self._phase)
         self._phase = self._progress.add_task(name, total=total, completed=completed)
 
@@ -79,7 +95,9 @@ class Reporter:
             file.write(json.dumps({"step": step, "time": time.time()} | metrics) + "\n")
         for sink in self._sinks:
             sink(step, {name: value for name, value in metrics.items() if isinstance(value, int | float)})
-        shown = [form.format(metrics[name]) for name, form in _SHOWN.items() if metrics.get(name) is not None]
+        shown = [
+            form.format(metrics[name]) for name, form in self._shown.items() if metrics.get(name) is not None
+        ]
         shown += [
             form.format(metrics[name]) for name, form in _SHOWN_UNLESS_ZERO.items() if metrics.get(name)
         ]

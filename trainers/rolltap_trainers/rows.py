@@ -1,6 +1,7 @@
 """Arrow rows as arrays, checked, for the shims to convert."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -11,7 +12,9 @@ from numpy.typing import NDArray
 from rolltap.chat import ImageSpan, ShownImage
 from rolltap.client import GatewayClient
 from rolltap.errors import SetupError
-from rolltap.sampling import LOGPROB_FLOOR, Sampling, VersionSpan
+from rolltap.sampling import GREEDY_BELOW, LOGPROB_FLOOR, Sampling, VersionSpan
+from rolltap.sessions.rewards import outcome_reward
+from rolltap.store.images import read_image
 from rolltap.utils.json import Json
 
 
@@ -36,6 +39,14 @@ class Row:
     # What each of its trained tokens' losses is multiplied by.
     weight: float = 0.0
     images: tuple[ImageSpan, ...] = ()
+    # One for each of `turns`. Shards of the first release have none.
+    replies: Sequence[Json] = ()
+    # `reward` without those of its turns.
+    outcome_reward: float | None = None
+    # Set where its tokens' advantages differ, and `advantage` is then their mean.
+    advantages: NDArray[np.float32] | None = None
+    # Set for a recorded row: the tokens that no importance weight can correct.
+    inexact: NDArray[np.bool_] | None = None
 
     @property
     def trained_tokens(self) -> int:
@@ -45,6 +56,35 @@ class Row:
     def prompt_length(self) -> int:
         """Everything before the first trained token. No trainer takes an empty prompt."""
         return max(int(self.loss_mask.argmax()), 1)
+
+    @property
+    def has_turn_rewards(self) -> bool:
+        return any(reply["reward"] is not None for reply in self.replies)
+
+    def trained_turns(self) -> list[int]:
+        """Their positions in `turns`."""
+        return [at for at, turn in enumerate(self.turns) if self.loss_mask[span_of(turn)].any()]
+
+    def token_advantages(self) -> NDArray[np.float32]:
+        """One for each token, and 0 for those that are not trained."""
+        values = np.float32(self.advantage) if self.advantages is None else self.advantages
+        return self.loss_mask.astype(np.float32) * values
+
+    def with_advantages(self, values: NDArray[np.float32]) -> "Row":
+        return replace(self, advantages=values, advantage=float(values[self.loss_mask == 1].mean()))
+
+    def without(self, tokens: NDArray[np.bool_]) -> "Row":
+        """These tokens stay as context, and are not trained."""
+        return replace(self, loss_mask=np.where(tokens, np.uint8(0), self.loss_mask))
+
+    def temperatures(self, default: float) -> NDArray[np.float32]:
+        """What each token's logits were divided by for its recorded logprob."""
+        values = np.full(len(self.token_ids), default, np.float32)
+        for turn in self.turns:
+            if (temperature := sampling_of(turn).temperature) is not None:
+                is_raw = turn["logprob_mode"] == "raw" or temperature < GREEDY_BELOW
+                values[span_of(turn)] = 1 if is_raw else temperature
+        return values
 
     def trained_versions(self) -> list[str | None]:
         spans = (span for span in self.versions if self.loss_mask[span.start : span.end].any())
@@ -57,12 +97,12 @@ class Row:
         return min(numbers) if numbers and len(numbers) == len(versions) else None
 
     def constrained(self) -> NDArray[np.bool_]:
-        """The tokens whose logprob was recorded under a grammar or a logit bias, which no trainer applies."""
-        mask = np.zeros(len(self.token_ids), bool)
+        """The tokens whose logprob was recorded under what no trainer applies, such as a grammar."""
+        mask = np.zeros(len(self.token_ids), bool) if self.inexact is None else self.inexact.copy()
         for turn in self.turns:
-            sampling = msgspec.json.decode(turn["sampling"] or "{}", type=Sampling)
+            sampling = sampling_of(turn)
             if turn["logprob_mode"] != "raw" and (sampling.json_schema or sampling.logit_bias):
-                mask[turn["start"] : turn["end"]] = True
+                mask[span_of(turn)] = True
         mask[self.loss_mask == 0] = False
         return mask
 
@@ -85,15 +125,26 @@ class Row:
             logprobs=self.logprobs[:length],
             experts=None if self.experts is None else self.experts[: length - 1],
             images=tuple(image for image in self.images if image.end <= length),
+            advantages=None if self.advantages is None else self.advantages[:length],
+            inexact=None if self.inexact is None else self.inexact[:length],
         )
+
+
+def span_of(turn: Json) -> slice:
+    return slice(turn["start"], turn["end"])
+
+
+def sampling_of(turn: Json) -> Sampling:
+    return msgspec.json.decode(turn["sampling"] or "{}", type=Sampling)
 
 
 def rows_of(table: pa.Table) -> list[Row]:
     """Every record, those that train nothing included."""
     rows = []
-    for index, fields in enumerate(
-        table.select(["session_id", "label", "status", "reward", "versions", "turns"]).to_pylist()
-    ):
+    columns = ["session_id", "label", "status", "reward", "versions", "turns"]
+    columns += [name for name in ("replies", "outcome_reward") if name in table.column_names]
+    for index, fields in enumerate(table.select(columns).to_pylist()):
+        fields |= {"replies": fields.get("replies") or (), "outcome_reward": outcome_reward(fields)}
         ids, mask, logprobs = (
             table[name][index].values.to_numpy() for name in ("token_ids", "loss_mask", "logprobs")
         )
@@ -115,10 +166,16 @@ def rows_of(table: pa.Table) -> list[Row]:
     return rows
 
 
-async def with_images(rows: list[Row], gateway: GatewayClient) -> list[Row]:
-    """The rows with their images' bytes, each fetched once."""
+async def with_images(rows: list[Row], source: GatewayClient | str) -> list[Row]:
+    """The rows with their images' bytes, each fetched once from a gateway or a store."""
+
+    async def fetch(digest: str) -> bytes:
+        if isinstance(source, str):
+            return await asyncio.to_thread(read_image, source, digest)
+        return await source.image(digest)
+
     digests = list({image.digest for row in rows for image in row.images})
-    files = dict(zip(digests, await asyncio.gather(*map(gateway.image, digests)), strict=True))
+    files = dict(zip(digests, await asyncio.gather(*map(fetch, digests)), strict=True))
     return [
         replace(row, images=tuple(ShownImage(i.digest, i.start, i.end, files[i.digest]) for i in row.images))
         for row in rows

@@ -36,7 +36,10 @@ def run_identity(config: TrainConfig, tasks: TrainingTasks) -> Identity:
         config.clip,
         config.kl,
     )
-    return identify(tasks.train.tasks, (config.backend, data, objective), config.settings(UsedBy.TRAIN))
+    source = [] if config.source is None else [config.absolute().source]
+    return identify(
+        tasks.train.tasks, (config.backend, data, objective, *source), config.settings(UsedBy.TRAIN)
+    )
 
 
 class TrainingRun:

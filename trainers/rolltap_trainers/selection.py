@@ -2,72 +2,23 @@
 
 import logging
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
+from rolltap.config import NO_ESTIMATOR, TrainConfig
+from rolltap.errors import SetupError
 from rolltap.sessions.records import JUDGE_LABEL, MAIN_LABEL, SCORED
 from rolltap.templates.loading import check_tokenizer
-from rolltap_trainers.estimators import Estimator, Floats, advantages, groups_of
-from rolltap_trainers.rows import Row, rows_of
+from rolltap_trainers.estimators import Estimator, Floats
+from rolltap_trainers.returns import turn_returns
+from rolltap_trainers.rows import Row, rows_of, span_of
+from rolltap_trainers.weighting import RunningBaseline, weigh
 
 logger = logging.getLogger("rolltap")
-
-
-@dataclass(frozen=True)
-class Weighting:
-    """One entry for each row."""
-
-    advantages: Floats
-    # What each trained token's loss is multiplied by. 0 for a row that is left out.
-    weights: Floats
-    # Whether it is left out because its group's rewards are equal.
-    uniform: NDArray[np.bool_]
-
-
-class TrainerRow(NamedTuple):
-    """What a trainer still knows of a row by the time it computes advantages."""
-
-    session_id: str
-    group_id: str
-    reward: float
-    status: str = "completed"
-    label: str | None = None
-
-
-def reward_table(rows: Sequence[TrainerRow]) -> pa.Table:
-    return pa.Table.from_pylist([row._asdict() | {"run_id": None, "split": None} for row in rows])
-
-
-def weigh(
-    table: pa.Table,
-    trained_tokens: Sequence[int],
-    estimator: str | Estimator,
-    *,
-    by_label: bool = False,
-    keep_uniform: bool = False,
-) -> Weighting:
-    """Weights for a mean over rollouts of each one's mean over its `trained_tokens`, given by row."""
-    values = advantages(table, estimator, by_label=by_label)
-    uniform = np.zeros(table.num_rows, bool)
-    for group in groups_of(table, by_label=by_label):
-        if len(set(group.rewards)) == 1 and not keep_uniform:
-            uniform[[index for rollout in group.rows for index in rollout]] = True
-    # Without a baseline, equal rewards still carry a signal.
-    uniform &= values == 0
-
-    sessions = table["session_id"].to_pylist()
-    kept = [index for index, count in enumerate(trained_tokens) if count and not uniform[index]]
-    totals: Counter[str] = Counter()
-    for index in kept:
-        totals[sessions[index]] += trained_tokens[index]
-    weights = np.zeros(table.num_rows)
-    weights[kept] = [1 / (len(totals) * totals[sessions[index]]) for index in kept]
-    return Weighting(values, weights, uniform)
 
 
 @dataclass(frozen=True)
@@ -89,6 +40,7 @@ def select(
     skip_labels: Collection[str] = (),
     oldest_version: int | None = None,
     max_length: int | None = None,
+    discount: float = 1.0,
 ) -> Selection:
     """Choose the rows to train on. The loss is the sum of each trained token's loss times `row.weight`.
 
@@ -99,62 +51,141 @@ def select(
         skip_labels: Leave out rows with these labels. Their rollouts still count in the baseline.
         oldest_version: Leave out rollouts with a token from an older policy version, or an unknown one.
         max_length: Train only a row's first so many tokens.
+        discount: What a turn's return counts for in the turn before it. With this or with rewards for
+            turns, use `row.token_advantages()`.
     """
     if model is not None:
         check_tokenizer(table, model)
-    rows = rows_of(table)
-    splits = table["split"].to_pylist()
-    stale = {row.session_id for row in rows if oldest_version is not None and _is_stale(row, oldest_version)}
+    if not 0 <= discount <= 1:
+        raise SetupError(f"`discount` must be from 0 to 1, not {discount}.")
+    selector = Selector(estimator, by_label, keep_uniform, skip_labels, max_length, discount)
+    return selector.select(table, rows_of(table), oldest_version)
 
-    def unfit(row: Row) -> str | None:
-        if splits[row.index] not in (None, "train"):
-            return "not_train_split"
-        if row.status not in SCORED:
-            return row.status
-        if row.reward is None:
-            return "unscored"
-        return "stale" if row.session_id in stale else None
 
-    dropped = Counter(filter(None, map(unfit, rows)))
-    fit = [row for row in rows if not unfit(row)]
-    scored_rows = [row for row in fit if row.label not in (*skip_labels, JUDGE_LABEL)]
-    dropped += Counter(skipped_label=len(fit) - len(scored_rows))
-    # A rollout whose rows are all skipped still has its reward in the baseline.
-    scored_sessions = {row.session_id for row in scored_rows}
-    baseline_rows = list(
-        {row.session_id: row for row in reversed(fit) if row.session_id not in scored_sessions}.values()
-    )
-    rewards = table.drop_columns(["token_ids", "loss_mask", "logprobs", "messages", "routed_experts"]).take(
-        pa.array([row.index for row in scored_rows + baseline_rows], pa.int64())
-    )
-    labels = pa.array([row.label for row in scored_rows] + [MAIN_LABEL] * len(baseline_rows), pa.string())
-    rewards = rewards.drop_columns("label").append_column("label", labels)
-    heads = [row if max_length is None else row.head(max_length) for row in scored_rows]
-    counts = [row.trained_tokens for row in heads]
-    weighting = weigh(
-        rewards, counts + [0] * len(baseline_rows), estimator, by_label=by_label, keep_uniform=keep_uniform
-    )
+@dataclass(frozen=True)
+class Selector:
+    estimator: str | Estimator
+    by_label: bool
+    keep_uniform: bool
+    skip_labels: Collection[str]
+    max_length: int | None
+    discount: float
+    splits: Collection[str] = ("train",)
+    keep_inexact: bool = False
+    baseline: RunningBaseline | None = None
 
-    has_group = rewards["group_id"].is_valid().to_pylist()
-    kept = []
-    cut = 0
-    for at, (whole, row) in enumerate(zip(scored_rows, heads, strict=True)):
-        if weighting.uniform[at]:
-            dropped["uniform_group" if has_group[at] else "no_group"] += 1
-        elif not counts[at]:
-            dropped["too_long" if whole.trained_tokens else "nothing_sampled"] += 1
-        else:
-            if len(row.token_ids) < len(whole.token_ids):
-                cut += 1
-            advantage = float(weighting.advantages[at])
-            weight = float(weighting.weights[at])
-            kept.append(replace(row, advantage=advantage, weight=weight))
-    if dropped["no_group"]:
-        logger.warning(
-            "%d rows have no group_id, and so no baseline. Open their sessions with one, or use `reinforce`.",
-            dropped["no_group"],
+    @classmethod
+    def of(cls, config: TrainConfig, baseline: RunningBaseline | None = None) -> Self:
+        return cls(
+            config.estimator,
+            config.by_label,
+            # A teacher has something to say of every rollout.
+            config.keep_uniform or config.teacher is not None,
+            config.driver.skip_labels,
+            config.driver.max_length,
+            config.discount,
+            config.from_splits or cls.splits,
+            config.keep_inexact,
+            baseline,
         )
-    return Selection(kept, dropped, cut)
+
+    def select(self, table: pa.Table, rows: list[Row], oldest_version: int | None = None) -> Selection:
+        if self.estimator == NO_ESTIMATOR:
+            rows = [replace(row, reward=0.0, outcome_reward=0.0) for row in rows]
+        fit, dropped = self._fit(table, rows, oldest_version)
+        wanted = [row for row in fit if row.label not in (*self.skip_labels, JUDGE_LABEL)]
+        dropped += Counter(skipped_label=len(fit) - len(wanted))
+        # A rollout whose rows are all skipped still has its reward in the baseline.
+        sessions = {row.session_id for row in wanted}
+        others = {row.session_id: row for row in reversed(fit) if row.session_id not in sessions}.values()
+        compared = wanted + [replace(row, label=MAIN_LABEL, outcome_reward=row.reward) for row in others]
+
+        has_returns = self.discount < 1 or any(row.has_turn_rewards for row in wanted)
+        returns = turn_returns(wanted, self.discount) if has_returns else None
+        trained = [self._trained_part(row, returns[at] if returns else None) for at, row in enumerate(wanted)]
+        rewards = _rewards(table, compared)
+        weighting = weigh(
+            rewards,
+            [row.trained_tokens for row in trained] + [0] * len(others),
+            self.estimator,
+            by_label=self.by_label,
+            keep_uniform=self.keep_uniform,
+            returns=[list(own.values()) for own in returns + [{}] * len(others)] if returns else None,
+            baseline=self.baseline,
+        )
+
+        has_group = rewards["group_id"].is_valid().to_pylist()
+        kept = []
+        cut = 0
+        for at, (whole, row) in enumerate(zip(wanted, trained, strict=True)):
+            if not self.keep_inexact and _is_inexact(whole):
+                dropped["inexact"] += 1
+            elif weighting.uniform[at]:
+                dropped["uniform_group" if has_group[at] or self.baseline else "no_group"] += 1
+            elif not row.trained_tokens:
+                dropped["too_long" if len(row.token_ids) < len(whole.token_ids) else "nothing_sampled"] += 1
+            else:
+                cut += len(row.token_ids) < len(whole.token_ids)
+                row = replace(
+                    row, advantage=float(weighting.advantages[at]), weight=float(weighting.weights[at])
+                )
+                if returns and at in weighting.by_turn:
+                    row = _with_turn_advantages(row, returns[at], weighting.by_turn[at])
+                kept.append(row)
+        if dropped["no_group"]:
+            logger.warning(
+                "%d rows have no group_id, and so no baseline. Give them one, or use `reinforce`.",
+                dropped["no_group"],
+            )
+        return Selection(kept, dropped, cut)
+
+    def _fit(self, table: pa.Table, rows: list[Row], oldest: int | None) -> tuple[list[Row], Counter[str]]:
+        splits = table["split"].to_pylist()
+        stale = {row.session_id for row in rows if oldest is not None and _is_stale(row, oldest)}
+
+        def unfit(row: Row) -> str | None:
+            if (splits[row.index] or "train") not in self.splits:
+                return "not_train_split"
+            if row.status not in SCORED:
+                return row.status
+            if row.reward is None:
+                return "unscored"
+            return "stale" if row.session_id in stale else None
+
+        return [row for row in rows if not unfit(row)], Counter(filter(None, map(unfit, rows)))
+
+    def _trained_part(self, row: Row, returns: Collection[int] | None) -> Row:
+        if returns is not None:
+            unscored = np.ones(len(row.token_ids), bool)
+            for at in returns:
+                unscored[span_of(row.turns[at])] = False
+            row = row.without(unscored)
+        if row.inexact is not None and not self.keep_inexact:
+            row = row.without(row.inexact)
+        return row if self.max_length is None else row.head(self.max_length)
+
+
+def _rewards(table: pa.Table, rows: list[Row]) -> pa.Table:
+    """What groups are made from."""
+    names = table.select(["session_id", "group_id", "run_id", "split", "status"])
+    return (
+        names.take(pa.array([row.index for row in rows], pa.int64()))
+        .append_column("label", pa.array([row.label for row in rows], pa.string()))
+        .append_column("reward", pa.array([row.outcome_reward or 0.0 for row in rows], pa.float64()))
+    )
+
+
+def _is_inexact(row: Row) -> bool:
+    return (
+        row.inexact is not None and bool(row.trained_tokens) and bool(row.inexact[row.loss_mask == 1].all())
+    )
+
+
+def _with_turn_advantages(row: Row, turns: Collection[int], advantages: Floats) -> Row:
+    values = np.zeros(len(row.token_ids), np.float32)
+    for at, advantage in zip(turns, advantages, strict=True):
+        values[span_of(row.turns[at])] = advantage
+    return row.with_advantages(values)
 
 
 def minibatches(rows: list[Row], count: int) -> list[list[Row]]:

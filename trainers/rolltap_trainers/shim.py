@@ -23,7 +23,7 @@ from rolltap.rollouts.attempts import Attempt, Rollout
 from rolltap.rollouts.run_log import new_run_id
 from rolltap.rollouts.runner import Runner
 from rolltap.sampling import ON_POLICY, Sampling
-from rolltap.sessions.records import MAIN_LABEL
+from rolltap.sessions.records import JUDGE_LABEL, MAIN_LABEL
 from rolltap.tasks.task import Task, TaskSet
 from rolltap.utils.http import is_loopback_url
 from rolltap.utils.json import Json
@@ -33,6 +33,7 @@ logger = logging.getLogger("rolltap")
 
 T = TypeVar("T")
 
+_OWN_LOOP = "use `rolltap train` with --backend local or tinker"
 _RENAMED = {"max_new_tokens": "max_tokens", "sampling_seed": "seed"}
 # These shape the text that an engine returns, which the gateway does not read.
 _HARMLESS = frozenset(
@@ -127,15 +128,20 @@ class Shim:
                 self._start(tasks=TaskSet("tasks", attempt.split, [attempt.task], BY_TASK))
             )
         runner = await asyncio.shield(self._runner)
+        if runner.scoring.by_group:
+            raise SetupError(
+                f"This trainer scores rollouts one by one. Choose another evaluator, or {_OWN_LOOP}."
+            )
         rollout, table = await runner.rollout(attempt)
         if not rollout.counts:
             logger.warning(
                 "Rollout %s is excluded: %s. %s", rollout.session_id, rollout.cause, rollout.error or ""
             )
             return RolloutResult(rollout, [], 0)
-        wanted = [
-            row for row in rows_of(table) if row.trained_tokens and row.label not in self.config.skip_labels
-        ]
+        skipped = (*self.config.skip_labels, JUDGE_LABEL)
+        wanted = [row for row in rows_of(table) if row.trained_tokens and row.label not in skipped]
+        if any(row.has_turn_rewards for row in wanted):
+            raise SetupError(f"This trainer takes no rewards for turns. Give their sum, or {_OWN_LOOP}.")
         wanted = await with_images(wanted, runner.gateway)
         limit = self.config.max_length
         if limit is None or not (cut := sum(len(row.token_ids) > limit for row in wanted)):

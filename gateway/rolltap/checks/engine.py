@@ -48,7 +48,7 @@ async def engine_findings(template: Template, url: str, config: GatewayConfig) -
             yield _description(engine.name, limits, config)
             for warning in limits.engine.warnings:
                 yield Finding("engine", warning, "warning")
-            tokenizer = await _compare_tokenizers(template, url, config)
+            tokenizer = await compare_tokenizers(template, url, config.engine_type, config.engine_key)
             yield tokenizer
             # An ID beyond its vocabulary can crash an engine.
             if tokenizer.verdict == "fault":
@@ -77,13 +77,13 @@ def _description(name: str, limits: Limits, config: GatewayConfig) -> Finding:
     return Finding("engine", "; ".join(notes))
 
 
-async def _compare_tokenizers(template: Template, url: str, config: GatewayConfig) -> Finding:
+async def compare_tokenizers(template: Template, url: str, kind: str, key: str | None) -> Finding:
     vocabulary = template.vocabulary
     # The added tokens are where a fine-tune most often departs from its base.
     text = template.renderer.render([_QUESTION], TemplateInputs()) + " ".join(vocabulary.added)
     theirs = None
     async with (
-        aclosing(EngineClient(config.engine_type, url, config.engine_key)) as connection,
+        aclosing(EngineClient(kind, url, key)) as connection,
         connection.request(
             "/tokenize", {"prompt": text, "add_special_tokens": False}, brief=True
         ) as response,

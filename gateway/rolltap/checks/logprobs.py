@@ -17,6 +17,7 @@ from rolltap.sampling import Sampling
 from rolltap.utils.json import Json
 
 _POSITIONS_AT_ONCE = 512
+_ADVICE = "Check it, --engine-key and --engine-model, or leave out --engine."
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,9 @@ def model_scorer(name: str) -> Scorer:
     return Scorer(score, takes_temperature=True)
 
 
-def engine_scorer(url: str, key: str | None = None, model: str | None = None) -> Scorer:
+def engine_scorer(
+    url: str, key: str | None = None, model: str | None = None, advice: str = _ADVICE
+) -> Scorer:
     """SGLang and vLLM both score a prompt that `/v1/completions` is asked to echo."""
     check_engine_key(key)
     base = url.rstrip("/").removesuffix("/v1")
@@ -135,9 +138,6 @@ def engine_scorer(url: str, key: str | None = None, model: str | None = None) ->
             values = reply.raise_for_status().json()["choices"][0]["logprobs"]["token_logprobs"]
             return np.array([values[position] for position in positions], np.float32)
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
-            raise SetupError(
-                f"The engine did not score a row: {error}. Check it, --engine-key and --engine-model, "
-                "or leave out --engine."
-            ) from None
+            raise SetupError(f"The engine did not score a row: {error}. {advice}") from None
 
     return Scorer(score, takes_temperature=False)

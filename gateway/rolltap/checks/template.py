@@ -1,21 +1,14 @@
 """What probing found in a chat template, and the rows that a sample conversation leaves."""
 
-import json
-from collections.abc import AsyncGenerator
-from tempfile import TemporaryDirectory
 from typing import Literal, NamedTuple
 
-import httpx
 import pyarrow as pa
-from msgspec import structs
 
-from rolltap.chat import Message, TemplateInputs, ToolCall
+from rolltap.chat import Message, ToolCall
 from rolltap.config import GatewayConfig
-from rolltap.engines.base import Chunk, EngineInfo, Generation
-from rolltap.errors import SetupError
-from rolltap.server.gateway import Gateway
+from rolltap.server.rehearsal import rehearsal
 from rolltap.templates.probe import samples
-from rolltap.templates.probe.prober import as_sampled, parses_back
+from rolltap.templates.probe.prober import parses_back
 from rolltap.templates.template import Template
 from rolltap.vision.prompts import no_images
 
@@ -82,60 +75,12 @@ def _tools(template: Template) -> Finding:
     return Finding("tool calls", "; ".join([name, *(note for note, holds in notes.items() if holds)]))
 
 
-class _ScriptedEngine:
-    """An engine that samples whatever it was last handed."""
-
-    name = "the rehearsal"
-
-    def __init__(self) -> None:
-        self.ids: list[int] = []
-
-    async def describe(self) -> EngineInfo:
-        return EngineInfo(1 << 20, "raw")
-
-    async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
-        yield Chunk(self.ids, [0.0] * len(self.ids), finish="stop")
-
-    async def aclose(self) -> None:
-        return
-
-
 async def sample_conversation(template: Template, config: GatewayConfig) -> pa.Table:
     """The rows that the conversation leaves."""
     script = [_QUESTION, *(() if template.no_tools else _TOOL_ROUND), *_REST]
-    inputs = (
-        TemplateInputs()
-        if template.no_tools
-        else TemplateInputs(json.dumps([{"type": "function", "function": _TOOL}]))
-    )
-    engine = _ScriptedEngine()
-    said = []
-    rendering = {name: getattr(config, name) for name in ("history", "chat_template", "tool_format")}
-    with TemporaryDirectory() as store:
-        async with (
-            Gateway(config.model, engine=engine, store=store, **rendering) as gateway,
-            httpx.AsyncClient(base_url=f"{gateway.url}/sessions/sample/v1", trust_env=False) as http,
-        ):
-            for index, message in enumerate(script):
-                if message.role != "assistant":
-                    said.append(structs.replace(message, tool_call_id="").as_json())
-                    continue
-                engine.ids = _reply_ids(template, script[:index], message, script[index + 1 :], inputs)
-                answer = await http.post("/chat/completions", json={"messages": said, "tools": inputs.tools})
-                if answer.is_error:
-                    raise SetupError(f"The sample conversation failed: {answer.json()['error']['message']}")
-                said.append(answer.json()["choices"][0]["message"])
-            return await gateway.rows("sample")
-
-
-def _reply_ids(
-    template: Template, before: list[Message], reply: Message, after: list[Message], inputs: TemplateInputs
-) -> list[int]:
-    renderer = template.renderer
-    output = template.output_format
-    _, ids = as_sampled(renderer, output, before, reply, inputs)
-    if ids[-1] not in output.stop_ids:
-        # The next message's opener ends a reply.
-        following = [*before, reply, *(after[:1] or [_QUESTION])]
-        ids += renderer.escaper.encode(renderer.tail(following, len(before) + 1, inputs))[:1]
-    return ids
+    tools = [] if template.no_tools else [{"type": "function", "function": _TOOL}]
+    spoken = [at for at, message in enumerate(script) if message.role == "assistant"]
+    async with rehearsal(template, config) as stage:
+        return await stage.rows(
+            [one.as_json() for one in script], tools, spoken, "The sample conversation failed"
+        )

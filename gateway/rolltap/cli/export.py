@@ -37,6 +37,7 @@ def export(
     from rolltap.sessions.records import MAIN_LABEL
     from rolltap.store.export import RowFilter, write_chats, write_parquet
     from rolltap.store.reader import read
+    from rolltap.vision.stored import with_image_urls
 
     if output.suffix.lower() not in (".parquet", ".jsonl"):
         raise SetupError(f"The name of {output} says no format. End it in .parquet or .jsonl.")
@@ -73,7 +74,7 @@ def export(
         )
         raise SetupError(f"No row is left: {left_out}. Widen the filters; for --split, there is {splits}.")
     if chats:
-        write_chats(row_filter, output, lambda chat: shape(_with_image_urls(chat, store)))
+        write_chats(row_filter, output, lambda chat: shape(with_image_urls(chat, store)))
     else:
         write_parquet(row_filter, output)
     print(f"Wrote {len(row_filter.indices)} of {row_filter.table.num_rows} rows to {output}.")
@@ -81,18 +82,6 @@ def export(
         print(f"Left out: {left_out}.")
     if chats and not model:
         print("The chats have Chat Completions' shape. For TRL, name the model to train with --model.")
-
-
-def _with_image_urls(chat: Json, store: str) -> Json:
-    from rolltap.store.images import read_image
-    from rolltap.vision.image_files import to_data_url
-
-    for parts in (message["content"] for message in chat["messages"]):
-        for at, part in enumerate(parts if isinstance(parts, list) else ()):
-            if part["type"] == "image":
-                url = to_data_url(read_image(store, part["digest"]))
-                parts[at] = {"type": "image_url", "image_url": {"url": url}}
-    return chat
 
 
 def _shaper(model: str, chat_template: Path | None) -> Callable[[Json], Json]:

@@ -16,10 +16,9 @@ from rolltap.utils.settings import Config, Setting, UsedBy
 C = TypeVar("C", bound=Config)
 Command = Callable[..., None]
 ExistingStore = Annotated[str, typer.Argument(help="The store: a folder, or s3://bucket/prefix.")]
-Tasks = Annotated[
-    str,
-    typer.Argument(help="A task file, a name from `rolltap benchmarks`, a Harbor folder or harbor:DATASET."),
-]
+_TASKS = "A task file, a name from `rolltap benchmarks`, a Harbor folder or harbor:DATASET."
+Tasks = Annotated[str, typer.Argument(help=_TASKS)]
+OptionalTasks = Annotated[str | None, typer.Argument(help=_TASKS)]
 
 PROJECT_FILE = Path("rolltap.toml")
 

@@ -1,6 +1,7 @@
 """`rolltap train`, and `rolltap merge-adapter` for its result."""
 
 import logging
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Protocol, cast
@@ -9,14 +10,15 @@ import typer
 
 from rolltap.cli.model import with_saved_model
 from rolltap.cli.options import (
-    Tasks,
+    OptionalTasks,
     is_given,
     on_command_line,
     raise_file_limit,
     with_one_agent,
     with_settings,
 )
-from rolltap.config import TrainConfig
+from rolltap.cli.sources import with_source
+from rolltap.config import NO_ESTIMATOR, TrainConfig
 from rolltap.errors import SetupError, missing_extra
 from rolltap.utils.adapters import is_adapter
 from rolltap.utils.settings import UsedBy
@@ -39,9 +41,8 @@ class Backend(Protocol):
 
 
 @with_settings(TrainConfig(), UsedBy.TRAIN)
-def train(context: typer.Context, tasks: Tasks, config: TrainConfig) -> None:
-    """Train a model on an agent's rollouts. An interrupted run resumes."""
-    from rolltap.tasks.loading import training_tasks
+def train(context: typer.Context, config: TrainConfig, tasks: OptionalTasks = None) -> None:
+    """Train a model on an agent's rollouts, or on those in a store. An interrupted run resumes."""
     from rolltap_trainers.estimators import resolve
 
     config = with_saved_model(with_one_agent(context, config))
@@ -57,6 +58,7 @@ def train(context: typer.Context, tasks: Tasks, config: TrainConfig) -> None:
         if parameter.name in backend.REFUSED and is_given(context, parameter.name):
             raise SetupError(f"--backend {config.backend} cannot honour {parameter.opts[0]}. Leave it out.")
     config = _with_chosen_engine(context, config)
+    config = with_source(context, config)
     resolve(config.estimator)
     _check_loss(config, backend.LOSSES)
     if config.loss == "cispo" and is_given(context, "clip"):
@@ -68,9 +70,33 @@ def train(context: typer.Context, tasks: Tasks, config: TrainConfig) -> None:
             f"--backend {config.backend} cannot start from an adapter. Merge it first: "
             f"rolltap merge-adapter {config.model} OUTPUT"
         )
-    if config.group_size == 1 and config.estimator != "reinforce" and ":" not in config.estimator:
-        raise SetupError(f"{config.estimator} compares the rollouts of a group. Give --group-size 2 or more.")
+    raise_file_limit()
+    if config.source is not None:
+        backend.run(config, _validation_only(config))
+    else:
+        backend.run(*_with_tasks(context, config, tasks))
 
+
+def _validation_only(config: TrainConfig) -> "TrainingTasks":
+    from rolltap.tasks.loading import load_tasks
+    from rolltap.tasks.task import TaskSet, TrainingTasks
+
+    tasks = TaskSet("", "validation", [], None)
+    if config.val_tasks:
+        tasks = load_tasks(config.val_tasks, limit=config.val_size or None, seed=config.seed)
+    return TrainingTasks(replace(tasks, tasks=[]), tasks)
+
+
+def _with_tasks(
+    context: typer.Context, config: TrainConfig, tasks: str | None
+) -> "tuple[TrainConfig, TrainingTasks]":
+    from rolltap.tasks.loading import training_tasks
+
+    if tasks is None:
+        raise SetupError("Say what to learn from: TASKS, or a store with --from.")
+    compares = config.estimator not in ("reinforce", NO_ESTIMATOR) and ":" not in config.estimator
+    if config.group_size == 1 and compares:
+        raise SetupError(f"{config.estimator} compares the rollouts of a group. Give --group-size 2 or more.")
     loaded = training_tasks(tasks, config.val_tasks, config.val_size, config.limit, config.seed)
     count = len(loaded.train.tasks)
     if config.groups > count and is_given(context, "groups"):
@@ -79,8 +105,7 @@ def train(context: typer.Context, tasks: Tasks, config: TrainConfig) -> None:
         )
     if config.minibatches > min(config.groups, count):
         raise SetupError("A minibatch needs at least one group. Lower --minibatches, or raise --groups.")
-    raise_file_limit()
-    backend.run(config.update(groups=min(config.groups, count)), loaded)
+    return config.update(groups=min(config.groups, count)), loaded
 
 
 def _with_chosen_engine(context: typer.Context, config: TrainConfig) -> TrainConfig:

@@ -43,7 +43,7 @@ def identify(tasks: list[Task], main_settings: tuple[object, ...], settings: Ite
             continue
         if value and definition.refers_to == "path":
             value = Path(value).read_bytes() if Path(value).is_file() else None
-        parts[f"--{name.replace('_', '-')}"] = _digest(value)
+        parts[f"--{definition.flag or name.replace('_', '-')}"] = _digest(value)
         if value and name == "agent" and is_function(value):
             load_agent(value)
         if value and definition.refers_to == "code" and is_function(value):

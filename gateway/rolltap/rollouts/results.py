@@ -43,9 +43,10 @@ class ResultLog:
             # The blank line ends one that a crash has torn.
             lines += ["", msgspec.json.encode(_Task(task.id, split, task.fields), enc_hook=str).decode()]
         with suppress(TypeError, ValueError, OverflowError, RecursionError):
-            line = msgspec.json.encode(_Result(session_id, result), enc_hook=_plain).decode()
-            if _decode(line) == _Result(session_id, result):
-                lines.append(redact(line))
+            text = msgspec.json.encode(result, enc_hook=_plain).decode()
+            if msgspec.json.decode(text) == result:
+                # Only the result, since a session's ID may be its key.
+                lines.append(msgspec.json.encode(_Result(session_id, msgspec.Raw(redact(text)))).decode())
         try:
             with self._path.open("a", encoding="utf-8") as file:
                 file.writelines(f"{line}\n" for line in lines)

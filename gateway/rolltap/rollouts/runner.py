@@ -115,18 +115,18 @@ class Runner:
         steps = {attempt.step for attempt in attempts if attempt.step is not None}
         if self.config.gateway or any(attempt.step is None for attempt in attempts):
             return rollouts, pa.concat_tables(await asyncio.gather(*map(self._fetch, rollouts)))
-        await _through_outages(self.gateway.flush)
+        await through_outages(self.gateway.flush)
         # By step, and not by the shards' names, which a merge may replace at any moment.
         rows = partial(
             read, self.config.server.store, step=steps, session_id=[one.session_id for one in rollouts]
         )
-        return rollouts, await _through_outages(lambda: asyncio.to_thread(rows))
+        return rollouts, await through_outages(lambda: asyncio.to_thread(rows))
 
     async def aclose(self) -> None:
         await self._stack.aclose()
 
     async def _fetch(self, rollout: Rollout) -> pa.Table:
-        table = await _through_outages(lambda: self.gateway.rows(rollout.session_id))
+        table = await through_outages(lambda: self.gateway.rows(rollout.session_id))
         # The runner's own gateway uses the model's tokenizer, so only another needs the check.
         if self.config.gateway:
             check_tokenizer(table, self.config.server.model)
@@ -179,7 +179,7 @@ def _check_reachable(agent: Agent, model_url: str) -> None:
         )
 
 
-async def _through_outages(request: Callable[[], Awaitable[T]]) -> T:
+async def through_outages(request: Callable[[], Awaitable[T]]) -> T:
     """The rows are safe while the store is down, so a run waits for them."""
 
     def is_outage(error: RolltapError) -> bool:

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TypeVar
+from typing import TypeVar, overload
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -110,6 +110,10 @@ class Recorder:
         await asyncio.to_thread(self._thread.join)
         self._loop.close()
 
+    @overload
+    async def _run(self, work: Callable[[], Awaitable[T]]) -> T: ...
+    @overload
+    async def _run(self, work: Callable[[], T]) -> T: ...
     async def _run(self, work: Callable[[], Awaitable[T] | T]) -> T:
         async def run() -> T:
             value = work()

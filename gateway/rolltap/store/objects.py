@@ -104,7 +104,7 @@ class Folder:
             return []
 
     def entries(self, folder: str) -> dict[str, Entry]:
-        found = {}
+        found: dict[str, Entry] = {}
         with suppress(FileNotFoundError), os.scandir(f"{self._path}/{folder}") as listing:
             for entry in listing:
                 key = f"{folder}/{entry.name}"

@@ -6,7 +6,7 @@ rewards/STEP/WRITER-N.jsonl   one record a line. STEP is `none` for the sessions
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,12 +17,12 @@ from operator import attrgetter
 import msgspec
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rolltap.errors import SetupError
 from rolltap.sessions.records import RewardRecord
 from rolltap.sessions.rewards import REASON, rewarded_metadata, rewarded_row
 from rolltap.store.objects import Entry, Objects
+from rolltap.store.rows import has_turn_rewards
 from rolltap.utils.json import Json
 
 _FOLDER = "rewards"
@@ -146,7 +146,8 @@ class LateRewards:
             return table
         indices = pa.array(list(records), pa.int64())
         needed = ["label", "reward"]
-        if "replies" in table.column_names and _has_turn_rewards(table, records.values()):
+        for_turns = any(record.turn_rewards for record in records.values())
+        if "replies" in table.column_names and (for_turns or has_turn_rewards(table)):
             needed += ["replies", "outcome_reward"]
         rows = table.select(needed).take(indices).to_pylist()
         metadata = table["metadata"].take(indices).to_pylist()
@@ -191,11 +192,6 @@ def _decoded(objects: Objects, key: str, lines: bytes) -> list[RewardRecord]:
         raise SetupError(
             f"Cannot read the rewards in {objects.url}/{key}: {error}. Restore it, or move it away."
         ) from None
-
-
-def _has_turn_rewards(table: pa.Table, records: Iterable[RewardRecord]) -> bool:
-    stored = pc.struct_field(pc.list_flatten(table["replies"]), "reward")
-    return stored.null_count < len(stored) or any(record.turn_rewards for record in records)
 
 
 def _replaced(table: pa.Table, name: str, values: dict[int, object]) -> pa.Table:

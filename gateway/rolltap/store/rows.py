@@ -8,6 +8,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from xxhash import xxh3_64
 
 from rolltap.errors import SetupError
@@ -115,6 +116,13 @@ def group_key(row: Json) -> tuple[object, ...]:
     """Rows are compared only under one key. It starts with the run and the split, which groups never mix."""
     alone = row["session_id"] if row["group_id"] is None else None
     return row["run_id"], row["split"] or "train", row["group_id"], alone
+
+
+def has_turn_rewards(table: pa.Table) -> bool:
+    if "replies" not in table.column_names:
+        return False
+    rewards = pc.struct_field(pc.list_flatten(table["replies"]), "reward")
+    return bool(rewards.null_count < len(rewards))
 
 
 def checksum(token_ids: np.ndarray, loss_mask: np.ndarray, logprobs: np.ndarray) -> int:

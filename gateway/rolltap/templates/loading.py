@@ -118,7 +118,7 @@ def _eos_ids(model: str, tokenizer: Any) -> frozenset[int]:
 def check_tokenizer(table: pa.Table, model: str) -> None:
     """Refuse rows whose IDs mean something else to this model."""
     metadata = table.schema.metadata or {}
-    if table.num_rows and metadata.get(b"tokenizer_digest", b"").decode() != _digest(model):
+    if table.num_rows and metadata.get(b"tokenizer_digest", b"").decode() != tokenizer_digest(model):
         source = metadata.get(b"model", b"several models").decode()
         raise SetupError(
             f"These rows were written with the tokenizer of {source}, which is not that of {model}. "
@@ -127,7 +127,7 @@ def check_tokenizer(table: pa.Table, model: str) -> None:
 
 
 @cache
-def _digest(model: str) -> str:
+def tokenizer_digest(model: str) -> str:
     return load_tokenizer(model).vocabulary.digest
 
 

@@ -44,7 +44,9 @@ class MicroBatch:
             tensor([np.pad(row.loss_mask, (0, width - len(row.loss_mask))) for row in rows], torch.bool),
             tensor(np.concatenate([row.logprobs[row.loss_mask == 1] for row in rows]), torch.float32),
             tensor(np.concatenate([row.constrained()[row.loss_mask == 1] for row in rows]), torch.bool),
-            tensor(np.repeat([row.advantage for row in rows], counts), torch.float32),
+            tensor(
+                np.concatenate([row.token_advantages()[row.loss_mask == 1] for row in rows]), torch.float32
+            ),
             tensor(np.repeat([row.weight for row in rows], counts), torch.float32),
             tensor(np.repeat(range(len(rows)), counts), torch.long),
         )
@@ -61,19 +63,26 @@ def micro_batches(rows: list[Row], max_tokens: int) -> Iterator[list[Row]]:
 
 
 def logprobs(model: Any, batch: MicroBatch, temperature: float) -> torch.Tensor:
-    """Logits are made a few tokens at a time, and made again in the backward pass, so none is kept."""
+    """Logits are made a few tokens at a time, and made again in the backward pass, so none is kept.
+
+    `temperature` is for the turns that have none recorded.
+    """
     hidden = _hidden_states(model, batch)[:, :-1][batch.loss_mask[:, 1:]]
     targets = batch.ids[batch.loss_mask]
-    score = partial(_score, model, temperature)
+    recorded = np.concatenate([row.temperatures(temperature)[row.loss_mask == 1] for row in batch.rows])
+    temperatures = torch.tensor(recorded, device=targets.device)
+    score = partial(_score, model)
     size = max(_LOGITS_AT_ONCE // model.config.get_text_config().vocab_size, 1)
     if len(targets) <= size:
-        return score(hidden, targets)
-    chunks = zip(hidden.split(size), targets.split(size), strict=True)
+        return score(hidden, targets, temperatures)
+    chunks = zip(hidden.split(size), targets.split(size), temperatures.split(size), strict=True)
     return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
 
 
-def _score(model: Any, temperature: float, hidden: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    logits = _logits(model, hidden).float() / temperature
+def _score(
+    model: Any, hidden: torch.Tensor, targets: torch.Tensor, temperatures: torch.Tensor
+) -> torch.Tensor:
+    logits = _logits(model, hidden).float() / temperatures[:, None]
     return -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
 
 

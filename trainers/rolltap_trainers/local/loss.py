@@ -57,7 +57,11 @@ def tis(tokens: Tokens) -> torch.Tensor:
     return weight * _clipped(tokens.trainer_logprobs - tokens.old_logprobs, tokens)
 
 
-LOSSES: dict[str, Loss] = {"ppo": ppo, "cispo": cispo, "gspo": gspo, "tis": tis}
+def sft(tokens: Tokens) -> torch.Tensor:
+    return -tokens.trainer_logprobs
+
+
+LOSSES: dict[str, Loss] = {"ppo": ppo, "cispo": cispo, "gspo": gspo, "tis": tis, "sft": sft}
 
 
 def _clipped(log_ratio: torch.Tensor, tokens: Tokens) -> torch.Tensor:

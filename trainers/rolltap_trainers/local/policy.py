@@ -78,7 +78,7 @@ class Policy:
         # From here on they would be drawn at every step.
         disable_progress_bar()
 
-        embedded = rank == 0 and not config.driver.server.engine
+        embedded = rank == 0 and config.samples and not config.driver.server.engine
         self.sampling_model = self._snapshot() if embedded else None
         self._reference = self._place(self._snapshot()) if config.kl else None
         if config.gradient_checkpointing:
@@ -112,6 +112,13 @@ class Policy:
             self._optimizer.zero_grad()
             result.gradient_norms.append(norm.item())
         return result
+
+    @torch.no_grad()
+    def total_loss(self, rows: list[Row]) -> float:
+        """Minus the weighted sum of the logprobs of this rank's share."""
+        return -sum(
+            (self._score(self._scorer, one) * one.weights).sum().item() for one in self._own_share(rows)
+        )
 
     def weights(self) -> dict[str, torch.Tensor]:
         """Those that are trained, whole. Every rank must ask, and only rank 0 gets them."""

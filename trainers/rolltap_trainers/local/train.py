@@ -1,14 +1,18 @@
 """The local backend: torch learns on this machine, and the embedded engine, SGLang or vLLM samples."""
 
+import asyncio
 import logging
 from contextlib import AsyncExitStack, aclosing
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
 
 import torch
 
 from rolltap.config import TrainConfig
 from rolltap.engines.base import Engine
+from rolltap.engines.embedded import models
 from rolltap.engines.embedded.engine import EmbeddedEngine
 from rolltap.errors import SetupError
 from rolltap.tasks.task import TrainingTasks
@@ -54,7 +58,7 @@ class LocalLearner:
                 raise SetupError("vLLM is given adapters only. Give a --lora-rank above 0, or use SGLang.")
             if config.temperature != 1:
                 raise SetupError("vLLM's logprobs are taken before temperature. Leave --temperature at 1.")
-        if not server.engine and torch.cuda.is_available():
+        if config.samples and not server.engine and torch.cuda.is_available():
             logger.warning("Sampling is faster with --engine sglang, which needs: pip install '.[sglang]'")
 
     async def begin(self, run_folder: Path, checkpoint: Path | None) -> None:
@@ -76,14 +80,20 @@ class LocalLearner:
             "gradient_norm": fmean(results[0].gradient_norms),
             "kl": sum(result.kl for result in results) / len(minibatches) if self._config.kl else None,
         }
+        if self._config.loss == "sft":
+            return metrics
         return metrics | ratio_metrics(
             [one for result in results for one in result.comparisons], self._config
         )
 
+    async def loss(self, rows: list[Row]) -> float:
+        weight = 1 / sum(row.trained_tokens for row in rows)
+        return sum(await self._ranks.call(Policy.total_loss, [replace(row, weight=weight) for row in rows]))
+
     async def publish(self, version: str) -> None:
         if self._servers:
             await self._servers.publish(version)
-        else:
+        elif self._config.samples:
             await self._publish_embedded(version)
 
     async def save(self, checkpoint: Path) -> None:
@@ -101,12 +111,22 @@ class LocalLearner:
         if self._sglang_flags is not None:
             launch = sglang_process.launched(self._config, self._lora_rank, self._sglang_flags, run_folder)
             config = await self._stack.enter_async_context(launch)
-        servers = Servers(
-            config, self._lora_rank, run_folder, lambda folder: self._ranks.call(Policy.export, folder, True)
-        )
+        # An app's gateway names no adapter, so its engine must get whole weights.
+        served_rank = 0 if self._config.follow else self._lora_rank
+        export = self._export if served_rank == self._lora_rank else self._export_merged
+        servers = Servers(config, served_rank, run_folder, export)
         await self._stack.enter_async_context(aclosing(servers))
         await servers.start()
         return servers
+
+    async def _export(self, folder: Path) -> None:
+        await self._ranks.call(Policy.export, folder, True)
+
+    async def _export_merged(self, folder: Path) -> None:
+        with TemporaryDirectory() as adapter:
+            await self._ranks.call(Policy.export_with_tokenizer, Path(adapter))
+            float32 = models.compute_dtype() == torch.float32
+            await asyncio.to_thread(models.save_merged, adapter, folder, float32=float32)
 
     async def _publish_embedded(self, version: str) -> None:
         weights = (await self._ranks.call(Policy.weights))[0]

@@ -15,9 +15,9 @@ from rolltap.tasks.task import Task
 from rolltap.vision.processor import load_processor
 from rolltap_trainers.estimators import advantages, groups_of
 from rolltap_trainers.rows import Row
-from rolltap_trainers.selection import TrainerRow, reward_table, weigh
 from rolltap_trainers.shim import RolloutResult, Shim, expert_array, masked_routing, task_of
 from rolltap_trainers.slime.config import estimator_of, read_config
+from rolltap_trainers.weighting import TrainerRow, reward_table, weigh
 
 logger = logging.getLogger("rolltap")
 

@@ -47,7 +47,8 @@ def datum(row: Row, *, row_mean: bool = False) -> Any:
     inputs = {
         "target_tokens": row.token_ids[1:].astype(np.int64),
         "logprobs": row.logprobs[1:],
-        "advantages": mask * np.float32(row.advantage * row.weight * (row.trained_tokens if row_mean else 1)),
+        "advantages": row.token_advantages()[1:]
+        * np.float32(row.weight * (row.trained_tokens if row_mean else 1)),
     }
     if row_mean:
         inputs["weights"] = mask / np.float32(row.trained_tokens)

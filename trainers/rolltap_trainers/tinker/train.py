@@ -23,7 +23,9 @@ from rolltap_trainers.rows import Row
 from rolltap_trainers.tinker.engine import SDK_ERRORS, TinkerEngine, datum
 
 # Its trainer scores tokens at temperature 1, and has no reference model.
-REFUSED = frozenset({"dry_run", "gpus", "temperature", "kl", "micro_batch_tokens", "gradient_checkpointing"})
+REFUSED = frozenset(
+    {"dry_run", "gpus", "temperature", "kl", "micro_batch_tokens", "gradient_checkpointing", "source"}
+)
 LOSSES = ("ppo", "cispo", "gspo")
 
 _STATE = "tinker-path"

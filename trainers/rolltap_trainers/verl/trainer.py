@@ -19,8 +19,8 @@ from verl.workers.utils.padding import no_padding_2_padding
 
 from rolltap.errors import SetupError
 from rolltap.utils.json import Json
-from rolltap_trainers.selection import TrainerRow, reward_table, weigh
 from rolltap_trainers.verl.agent_loop import CONSTRAINED, ERROR_PARTITION
+from rolltap_trainers.weighting import TrainerRow, reward_table, weigh
 
 
 class RolloutTrainer(trainer_base.PPOTrainer):  # type: ignore[misc]

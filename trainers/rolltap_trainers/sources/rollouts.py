@@ -2,29 +2,27 @@
 
 import asyncio
 from collections import Counter
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from rolltap.config import TrainConfig
 from rolltap.rollouts.attempts import Attempt, Rollout, in_groups
+from rolltap.rollouts.report import Report, require_calls, summarize_rollouts
 from rolltap.rollouts.runner import Runner
 from rolltap.sampling import ON_POLICY
 from rolltap.tasks.task import Task, TrainingTasks
+from rolltap.templates.loading import check_tokenizer
+from rolltap_trainers.metrics import Metrics, sampling_metrics
 from rolltap_trainers.reporter import Reporter
+from rolltap_trainers.rows import rows_of, with_images
 from rolltap_trainers.runs import TrainingRun
-from rolltap_trainers.selection import Selection, select
+from rolltap_trainers.selection import Selection, Selector
+from rolltap_trainers.sources.base import Batch
+from rolltap_trainers.teacher import Teacher
 
 
-@dataclass(frozen=True)
-class Batch:
-    rollouts: list[Rollout]
-    table: pa.Table
-    selection: Selection
-
-
-class Batches:
+class Rollouts:
     """A step's rollouts start once the oldest version that it may learn from is out, and it waits for all.
 
     So none is ever too stale, and the long ones are not lost to the short ones.
@@ -39,6 +37,8 @@ class Batches:
         run: TrainingRun,
         *,
         seeded: bool,
+        resumed: bool,
+        teacher: Teacher | None,
     ) -> None:
         self._config = config
         self._tasks = tasks
@@ -46,13 +46,16 @@ class Batches:
         self._reporter = reporter
         self._run = run
         self._seeded = seeded
+        self._teacher = teacher
+        self._selector = Selector.of(config)
+        # Until then, rollouts that never called the model mean that the set-up is wrong.
+        self._has_worked = resumed
         self._sampling: dict[int, asyncio.Task[Batch]] = {}
         # By step, for the progress bar.
         self._ended: Counter[int] = Counter()
         self._awaited: int | None = None
 
     async def take(self, step: int) -> Batch:
-        """Call it for each step in turn, once the engine has that step's version."""
         config = self._config
         for ahead in range(step, min(step + config.max_staleness + 1, config.steps)):
             if ahead not in self._sampling:
@@ -63,14 +66,15 @@ class Batches:
         del self._sampling[step], self._ended[step]
         return batch
 
-    async def validate(self, step: int) -> list[Rollout]:
+    async def validate(self, step: int) -> Metrics:
         attempts = self._attempts(
             self._tasks.validation.tasks, 1, "validation", self._config.val_temperature, step
         )
         if not attempts:
-            return []
+            return {}
         self._reporter.phase("validating", len(attempts))
-        return await self._runner.driver.run(attempts, lambda _: self._reporter.advance())
+        report = self._report(await self._runner.driver.run(attempts, lambda _: self._reporter.advance()))
+        return {"val_reward": report.mean_reward, "val_scored": report.scored}
 
     async def aclose(self) -> None:
         for task in self._sampling.values():
@@ -102,20 +106,32 @@ class Batches:
             del spare[:missing]
             if not tasks:
                 break
-        return Batch(rollouts, table, selection)
+        metrics = await self._describe(rollouts, table, step) | {"rows_cut": selection.cut}
+        self._has_worked |= bool(selection.rows)
+        batch = Batch(await with_images(selection.rows, self._runner.gateway), metrics, selection.dropped)
+        return await self._teacher.teach(batch) if self._teacher else batch
 
     def _select(self, table: pa.Table, step: int) -> Selection:
-        config = self._config
-        return select(
-            table,
-            config.estimator,
-            model=config.model,
-            by_label=config.by_label,
-            keep_uniform=config.keep_uniform,
-            skip_labels=config.driver.skip_labels,
-            oldest_version=step - config.max_staleness,
-            max_length=config.driver.max_length,
-        )
+        check_tokenizer(table, self._config.model)
+        return self._selector.select(table, rows_of(table), step - self._config.max_staleness)
+
+    async def _describe(self, rollouts: list[Rollout], table: pa.Table, step: int) -> Metrics:
+        report = self._report(rollouts)
+        return {
+            "reward": report.mean_reward,
+            "sampled_tokens": report.sampled_tokens,
+            "truncated_share": sum(rollout.status == "truncated" for rollout in rollouts) / len(rollouts),
+            "malformed_share": report.malformed_share,
+            **await asyncio.to_thread(sampling_metrics, table, step),
+            **{f"{problem.status}/{problem.cause}": problem.count for problem in report.problems},
+            **{f"unused_label/{label}": count for label, count in report.unused_labels.items()},
+        }
+
+    def _report(self, rollouts: list[Rollout]) -> Report:
+        report = summarize_rollouts(rollouts)
+        if not self._has_worked:
+            require_calls(report)
+        return report
 
     def _attempts(
         self, tasks: list[Task], size: int, split: str, temperature: float, step: int

@@ -1,0 +1,88 @@
+"""Rewards for turns, from the route to each token's advantage."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+import rolltap
+from rolltap.errors import SetupError
+from rolltap_trainers import advantages, select
+from rolltap_trainers.local.logprobs import MicroBatch
+from rolltap_trainers.rows import span_of
+from rolltap_trainers.tinker.engine import datum
+from tests.store.test_late_rewards import talk
+from tests.support.rig import assistant, user
+
+
+def rollout(rig, name, turn_rewards, reward=None, group="g"):
+    rig.open(name, group_id=group)
+    talk(rig, name, len(turn_rewards))
+    rig.finish(name, reward=reward, turn_rewards=turn_rewards)
+
+
+def by_turn(row):
+    """Each trained turn's one advantage."""
+    values = [set(row.token_advantages()[span_of(row.turns[at])].tolist()) for at in row.trained_turns()]
+    assert all(len(own) == 1 for own in values)
+    return [own.pop() for own in values]
+
+
+def test_the_worked_example_of_the_manual(rig):
+    rollout(rig, "a", [0, 0.5, None], reward=1)
+    rollout(rig, "b", [-1, None], reward=0)
+    table = rolltap.read(rig.store)
+    assert table["reward"].to_pylist() == [1.5, -1]
+    returns = [by_turn(row) for row in select(table, "reinforce", discount=0.5).rows]
+    assert returns == [[0.5, 1, 1], [-1, 0]]
+    rows = select(table, "grpo-no-std", discount=0.5).rows
+    assert by_turn(rows[0]) + by_turn(rows[1]) == pytest.approx([0.2, 0.7, 0.7, -1.3, -0.3])
+    scaled = select(table, discount=0.5).rows
+    assert by_turn(scaled[1]) == pytest.approx(np.array([-1.3, -0.3]) / 0.56**0.5, abs=1e-5)
+
+    expected = np.concatenate([row.token_advantages()[row.loss_mask == 1] for row in rows])
+    assert MicroBatch.of(rows, torch.device("cpu")).advantages.tolist() == expected.tolist()
+    sent = datum(rows[0]).loss_fn_inputs["advantages"].to_numpy()
+    assert sent == pytest.approx(rows[0].token_advantages()[1:] * rows[0].weight)
+    assert not rows[0].token_advantages()[rows[0].loss_mask == 0].any()
+    with pytest.raises(SetupError, match="Use `select`"):
+        advantages(table)
+
+
+def test_a_turn_that_two_rows_go_on_from_gets_the_mean_of_their_returns(rig):
+    rig.say("Start.", "Left.", "Right.")
+    rig.chat([user("Go")])
+    for question in ("This way?", "That way?"):
+        rig.chat([user("Go"), assistant("Start."), user(question)])
+    rig.finish(reward=1, turn_rewards=[0, 2, 4])
+    assert [by_turn(row) for row in select(rolltap.read(rig.store), "reinforce").rows] == [[4, 3], [5]]
+
+
+def test_turns_after_the_last_reward_are_not_trained_until_there_is_an_outcome(rig):
+    rollout(rig, "s1", [None, 1, None])
+    [row] = select(rolltap.read(rig.store), "reinforce").rows
+    assert (by_turn(row), row.weight * row.trained_tokens) == ([1, 1], 1)
+    rig.http.post("/sessions/s1/reward", json={"reward": 2}).raise_for_status()
+    assert by_turn(select(rolltap.read(rig.store), "reinforce").rows[0]) == [3, 3, 2]
+
+
+def test_each_group_is_compared_on_its_own_terms(rig):
+    for name in "ab":
+        rollout(rig, name, [1, 0], reward=0, group="same")
+    rollout(rig, "c", [None] * 3, reward=1, group="plain")
+    rollout(rig, "d", [None], reward=0, group="plain")
+    rollout(rig, "e", [1, 1], reward=0)
+    rig.open("failed", group_id="g")
+    rig.finish("failed", reward=0, status="failed")
+    chosen = select(rolltap.read(rig.store), "grpo-no-std")
+    assert {row.session_id: by_turn(row) for row in chosen.rows} == {"c": [0.5] * 3, "d": [-0.5], "e": [1, 0]}
+    assert chosen.dropped == Counter(uniform_group=2, nothing_sampled=1)
+
+
+def test_a_cut_row_keeps_the_returns_of_the_whole(rig):
+    rollout(rig, "s1", [0, 0, 3], reward=0)
+    table = rolltap.read(rig.store)
+    end = table["turns"][0][0]["end"].as_py()
+    [row] = select(table, "reinforce", discount=0.5, max_length=end).rows
+    assert (by_turn(row), row.advantage) == ([0.75], 0.75)

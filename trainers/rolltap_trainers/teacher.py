@@ -1,0 +1,75 @@
+"""On-policy distillation: a token's advantage gains the teacher's logprob for it, less the sampler's."""
+
+import asyncio
+import logging
+from dataclasses import replace
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rolltap.checks.engine import compare_tokenizers
+from rolltap.checks.logprobs import Scorer, engine_scorer, model_scorer
+from rolltap.config import TrainConfig
+from rolltap.errors import SetupError
+from rolltap.sampling import LOGPROB_FLOOR
+from rolltap.templates.loading import load_template, tokenizer_digest
+from rolltap_trainers.rows import Row
+from rolltap_trainers.sources.base import Batch
+
+logger = logging.getLogger("rolltap")
+
+_REQUESTS_AT_ONCE = 16
+
+
+class Teacher:
+    def __init__(self, scorer: Scorer, weight: float, concurrency: int) -> None:
+        self._scorer = scorer
+        self._weight = weight
+        self._slots = asyncio.Semaphore(concurrency)
+
+    @classmethod
+    async def start(cls, name: str, config: TrainConfig) -> Self:
+        refusal = SetupError(
+            f"The teacher's tokenizer is not that of {config.model}. Choose one of its family."
+        )
+        if "://" not in name:
+            if tokenizer_digest(name) != tokenizer_digest(config.model):
+                raise refusal
+            return cls(await asyncio.to_thread(model_scorer, name), config.teacher_weight, 1)
+        scorer = engine_scorer(name, config.teacher_key, advice="Check --teacher and --teacher-key.")
+        await asyncio.to_thread(scorer.score, np.array([0, 1]), np.array([1]), np.ones(1))
+        template = load_template(config.model, config.driver.server.chat_template)
+        finding = await compare_tokenizers(template, name, "teacher", config.teacher_key)
+        if finding.verdict == "fault":
+            raise refusal
+        if finding.verdict == "warning":
+            logger.warning("The teacher does not serve /tokenize, so its tokenizer cannot be checked.")
+        return cls(scorer, config.teacher_weight, _REQUESTS_AT_ONCE)
+
+    async def teach(self, batch: Batch) -> Batch:
+        if any(row.images for row in batch.rows):
+            raise SetupError("A teacher cannot be shown images. Leave out --teacher.")
+        if not batch.rows:
+            return batch
+        gains = await asyncio.gather(*map(self._gains, batch.rows))
+        pairs = list(zip(batch.rows, gains, strict=True))
+        rows = [row.with_advantages(row.token_advantages() + self._weight * own) for row, own in pairs]
+        # The tokens were drawn from the policy, so this estimates its KL to the teacher.
+        divergence = -sum(row.weight * float(own.sum()) for row, own in pairs)
+        return replace(batch, rows=rows, metrics=batch.metrics | {"teacher_kl": divergence})
+
+    async def _gains(self, row: Row) -> NDArray[np.float32]:
+        gains = np.zeros(len(row.token_ids), np.float32)
+        # The teacher scores with no grammar, so it cannot be compared with what was sampled under one.
+        positions = np.flatnonzero((row.loss_mask == 1) & ~row.constrained())
+        if len(positions):
+            temperatures = np.ones(len(positions), np.float32)
+            async with self._slots:
+                scored = await asyncio.to_thread(self._scorer.score, row.token_ids, positions, temperatures)
+            if not (scored > LOGPROB_FLOOR).all():
+                raise SetupError(
+                    f"The teacher gave no finite logprob for a token of {row.session_id}. Check it."
+                )
+            gains[positions] = scored - row.logprobs[positions]
+        return gains
