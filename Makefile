@@ -49,7 +49,7 @@ bench: .venv/.dev
 bench-chaos: .venv/.dev
 	unshare --map-root-user --mount $(BIN)/python -m bench.chaos
 
-# embedded, learn, load, overlap, rollouts, store or viewer.
+# embedded, follow, imitate, learn, load, overlap, rollouts, store or viewer.
 bench-%: .venv/.dev
 	$(BIN)/python -m bench.$*
 

@@ -196,6 +196,7 @@ async def run(folder: Path, disk: Path, turns: int, blows: int, seed: int, pytho
         await engine.close()
     lines = (folder / "witnesses.jsonl").read_text().splitlines()
     witnesses = agents.witnesses + [Witness(*json.loads(line)) for line in lines]
+    found["late rewards acknowledged"] = agents.late_rewards
     found += Counter({f"engine: {fault}": count for fault, count in engine.faults.items()})
     return found + judge(str(disk / "store"), engine, witnesses)
 

@@ -28,6 +28,9 @@ class Persistent:
     def __init__(self, http: aiohttp.ClientSession, urls: list[str], seed: int) -> None:
         self.witnesses: list[Witness] = []
         self.answered = 0
+        self.late_rewards = 0
+        # Of two corrections at once, either could win.
+        self._correcting: set[int] = set()
         self._http = http
         self._urls = urls
         self._seed = seed
@@ -49,6 +52,19 @@ class Persistent:
             reward = dice.random()
             await self.persist(f"/sessions/{name}/finish", {"reward": reward}, dice)
             self.witnesses.append(Witness(name, answers, "completed", reward))
+            await self._correct(dice)
+
+    async def _correct(self, dice: random.Random) -> None:
+        """Give some earlier session another reward, and note it once it is acknowledged."""
+        at = dice.randrange(len(self.witnesses))
+        if at in self._correcting:
+            return
+        self._correcting.add(at)
+        witness = self.witnesses[at]._replace(reward=dice.random())
+        await self.persist(f"/sessions/{witness.session_id}/reward", {"reward": witness.reward}, dice)
+        self.witnesses[at] = witness
+        self.late_rewards += 1
+        self._correcting.remove(at)
 
     async def persist(self, path: str, body: dict[str, Any], dice: random.Random) -> tuple[str, list[float]]:
         retries = 0

@@ -1,12 +1,14 @@
 """What a large store costs: reading its newest step, starting a gateway on it, and a reader's heap."""
 
 import multiprocessing
+import shutil
 import statistics
 import tempfile
 import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,10 +20,11 @@ import pyarrow.compute as pc
 import typer
 
 import rolltap
-from rolltap.sessions.records import Outcome, SessionSummary
+from rolltap.sessions.records import Outcome, RewardRecord, SessionSummary
 from rolltap.sessions.session import Session
 from rolltap.store.catalog import Catalog
 from rolltap.store.merging import merge
+from rolltap.store.reward_log import RewardWriter
 from rolltap.store.rows import ROWS, Provenance
 from rolltap.store.shards import Receipt, Shard, write_shard
 from rolltap.store.writer import StoreWriter
@@ -30,6 +33,7 @@ _PROVENANCE = Provenance("model", "tokenizer", "template")
 _WRITERS = [f"20260101T000000000000-{number:08x}" for number in range(4)]
 _STEP_SESSIONS = 512
 _GROUPS = 8
+_LATE_REWARDS = 100_000
 
 
 def main(sessions: list[int] = [100_000, 1_000_000], gigabytes: float = 1) -> None:  # noqa: B006
@@ -45,6 +49,8 @@ def main(sessions: list[int] = [100_000, 1_000_000], gigabytes: float = 1) -> No
             figures = f"{step:>8.1f} {merging:>8.1f} {start:>8.1f} {restart * 1e3:>11.1f}"
             print(f"{count:>9} {_shards(store):>7} {figures}", flush=True)
 
+    _print_late_rewards()
+
     print(f"\nMB of heap to read {gigabytes:g} GB and sum its tokens: all of it, half the groups, one step.")
     print(f"{'tokens':>7} {'shards':>7} {'all':>6} {'half':>6} {'step':>6}")
     for tokens, per_shard in ((37_000, 1), (4_000, 8)):
@@ -57,6 +63,35 @@ def main(sessions: list[int] = [100_000, 1_000_000], gigabytes: float = 1) -> No
             _print_heap(store, tokens)
 
 
+def _print_late_rewards() -> None:
+    """Each session of the store gets one, the newest step's too."""
+    print(f"\nThe newest step, in ms, with no late rewards and with {_LATE_REWARDS:,}.")
+    print(f"{'shards':>7} {'none':>6} {'late':>6} {'times':>6}")
+    steps = -(-_LATE_REWARDS // _STEP_SESSIONS)
+    for merged in (False, True):
+        with tempfile.TemporaryDirectory() as folder:
+            stores = plain, rewarded = Path(folder) / "plain", Path(folder) / "rewarded"
+            _fill(plain, steps * _STEP_SESSIONS // 16, sessions=16, tokens=64)
+            if merged:
+                merge(Catalog(plain))
+            shutil.copytree(plain, rewarded)
+            _reward_all(rewarded)
+            if set(rolltap.read(rewarded, step=steps - 1)["reward"].to_pylist()) != {0.5}:
+                raise SystemExit("The late rewards were not read.")
+            rounds = [[_step_ms(store, steps - 1) for store in stores] for _ in range(5)]
+            none, late = np.median(rounds, axis=0)
+            print(f"{_shards(plain):>7} {none:>6.1f} {late:>6.1f} {late / none:>6.2f}", flush=True)
+
+
+def _reward_all(store: Path) -> None:
+    with (
+        mock.patch("os.fsync", lambda fd: None),
+        closing(RewardWriter(Catalog(store).objects, "w")) as writer,
+    ):
+        for row in rolltap.read(store).select(["session_id", "step"]).to_pylist():
+            writer.add(row["step"], RewardRecord(row["session_id"], writer.now(), 0.5))
+
+
 def _fill(store: Path, shards: int, sessions: int, tokens: int) -> None:
     """Publish made-up rows as gateways do, but for waiting on the disk."""
     row = {
@@ -64,8 +99,10 @@ def _fill(store: Path, shards: int, sessions: int, tokens: int) -> None:
         "loss_mask": np.ones(tokens, np.uint8),
         "logprobs": np.zeros(tokens, np.float32),
         "messages": "word" * tokens,
+        "metadata": "{}",
     }
     rows = pa.Table.from_pylist([row] * sessions, _PROVENANCE.stamp(ROWS))
+    store.mkdir(exist_ok=True)
     catalog, draft = Catalog(store), store / "draft"
     catalog.index_copied()
     with mock.patch("os.fsync", lambda fd: None):

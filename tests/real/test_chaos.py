@@ -15,4 +15,4 @@ def test_no_blow_loses_a_session_or_trains_or_scores_anything_wrong():
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(f"1  blows: {blow}\n" in done.stdout for blow in BLOWS)
-    assert "rollouts rightly completed" in done.stdout
+    assert "rollouts rightly completed" in done.stdout and "late rewards acknowledged" in done.stdout

@@ -123,6 +123,13 @@ def test_full_weights_go_by_sglangs_weight_update(command, tmp_path, tiny_model)
             )
 
 
+def test_sglang_as_the_teacher_agrees_with_the_same_weights_here(command, tmp_path, tiny_model):
+    with sglang_server(tmp_path, "--model-path", tiny_model, "--context-length", 512) as url:
+        invoke(*command, "--teacher", url, "--steps", 2, "--learning-rate", 0.01)
+    first, second = (abs(line["teacher_kl"]) for line in metrics_in(tmp_path))
+    assert first < 1e-4 < second
+
+
 def state_of(store):
     return torch.load(max(store.glob("runs/*/checkpoints/step-*")) / "state.pt")
 

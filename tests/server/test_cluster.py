@@ -269,3 +269,38 @@ def test_busy_workers_stop_cleanly_and_answer_the_calls_that_they_have(two_worke
             say.release.set()
         assert [call.result() for call in calls] == ["A long one."] * len(NAMES)
     assert process.wait(60) == 0
+
+
+def test_any_worker_takes_a_reward_by_its_replys_id_and_so_does_the_next_gateway(engines, tmp_path):
+    engine = engines[0]
+    engine.say(*["Hello."] * 8)
+    flags = ["--model", models.SMOLLM2, "--engine", engine.url, "--store", tmp_path]
+
+    def reward_all(url, value):
+        # A new connection each time, so that they come in through any worker.
+        return [
+            httpx.post(f"{url}/sessions/{one}/reward", json={"reward": value}).json()["session_id"]
+            for one in replies
+        ]
+
+    with serving(*flags, "--workers", 2) as (process, url):
+        replies = [
+            httpx.post(
+                f"{url}/v1/chat/completions",
+                json={"messages": [user(f"Hi {at}")]},
+                headers={"x-api-key": key},
+            ).json()["id"]
+            for at, key in enumerate([*NAMES[:4], *["EMPTY"] * 4])
+        ]
+        names = reward_all(url, 1)
+        assert names[:4] == NAMES[:4] and len(set(names)) == 8
+        for name in names[::3]:
+            httpx.post(f"{url}/sessions/{name}/finish", json={}).raise_for_status()
+        httpx.post(f"{url}/flush")
+        assert reward_all(url, 2) == names
+        process.terminate()
+        process.wait(60)
+    assert rolltap.read(tmp_path, include_open=True)["reward"].to_pylist() == [2] * 8
+    with serving(*flags) as (_, url):
+        assert reward_all(url, 3) == names
+    assert rolltap.read(tmp_path, include_open=True)["reward"].to_pylist() == [3] * 8

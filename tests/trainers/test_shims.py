@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+import rolltap
 from rolltap.config import DriverConfig
 from rolltap.errors import SetupError
 from rolltap_trainers.shim import Shim, task_of
@@ -186,3 +187,27 @@ async def test_each_task_gets_the_grader_that_fits_it_whichever_comes_first(rig)
                 task_of(None, "?", answer), "g", 0, training=True, step=0, sampling={}
             )
             assert played.rollout.reward == 1
+
+
+async def with_turn_rewards(task, config):
+    await trainees.ask(config, [user("Hello.")])
+    return {"turn_rewards": [1]}
+
+
+@rolltap.evaluator(group=True)
+def of_a_group(task, results):
+    return [0] * len(results)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [({}, "no rewards for turns"), ({"evaluator": f"{__name__}:of_a_group"}, "one by one")],
+)
+async def test_rewards_that_a_trainer_cannot_take_are_refused(rig, keys, message):
+    rig.say("Hi.")
+    config = DriverConfig().update(agent=f"{__name__}:with_turn_rewards", gateway=rig.url, **keys)
+    with (
+        closing(Shim(config, models.SMOLLM3, "unused", str)) as shim,
+        pytest.raises(SetupError, match=message),
+    ):
+        await shim.run_rollout(task_of({}, None, None), "g", 0, training=True, step=0, sampling={})

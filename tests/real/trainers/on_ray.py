@@ -23,6 +23,7 @@ MODEL, ADMIN_KEY = os.environ["TINY_MODEL"], "the-admin-key"
 ROLLOUTS, TURNS = 12, 4
 PORTS = HEAD_PORT, OTHER_PORT = 8100, 8101
 KEYS = []
+LAST_REPLIES = []
 
 
 async def agent(task, config):
@@ -34,6 +35,7 @@ async def agent(task, config):
             messages.append({"role": "user", "content": f"Step {turn}."})
             reply = await client.chat.completions.create(model="any", messages=messages)
             messages.append({"role": "assistant", "content": reply.choices[0].message.content})
+    LAST_REPLIES.append(reply.id)
     return 1.0
 
 
@@ -110,6 +112,11 @@ async def test_a_killed_replica_comes_back_to_its_journal_and_no_agent_notices(c
         assert whereabouts(0)[0] == node and whereabouts(0)[1] != pid
         for port in PORTS:
             assert 'worker="1"' in metrics_at(port)
+        for at, reply in enumerate(LAST_REPLIES):
+            async with rolltap.GatewayClient(
+                f"http://127.0.0.1:{PORTS[at % 2]}", admin_key=ADMIN_KEY
+            ) as client:
+                await client.reward_session(reply, 2)
         process.terminate()
         assert process.wait(120) == 0
 
@@ -118,5 +125,6 @@ async def test_a_killed_replica_comes_back_to_its_journal_and_no_agent_notices(c
     cut_off = [index for index, call in enumerate(calls) if call in calls[index + 1 :]]
     assert cut_off
     judge(rolltap.read(tmp_path).to_pylist(), engine.ledger, untrained=cut_off)
+    assert rolltap.read(tmp_path)["reward"].to_pylist() == [2] * ROLLOUTS
     written = logs_of(cluster)
     assert not [key for key in (ADMIN_KEY, *KEYS) if key.encode() in written]
