@@ -120,6 +120,25 @@ def test_an_unchanged_client(rig, here, tmp_path):
     assert json.loads(done.stdout)["mean_reward"] == 1
 
 
+async def test_joining_late_rewards_without_rolltap(rig, here):
+    rig.say("Hi.")
+    rig.chat([user("Hello.")])
+    rig.finish(reward=0)
+    for reward in (2, 1):
+        rig.http.post("/sessions/s1/reward", json={"reward": reward}).raise_for_status()
+    names = await run(rig, "".join(blocks("docs/shards.md", "python")))
+    assert [row["reward"] for row in names["joined"]] == [1]
+
+
+@pytest.mark.parametrize("name", ["careful", "each_solver", "shortest"])
+def test_the_evaluators_of_the_rewards_page(rig, here, tmp_path, name):
+    (tmp_path / f"{name}.py").write_text("\n".join(blocks("docs/rewards.md", "python")))
+    (tmp_path / "tasks.jsonl").write_text('{"question": "6 x 7?", "answer": "42"}')
+    rig.say("42", "Seven.")
+    flags = f"--gateway {rig.url} --evaluator {name}.py:{name} --attempts 2 --store runs --json"
+    assert json.loads(invoke("eval", "tasks.jsonl", *flags.split()).splitlines()[-1])["mean_reward"] == 0.5
+
+
 async def test_selecting_rows(rig, here):
     for name, reward in (("s1", 0), ("s2", 1)):
         rig.open(name, run_id="r1", group_id="g")

@@ -190,6 +190,23 @@ def test_live_behind_an_admin_key_with_images_and_forks(make_rig, tiny_qwen, new
     assert all(url.removeprefix("blob:").startswith(rig.url) and "admin-key" not in url for url in asked)
 
 
+def test_a_late_reward_shows_with_its_turns_reason_and_metrics(make_rig, new_page):
+    rig = make_rig(model=models.SMOLLM2)
+    rig.say("One.", "Two.")
+    rig.chat([user("Count."), assistant("Zero."), user("Go on.")])
+    rig.chat([user("Count."), assistant("Zero."), user("Go on."), assistant("One."), user("More.")])
+    rig.finish()
+    page = new_page()
+    page.goto(f"{rig.url}/ui#/sessions")
+    page.get_by_role("link", name="s1").click()
+    expect(page.locator(".message")).to_have_count(6)
+    body = {"reward": 1, "turn_rewards": [-0.25, None], "reason": MARKUP, "metrics": {"politeness": 0.5}}
+    rig.http.post("/sessions/s1/reward", json=body).raise_for_status()
+    expect(page.locator("aside")).to_contain_text(MARKUP)
+    expect(page.locator("aside")).to_contain_text("politeness")
+    expect(page.locator(".message", has_text=re.compile("reward .0.25"))).to_contain_text("One.")
+
+
 def test_markup_stays_text_even_without_the_content_security_policy(make_rig, new_page):
     rig = make_rig(model=models.SMOLLM2)
     tools = [tool(MARKUP, **{MARKUP: {"type": "string"}})]

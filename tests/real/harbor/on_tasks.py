@@ -26,6 +26,12 @@ def test_a_fix_earns_the_tests_reward_in_one_exact_row(project):
     assert "Ran 1 test" in output.read_text()
 
 
+def test_a_commands_output_has_no_terminals_line_ends(project):
+    project.say(call_text("bash", command="seq 7 9"), "Done.")
+    project.evaluate()
+    assert "7\n8\n9" in project.last_prompt()
+
+
 def test_an_image_that_was_built_here_outlives_a_rollout(project):
     subprocess.run(["podman", "tag", "python:3.12-slim", "localhost/mine"], check=True)
     project.edit("task.toml", "python:3.12-slim", "localhost/mine")

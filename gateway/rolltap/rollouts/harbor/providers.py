@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from harbor.environments.factory import EnvironmentFactory
+from harbor.environments.podman import PodmanEnvironment
 from harbor.models.environment_type import EnvironmentType
 
 from rolltap.config import DriverConfig
@@ -75,13 +76,23 @@ class _Hosted:
         """There is nothing to close."""
 
 
+class Podman(PodmanEnvironment):  # type: ignore[misc]
+    async def _run_docker_compose_command(self, command: list[str], *arguments: Any, **options: Any) -> Any:
+        # podman-compose gives each command a terminal, which ends the lines of its output with CRLF.
+        if command[0] == "exec" and command[1] not in ("-T", "--no-TTY"):
+            command = ["exec", "-T", *command[1:]]
+        return await super()._run_docker_compose_command(command, *arguments, **options)
+
+
 class _Containers(_Hosted):
     place: Place = "container"
 
     def settings(self, trial_name: str) -> dict[str, Any]:
+        settings = {"extra_docker_compose": [_OVERLAY]}
+        if self._name != "podman":
+            return settings | {"type": self._name}
         # With Podman, Harbor's own removal deletes any image that was built here, even one that others use.
-        kwargs = {"keep_containers": self._name == "podman"}
-        return {"type": self._name, "extra_docker_compose": [_OVERLAY], "kwargs": kwargs}
+        return settings | {"import_path": f"{__name__}:Podman", "kwargs": {"keep_containers": True}}
 
     def reachable(self, url: str) -> str:
         return from_container(url, self._name)
