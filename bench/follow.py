@@ -64,7 +64,7 @@ class App:
         request: Json = {"model": "smol", "messages": [{"role": "user", "content": prompt}], "max_tokens": 8}
         if self._dice.random() < 0.5:
             reply = await client.chat.completions.create(**request)
-            return reply.id, reply.choices[0].message.content
+            return reply.id, reply.choices[0].message.content or ""
         chunks = [chunk async for chunk in await client.chat.completions.create(**request, stream=True)]
         return chunks[0].id, "".join(one.choices[0].delta.content or "" for one in chunks if one.choices)
 

@@ -32,8 +32,8 @@ export function sessionPage(root) {
         ["Tokens", address("tokens"), view === "tokens", "t"],
       ]));
 
-      // While a session is open, its row is drawn again only if that row has grown.
-      const turns = JSON.stringify(data.branches[index]?.turns);
+      // A row is drawn again only if it has grown, or its turns may have new rewards.
+      const turns = JSON.stringify([data.branches[index]?.turns, view !== "tokens" && data.session.reward]);
       if (!data.session.rows) {
         fill(body, empty("No tokens", open ? "This session has had no reply yet." : "This session ended before any reply."));
       } else if (turns !== drawn) {
