@@ -14,7 +14,7 @@ from rolltap.errors import RewardError, SetupError
 from rolltap.rewards import code
 from rolltap.rewards.evaluators import choose_grader, evaluator
 from rolltap.rewards.scoring_pool import SCORING_POOL, CannotGrade
-from rolltap.rewards.values import checked_reward
+from rolltap.rewards.values import checked_reward, evaluated
 from rolltap.tasks.task import Task, TaskSet
 
 COLOURS = {"choices": ["red", "blue", "red or B. blue"], "answer": "B"}
@@ -235,7 +235,7 @@ async def test_the_users_own_evaluators(tmp_path, monkeypatch):
     with pytest.raises(RewardError, match="raised KeyError"):
         await grade("own_rewards:same", task, {})
     with pytest.raises(RewardError, match="missing"):
-        await grade("own_rewards:silent", task, {})
+        evaluated(await grade("own_rewards:silent", task, {}))
     with pytest.raises(SetupError, match="two arguments"):
         grader("own_rewards:short", task)
     with pytest.raises(SetupError, match="two arguments"):

@@ -143,7 +143,7 @@ async def test_a_gateway_restart_is_waited_out_and_a_dead_gateway_stops_the_run(
 
 def test_an_agent_with_the_wrong_signature_is_refused():
     with pytest.raises(rolltap.RolltapError, match=r"\(task, config\)"):
-        rolltap.rollout(lambda payload: 1)
+        rolltap.rollout(lambda task, config, other: 1)
 
 
 def rollouts_of(*groups):

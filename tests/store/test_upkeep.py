@@ -15,6 +15,7 @@ from rolltap.store import catalog, merging, reader
 from rolltap.store.catalog import Catalog
 from rolltap.store.images import write_image
 from rolltap.store.objects import Folder
+from rolltap.store.reward_log import LateRewards
 from tests.support import stores
 from tests.support.commands import invoke
 from tests.support.rig import user, wait_until
@@ -190,10 +191,10 @@ async def test_merges_that_cut_differently(store, produce):
     found = Catalog(store)
     pieces = list(merging._pieces(found))
     saved = {path: path.read_bytes() for path in store.glob("shards/*")}
-    merging._replace(found, pieces[:5])
+    merging._replace(found, pieces[:5], LateRewards(found.objects))
     for path in sorted(saved)[2:5]:
         path.write_bytes(saved[path])
-    merging._replace(found, pieces[2:])
+    merging._replace(found, pieces[2:], LateRewards(found.objects))
     assert len(globbed(store)) == 11
     for _ in range(2):
         assert names(rolltap.read(store)) == everything

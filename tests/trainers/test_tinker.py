@@ -92,7 +92,9 @@ def test_the_loop_runs_on_the_current_sdk(monkeypatch, tmp_path):
     monkeypatch.setenv("TINKER_API_KEY", "tml-dummy")
     monkeypatch.delenv("TINKER_BASE_URL", raising=False)
     (tmp_path / "tasks.jsonl").write_text('{"prompt": "go"}')
-    flags = f"--backend tinker --agent {TWO_TURNS} --groups 1 --group-size 2 --run-id r".split()
+    flags = (
+        f"--backend tinker --agent {TWO_TURNS} --groups 1 --group-size 2 --keep-uniform --run-id r".split()
+    )
     flags += ["--model", models.SMOLLM2, "--store", tmp_path]
     for steps in (1, 2):
         printed = invoke("train", tmp_path / "tasks.jsonl", *flags, "--steps", steps)

@@ -13,7 +13,7 @@ from msgspec import structs
 
 from rolltap.config import DriverConfig
 from rolltap.errors import AgentFailure, InfrastructureFailure, RolloutFailure, RolltapError, SetupError
-from rolltap.rollouts.agents.base import Agent, Job
+from rolltap.rollouts.agents.base import Agent, Job, MayNeedNoModel
 from rolltap.rollouts.attempts import Attempt, Rollout
 from rolltap.rollouts.late_scoring import LateScoring
 from rolltap.rollouts.model_access import ModelAccess
@@ -219,7 +219,7 @@ class Driver:
             outcome = Outcome(status="excluded", cause=refusal.code, metadata={"error": str(refusal)})
             summary = await self._access.finish(began.session_id, outcome)
         rollout = _rollout(began, outcome, summary, 0 if since is None else time.monotonic() - since)
-        if self._access.direct:
+        if self._access.direct or (isinstance(self._agent, MayNeedNoModel) and not self._agent.needs_model):
             rollout = structs.replace(rollout, turns=None, sampled_tokens=None, total_tokens=None)
         self._write(Ended(rollout))
         return rollout

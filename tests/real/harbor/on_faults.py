@@ -22,7 +22,6 @@ project = common.project
 
 
 def test_each_tasks_solution_passes(project):
-    project.flags = ["--model", "none", "--base-url", "http://127.0.0.1:9/v1", "--json"]
     output = common.invoke("eval", *project.flags, "--agent", "harbor:oracle")
     report = json.loads(output.splitlines()[-1])
     assert (report["scored"], report["mean_reward"]) == (4, 1)
@@ -145,6 +144,8 @@ def test_a_resumed_run_removes_what_a_killed_one_left(project):
     with running([*ROLLTAP, "eval", "tasks/add", *project.flags]):
         wait_until(lambda: project.engine.ledger, 200, 0.1)
     assert containers() != before
+    # Its sample reached nobody.
+    project.engine.ledger.clear()
     project.say("Done.")
     assert outcomes(project.evaluate())[-1] == ("completed", None, 0)
 

@@ -101,6 +101,13 @@ class Placed(Protocol):
     place: Place
 
 
+@runtime_checkable
+class MayNeedNoModel(Protocol):
+    """A host some of whose agents only check a task, so that making no call is no sign of a wrong set-up."""
+
+    needs_model: bool
+
+
 def output_folder(store: Path, job: Job) -> Path:
     """Where what a rollout's agent printed is kept. A trainer may give its run any name."""
     return store / "runs" / quote(job.run_id, safe="") / "rollouts" / job.id

@@ -48,6 +48,7 @@ class HarborAgent:
         self._own = OwnAgent.named(
             "nop" if self._function else (config.agent or "").removeprefix(HARBOR_PREFIX)
         )
+        self.needs_model = self._function is not None or self._own.api_format is not None
         self._provider = open_provider(config, folders)
         self.place: Place = self._provider.place if self._own.is_installed else "here"
         self._trials: dict[str, tuple[asyncio.Task[object], ChildProcesses]] = {}
