@@ -77,7 +77,7 @@ def _is_liked(question: Json, text: str) -> bool:
     return re.findall(r"\d+", text)[:1] == [str(max(question["a"], question["b"]))]
 
 
-def main(seeds: int = 3, steps: int = 24, plot: Path = Path("docs/following.svg")) -> None:
+def main(seeds: int = 3, steps: int = 16, plot: Path = Path("docs/following.svg")) -> None:
     figure = Figure(figsize=(6, 3.2), layout="constrained")
     axes = figure.subplots()
     for seed in range(seeds):

@@ -26,6 +26,7 @@ from tests.support.processes import ROLLTAP, ROOT, running
 from tests.support.provider import provider
 from tests.support.rig import WEIGH, assistant, user, wait_until
 from tests.support.scripted import ScriptedEngine
+from tests.support.trainees import TWO_TURNS
 
 
 @pytest.fixture
@@ -300,3 +301,11 @@ def test_what_does_not_go_together_is_refused(train, tasks, flags, message):
     names = {"TASKS": tasks, "STORE": ROOT / "tests/stores/v1/store"}
     with pytest.raises(SetupError, match=message):
         train(*(names.get(word, word) for word in flags.split()))
+
+
+def test_tasks_validate_what_is_learned_from_a_store(train, tasks, tmp_path):
+    flags = f"--agent {TWO_TURNS} --max-tokens 3 --val-size 2 --steps 2 --estimator reinforce"
+    train("--from", ROOT / "tests/stores/v1/store", "--val-tasks", tasks, *flags.split())
+    before, *steps, after = metrics_in(tmp_path / "run")
+    assert (before["val_scored"], len(steps), after["val_scored"]) == (2, 2, 2)
+    assert set(rolltap.read(tmp_path / "run")["split"].to_pylist()) == {"validation"}

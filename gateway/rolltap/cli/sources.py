@@ -53,6 +53,8 @@ def _from_store(context: typer.Context, config: TrainConfig, source: str) -> Tra
 
     if not is_given(context, "steps"):
         config = config.update(steps=UNLIMITED)
+    if config.val_size == 0:
+        config = config.update(val_tasks=None)
     if not is_given(context, "loss"):
         config = config.update(loss="tis")
     if config.loss == "sft":

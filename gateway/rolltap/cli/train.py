@@ -83,7 +83,7 @@ def _validation_only(config: TrainConfig) -> "TrainingTasks":
 
     tasks = TaskSet("", "validation", [], None)
     if config.val_tasks:
-        tasks = load_tasks(config.val_tasks, limit=config.val_size or None, seed=config.seed)
+        tasks = load_tasks(config.val_tasks, limit=config.val_size, seed=config.seed)
     return TrainingTasks(replace(tasks, tasks=[]), tasks)
 
 
