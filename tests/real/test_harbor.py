@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from tests.clients.install import ENVIRONMENTS
 from tests.real.test_trainers import scripts_of
@@ -66,5 +65,6 @@ def test_coding_agents(check):
 def test_training(check):
     install = [scripts_of("harbor") / "pip", "install", "--quiet", "--editable", f"{ROOT}[local]"]
     subprocess.run(install, check=True)
-    snapshot_download("ibm-granite/granite-4.0-350m")
+    models.tokenizer(models.GRANITE)
+    models.causal_lm(models.GRANITE)
     assert check("on_training") == 0
