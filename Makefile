@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# One thread each: torch's threads spin while they wait for a core.
+TWO_WORKERS := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --durations 10
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
@@ -10,10 +12,11 @@ demo: .venv/.demo
 	$(BIN)/rolltap demo
 
 test: .venv/.dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(TWO_WORKERS) --dist worksteal
 
+# Tests that share an install or a server are in one group, and so on one worker.
 test-real: .venv/.dev
-	$(BIN)/pytest -m real --durations 5
+	$(TWO_WORKERS) --dist loadgroup -m real
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow --durations 5

@@ -9,7 +9,7 @@ from tests.checks.test_verify import plant, shift, verify
 from tests.support import models
 from tests.support.rig import user
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.xdist_group("sglang")]
 
 
 def test_the_doctor_passes_the_served_model_and_no_other(sglang):

@@ -14,7 +14,7 @@ from tests.real.conftest import router, sglang_server
 from tests.support import models
 from tests.support.rig import ask, user
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.xdist_group("sglang")]
 
 KEY = "engine-secret"
 POLICY = ["--engine-key", KEY, "--engine-model", "policy"]

@@ -16,7 +16,7 @@ from tests.support.contract import ANSWER, SGLangContract, collect, generation, 
 from tests.support.processes import serving
 from tests.support.rig import ask, join_stream, user, wait_until
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.xdist_group("sglang")]
 
 ADMIN = {"Authorization": "Bearer local-test"}
 STORY = [user("Tell me a long story about a lighthouse.")]

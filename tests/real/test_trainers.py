@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.processes import CACHE, ROOT, clean_environment, isolated, running
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.xdist_group("trainers")]
 
 
 def scripts_of(kind):

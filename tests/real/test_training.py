@@ -16,7 +16,7 @@ from tests.support.processes import ROLLTAP, ROOT, running
 from tests.support.rig import user, wait_until
 from tests.support.vision import noise
 
-pytestmark = pytest.mark.real
+pytestmark = [pytest.mark.real, pytest.mark.xdist_group("sglang")]
 
 
 @pytest.fixture
