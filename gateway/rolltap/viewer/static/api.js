@@ -59,7 +59,7 @@ async function pause(milliseconds) {
   }
 }
 
-/** Call `draw` with the answer, and again whenever it changes, until `draw` returns false or the page is left. */
+/** Call `draw` with the answer, and again whenever it changes, until the page is left. */
 export async function watch(name, parameters, signal, draw) {
   let drawn = null;
   while (!signal.aborted) {
@@ -72,9 +72,8 @@ export async function watch(name, parameters, signal, draw) {
       // An empty store and one that is still being read look the same but for the store's state.
       const text = JSON.stringify([data, store.sessions === 0, store.progress === null]);
       if (text !== drawn) {
-        const goesOn = await draw(data, store);
+        await draw(data, store);
         announce("drawn");
-        if (goesOn === false) return;
       }
       drawn = text;
     } catch (error) {

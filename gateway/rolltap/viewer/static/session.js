@@ -32,8 +32,8 @@ export function sessionPage(root) {
         ["Tokens", address("tokens"), view === "tokens", "t"],
       ]));
 
-      // A row is drawn again only if it has grown, or its turns may have new rewards.
-      const turns = JSON.stringify([data.branches[index]?.turns, view !== "tokens" && data.session.reward]);
+      // A row is drawn again only if it has grown, or its turns have new rewards.
+      const turns = JSON.stringify(data.branches[index]?.turns);
       if (!data.session.rows) {
         fill(body, empty("No tokens", open ? "This session has had no reply yet." : "This session ended before any reply."));
       } else if (turns !== drawn) {
@@ -43,7 +43,6 @@ export function sessionPage(root) {
         else fill(body, messages(id, row, keep));
         drawn = turns;
       }
-      return open;
     });
   };
 }
