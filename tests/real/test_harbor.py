@@ -25,7 +25,8 @@ PODMAN = CACHE / "podman"
 def check(tmp_path):
     subprocess.run(["bash", ROOT / "tests/real/podman.sh", PODMAN], check=True)
     scripts = scripts_of("harbor")
-    models.tokenizer(models.SMOLLM3)
+    # A folder, because offline the hub's cache is only as good as the revision that it saw last.
+    models.tokenizer(models.SMOLLM3).save_pretrained(tmp_path / "tokenizer")
 
     def run(name):
         environment = clean_environment(
@@ -33,6 +34,7 @@ def check(tmp_path):
             PATH=f"{scripts}:{os.environ['PATH']}",
             CONTAINERS_CONF=PODMAN / "containers.conf",
             CONTAINERS_STORAGE_CONF=PODMAN / "storage.conf",
+            TOKENIZER=tmp_path / "tokenizer",
             CHAT_TEMPLATE=models.trl_template("qwen3"),
         )
         # Podman needs the real root, so there is no user namespace here.

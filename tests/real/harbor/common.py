@@ -40,9 +40,10 @@ def everything():
 
 class Project:
     def __init__(self):
-        self.engine = ScriptedEngine(models.tokenizer(models.SMOLLM3))
+        self.model = os.environ["TOKENIZER"]
+        self.engine = ScriptedEngine(models.tokenizer(self.model))
         self.say = self.engine.say
-        self.flags = ["--model", models.SMOLLM3, "--engine", self.engine.url, "--max-tokens", "2000"]
+        self.flags = ["--model", self.model, "--engine", self.engine.url, "--max-tokens", "2000"]
         self.flags += ["--chat-template", os.environ["CHAT_TEMPLATE"], "--json"]
 
     def edit(self, name, old, new):

@@ -13,7 +13,6 @@ from rolltap.tasks.loading import load_tasks
 from rolltap_trainers.shim import Shim, task_of
 from tests.real.harbor import common
 from tests.real.harbor.common import FIX, containers, error_of, outcomes
-from tests.support import models
 from tests.support.processes import ROLLTAP, running
 from tests.support.rig import call_text, wait_until
 from tests.support.scripted import Say
@@ -118,7 +117,7 @@ async def test_a_shim_takes_a_harbor_task(project):
     config = DriverConfig.from_shim_keys(
         {"agent": "agent.py:solve", "chat_template": os.environ["CHAT_TEMPLATE"]}
     )
-    shim = Shim(config, models.SMOLLM3, project.engine.url, str)
+    shim = Shim(config, project.model, project.engine.url, str)
     try:
         sent = task_of(json.dumps(task.fields), None, None)
         result = await shim.run_rollout(sent, 0, 0, training=True, step=0, sampling={})
