@@ -26,6 +26,15 @@ def test_a_fix_earns_the_tests_reward_in_one_exact_row(project):
     assert "Ran 1 test" in output.read_text()
 
 
+def test_an_edit_needs_text_that_is_in_the_file_once(project):
+    edits = [("none.py", "a - b"), ("calc.py", "int"), ("calc.py", "a - b")]
+    calls = [call_text("replace", path=path, old=old, new="a + b # '$(x)") for path, old in edits]
+    project.say(*calls, "Done.")
+    assert outcomes(project.evaluate()) == [("completed", None, 1)]
+    assert "There is no file none.py." in project.last_prompt()
+    assert "is there 3 times" in project.last_prompt()
+
+
 def test_a_commands_output_has_no_terminals_line_ends(project):
     project.say(call_text("bash", command="seq 7 9"), "Done.")
     project.evaluate()
