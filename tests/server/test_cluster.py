@@ -271,6 +271,7 @@ def test_busy_workers_stop_cleanly_and_answer_the_calls_that_they_have(two_worke
     assert process.wait(60) == 0
 
 
+@pytest.mark.real
 def test_any_worker_takes_a_reward_by_its_replys_id_and_so_does_the_next_gateway(engines, tmp_path):
     engine = engines[0]
     engine.say(*["Hello."] * 8)

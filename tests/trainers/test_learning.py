@@ -16,6 +16,8 @@ from rolltap.errors import SetupError
 from tests.support import models, trainees
 from tests.support.commands import invoke, metrics_in
 
+pytestmark = pytest.mark.real
+
 
 def sampled(store, **filters):
     rows = rolltap.read(store, **filters).to_pylist()

@@ -28,6 +28,8 @@ from tests.support.rig import WEIGH, assistant, user, wait_until
 from tests.support.scripted import ScriptedEngine
 from tests.support.trainees import TWO_TURNS
 
+pytestmark = pytest.mark.real
+
 
 @pytest.fixture
 def updates(monkeypatch):

@@ -28,6 +28,8 @@ from tests.support.processes import ROLLTAP, ROOT, run_cli, running
 from tests.support.rig import user, wait_until
 from tests.support.tables import row, table
 
+pytestmark = pytest.mark.real
+
 
 @pytest.mark.parametrize(
     ("flags", "loader"),
