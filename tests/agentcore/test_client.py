@@ -19,7 +19,7 @@ import rolltap
 from rolltap.agentcore import client as runtime_client
 from rolltap.agentcore.aws import AgentCoreEndpoint
 from rolltap.agentcore.endpoints import SESSION_HEADER
-from rolltap.agentcore.rate_limits import Rates
+from rolltap.agentcore.rate_limits import RateLimit, Rates
 from rolltap.utils.http import Connections
 from tests.support.driving import drive, outcomes
 
@@ -169,6 +169,17 @@ async def test_starts_polls_and_stops_have_their_own_rates(rig, plane):
         began = time.monotonic()
         assert outcomes(await drive(rig, ARN, [{}] * 6, rates=rates)) == [DONE] * 6
         assert all(at - began >= 0.099 * index for index, at in enumerate(plane.times(operation)))
+
+
+async def test_calls_that_a_busy_loop_held_up_do_not_go_in_a_burst():
+    limit = RateLimit(100)
+    calls = [asyncio.create_task(limit.wait()) for _ in range(30)]
+    await asyncio.sleep(0)
+    held_up = sum(not call.done() for call in calls)
+    time.sleep(0.3)  # noqa: ASYNC251
+    resumed = time.monotonic()
+    await asyncio.gather(*calls)
+    assert time.monotonic() - resumed >= (held_up - 5) / 100
 
 
 async def test_agents_and_sandboxes_share_the_start_rate(plane):

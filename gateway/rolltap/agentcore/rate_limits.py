@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from rolltap.config import DriverConfig
 from rolltap.errors import SetupError
 
+# Slots that a busy loop missed by more than this are lost. Making them all up would make it busier still.
+_CATCH_UP_SECONDS = 0.02
+
 
 @dataclass(frozen=True)
 class Rates:
@@ -53,6 +56,7 @@ class RateLimit:
     def _release(self) -> None:
         now = time.monotonic()
         schedule = self._schedule
+        schedule.free_at = max(schedule.free_at, now - _CATCH_UP_SECONDS)
         while self._waiting and (self._waiting[0].done() or schedule.free_at <= now):
             if not (turn := self._waiting.popleft()).done():
                 turn.set_result(None)
