@@ -25,9 +25,10 @@ import typer
 import rolltap
 from bench.chaos_agents import TURNS_A_SESSION, Persistent, Witness
 from bench.chaos_engine import PAUSE_SECONDS, ChaosEngine
-from bench.servers import free_port, python_of
+from bench.servers import python_of
 from rolltap.checks.store import StoreCheck
 from rolltap.templates.loading import load_template
+from tests.support.processes import free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AGENTS, FAULT_RATE = 32, 0.05

@@ -18,7 +18,7 @@ from bench import workload
 from bench.agents import Rollout
 from bench.engine import EXPERTS, LAYERS, TOKENS_A_SECOND
 from bench.gateways import Bench, Served, engine_with
-from bench.servers import cpu_seconds
+from bench.servers import cpu_seconds, go_offline
 from rolltap.cli.options import raise_file_limit
 from rolltap.sessions.ids import slot_of
 
@@ -239,6 +239,7 @@ _MEASURES = {
 def main(measures: Annotated[list[str] | None, typer.Argument(help=", ".join(_MEASURES))] = None) -> None:
     raise_file_limit()
     load = workload.build(HUGE_PROMPTS * (HUGE_TOKENS // workload.TOOL_OUTPUT_TOKENS + 1))
+    go_offline("plain", "on-ray")
     # The agents' own collections would count as the gateway's delay.
     gc.disable()
     with engine_with(load.replies) as bench:

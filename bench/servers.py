@@ -1,7 +1,6 @@
 """Starts the processes that a benchmark measures."""
 
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -12,8 +11,8 @@ from pathlib import Path
 import httpx
 import psutil
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "rolltap"
-ROOT = Path(__file__).parents[1]
+from tests.support.processes import CACHE, ROOT, clean_environment, free_port, isolated
+
 _INSTALLS = {
     "plain": ["--constraint", str(ROOT / "constraints.txt"), "--editable", str(ROOT)],
     "peer": ["agentcore-rl-toolkit[gateway]==0.2.0", "transformers==5.12.1"],
@@ -21,6 +20,7 @@ _INSTALLS = {
     "on-ray": ["--constraint", str(ROOT / "constraints.txt"), "--editable", f"{ROOT}[ray]"],
     "openenv": ["openenv==0.10.0"],
 }
+_OFFLINE = "BENCH_OFFLINE"
 
 # From a port to the command that serves on it.
 Command = Callable[[int], list[object]]
@@ -28,10 +28,10 @@ Command = Callable[[int], list[object]]
 
 def python_of(name: str) -> Path:
     """Each gateway runs from a plain install of its own."""
-    folder, stamp = (
-        CACHE / name,
-        repr(_INSTALLS[name]) + (ROOT / "pyproject.toml").read_text() * (name in ("plain", "on-ray")),
-    )
+    folder = Path(CACHE, name)
+    stamp = repr(_INSTALLS[name])
+    if name in ("plain", "on-ray"):
+        stamp += (ROOT / "pyproject.toml").read_text()
     if not (folder / "installed").exists() or (folder / "installed").read_text() != stamp:
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         subprocess.run([folder / "bin/pip", "install", "--quiet", *_INSTALLS[name]], check=True)
@@ -39,25 +39,26 @@ def python_of(name: str) -> Path:
     return folder / "bin/python"
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
+def go_offline(*installs: str) -> None:
+    """Makes the installs, and starts this program again with only loopback: Ray and Chromium call out."""
+    if os.environ.get(_OFFLINE):
+        return
+    for name in installs:
+        python_of(name)
+    home = CACHE / "home"
+    home.mkdir(parents=True, exist_ok=True)
+    variables = clean_environment(home, XDG_CACHE_HOME=CACHE.parent, **{_OFFLINE: "1"})
+    command = isolated(sys.executable, *sys.orig_argv[1:])
+    os.execvpe(command[0], command, variables)
 
 
 @contextmanager
 def serve(command: Command, *, healthz: bool = False) -> Iterator[tuple[psutil.Process, str]]:
     """With `healthz`, it has that route, and a 404 comes from a proxy that is ready before it is."""
     port = free_port()
-    url, environment = (
-        f"http://127.0.0.1:{port}",
-        os.environ
-        | {
-            "TRANSFORMERS_VERBOSITY": "error",
-            "DO_NOT_TRACK": "1",
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "GRADIO_ANALYTICS_ENABLED": "False",
-        },
-    )
+    url = f"http://127.0.0.1:{port}"
+    quiet = {"TRANSFORMERS_VERBOSITY": "error", "DO_NOT_TRACK": "1", "GRADIO_ANALYTICS_ENABLED": "False"}
+    environment = os.environ | quiet
     with subprocess.Popen(
         list(map(str, command(port))), stdout=subprocess.DEVNULL, env=environment
     ) as process:

@@ -14,7 +14,7 @@ from bench import workload
 from bench.agents import MessagesRollout, ResponsesRollout, Rollout
 from bench.gateways import NAMES, Served, engine_with
 from bench.report import Figures, Runs, draw, show
-from bench.servers import cpu_seconds
+from bench.servers import cpu_seconds, go_offline
 
 SESSIONS, TURNS = 32, 40
 CHATS = 2000
@@ -136,6 +136,7 @@ def main(
     plot: Annotated[Path | None, typer.Option(help="Write a chart of each measure here.")] = None,
 ) -> None:
     load = workload.build(max((SESSIONS + 1) * TURNS, GROWTH_SESSIONS * (LATE.stop + 1)))
+    go_offline("plain", "peer", "rllm", "openenv")
     measured: dict[str, Runs] = {}
     with engine_with(load.replies) as bench:
         for title in measures or _MEASURES:

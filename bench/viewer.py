@@ -3,7 +3,6 @@
 import asyncio
 import json
 import random
-import shutil
 import statistics
 import sys
 import time
@@ -17,23 +16,22 @@ import aiohttp
 import numpy as np
 import pyarrow as pa
 import typer
-from playwright.sync_api import Browser, sync_playwright
+from playwright.sync_api import Browser
 
 import rolltap
 from bench import workload
 from bench.agents import Rollout
 from bench.gateways import Served, engine_with
-from bench.servers import serve
+from bench.servers import go_offline, serve
 from rolltap.sessions.records import Outcome, SessionSummary
 from rolltap.store.catalog import Catalog
 from rolltap.store.merging import merge
 from rolltap.store.rows import ROWS, Provenance
 from rolltap.store.shards import Receipt, Shard, write_shard
+from tests.support.browser import chromium
 
 _SHARD_SESSIONS, _STEP_SESSIONS, _GROUP_SESSIONS, _TOKENS = 16, 512, 8, 64
 _WRITERS = [f"20260101T000000000000-{number:08x}" for number in range(4)]
-# Chromium calls out by itself, so no name is resolved.
-_CHROMIUM_FLAGS = ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 _TURNS = 123
 _REPEATS = 3
 _CALL_EVERY = 0.01
@@ -48,6 +46,7 @@ _BROWSED = [
 
 def main(sessions: int = 100_000, seconds: float = 8) -> None:
     load = workload.build(_TURNS)
+    go_offline()
     with engine_with(load.replies) as bench:
         store = Path(bench.folder, "store")
         _fill(store, sessions)
@@ -66,9 +65,7 @@ def main(sessions: int = 100_000, seconds: float = 8) -> None:
                 )
 
             print(f"\nSeconds in Chromium, from the address to the painted page. Medians of {_REPEATS}.")
-            with sync_playwright() as playwright:
-                path = shutil.which("chromium") or sys.exit("Install Chromium, as `chromium` on PATH.")
-                browser = playwright.chromium.launch(executable_path=path, args=_CHROMIUM_FLAGS)
+            with chromium() as browser:
                 _time_pages(browser, served, store, tokens)
                 merge(Catalog(store))
                 _time_pages(browser, served, store, tokens)
