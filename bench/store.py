@@ -70,11 +70,14 @@ def _print_late_rewards() -> None:
     steps = -(-_LATE_REWARDS // _STEP_SESSIONS)
     for merged in (False, True):
         with tempfile.TemporaryDirectory() as folder:
-            stores = plain, rewarded = Path(folder) / "plain", Path(folder) / "rewarded"
-            _fill(plain, steps * _STEP_SESSIONS // 16, sessions=16, tokens=64)
+            original = Path(folder) / "original"
+            _fill(original, steps * _STEP_SESSIONS // 16, sessions=16, tokens=64)
             if merged:
-                merge(Catalog(plain))
-            shutil.copytree(plain, rewarded)
+                merge(Catalog(original))
+            # Both are copies, because a copied file can be slower to map than the one that was written.
+            stores = plain, rewarded = Path(folder) / "plain", Path(folder) / "rewarded"
+            for store in stores:
+                shutil.copytree(original, store)
             _reward_all(rewarded)
             if set(rolltap.read(rewarded, step=steps - 1)["reward"].to_pylist()) != {0.5}:
                 raise SystemExit("The late rewards were not read.")

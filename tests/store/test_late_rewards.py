@@ -73,6 +73,21 @@ def test_the_latest_reward_wins_in_every_state(rig, state):
     assert "No faults." in invoke("verify", rig.store)
 
 
+@pytest.mark.parametrize(
+    ("earlier", "total"), [({}, -1), ({"reason": "Outdated."}, -1), ({"turn_rewards": [0.25]}, -0.75)]
+)
+def test_a_plain_number_corrects_a_published_session_and_no_other(rig, earlier, total):
+    for name in ("s0", "s1", "s2"):
+        talk(rig, name)
+        post(rig, name, reward=2, **earlier).raise_for_status()
+        rig.http.post(f"/sessions/{name}/finish", json={}).raise_for_status()
+    first, _, last = rig.shard_rows()
+    post(rig, reward=-1).raise_for_status()
+    before, corrected, after = rolltap.read(rig.store).to_pylist()
+    assert (before, after) == (first, last)
+    assert (corrected["reward"], corrected["outcome_reward"], corrected["metadata"]) == (total, -1, "{}")
+
+
 def test_a_finish_outranks_an_earlier_reward_and_can_still_be_repeated(rig):
     talk(rig)
     post(rig, reward=1, reason="Early.")

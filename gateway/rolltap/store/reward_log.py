@@ -144,20 +144,7 @@ class LateRewards:
         records = {index: record for index, name in enumerate(names) if (record := self.of(name))}
         if not records:
             return table
-        indices = pa.array(list(records), pa.int64())
-        needed = ["label", "reward"]
-        for_turns = any(record.turn_rewards for record in records.values())
-        if "replies" in table.column_names and (for_turns or has_turn_rewards(table)):
-            needed += ["replies", "outcome_reward"]
-        rows = table.select(needed).take(indices).to_pylist()
-        metadata = table["metadata"].take(indices).to_pylist()
-        columns: dict[str, dict[int, object]] = defaultdict(dict)
-        for (index, record), row, text in zip(records.items(), rows, metadata, strict=True):
-            for name, value in rewarded_row(row, record).items():
-                columns[name][index] = value
-            if record.reason is not None or record.metrics or record.status or REASON in text:
-                changed = rewarded_metadata(msgspec.json.decode(text, type=Json), record)
-                columns["metadata"][index] = msgspec.json.encode(changed).decode()
+        columns = _changes(table, records)
         for name in columns.keys() & set(table.column_names):
             table = _replaced(table, name, columns[name])
         return table
@@ -192,6 +179,36 @@ def _decoded(objects: Objects, key: str, lines: bytes) -> list[RewardRecord]:
         raise SetupError(
             f"Cannot read the rewards in {objects.url}/{key}: {error}. Restore it, or move it away."
         ) from None
+
+
+def _changes(table: pa.Table, records: dict[int, RewardRecord]) -> dict[str, dict[int, object]]:
+    """For each column, its new values by row."""
+    indices = pa.array(list(records), pa.int64())
+    metadata = table["metadata"].take(indices).to_pylist()
+    with_turns = has_turn_rewards(table)
+    # Going row by row would double the time of a read whose rewards are plain numbers, as most are.
+    plain = all(map(_is_plain, records.values()))
+    if plain and not with_turns and not any(REASON in text for text in metadata):
+        rewards: dict[int, object] = {index: record.reward for index, record in records.items()}
+        return {"reward": rewards, "outcome_reward": rewards}
+
+    needed = ["label", "reward"]
+    for_turns = any(record.turn_rewards for record in records.values())
+    if "replies" in table.column_names and (for_turns or with_turns):
+        needed += ["replies", "outcome_reward"]
+    rows = table.select(needed).take(indices).to_pylist()
+    columns: dict[str, dict[int, object]] = defaultdict(dict)
+    for (index, record), row, text in zip(records.items(), rows, metadata, strict=True):
+        for name, value in rewarded_row(row, record).items():
+            columns[name][index] = value
+        if record.reason is not None or record.metrics or record.status or REASON in text:
+            changed = rewarded_metadata(msgspec.json.decode(text, type=Json), record)
+            columns["metadata"][index] = msgspec.json.encode(changed).decode()
+    return columns
+
+
+def _is_plain(record: RewardRecord) -> bool:
+    return record.reward is not None and record == RewardRecord(record.session_id, record.at, record.reward)
 
 
 def _replaced(table: pa.Table, name: str, values: dict[int, object]) -> pa.Table:
