@@ -238,8 +238,8 @@ _MEASURES = {
 
 def main(measures: Annotated[list[str] | None, typer.Argument(help=", ".join(_MEASURES))] = None) -> None:
     raise_file_limit()
-    load = workload.build(HUGE_PROMPTS * (HUGE_TOKENS // workload.TOOL_OUTPUT_TOKENS + 1))
     go_offline("plain", "on-ray")
+    load = workload.build(HUGE_PROMPTS * (HUGE_TOKENS // workload.TOOL_OUTPUT_TOKENS + 1))
     # The agents' own collections would count as the gateway's delay.
     gc.disable()
     with engine_with(load.replies) as bench:

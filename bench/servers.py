@@ -11,6 +11,7 @@ from pathlib import Path
 import httpx
 import psutil
 
+from bench.workload import load_tokenizer
 from tests.support.processes import CACHE, ROOT, clean_environment, free_port, isolated
 
 _INSTALLS = {
@@ -40,9 +41,10 @@ def python_of(name: str) -> Path:
 
 
 def go_offline(*installs: str) -> None:
-    """Makes the installs, and starts this program again with only loopback: Ray and Chromium call out."""
+    """Fetches the tokenizer and the installs, then restarts with only loopback: Ray and Chromium call out."""
     if os.environ.get(_OFFLINE):
         return
+    load_tokenizer()
     for name in installs:
         python_of(name)
     home = CACHE / "home"

@@ -135,8 +135,8 @@ def main(
     rounds: Annotated[int, typer.Option(min=1, help="The gateways take turns, as speed drifts.")] = 1,
     plot: Annotated[Path | None, typer.Option(help="Write a chart of each measure here.")] = None,
 ) -> None:
-    load = workload.build(max((SESSIONS + 1) * TURNS, GROWTH_SESSIONS * (LATE.stop + 1)))
     go_offline("plain", "peer", "rllm", "openenv")
+    load = workload.build(max((SESSIONS + 1) * TURNS, GROWTH_SESSIONS * (LATE.stop + 1)))
     measured: dict[str, Runs] = {}
     with engine_with(load.replies) as bench:
         for title in measures or _MEASURES:

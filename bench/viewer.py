@@ -45,8 +45,8 @@ _BROWSED = [
 
 
 def main(sessions: int = 100_000, seconds: float = 8) -> None:
-    load = workload.build(_TURNS)
     go_offline()
+    load = workload.build(_TURNS)
     with engine_with(load.replies) as bench:
         store = Path(bench.folder, "store")
         _fill(store, sessions)

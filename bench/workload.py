@@ -48,10 +48,14 @@ def _passages(tokenizer: Any, tokens: int, files: Iterator[Path]) -> Iterator[st
             yield tokenizer.backend_tokenizer.decode(ids[start : start + tokens])
 
 
-def build(turns: int) -> Workload:
+def load_tokenizer() -> Any:
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    return AutoTokenizer.from_pretrained(MODEL)
+
+
+def build(turns: int) -> Workload:
+    tokenizer = load_tokenizer()
     library = Path(sysconfig.get_path("stdlib"))
     paths = sorted(
         p for p in library.rglob("*.py") if not {"site-packages", "test", "encodings"} & set(p.parts)

@@ -1,11 +1,10 @@
 """What `rolltap train --engine sglang` needs in order to start the CPU build. bench/ uses it too."""
 
-import os
 import shlex
 import subprocess
 from pathlib import Path
 
-CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "rolltap"
+from tests.support.processes import CACHE
 
 # SmolLM2. The server is offline, and has this copy.
 MODEL = str(CACHE / "sglang/model")
