@@ -20,7 +20,7 @@ from tests.support import sglang
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FLAGS = (
-    "--lora-rank 8 --learning-rate 3e-4 --groups 4 --refill 3 --temperature 1.3 --loss cispo "
+    "--lora-rank 8 --learning-rate 3e-4 --groups 4 --refill 3 --temperature 1.3 "
     "--max-tokens 8 --val-size 100 --val-every 18"
 )
 _ONE_TURN = "--evaluator bench.learn_tasks:larger"
@@ -49,13 +49,15 @@ def main(
     setups: Annotated[list[str] | None, typer.Argument(help=", ".join(_SETUPS))] = None,
     seeds: Annotated[int, typer.Option(help="At most this many for each set-up.")] = 5,
     steps: int = 36,
+    loss: Annotated[str | None, typer.Option(help="Use this loss, not the default.")] = None,
     jobs: Annotated[int, typer.Option(help="Runs at once, with one thread each.")] = 2,
     folder: Annotated[Path | None, typer.Option(help="Keep the runs here, and go on from them.")] = None,
     plot: Path = Path("docs/learning.svg"),
 ) -> None:
     runs = [(setup, seed) for setup in setups or _SETUPS for seed in range(min(_SETUPS[setup][1], seeds))]
     with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(jobs) as pool:
-        curves = list(pool.map(lambda run: _train(folder or Path(temporary), run[0], run[1], steps), runs))
+        kept = (folder or Path(temporary)) / (loss or "default")
+        curves = list(pool.map(lambda run: _train(kept, run[0], run[1], steps, loss), runs))
     print(f"\n{'set-up':<14} seed  held-out before  after  perfect  largest logprob gap")
     for curve in curves:
         held_out = curve.points("val_reward")[1]
@@ -65,7 +67,7 @@ def main(
     _plot(curves, plot)
 
 
-def _train(folder: Path, setup: str, seed: int, steps: int) -> Curve:
+def _train(folder: Path, setup: str, seed: int, steps: int, loss: str | None) -> Curve:
     store = folder.absolute() / f"{setup}-{seed}"
     store.mkdir(parents=True, exist_ok=True)
     if not (store / "runs/learn/model/adapter_config.json").exists():
@@ -74,6 +76,7 @@ def _train(folder: Path, setup: str, seed: int, steps: int) -> Curve:
         if setup == "sglang":
             sglang.write_command(store)
         flags = shlex.split(f"{_FLAGS} {_SETUPS[setup][0]} --seed {seed} --steps {steps} --run-id learn")
+        flags += ["--loss", loss] if loss else []
         command = [
             sys.executable,
             "-m",

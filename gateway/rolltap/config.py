@@ -133,6 +133,12 @@ class GatewayConfig(Config):
     admin_key: str | None = _server(
         None, "Guards the session routes; agents then need minted keys.", _GATEWAYS, secret=True
     )
+    app_key: str | None = _server(
+        None,
+        "An app's one key, which opens only the chat routes. It needs --admin-key.",
+        UsedBy.SERVE,
+        secret=True,
+    )
     open: bool = _server(False, "Listen beyond loopback without an admin key.", UsedBy.SERVE)
     ignore_keys: bool = _server(False, "API keys name no session: for an app with one key.", UsedBy.SERVE)
     stream_interval: int = _server(

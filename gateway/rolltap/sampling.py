@@ -91,3 +91,11 @@ class VersionSpan(Struct, frozen=True):
     start: int
     end: int
     version: str | None
+
+
+class SamplingMask(Struct, frozen=True, gc=False):
+    """A mask holds the tokens that top-p, top-k and min-p left at one position."""
+
+    ids: list[int]
+    # The sampled token's logprob among those alone.
+    logprob: float

@@ -113,7 +113,7 @@ class Local(_GpuBackend):
         None, "With --dry-run, plan for GPUs of this many GB.", min=1, max=10_000, may_change=True
     )
 
-    LOSSES: ClassVar = ("ppo", "cispo", "gspo", "tis", "sft", CUSTOM_LOSS)
+    LOSSES: ClassVar = ("ppo", "cispo", "gspo", "tis", "dppo", "sft", CUSTOM_LOSS)
     # The names of the source's and the run's settings that this backend cannot honour.
     REFUSED: ClassVar = ()
 

@@ -31,6 +31,8 @@ class TurnSpan(NamedTuple):
     sampling: Sampling = Sampling()
     logprob_mode: LogprobMode = "raw"
     finish_reason: str = "stop"
+    # A rating judges this reply alone. Unlike a reward, it is no part of an earlier turn's return.
+    rating: float | None = None
 
     @property
     def inexact_parameter(self) -> str | None:
@@ -104,8 +106,8 @@ class Row:
     @property
     def is_scored(self) -> bool:
         """Say whether the outcome or a trained turn has a reward. `reward` also counts the other turns'."""
-        rewards = [self.outcome_reward, *(turn.reward for turn in self.trained_turns())]
-        return any(reward is not None for reward in rewards)
+        of_turns = [value for turn in self.trained_turns() for value in (turn.reward, turn.rating)]
+        return any(reward is not None for reward in (self.outcome_reward, *of_turns))
 
     def trained_turns(self) -> list[TurnSpan]:
         return [turn for turn in self.turns if self.loss_mask[turn.tokens].any()]
@@ -123,7 +125,7 @@ class Row:
         return replace(self, loss_mask=np.where(tokens, np.uint8(0), self.loss_mask))
 
     def with_zero_rewards(self) -> "Row":
-        turns = [turn._replace(reward=None) for turn in self.turns]
+        turns = [turn._replace(reward=None, rating=None) for turn in self.turns]
         return replace(self, reward=0.0, outcome_reward=0.0, turns=turns)
 
     def with_inexact_marked(self) -> "Row":
@@ -195,10 +197,12 @@ def rows_of(table: pa.Table) -> list[Row]:
     """Return every row of a table, including the rows that have no trained token."""
     rows = []
     columns = ["session_id", "label", "status", "reward", "versions", "turns"]
-    columns += [name for name in ("replies", "outcome_reward") if name in table.column_names]
+    columns += [name for name in ("replies", "outcome_reward", "ratings") if name in table.column_names]
     for index, fields in enumerate(table.select(columns).to_pylist()):
         fields["outcome_reward"] = outcome_reward(fields)
-        fields["turns"] = _turns(fields["turns"], fields.pop("replies", None), index)
+        fields["turns"] = _turns(
+            fields["turns"], fields.pop("replies", None), fields.pop("ratings", None), index
+        )
         ids, mask, logprobs = (
             table[name][index].values.to_numpy() for name in ("token_ids", "loss_mask", "logprobs")
         )
@@ -220,7 +224,9 @@ def rows_of(table: pa.Table) -> list[Row]:
     return rows
 
 
-def _turns(turns: list[Json], replies: list[Json] | None, row_index: int) -> list[TurnSpan]:
+def _turns(
+    turns: list[Json], replies: list[Json] | None, ratings: list[float | None] | None, row_index: int
+) -> list[TurnSpan]:
     if not replies:
         # Some shards have no `replies`. Their turns get numbers that no other row has.
         numbers = range(row_index << 32, (row_index << 32) + len(turns))
@@ -234,8 +240,9 @@ def _turns(turns: list[Json], replies: list[Json] | None, row_index: int) -> lis
             msgspec.json.decode(turn["sampling"] or "{}", type=Sampling),
             turn["logprob_mode"],
             turn["finish_reason"],
+            rating,
         )
-        for turn, reply in zip(turns, replies, strict=True)
+        for turn, reply, rating in zip(turns, replies, ratings or [None] * len(turns), strict=True)
     ]
 
 

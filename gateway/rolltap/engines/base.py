@@ -8,7 +8,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from rolltap.chat import ShownImage
-from rolltap.sampling import Alternatives, LogprobMode, Sampling, VersionSpan
+from rolltap.sampling import Alternatives, LogprobMode, Sampling, SamplingMask, VersionSpan
 
 # "required" means that the engine gives the same seed to every request that has none.
 SeedSupport = Literal["applied", "required", "ignored", "unknown"]
@@ -62,6 +62,10 @@ class Generation(Struct, frozen=True):
     tentative_stop_id: int | None = None
     # The name of a LoRA adapter on the server, which overrides the one that the engine was set up with.
     adapter: str | None = None
+    # The version of the weights that `adapter` chooses, which outranks the engine's own account.
+    version: str | None = None
+    # Whether to return each token's sampling mask, if the sampling has a cut-off and the engine can.
+    wants_masks: bool = False
 
     def unexpanded(self) -> list[int]:
         """Return the prompt with each image's stand-in, for an engine that runs the processor itself."""
@@ -84,6 +88,8 @@ class Chunk(Struct, frozen=True):
     # The last chunk has the expert routing, shaped (positions, layers * top-k). It runs from `experts_from`
     # and leaves out the last token, which the model has not read.
     experts: NDArray[np.int16] | None = None
+    # There is one mask for each token, or none at all.
+    masks: list[SamplingMask] = []
 
 
 def join_chunks(chunks: list[Chunk]) -> Chunk:
@@ -97,6 +103,7 @@ def join_chunks(chunks: list[Chunk]) -> Chunk:
         chunks[-1].finish,
         next((chunk.versions for chunk in reversed(chunks) if chunk.versions), []),
         chunks[-1].experts,
+        [mask for chunk in chunks for mask in chunk.masks],
     )
 
 

@@ -16,7 +16,15 @@ from numpy.typing import NDArray
 from rolltap.config import GatewayConfig
 from rolltap.engines.base import Chunk, Engine, EngineInfo, Generation
 from rolltap.errors import ContextOverflow, EngineBusy, EngineError, EngineUnavailable, UnsupportedParameter
-from rolltap.sampling import GREEDY_BELOW, LOGPROB_FLOOR, Alternatives, LogprobMode, Sampling, VersionSpan
+from rolltap.sampling import (
+    GREEDY_BELOW,
+    LOGPROB_FLOOR,
+    Alternatives,
+    LogprobMode,
+    Sampling,
+    SamplingMask,
+    VersionSpan,
+)
 from rolltap.utils.retry import retry
 
 logger = logging.getLogger("rolltap")
@@ -76,6 +84,8 @@ class Sample:
     logprobs: list[float] = field(default_factory=list)
     alternatives: list[Alternatives] = field(default_factory=list)
     versions: list[VersionSpan] = field(default_factory=list)
+    # The masks of the first tokens. They are recorded only if every token has one.
+    masks: list[SamplingMask] = field(default_factory=list)
     truncated: bool = False
     resumes: int = 0
     # The expert routing from the first generation's `experts_from` on, in parts shaped (positions, layers *
@@ -206,6 +216,8 @@ class Sampler:
                 f"{self.engine.name} did not say which experts it routed the tokens to. SGLang needs "
                 "--enable-return-routed-experts, and a mixture-of-experts model."
             )
+        if generation.version is not None:
+            sample.versions = [VersionSpan(0, len(sample.ids), generation.version)]
         if limits.engine.seeds in ("ignored", "unknown"):
             sample.sampling = structs.replace(sample.sampling, seed=None)
         return sample

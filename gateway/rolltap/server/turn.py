@@ -1,7 +1,6 @@
 """Runs one turn: builds the prompt, samples, parses the reply and journals it."""
 
 import asyncio
-import struct
 import time
 from dataclasses import dataclass
 
@@ -19,7 +18,7 @@ from rolltap.server.calls import Call, LiveSession
 from rolltap.server.metrics import GatewayMetrics
 from rolltap.server.registry import SessionRegistry
 from rolltap.sessions.matching import Match
-from rolltap.sessions.records import Recorded, Turn
+from rolltap.sessions.records import PackedMasks, Recorded, Turn, packed
 from rolltap.sessions.session import Node, Session
 from rolltap.templates.template import Prompt, Template
 from rolltap.vision.requests import Images
@@ -50,9 +49,10 @@ class _SampledChoice:
             return "length"
         return "tool_calls" if self.message.tool_calls else "stop"
 
-
-def _packed(kind: str, values: list[int] | list[float]) -> bytes:
-    return struct.pack(f"<{len(values)}{kind}", *values)
+    @property
+    def masks(self) -> PackedMasks | None:
+        masks = self.sample.masks
+        return PackedMasks.of(masks) if len(masks) == len(self.sample.ids) else None
 
 
 def _characters(message: Message) -> int:
@@ -112,8 +112,8 @@ class TurnRunner:
                 label=call.label,
                 prompt=b"" if choice else generation.prompt[before:].tobytes(),
                 standalone=prompt.standalone,
-                sampled=_packed("i", answer.sample.ids),
-                logprobs=_packed("f", answer.sample.logprobs),
+                sampled=packed("i", answer.sample.ids),
+                logprobs=packed("f", answer.sample.logprobs),
                 alternatives=answer.sample.alternatives or None,
                 versions=answer.sample.versions,
                 finish_reason=answer.finish_reason,
@@ -130,6 +130,7 @@ class TurnRunner:
                 processor=processor,
                 shares_request=choice > 0,
                 given=answer.prefilled,
+                masks=answer.masks,
             )
             for choice, answer in enumerate(answers)
         ]
@@ -194,7 +195,7 @@ class TurnRunner:
     ) -> Generation:
         """Build the engine's request from the parent's IDs and the new ones, within every limit."""
         parent = None if prompt.standalone else parent
-        ids = np.frombuffer(b"".join([*(parent.tokens() if parent else ()), _packed("i", prompt.ids)]), "<i4")
+        ids = np.frombuffer(b"".join([*(parent.tokens() if parent else ()), packed("i", prompt.ids)]), "<i4")
         before = len(ids) - len(prompt.ids)
         limits = await self._sampler.limits()
         spec = session.spec
@@ -212,7 +213,13 @@ class TurnRunner:
         experts_from = max(before - 1, 0) if self._config.routed_experts else None
         interval = spec.stream_interval or self._config.stream_interval
         generation = Generation(
-            session.id, ids, sampling, frozenset(), experts_from=experts_from, stream_interval=interval
+            session.id,
+            ids,
+            sampling,
+            frozenset(),
+            experts_from=experts_from,
+            stream_interval=interval,
+            wants_masks=not spec.is_rollout,
         )
         if shown := (*(parent.images if parent else ()), *(span.moved(before) for span in prompt.images)):
             generation = await self._with_images(generation, shown)

@@ -79,6 +79,7 @@ def summarize(session: Session) -> SessionSummary:
         versions=list(dict.fromkeys(span.version for turn in turns for span in turn.versions)),
         unused_labels=sorted((session.rewards.rewards or {}).keys() - labels),
         malformed_turns=sum(turn.reply.malformed_call for turn in turns),
+        truncated_turns=sum(turn.finish_reason == "length" for turn in turns),
         calls=session.requests,
         cause_message=error.message if error and seal and seal.cause == error.cause else None,
     )

@@ -8,7 +8,7 @@ import xxhash
 from msgspec import Meta, Struct, field, structs
 
 from rolltap.chat import FinishReason, ImageSpan, Message, TemplateInputs
-from rolltap.sampling import Alternatives, History, LogprobMode, Sampling, VersionSpan
+from rolltap.sampling import Alternatives, History, LogprobMode, Sampling, SamplingMask, VersionSpan
 from rolltap.utils.json import Json
 
 Status = Literal["completed", "truncated", "failed", "excluded", "expired"]
@@ -77,6 +77,11 @@ class SessionSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
     policy_names: list[str] | None = None
     # Whether to exclude the session if it never calls the policy, since its outcome then says nothing.
     requires_calls: bool = False
+
+    @property
+    def is_rollout(self) -> bool:
+        """Say whether a driver or a trainer opened the session. Any other may have a person reading it."""
+        return not (self.task_id is None and self.group_id is None and self.step is None)
 
 
 class Reward(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -173,6 +178,10 @@ class SessionSummary(Struct, frozen=True):
     calls: int = 0
     # The words of the error that the gateway gives as its cause. Only error bodies have a key `error`.
     cause_message: str | None = None
+    # The turns that reached their limit of tokens.
+    truncated_turns: int = 0
+    # The replies' ratings, by turn number.
+    ratings: dict[int, float] = {}
 
 
 class Rendered(Struct, frozen=True):
@@ -184,6 +193,26 @@ class Rendered(Struct, frozen=True):
     @classmethod
     def of(cls, text: str) -> "Rendered":
         return cls(len(text), xxhash.xxh3_128_digest(text.encode()))
+
+
+class PackedMasks(Struct, frozen=True):
+    """The sampling masks of a turn's tokens, as little-endian arrays."""
+
+    ids: bytes  # int32, each mask's after the one before
+    sizes: bytes  # int32
+    logprobs: bytes  # float32
+
+    @classmethod
+    def of(cls, masks: list[SamplingMask]) -> "PackedMasks":
+        return cls(
+            b"".join(packed("i", mask.ids) for mask in masks),
+            packed("i", [len(mask.ids) for mask in masks]),
+            packed("f", [mask.logprob for mask in masks]),
+        )
+
+
+def packed(kind: Literal["i", "f"], values: list[int] | list[float]) -> bytes:
+    return struct.pack(f"<{len(values)}{kind}", *values)
 
 
 class Turn(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -223,6 +252,7 @@ class Turn(Struct, frozen=True, omit_defaults=True, kw_only=True):
     shares_request: bool = False
     # How many characters of the reply's content, and of its reasoning, the request gave as a prefill.
     given: tuple[int, int] = (0, 0)
+    masks: PackedMasks | None = None
 
     @property
     def sampled_count(self) -> int:

@@ -44,6 +44,14 @@ _REPLY = pa.struct(
         ("reward", pa.float64()),
     ]
 )
+# `sizes` and `logprobs` have an entry for each token of the row. A size of 0 means that it has no mask.
+_MASKS = pa.struct(
+    [
+        ("ids", pa.large_list(pa.int32())),
+        ("sizes", pa.list_(pa.int32())),
+        ("logprobs", pa.list_(pa.float32())),
+    ]
+)
 
 ROWS = pa.schema(
     [
@@ -76,6 +84,7 @@ ROWS = pa.schema(
         ("checksum", pa.uint64()),
         ("replies", pa.list_(_REPLY)),
         ("outcome_reward", pa.float64()),
+        ("sampling_masks", _MASKS),
     ]
 )
 # Rows repeat what their session holds once, so this bounds the memory that building them takes.
@@ -238,6 +247,7 @@ def _sequence(branch: Branch) -> Json:
     routed = [node.turn.experts for node in branch.nodes]
     return {
         "routed_experts": np.frombuffer(b"".join(routed), "<i2") if all(routed) else None,
+        "sampling_masks": _masks(branch),
         "images": [msgspec.structs.asdict(span) for span in last.images] or None,
         "processor": next((node.turn.processor for node in branch.nodes if node.turn.processor), None),
         "token_ids": token_ids,
@@ -252,6 +262,21 @@ def _sequence(branch: Branch) -> Json:
         "messages": _json([message.as_json() for message in last.conversation()]),
         "tools": last.inputs.tools_json,
     }
+
+
+def _masks(branch: Branch) -> Json | None:
+    """Return the sampling masks of the turns that the row trains."""
+    masked = [(node, node.turn.masks) for node in branch.nodes if node.turn.masks and node in branch.trained]
+    if not masked:
+        return None
+    sizes = np.zeros(branch.nodes[-1].length, np.int32)
+    logprobs = np.zeros(len(sizes), np.float32)
+    for node, masks in masked:
+        tokens = slice(node.length - node.turn.sampled_count, node.length)
+        sizes[tokens] = np.frombuffer(masks.sizes, "<i4")
+        logprobs[tokens] = np.frombuffer(masks.logprobs, "<f4")
+    ids = np.frombuffer(b"".join(masks.ids for _, masks in masked), "<i4")
+    return {"ids": ids, "sizes": sizes, "logprobs": logprobs}
 
 
 def _replies(branch: Branch) -> list[Json]:

@@ -79,6 +79,7 @@ class Receipt(msgspec.Struct, frozen=True, omit_defaults=True):
     step: int | None = None
     turns: Turns | None = None
     verdict_once_scored: tuple[Status, str | None] | None = None
+    is_rollout: bool = False
 
     @classmethod
     def of(cls, session: Session) -> "Receipt":
@@ -90,6 +91,7 @@ class Receipt(msgspec.Struct, frozen=True, omit_defaults=True):
             session.spec.step,
             session.turns(),
             session.verdict_once_scored(),
+            session.spec.is_rollout,
         )
 
     def completed_from(self, rows: pa.Table) -> "Receipt":

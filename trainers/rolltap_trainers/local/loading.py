@@ -61,9 +61,6 @@ def new_lora(config: TrainConfig[Local]) -> LoraConfig:
     if not server.engine:
         return lora(target_modules="all-linear")
     has_vision = hasattr(models.load_config(config.model), "vision_config")
-    if config.follows:
-        # The app's engine gets merged weights, so it needs no adapter of its own for any module.
-        return lora(target_modules="all-linear", exclude_modules=VISION_MODULES if has_vision else None)
     # The towers' modules can have the same names as the language model's.
     towers = f"{VISION_MODULES}|.*audio.*" if has_vision else None
     return lora(target_modules=served_modules(config.model, server.engine_type), exclude_modules=towers)

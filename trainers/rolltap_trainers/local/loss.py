@@ -10,6 +10,7 @@ from rolltap.errors import SetupError
 from rolltap.utils.plugins import load_object
 
 _MAX_TIS_WEIGHT = 2.0
+_MAX_DPPO_WEIGHT = 5.0
 _MAX_KL = 10.0
 
 
@@ -64,11 +65,24 @@ def tis(tokens: Tokens) -> torch.Tensor:
     return weight * _clipped(tokens.trainer_logprobs - tokens.old_logprobs, tokens)
 
 
+def dppo(tokens: Tokens) -> torch.Tensor:
+    """Return DPPO's loss (Qi et al. 2026), which limits how far a probability moves, and not its ratio.
+
+    A token that has moved further than the clip from the sampler, as its advantage asks, gets no gradient.
+    """
+    logprobs = tokens.trainer_logprobs.detach()
+    moved = logprobs.exp() - tokens.inference_logprobs.exp()
+    low, high = tokens.clip_range
+    is_trusted = torch.where(tokens.advantages > 0, moved <= high - 1, moved >= low - 1)
+    weight = (logprobs - tokens.inference_logprobs).exp().clamp(max=_MAX_DPPO_WEIGHT) * is_trusted
+    return -weight * tokens.advantages * tokens.trainer_logprobs
+
+
 def sft(tokens: Tokens) -> torch.Tensor:
     return -tokens.trainer_logprobs
 
 
-LOSSES: dict[str, Loss] = {"ppo": ppo, "cispo": cispo, "gspo": gspo, "tis": tis, "sft": sft}
+LOSSES: dict[str, Loss] = {"ppo": ppo, "cispo": cispo, "gspo": gspo, "tis": tis, "dppo": dppo, "sft": sft}
 
 
 def _clipped(log_ratio: torch.Tensor, tokens: Tokens) -> torch.Tensor:

@@ -181,6 +181,21 @@ class Policy:
             group["fused"] = True
         self._optimizer.load_state_dict(state["optimizer"])
 
+    @torch.no_grad()
+    def start_from(self, adapter: Path) -> None:
+        """Take a saved adapter's weights, and start the optimiser afresh."""
+        assert self._adapter is not None
+        weights = self._adapter.read(adapter)
+        shapes = {name: value.shape for name, value in weights.items()}
+        if shapes != {name: parameter.shape for name, parameter in self._trained.items()}:
+            raise SetupError(
+                f"{adapter} has another rank or other modules than this run would train, so the run cannot "
+                "go on from it. Leave out --lora-rank, and keep --model and --engine-type as they were."
+            )
+        for name, parameter in self._trained.items():
+            parameter.copy_(_sharded_like(parameter, weights[name]))
+        self._optimizer.state.clear()
+
     def _gathered(self, tensor: torch.Tensor) -> torch.Tensor:
         """Gather a sharded tensor on rank 0's CPU, since a GPU may have no room for the whole model."""
         if not isinstance(tensor, DTensor):

@@ -114,6 +114,12 @@ class Adapter:
             saved = {name: value.clone() for name, value in load_file(path).items()}
             save_file(saved | copies, path, metadata={"format": "pt"})
 
+    def read(self, folder: Path) -> Weights:
+        """Return the weights that `save` wrote for a plain LoRA, by their names in the model."""
+        saved = load_file(weights_file(str(folder)))
+        names = {_PREFIX + name.replace(".default.", "."): name for name in self._trained_as.values()}
+        return {names.get(key, key): value for key, value in saved.items()}
+
     def merge(self) -> None:
         """Put the adapter's change into the model's own weights, and remove its layers."""
         model = self._model
