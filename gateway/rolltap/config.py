@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 import msgspec
 
 from rolltap.errors import SetupError
-from rolltap.sampling import History, LogprobMode
+from rolltap.sampling import History, LogprobMode, Sampling
 from rolltap.utils.json import Json
 from rolltap.utils.logs import LogFormat
 from rolltap.utils.plugins import absolute_spec
@@ -141,8 +141,16 @@ class GatewayConfig(Config):
     )
     open: bool = _server(False, "Listen beyond loopback without an admin key.", UsedBy.SERVE)
     ignore_keys: bool = _server(False, "API keys name no session: for an app with one key.", UsedBy.SERVE)
-    stream_interval: int = _server(
-        512, "Tokens in each burst of a stream, after its first token.", UsedBy.SERVE, positive=True
+    sampling_overrides: str | None = _model(
+        None,
+        "Sample an app's calls with these values, whatever it asks for, as JSON: '{\"top_p\": 1}'.",
+        UsedBy.SERVE,
+    )
+    stream_interval: int | None = _server(
+        None,
+        "Tokens in each event of a stream. By default, 1 for an app and 512 for a rollout.",
+        UsedBy.SERVE,
+        positive=True,
     )
     idle_timeout: float = _server(
         3600, "Idle seconds after which a named session expires.", UsedBy.SERVE, positive=True
@@ -164,12 +172,33 @@ class GatewayConfig(Config):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "chat_template_kwargs", template_kwargs_text(self.chat_template_kwargs))
+        if not isinstance(overrides := vars(self)["sampling_overrides"], str | None):
+            object.__setattr__(self, "sampling_overrides", msgspec.json.encode(overrides).decode())
         check_engine_key(self.engine_key)
         check_engine_key(self.engine_admin_key)
         if self.ignore_keys and self.admin_key is not None:
-            raise SetupError("With --admin-key, agents need their minted keys. Leave out --ignore-keys.")
+            raise SetupError(
+                "Beside --admin-key, give the app's key as --app-key, in place of --ignore-keys."
+            )
+        if self.app_key is not None and self.admin_key in (None, self.app_key):
+            raise SetupError(
+                "--app-key opens only the chat routes. Give another key as --admin-key for the rest."
+            )
+        if self.app_key is not None and not re.fullmatch(r"[!-~]+", self.app_key):
+            raise SetupError("The app's key is empty, or holds a space or a line break. Copy it again.")
+        if self.app_sampling and self.app_sampling.json_schema:
+            raise SetupError("A JSON schema belongs in a call. Leave it out of --sampling-overrides.")
         if self.admin_key == "":
             raise SetupError("The admin key is empty. Give it a value, or leave it out.")
+
+    @property
+    def app_sampling(self) -> Sampling | None:
+        try:
+            return msgspec.json.decode(self.sampling_overrides or "null", type=Sampling | None)
+        except msgspec.DecodeError as error:
+            raise SetupError(
+                f"--sampling-overrides must be a JSON object of parameters, like '{{\"top_p\": 1}}'. {error}."
+            ) from None
 
     @property
     def template_defaults(self) -> Json:

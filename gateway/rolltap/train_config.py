@@ -73,7 +73,14 @@ class FromStore(_FromRecords):
     """Training learns from the rewards of a store's rollouts."""
 
     follow: bool = _stored(
-        False, "Keep learning as rewards arrive, and send the weights to the app's --engine.", may_change=True
+        False, "Keep learning as ratings arrive, and release the weights that pass a check.", may_change=True
+    )
+    canary_share: float = _stored(
+        0.1,
+        "Without --val-tasks, --follow tries new weights on this share of new conversations.",
+        min=0.001,
+        max=0.5,
+        may_change=True,
     )
     keep_inexact: bool = _stored(False, "Also learn from greedy and top-p samples, with no correction.")
 
@@ -113,7 +120,8 @@ class Local(_GpuBackend):
         None, "With --dry-run, plan for GPUs of this many GB.", min=1, max=10_000, may_change=True
     )
 
-    LOSSES: ClassVar = ("ppo", "cispo", "gspo", "tis", "dppo", "sft", CUSTOM_LOSS)
+    # The first is the backend's default.
+    LOSSES: ClassVar = ("tis", "ppo", "dppo", "cispo", "gspo", "sft", CUSTOM_LOSS)
     # The names of the source's and the run's settings that this backend cannot honour.
     REFUSED: ClassVar = ()
 
@@ -189,8 +197,8 @@ class TrainConfig(Config, Generic[B_co]):
     by_label: bool = _learning(False, "Compare a label only among the rollouts that have it.")
     keep_uniform: bool = _learning(False, "Also train on the groups whose rewards are all equal.")
     loss: str = _learning(
-        "ppo",
-        "The loss: ppo, cispo, gspo, tis, sft or module:function. With --from, the default is tis.",
+        "tis",
+        "The loss: tis, ppo, dppo, cispo, gspo, sft or module:function. Other backends default to ppo.",
         refers_to="code",
     )
     clip: float = _learning(0.2, "Clip a token's importance ratio at this distance from 1.", min=0, max=1)
@@ -278,10 +286,12 @@ class TrainConfig(Config, Generic[B_co]):
         if isinstance(self.source, FromTasks):
             self._check_sampling(self.source)
         elif self.follows:
-            if server.engine_type != "sglang" or not all("://" in url for url in server.engine or [""]):
+            if not all("://" in url for url in server.engine or [""]):
                 raise SetupError(
-                    "--follow updates the SGLang servers that serve the app. Give each one's URL as --engine."
+                    "--follow checks the servers that serve the app. Give each one's URL as --engine."
                 )
+            if self.lora_rank == 0:
+                raise SetupError("--follow releases adapters. Give a --lora-rank above 0.")
         elif server.engine and not self.samples:
             raise SetupError("With --from, --engine is only for --follow or --val-tasks. Leave it out.")
 

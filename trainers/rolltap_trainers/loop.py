@@ -1,97 +1,34 @@
-"""Runs the training loop of the local and Tinker backends: take a batch, update, validate and save."""
+"""Starts or resumes a run of the local or Tinker backend, takes its steps, and outputs its result."""
 
-import asyncio
-import logging
-import time
-from collections import Counter
-from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, aclosing, closing
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Protocol, TypeVar, cast
+from dataclasses import replace
+from typing import Any, cast
 
 from rolltap.config import NO_ESTIMATOR
-from rolltap.engines.base import Engine
-from rolltap.errors import RolltapError, SetupError, TooManyExclusions
-from rolltap.rollouts.run_log import Done, Stepped
+from rolltap.errors import SetupError
+from rolltap.rollouts.run_log import Done
 from rolltap.rollouts.runner import Runner
 from rolltap.store.runs import Run
 from rolltap.tasks.task import TrainingTasks
 from rolltap.train_config import FromExamples, FromStore, TrainConfig
-from rolltap.utils.interrupts import uninterrupted
-from rolltap.utils.retry import through_outages
-from rolltap_trainers.best import BestWeights, Result, validation_digest
-from rolltap_trainers.gap import GapCheck
-from rolltap_trainers.metrics import Metrics
+from rolltap_trainers.best import Result
+from rolltap_trainers.following import FollowedStore, FollowingLearner, FollowLoop
 from rolltap_trainers.model_card import require_room_for_card, write_card
 from rolltap_trainers.reporter import Reporter
-from rolltap_trainers.rows import Row
 from rolltap_trainers.runs import TrainingRun
-from rolltap_trainers.selection import minibatches
-from rolltap_trainers.sources.base import Batch, BatchSource, reasons
 from rolltap_trainers.sources.examples import ExampleSource
 from rolltap_trainers.sources.recorded import StoreSource
 from rolltap_trainers.sources.rollouts import RolloutSource
+from rolltap_trainers.steps import Learner, Loop
 from rolltap_trainers.teacher import Teacher
-
-logger = logging.getLogger("rolltap")
-
-T = TypeVar("T")
-
-_STEPS_TO_FIND_A_SIGNAL = 10
-# An engine that accepts weights and then fails to sample this many times is not coming back.
-_MAX_RESAMPLES = 3
-_ADVICE = {
-    "inexact": "Have the app sample with a temperature and nothing else, or pass --keep-inexact.",
-    "uniform_group": "Each group's rewards were equal: check the reward, "
-    "try easier tasks, or raise --group-size.",
-}
-
-
-class Learner(Protocol):
-    """Holds and updates a model's weights. Their policy version is the number of steps taken so far."""
-
-    # Whether the same seed makes the learner's engine sample the same tokens.
-    is_seeded: bool
-
-    @property
-    def engine(self) -> Engine: ...
-
-    @property
-    def optimizer_steps(self) -> int:
-        """Return how many minibatches have changed the weights since `begin`."""
-
-    async def begin(self, run_folder: Path, checkpoint: Path | None) -> None:
-        """Load the weights and the optimiser's state from a checkpoint, or start afresh if there is none."""
-
-    async def update(self, minibatches: list[list[Row]]) -> Metrics:
-        """Take one optimiser step on each minibatch. The engine goes on sampling from its old weights."""
-
-    async def publish(self, version: str) -> None:
-        """Send the current weights to the engine as this version. The loop retries a TransientError."""
-
-    async def save(self, checkpoint: Path) -> None:
-        """Write into this folder what `begin` needs in order to resume."""
-
-    async def export(self, output: Path) -> str:
-        """Write the current weights into this folder as a model, and return the path or URL that loads it.
-
-        Training may go on afterwards, and the folder may be copied.
-        """
-
-    async def aclose(self) -> None: ...
-
-
-class SupervisedLearner(Learner, Protocol):
-    """A learner that supports `--loss sft` can also measure its loss on held-out rows."""
-
-    async def loss(self, rows: list[Row]) -> float:
-        """Return the mean negative logprob of these rows' trained tokens."""
 
 
 async def train(config: TrainConfig[Any], tasks: TrainingTasks, learner: Learner) -> Run:
     """Start or resume the run that these settings name, train it to its end, and output its best model."""
     async with AsyncExitStack() as stack:
+        followed = None
+        if isinstance(config.source, FromStore) and config.follows:
+            followed = stack.enter_context(closing(FollowedStore(config.source, config.model)))
         run = stack.enter_context(closing(TrainingRun(config, tasks)))
         checkpoint, first_step = run.latest_checkpoint()
         if first_step > config.steps:
@@ -105,14 +42,20 @@ async def train(config: TrainConfig[Any], tasks: TrainingTasks, learner: Learner
         # Loading the model takes long, so the teacher and the records are checked first.
         teacher = await Teacher.start(config)
         records: ExampleSource | StoreSource | None = None
+        learned = None
+        if followed:
+            await followed.drop_candidate()
+            learned = await followed.learned()
         if isinstance(config.source, FromExamples):
             records = await ExampleSource(config, config.source, reporter).start()
         elif isinstance(config.source, FromStore):
-            records = await StoreSource(config, config.source, reporter, run, first_step).start()
+            records = await StoreSource(config, config.source, reporter, run, first_step, learned).start()
 
         await stack.enter_async_context(aclosing(learner))
-        await learner.begin(run.folder, checkpoint)
-        await learner.publish(str(first_step))
+        # A follower goes on from the live release, and gives the engines only what it validates.
+        await learner.begin(run.folder, None if followed else checkpoint)
+        if not followed:
+            await learner.publish(str(first_step))
         sampler = None
         if config.samples:
             runner = await _start_runner(config, tasks, learner, run, stack)
@@ -121,12 +64,14 @@ async def train(config: TrainConfig[Any], tasks: TrainingTasks, learner: Learner
 
         source = records or sampler
         assert source is not None
-        held_out = records.held_out if isinstance(records, ExampleSource) else []
-        validation = validation_digest(tasks.validation.tasks, config.val_temperature, held_out)
-        best = BestWeights(run, validation, learner.export)
-        loop = _Loop(config, learner, source, sampler, reporter, run, best, step=first_step)
+        loop: Loop
+        if followed and isinstance(source, StoreSource):
+            follower, resumed = cast(FollowingLearner, learner), checkpoint if learned is None else None
+            loop = FollowLoop(config, follower, source, sampler, reporter, run, first_step, followed, resumed)
+        else:
+            loop = Loop(config, learner, source, sampler, reporter, run, first_step)
         await loop.run()
-        result = await best.output(loop.step)
+        result = await loop.result()
         write_card(config, run, result)
         run.model = result.model
         _announce(config, reporter, result, loop.step)
@@ -138,7 +83,7 @@ def _announce(config: TrainConfig[Any], reporter: Reporter, result: Result, last
     if result.notes:
         reporter.say(" ".join(result.notes))
     has_own_servers = any(url.startswith("http") for url in config.driver.server.engine)
-    if result.step != last_step and has_own_servers and (config.follows or config.lora_rank == 0):
+    if result.step != last_step and has_own_servers and config.lora_rank == 0:
         reporter.say(f"The engine still holds step {last_step}. To serve the result, start it on that model.")
     reporter.say(f"Trained model: {result.model}")
 
@@ -154,178 +99,3 @@ async def _start_runner(
     await stack.enter_async_context(aclosing(runner))
     await runner.driver.recover()
     return runner
-
-
-@dataclass
-class _Loop:
-    """Takes the steps of a run. Step N learns from version N, or from up to `max_staleness` before it."""
-
-    config: TrainConfig[Any]
-    learner: Learner
-    source: BatchSource
-    # The sampler is None if the run samples no rollouts, either to train or to validate.
-    sampler: RolloutSource | None
-    reporter: Reporter
-    training_run: TrainingRun
-    best: BestWeights
-    step: int
-
-    def __post_init__(self) -> None:
-        self._saved_step = self.step
-        self._validated_step: int | None = None
-        # No checkpoint is saved until something has been learned.
-        self._has_trained = self.step > 0
-        self._dropped: Counter[str] = Counter()
-        self._gaps = GapCheck(self.config)
-
-    async def run(self) -> None:
-        try:
-            await self._take_steps()
-        except BaseException:
-            await self._save_before_stopping()
-            raise
-
-    async def _take_steps(self) -> None:
-        config = self.config
-        while self.step < config.steps:
-            if self._validated_step is None or self.step % config.val_every == 0:
-                await self._validate()
-                await uninterrupted(self._keep_if_best())
-            began = time.monotonic()
-            batch = await self._through_engine_outages(self.source.take)
-            if batch is None:
-                break
-            await self._learn(batch, began)
-            if self.step >= _STEPS_TO_FIND_A_SIGNAL and not config.follows:
-                self._require_signal()
-            if self.step % config.save_every == 0:
-                await uninterrupted(self._save())
-        self._require_signal()
-        await uninterrupted(self._save())
-        await self._validate()
-
-    async def _learn(self, batch: Batch, began: float) -> None:
-        step = self.step
-        metrics: Metrics = {**batch.metrics, "rows": len(batch.rows)}
-        metrics |= {f"dropped/{reason}": count for reason, count in batch.dropped.items()}
-        sampled = learned = time.monotonic()
-        self.reporter.phase("learning")
-        try:
-            # An interrupt waits for the update, so that the weights and the step's number agree.
-            await uninterrupted(self._update(batch, metrics))
-            learned = time.monotonic()
-            await self._publish()
-        finally:
-            ended = time.monotonic()
-            tokens = metrics.get("sampled_tokens", sum(row.trained_tokens for row in batch.rows))
-            metrics |= {
-                "tokens_per_second": float(tokens or 0) / (ended - began),
-                "seconds": ended - began,
-                "sampling_seconds": sampled - began,
-                "learning_seconds": learned - sampled,
-                "sync_seconds": ended - learned,
-            }
-            if self.step > step:
-                self.reporter.record(step, metrics)
-
-    async def _update(self, batch: Batch, metrics: Metrics) -> None:
-        if not batch.rows:
-            metrics["skipped"] = reasons(batch.dropped)
-            self._count_step(batch)
-            return
-        earlier_steps = self.learner.optimizer_steps
-        try:
-            metrics |= await self.learner.update(minibatches(batch.rows, self.config.minibatches))
-        except BaseException:
-            # The weights keep the minibatches before an error, so a resume must not learn from them again.
-            if done := self.learner.optimizer_steps - earlier_steps:
-                logger.warning("Step %d ends after %d of its minibatches.", self.step, done)
-                metrics["minibatches"] = done
-                self._count_step(batch)
-            raise
-        try:
-            self._check_gap(batch, metrics)
-        finally:
-            self._count_step(batch)
-
-    def _count_step(self, batch: Batch) -> None:
-        self._dropped += batch.dropped
-        self._has_trained |= bool(batch.rows)
-        self.step += 1
-        self.training_run.rollouts.write(Stepped(self.step))
-
-    async def _publish(self) -> None:
-        await through_outages(lambda: self.learner.publish(str(self.step)))
-
-    async def _through_engine_outages(self, sample: Callable[[int], Awaitable[T]]) -> T:
-        """Call `sample` for this step, and call it again if an outage of the engine spoils its rollouts.
-
-        A restarted engine has lost the trained weights, so they are published again first.
-        """
-        for _ in range(_MAX_RESAMPLES):
-            try:
-                return await sample(self.step)
-            except TooManyExclusions as error:
-                if self.sampler is None or not (error.cause or "").startswith("engine_"):
-                    raise
-            logger.warning(
-                "The engine failed during step %d, which is sampled again once it is back.", self.step
-            )
-            await self.sampler.start_at(self.step)
-            await self._publish()
-        return await sample(self.step)
-
-    def _check_gap(self, batch: Batch, metrics: Metrics) -> None:
-        # A store's rows may come from any weights, whatever versions they have.
-        if isinstance(self.source, RolloutSource):
-            self._gaps.check(self.step, batch.rows, metrics)
-            self.source.runs_ahead = not self._gaps.needs_fresh_step
-
-    async def _validate(self) -> None:
-        if self._validated_step == self.step:
-            return
-        self._validated_step = self.step
-        metrics: Metrics = {}
-        if isinstance(self.source, ExampleSource) and self.source.held_out:
-            metrics["val_loss"] = await cast(SupervisedLearner, self.learner).loss(self.source.held_out)
-        if self.sampler:
-            metrics |= await self._through_engine_outages(self.sampler.validate)
-        if metrics:
-            self.best.note_validation(self.step)
-            self.reporter.record(self.step, metrics)
-
-    async def _keep_if_best(self) -> None:
-        if self._has_trained and self.best.should_keep(self.step):
-            # With a checkpoint at the same step, no resume can go back to before the kept weights.
-            await self._save()
-            await self.best.keep(self.step)
-
-    async def _save(self) -> None:
-        if self._has_trained and self.step > self._saved_step:
-            with self.training_run.new_checkpoint(self.step) as folder:
-                await self.learner.save(folder)
-            self._saved_step = self.step
-
-    async def _save_before_stopping(self) -> None:
-        if self.sampler:
-            await self.sampler.cancel()
-        try:
-            # An update from another model's samples is wrong, so a resume must start from before it.
-            if not self._gaps.has_failed:
-                await self._save()
-            await asyncio.to_thread(self.training_run.abandon_after, self._saved_step)
-        except RolltapError as error:
-            # This is only logged, so that the caller gets the error that stopped the run.
-            logger.error("The steps after %d could not be saved. %s", self._saved_step, error)
-        if self._saved_step:
-            self.reporter.say(f"Saved at step {self._saved_step}. The same command resumes from there.")
-
-    def _require_signal(self) -> None:
-        """Stop the run if no step has had a row to train, and say why the rows were left out."""
-        if self._has_trained:
-            return
-        advice = next((text for reason, text in _ADVICE.items() if reason in self._dropped), None)
-        raise SetupError(
-            f"Nothing was trained in {self.step} steps. The rows were left out as "
-            f"{reasons(self._dropped)}. {advice or 'docs/training.md explains each reason.'}"
-        )

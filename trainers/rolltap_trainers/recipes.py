@@ -111,9 +111,9 @@ def context_length(config: RecipeConfig) -> int:
     return min(DEFAULT_CONTEXT, model_window(config.model) or DEFAULT_CONTEXT)
 
 
-def model_path(config: RecipeConfig) -> str:
+def model_path(model: str) -> str:
     """Return the model's absolute path if it is a local folder, or else its name on the hub."""
-    return str(Path(config.model).absolute()) if Path(config.model).exists() else config.model
+    return str(Path(model).absolute()) if Path(model).exists() else model
 
 
 def script(preamble: str, command: list[str]) -> str:

@@ -91,7 +91,7 @@ class TrainingRun(Run):
 
 
 @contextmanager
-def writing_to(folder: Path, *errors: type[Exception]) -> Iterator[None]:
+def writing_to(folder: Path | str, *errors: type[Exception]) -> Iterator[None]:
     """Turn a failed write into a StoreUnavailable. `errors` are what a library raises instead of OSError."""
     failures: tuple[type[Exception], ...] = (OSError, *errors)
     try:

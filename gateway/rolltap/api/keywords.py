@@ -108,6 +108,7 @@ class TrainKeywords(_SharedKeywords, total=False):
     from_run: str | Sequence[str]
     from_split: str | Sequence[str]
     follow: bool
+    canary_share: float
     keep_inexact: bool
     min_reward: float
     tinker_url: str

@@ -122,6 +122,7 @@ def train_config(given: Given, *, has_tasks: bool) -> TrainConfig[Any]:
     if not values.get("dry_run"):
         given.leave_out(["gpu_memory"], "without --dry-run")
     backend = _backend(given)
+    values.setdefault("loss", backend.LOSSES[0])
     source = _from_records(given) if "path" in values else _from_tasks(given)
     return TrainConfig.from_values(values, backend=backend, source=source)
 
@@ -146,7 +147,7 @@ def _from_records(given: Given) -> Source:
     values = given.values
     given.leave_out(FromTasks().names(), "with --from")
     values.setdefault("steps", UNLIMITED)
-    is_sft = values.setdefault("loss", "tis") == "sft"
+    is_sft = values["loss"] == "sft"
     if not Path(values["path"]).is_file():
         Catalog.existing(values["path"])
     elif is_sft:
@@ -159,6 +160,10 @@ def _from_records(given: Given) -> Source:
         given.leave_out(_REWARD_SETTINGS | (FromStore().names() - FromExamples().names()), "with --loss sft")
         return FromExamples()
     given.leave_out(FromExamples().names() - FromStore().names(), "without --loss sft")
+    if not values.get("follow"):
+        given.leave_out(["canary_share"], "without --follow")
+    elif "val_tasks" in values:
+        given.leave_out(["canary_share"], "with --val-tasks")
     if "val_tasks" not in values and values.get("val_size") != 0:
         given.leave_out(["val_size", "val_every", "val_temperature"], "with --from and no --val-tasks")
     return FromStore()

@@ -14,6 +14,7 @@ from rolltap.cli import (
     export,
     init,
     model,
+    releases,
     runtime,
     score,
     serve,
@@ -39,6 +40,8 @@ app.command()(score.score)
 app.command()(compare.compare)
 app.command()(train.train)
 app.command()(train.merge_adapter)
+app.command()(releases.releases)
+app.command()(releases.rollback)
 app.command()(verify.verify)
 app.command()(view.view)
 app.command()(export.export)

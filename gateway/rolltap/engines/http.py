@@ -170,7 +170,7 @@ class EngineClient:
         # Another worker of this gateway may have loaded it first.
         if status == 200 or name in (await self.models()).adapters:
             return None
-        return f"{status} {admin._without_key(answer)}"
+        return f"{status} {admin.without_key(answer)}"
 
     def notify(self, path: str, body: object) -> None:
         """POST a body in the background, and ignore the answer and any failure."""
@@ -195,7 +195,7 @@ class EngineClient:
 
     def refusal(self, status: int | str | None, failure: Failure, generation: Generation) -> RolltapError:
         """Return the error to raise for a failure that the engine reported in a response or a stream."""
-        message = self._without_key(failure.message)
+        message = self.without_key(failure.message)
         if status == 400 and (error := _callers_fault(message, failure.param, generation)):
             return error
         text = f"{self.name} answered {status}: {message}"
@@ -210,7 +210,7 @@ class EngineClient:
             await self._http.close()
             self._http = None
 
-    def _without_key(self, message: str) -> str:
+    def without_key(self, message: str) -> str:
         # A proxy's error page may quote the request's headers.
         return message.replace(self._key, "[key]") if self._key else message
 

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
+from rolltap.utils.adapters import is_adapter
 from rolltap.utils.json import Json
 
 Likeness = Literal["same", "other weights", "other model", "unknown"]
@@ -59,6 +60,11 @@ def compare(named: str, served: str) -> Likeness:
             same_scales = _scales(named_folder) == _scales(served_folder)
             return "same" if same_tensors and same_scales else "other weights"
     return "same" if _is_copy_of(served, named) or _is_copy_of(named, served) else "unknown"
+
+
+def is_same(model: str, other: str) -> bool:
+    """Say whether two names are known to stand for one model, or for one adapter."""
+    return is_adapter(model) == is_adapter(other) and compare(model, other) == "same"
 
 
 def is_hub_name(model: str) -> bool:

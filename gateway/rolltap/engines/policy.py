@@ -12,8 +12,10 @@ from rolltap.utils.adapters import base_model, is_adapter
 
 # SGLang and vLLM give this version to the weights that they started with.
 FIRST_VERSION = "default"
+# This begins the name of every adapter that Rolltap loads.
+OWN_PREFIX = "rolltap-"
 # Rolltap names an adapter that it loads by its content, so new weights in an old folder get a new name.
-_LOADED_PREFIX = "rolltap-adapter-"
+_LOADED_PREFIX = f"{OWN_PREFIX}adapter-"
 _MOST_COMPARISONS = 256
 
 # This takes an adapter's name and folder, and returns the engine's objection, or None on success.
@@ -80,8 +82,6 @@ class PolicyFinder:
         names_adapter = bool(policy.model) and is_adapter(policy.model)
         self._adapter_folder = str(Path(policy.model).absolute()) if names_adapter else None
         self._base = base_model(policy.model) if names_adapter else policy.model
-        # An adapter that the finder chooses must be chosen again when the engine's weights change.
-        self.chooses_adapter = names_adapter and policy.served_name is None
         self._fix = f"Restart it with {self._base}, or give --model the model that it holds."
         self._loaded_name: str | None = None
         # A weight update renames SGLang's base model, and --engine-model must go on meaning it.
@@ -95,12 +95,6 @@ class PolicyFinder:
         if self._base:
             mismatch = await self._source_mismatch(holdings) or self._version_mismatch(holdings)
         base_name = holdings.source or next(iter(holdings.names), None)
-        if mismatch and holdings.updated and self.chooses_adapter:
-            # `train --follow` sends whole weights with the adapter merged in, and it must not apply twice.
-            warning = (
-                f"{self._engine} has a trainer's weights, which are sampled without {self._policy.model}."
-            )
-            return ServedPolicy(None, base_name, mismatch, (warning,))
         if adapter := await self._choose_adapter(holdings):
             return ServedPolicy(
                 adapter, adapter, mismatch or await self._adapter_mismatch(adapter, holdings), ()
@@ -175,7 +169,7 @@ class PolicyFinder:
                 "it on every worker and pass its name as --engine-model, or give each worker as an --engine."
             )
         for name, path in holdings.adapters.items():
-            if not path or name.startswith(_LOADED_PREFIX):
+            if not path or name.startswith(OWN_PREFIX):
                 continue
             if await self._compare(folder, path, holdings) == "same":
                 return name
@@ -210,7 +204,7 @@ class PolicyFinder:
 
     def _unused_adapters(self, holdings: Holdings) -> tuple[str, ...]:
         """Return a warning if the engine has adapters and the user has named none of them."""
-        names = [name for name in holdings.adapters or () if not name.startswith(_LOADED_PREFIX)]
+        names = [name for name in holdings.adapters or () if not name.startswith(OWN_PREFIX)]
         if not names or self._policy.served_name:
             return ()
         return (

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
@@ -170,10 +170,12 @@ def remote_engine(config: GatewayConfig, url: str) -> Engine:
     return SGLang(url, config.engine_key, policy, config.engine_admin_key)
 
 
-def remote_engines(config: GatewayConfig) -> Engine:
-    """Return the configured engine, or a pool if there are several."""
+def remote_engines(
+    config: GatewayConfig, wrap: Callable[[Engine, str], Engine] = lambda engine, url: engine
+) -> Engine:
+    """Return the configured engine, or a pool if there are several. `wrap` is applied to each."""
     # With --engine-model, the server may hold the adapter merged into its weights.
     if config.engine_model is None:
         check_servable(config.model, config.engine_type)
-    engines = [remote_engine(config, url) for url in config.engine]
+    engines = [wrap(remote_engine(config, url), url) for url in config.engine]
     return engines[0] if len(engines) == 1 else EnginePool(engines)

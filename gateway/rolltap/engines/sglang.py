@@ -57,7 +57,6 @@ class SGLang:
         self._adapter_answers = False
         self._server = ServerInfo()
         self._described = False
-        self._described_version: str | None = None
         self._probing = asyncio.Lock()
         self._probed_window: int | None = None
         self._applies_bias: bool | None = None
@@ -82,7 +81,6 @@ class SGLang:
         if policy.adapter and holdings.adapters is None:
             await self._probe_adapter()
         self._described = True
-        self._described_version = holdings.version
         self._version = holdings.version
         window = server.window or served.window
         # Speculation keeps slots back for its drafts, and no route says how many.
@@ -104,10 +102,7 @@ class SGLang:
         )
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
-        if self._finder.chooses_adapter:
-            await self._look_up_version()
-        is_outdated = self._finder.chooses_adapter and self._version != self._described_version
-        if not self._described or is_outdated:
+        if not self._described:
             await self.describe()
         await self._check_support(generation)
         if not self._has_spans:

@@ -40,7 +40,9 @@ def open_gateway(config: DriverConfig, engine: str | Engine | None, place: Place
         Provider(config.base_url, key_in(config.api_key_env, "--api-key-env")) if config.base_url else None
     )
     settings: dict[str, Any] = vars(server) | {"engine": provider or engine or server.engine or None}
-    return Gateway(**settings, other_models=_other_models(provider) if config.policy_names else None)
+    others = _other_models(provider) if config.policy_names else None
+    # A run samples the model that it names, whatever an app on the same store is served.
+    return Gateway(**settings, other_models=others, serves_releases=False)
 
 
 def _other_models(fallback: "Provider | None") -> "Providers":

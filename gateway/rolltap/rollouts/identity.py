@@ -34,6 +34,10 @@ class Identity(Struct, tag="run", omit_defaults=True):
 
     def changes_from(self, earlier: "Identity") -> list[str]:
         parts = earlier.migrated_parts()
+        # Release 0.1 logged its default loss as if it had been chosen. Such a run goes on with today's.
+        losses = (parts.get("--loss"), self.parts.get("--loss"))
+        if "--policy-name" not in earlier.parts and losses == (_digest("ppo"), _digest("tis")):
+            del parts["--loss"]
         return [name for name, digest in self.parts.items() if parts.get(name, digest) != digest]
 
     def require_same(self, earlier: "Identity", run_id: str) -> None:

@@ -26,7 +26,7 @@ def create_app(backend: Dispatcher | ProviderBackend, others: Providers | None =
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
         maintenance = asyncio.create_task(backend.maintain())
         watch = asyncio.create_task(backend.metrics.watch_loop())
-        report = asyncio.create_task(backend.report_setup())
+        report = asyncio.create_task(backend.watch_engine())
         yield
         watch.cancel()
         report.cancel()

@@ -44,8 +44,8 @@ class Backend:
         )
         gauge("shards_awaiting_store", "Shards that are not published yet.", self.store.waiting_count)
 
-    async def report_setup(self) -> None:
-        """Log what is wrong with whatever answers the calls, at start-up."""
+    async def watch_engine(self) -> None:
+        """Log what is wrong with whatever answers the calls, and keep its weights right until cancelled."""
 
     async def readiness(self) -> Json:
         """Describe what answers the calls, or raise if it is down."""

@@ -144,6 +144,8 @@ class LiveSession(Session):
         # Turns and tokens of streams that were dropped. They are in no turn, but count as spent.
         self._dropped_turns = self._dropped_tokens = 0
         self._seeds = 0
+        # The number of the release that answers it, once a call has been given one.
+        self.release: int | None = None
         # The first value of `model` in its calls.
         self.model_name: str | None = None
         # A failure of another model than the policy, which no later call to such a model has got past.

@@ -20,6 +20,7 @@ from rolltap.errors import (
 from rolltap.protocols.template_defaults import TemplateDefaults
 from rolltap.server.backend import Backend
 from rolltap.server.calls import Call, Listener, LiveSession
+from rolltap.server.releases import ServedReleases
 from rolltap.server.stalls import is_stall, time_one_token
 from rolltap.server.turn import TurnRunner
 from rolltap.sessions.ids import Slot
@@ -78,14 +79,24 @@ class Caller:
 class Dispatcher(Backend):
     """The backend that samples its replies from an engine."""
 
-    def __init__(self, config: GatewayConfig, template: Template, engine: Engine, slot: Slot) -> None:
+    def __init__(
+        self,
+        config: GatewayConfig,
+        template: Template,
+        engine: Engine,
+        slot: Slot,
+        releases: ServedReleases | None = None,
+    ) -> None:
+        self._releases = releases
         self.template = template
         self._defaults = TemplateDefaults(template, config.template_defaults)
         self.sampler = Sampler(engine, config)
         provenance = Provenance(config.model, template.vocabulary.digest, template.digest)
         super().__init__(config, provenance, self.sampler.clock.now, slot)
         images = Images(template, self.store.path, config)
-        self._turns = TurnRunner(template, self.sampler, self.registry, images, self.metrics, config)
+        self._turns = TurnRunner(
+            template, self.sampler, self.registry, images, self.metrics, config, releases
+        )
         self._running: dict[tuple[str | None, bytes], list[Call]] = {}
         self._call_count = 0
         self._slot = slot
@@ -95,13 +106,18 @@ class Dispatcher(Backend):
         self._stall_checks: dict[asyncio.Task[None], str] = {}
         self.metrics.gauge("running_calls", "Calls in flight.", lambda: self._call_count)
 
-    async def report_setup(self) -> None:
-        await self.sampler.report_setup()
+    async def watch_engine(self) -> None:
+        await asyncio.gather(
+            self.sampler.report_setup(), *([self._releases.keep_up()] if self._releases else [])
+        )
 
     async def readiness(self) -> Json:
         limits = await self.sampler.check()
         engine = limits.engine
         names = {"engine_model": engine.model, "engine_version": engine.version, "mismatch": engine.mismatch}
+        if self._releases:
+            await self._releases.check()
+            names["release"] = self._releases.live_name
         return {"max_context": limits.window} | {name: value for name, value in names.items() if value}
 
     def paused_seconds(self) -> float:

@@ -25,6 +25,7 @@ from rolltap.server.dispatcher import Dispatcher
 from rolltap.server.middleware import Guard
 from rolltap.server.other_models import Providers
 from rolltap.server.provider import ProviderBackend
+from rolltap.server.releases import ServedReleases
 from rolltap.server.sockets import BACKLOG, listen, listen_privately, remove_private_address, url_of
 from rolltap.server.upstream import Provider
 from rolltap.sessions.ids import ALONE, Slot
@@ -40,6 +41,7 @@ class Server(uvicorn.Server):
         engine: Engine | Provider | None = None,
         *,
         other_models: Providers | None = None,
+        serves_releases: bool = True,
         sockets: Sequence[socket.socket] = (),
         slot: Slot = ALONE,
         front: Callable[[ASGIApp], ASGIApp] | None = None,
@@ -49,6 +51,7 @@ class Server(uvicorn.Server):
 
         Args:
             engine: An engine in this process, or a provider, in place of the engine that the config names.
+            serves_releases: Whether calls get the store's live release, and not the model as it is.
             front: Wraps the gateway's application.
             http: Makes each connection's protocol.
         """
@@ -60,7 +63,10 @@ class Server(uvicorn.Server):
         with ExitStack() as on_failure:
             # The port is taken first, so that a clash shows before a model is loaded.
             self._sockets = [on_failure.enter_context(listening) for listening in sockets or listen(config)]
-            self.backend = _backend(config, remote_engines(config) if config.engine else engine, slot)
+            releases = ServedReleases(config) if serves_releases and engine is None else None
+            if config.engine:
+                engine = remote_engines(config, releases.on) if releases else remote_engines(config)
+            self.backend = _backend(config, engine, slot, releases)
             on_failure.pop_all()
         self.url = url_of(self._sockets[0])
         self._sockets += listen_privately(self.backend.store.name)
@@ -127,7 +133,7 @@ class Server(uvicorn.Server):
 
 
 def _backend(
-    config: GatewayConfig, engine: Engine | Provider | None, slot: Slot
+    config: GatewayConfig, engine: Engine | Provider | None, slot: Slot, releases: ServedReleases | None
 ) -> Dispatcher | ProviderBackend:
     if isinstance(engine, Provider):
         return ProviderBackend(config, engine, slot)
@@ -135,7 +141,7 @@ def _backend(
     if engine is not None:
         # Beside a model in this process, encoding is too small a part of a turn to matter.
         template.vocabulary.accelerate()
-    return Dispatcher(config, template, engine or _embedded(config.model), slot)
+    return Dispatcher(config, template, engine or _embedded(config.model), slot, releases)
 
 
 def _embedded(model: str) -> Engine:

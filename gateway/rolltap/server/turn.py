@@ -17,6 +17,7 @@ from rolltap.sampling import NEUTRAL, Alternatives, History
 from rolltap.server.calls import Call, LiveSession
 from rolltap.server.metrics import GatewayMetrics
 from rolltap.server.registry import SessionRegistry
+from rolltap.server.releases import ServedReleases
 from rolltap.sessions.matching import Match
 from rolltap.sessions.records import PackedMasks, Recorded, Turn, packed
 from rolltap.sessions.session import Node, Session
@@ -31,6 +32,8 @@ _MAX_CHARACTERS_PER_TOKEN = 32
 # A template writes about this many characters around a message or a call.
 _MARKUP_CHARACTERS = 20
 _SPECULATED_TOKENS = 16
+# Nobody watches a rollout's stream, so it comes in bursts, which cost less.
+_BURST_TOKENS = 512
 _PROMPT_TOKENS_AT_ONCE = 2_000_000
 # Each choice's turn keeps its parameters, schema and stop strings included.
 _MAX_SAMPLING_BYTES = 4_000_000
@@ -71,13 +74,16 @@ class TurnRunner:
         images: Images,
         metrics: GatewayMetrics,
         config: GatewayConfig,
+        releases: ServedReleases | None,
     ) -> None:
+        self._releases = releases
         self._template = template
         self._sampler = sampler
         self._registry = registry
         self._images = images
         self._metrics = metrics
         self._config = config
+        self._app_overrides = config.app_sampling
         # The longest that a call has waited for tokens, and got them.
         self.longest_wait = 0.0
 
@@ -200,7 +206,8 @@ class TurnRunner:
         limits = await self._sampler.limits()
         spec = session.spec
         room = limits.room(len(ids))
-        sampling = NEUTRAL.under(spec.sampling_defaults, request.sampling, spec.sampling_overrides)
+        for_apps = None if spec.is_rollout else self._app_overrides
+        sampling = NEUTRAL.under(spec.sampling_defaults, request.sampling, for_apps, spec.sampling_overrides)
         if len(msgspec.json.encode(sampling)) * request.n > _MAX_SAMPLING_BYTES:
             raise InvalidRequest(
                 f"The sampling parameters, times `n`, take more than {_MAX_SAMPLING_BYTES:,} bytes. "
@@ -211,7 +218,9 @@ class TurnRunner:
         if sampling.seed is not None and spec.vary_seed:
             sampling = structs.replace(sampling, seed=session.next_seed(sampling.seed))
         experts_from = max(before - 1, 0) if self._config.routed_experts else None
-        interval = spec.stream_interval or self._config.stream_interval
+        interval = (
+            spec.stream_interval or self._config.stream_interval or (_BURST_TOKENS if spec.is_rollout else 1)
+        )
         generation = Generation(
             session.id,
             ids,
@@ -228,6 +237,8 @@ class TurnRunner:
         wanted = min(room, sampling.max_tokens or room, request.sampling.max_tokens or room)
         max_tokens = call.max_tokens = await session.reserve(call, request.n, wanted)
         generation = structs.replace(generation, sampling=structs.replace(sampling, max_tokens=max_tokens))
+        if self._releases:
+            generation = self._releases.assign(session, generation)
         return constrain(self._template, generation, request)
 
     async def _with_images(self, generation: Generation, spans: tuple[ImageSpan, ...]) -> Generation:

@@ -53,7 +53,7 @@ def check_family(server: GatewayConfig, lora_rank: int) -> None:
     elif getattr(config, "quantization_config", None):
         raise SetupError(
             f"{name} is quantised, so a server that holds it cannot take trained weights in their place. "
-            "Give an unquantised copy to the server and to --model, or train a LoRA without --follow."
+            "Give an unquantised copy to the server and to --model, or train a LoRA."
         )
     text = config.get_text_config()
     if server.engine_type == "sglang" and text.model_type in _WINDOW_IGNORED:

@@ -13,14 +13,13 @@ from pathlib import Path
 from msgspec import structs
 
 from rolltap.config import GatewayConfig
+from rolltap.engines.admin import EngineAdmin, lora_flags, start_advice
 from rolltap.engines.base import Chunk, Engine, EngineInfo, Generation
-from rolltap.engines.http import EngineClient
 from rolltap.engines.pool import remote_engine, remote_engines
 from rolltap.engines.sglang_info import ServerInfo
 from rolltap.errors import EngineError, EngineUnavailable, SetupError
 from rolltap.sampling import VersionSpan
 from rolltap.utils.adapters import base_model
-from rolltap.utils.json import Json
 from rolltap.utils.retry import through_outages
 from rolltap_trainers.local.families import check_family, served_modules
 
@@ -29,27 +28,19 @@ Export = Callable[[Path], Awaitable[object]]
 
 def sglang_flags(lora_rank: int, model: str) -> list[str]:
     """Return the flags, other than an admin key, that SGLang needs to take a run's weights."""
-    if not lora_rank:
-        return []
-    modules = served_modules(model, "sglang")
-    flags = ["--enable-lora", "--max-lora-rank", str(lora_rank), "--lora-target-modules", *modules]
-    # SGLang would otherwise only log the weights that it has no module for.
-    return [*flags, "--lora-strict-loading"]
+    return lora_flags("sglang", lora_rank, served_modules(model, "sglang")) if lora_rank else []
 
 
-class _Server:
-    """This client calls one server's routes for loading weights and adapters."""
+class _Server(EngineAdmin):
+    """This client checks one server, and gives it a run's weights."""
 
     def __init__(self, config: GatewayConfig, url: str, lora_rank: int) -> None:
+        super().__init__(config, url, self._how_to_start)
         self._is_vllm = config.engine_type == "vllm"
-        kind = "vLLM" if self._is_vllm else "SGLang"
-        self._client = EngineClient(kind, url, config.engine_key)
-        self._admin = EngineClient(kind, url, config.engine_admin_key or config.engine_key)
         self._url = url
         self._config = config
         self._lora_rank = lora_rank
         self._info = ServerInfo()
-        self._prefix = "/v1" if self._is_vllm else ""
 
     async def check(self) -> None:
         if not self._is_vllm:
@@ -67,68 +58,30 @@ class _Server:
             raise SetupError(f"An adapter must be trained on its own base model. {mismatch}")
 
     async def _check_flags(self) -> None:
-        info = await self._client.get("/server_info", ServerInfo) or ServerInfo()
+        info = await self.client.get("/server_info", ServerInfo) or ServerInfo()
         if not info.known:
             raise SetupError(
-                f"{self._client.name} is a router, or no SGLang server. Give each server as an --engine of "
+                f"{self.client.name} is a router, or no SGLang server. Give each server as an --engine of "
                 "its own, and for vLLM add --engine-type vllm."
             )
         if self._lora_rank and not (info.enable_lora and (info.max_lora_rank or 0) >= self._lora_rank):
-            raise self._not_set_up(f"cannot load an adapter of rank {self._lora_rank}")
+            raise self.refusal(f"cannot load an adapter of rank {self._lora_rank}")
         self._info = info
-
-    async def adapters(self) -> list[str]:
-        return list((await self._client.models()).adapters)
-
-    async def load_adapter(self, name: str, folder: Path) -> None:
-        await self._post(f"{self._prefix}/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
-
-    async def unload_adapter(self, name: str) -> None:
-        # A server that has restarted no longer has the adapter.
-        if name in await self.adapters():
-            await self._post(f"{self._prefix}/unload_lora_adapter", {"lora_name": name})
 
     async def update_weights(self, folder: Path, version: str) -> None:
         # A retracted request keeps its grammar, but only from SGLang 1.0 do replies give tokens' versions.
-        await self._post("/pause_generation", {"mode": "abort" if self._info.before_1_0 else "retract"})
+        await self.post("/pause_generation", {"mode": "abort" if self._info.before_1_0 else "retract"})
         try:
             body = {"model_path": str(folder), "weight_version": version, "flush_cache": True}
-            await self._post("/update_weights_from_disk", body)
+            await self.post("/update_weights_from_disk", body)
         finally:
-            await self._post("/continue_generation", {})
+            await self.post("/continue_generation", {})
 
-    async def aclose(self) -> None:
-        await self._client.aclose()
-        await self._admin.aclose()
-
-    async def _post(self, route: str, body: Json) -> None:
-        try:
-            async with self._admin.request(route, body) as response:
-                status = response.status
-                text = (await response.read())[:500].decode(errors="replace")
-        except EngineUnavailable:
-            raise
-        except EngineError:
-            raise self._not_set_up(f"refused the key for {route}") from None
-        if status in (403, 404):
-            raise self._not_set_up(f"answered {status} to {route}: {text}")
-        if status in (502, 503, 504):
-            raise EngineUnavailable(f"{self._client.name} answered {status} to {route}: {text}")
-        if status != 200:
-            raise self._not_set_up(f"failed at {route}: {text}")
-
-    def _not_set_up(self, problem: str) -> SetupError:
-        if self._is_vllm:
-            needs = f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora --max-lora-rank {self._lora_rank}"
-        else:
-            flags = " ".join([*sglang_flags(self._lora_rank, self._config.model), "--admin-api-key KEY"])
-            needs = f"{flags}, with that KEY given here as --engine-admin-key"
-        folder = Path(self._config.journal or self._config.store).absolute()
-        return SetupError(
-            f"{self._client.name} {problem}. For training, start it with {needs}. "
-            f"It must serve {base_model(self._config.model)}, and see {folder} at that path. "
-            "The weights there are private, so run it as the user who runs this command."
-        )
+    def _how_to_start(self) -> str:
+        config, rank = self._config, self._lora_rank
+        flags = lora_flags("vllm", rank, []) if self._is_vllm else sglang_flags(rank, config.model)
+        folder = Path(config.journal or config.store).absolute()
+        return start_advice(config, flags, base_model(config.model), folder)
 
 
 class _AdapterEngine:

@@ -1,6 +1,5 @@
 """Train with torch on this machine, while the embedded engine, SGLang or vLLM samples."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, aclosing, contextmanager, nullcontext
@@ -8,19 +7,21 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 import torch
 from safetensors import SafetensorError
 
 from rolltap.engines.base import Engine
-from rolltap.engines.embedded import models
 from rolltap.engines.embedded.engine import EmbeddedEngine
 from rolltap.engines.servable import check_servable
 from rolltap.errors import SetupError
+from rolltap.store.catalog import Catalog
+from rolltap.store.objects import local_folder
+from rolltap.store.releases import ReleaseLog
 from rolltap.templates.loading import transformers_tokenizer
-from rolltap.train_config import Local, TrainConfig
+from rolltap.train_config import FromStore, Local, TrainConfig
+from rolltap.utils.adapters import adapter_config
 from rolltap.utils.plugins import absolute_spec
 from rolltap_trainers.local import loss, sglang_process
 from rolltap_trainers.local.engine_cache import EngineCache
@@ -45,7 +46,7 @@ class LocalLearner:
 
     def __init__(self, config: TrainConfig[Local]) -> None:
         server = config.driver.server
-        self._config = config
+        config = self._config = _with_live_rank(config)
         self._lora_rank = lora_rank(config)
         self._sglang_flags = sglang_process.user_flags(server)
         self._stack = AsyncExitStack()
@@ -59,7 +60,7 @@ class LocalLearner:
         if server.engine and server.engine_type == "vllm" and not self._lora_rank:
             raise SetupError("vLLM is given adapters only. Give a --lora-rank above 0, or use SGLang.")
         if server.engine:
-            check_servable(config.model, server.engine_type, merged=config.follows or not self._lora_rank)
+            check_servable(config.model, server.engine_type, merged=not self._lora_rank)
         if config.backend.gpus > 1:
             # The other ranks load the loss by its name, so refuse one that they could not find.
             absolute_spec(config.loss)
@@ -122,6 +123,12 @@ class LocalLearner:
             await self._servers.hand_over(output)
         return str(output)
 
+    async def export_adapter(self, folder: Path) -> None:
+        await self._write(Policy.export, folder)
+
+    async def start_from(self, adapter: Path) -> None:
+        await self._ranks.call(Policy.start_from, adapter)
+
     async def aclose(self) -> None:
         await self._stack.aclose()
 
@@ -133,12 +140,7 @@ class LocalLearner:
             config = await self._stack.enter_async_context(launch)
             if self.plan.releases_cache:
                 self._engine_cache = await self._stack.enter_async_context(aclosing(EngineCache(config)))
-        # An app's gateway names no adapter, so its engine must get whole weights.
-        served_rank = 0 if self._config.follows else self._lora_rank
-        export = (
-            partial(self._write, Policy.export) if served_rank == self._lora_rank else self._export_merged
-        )
-        servers = Servers(config, served_rank, run_folder, export)
+        servers = Servers(config, self._lora_rank, run_folder, partial(self._write, Policy.export))
         await self._stack.enter_async_context(aclosing(servers))
         await servers.start()
         return servers
@@ -155,18 +157,23 @@ class LocalLearner:
         with _writing_model(folder):
             await self._ranks.call(method, folder)
 
-    async def _export_merged(self, folder: Path) -> None:
-        with TemporaryDirectory() as adapter:
-            await self._write(Policy.export_with_tokenizer, Path(adapter))
-            float32 = models.compute_dtype() == torch.float32
-            with _writing_model(folder):
-                await asyncio.to_thread(models.save_merged, adapter, folder, float32=float32)
-
     async def _publish_embedded(self, version: str) -> None:
         weights = (await self._ranks.call(Policy.weights))[0]
         model = self._ranks.first.sampling_model
         assert model is not None
         await self._embedded.update(lambda: model.load_state_dict(weights, strict=False), version)
+
+
+def _with_live_rank(config: TrainConfig[Local]) -> TrainConfig[Local]:
+    """Give a follower the rank of the release that it goes on from, unless the user has chosen one."""
+    if not (isinstance(config.source, FromStore) and config.follows and config.lora_rank is None):
+        return config
+    log = ReleaseLog(Catalog.existing(config.source.path).objects)
+    if not (live := log.read().live.proposed):
+        return config
+    server = config.driver.server
+    folder = log.adapter_folder(live.adapter, local_folder(server.store, server.journal))
+    return config.update(lora_rank=adapter_config(str(folder)).r)
 
 
 def _free_unused_memory(_: Policy) -> None:

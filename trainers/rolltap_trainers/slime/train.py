@@ -65,7 +65,7 @@ def _data(tasks: TaskSet) -> str:
 
 
 def _flags(config: RecipeConfig, tasks: TrainingTasks, folder: Path) -> list[list[str]]:
-    model = recipes.model_path(config)
+    model = recipes.model_path(config.model)
     low, high = config.clip_range
     checkpoints = folder / "checkpoints"
     flags: dict[str, object] = {

@@ -56,7 +56,8 @@ class RolloutSource:
         self._start_id = self.run.id
         self._exclusions = Exclusions(self.config.driver.max_excluded)
         self._sampling: dict[int, asyncio.Task[Batch]] = {}
-        self._validation_sessions: list[str] = []
+        # The rollouts of the latest validation.
+        self.validated: list[RolloutSummary] = []
         # The progress bar shows how many rollouts of the awaited step have ended.
         self._ended: Counter[int] = Counter()
         self._awaited_step: int | None = None
@@ -67,7 +68,8 @@ class RolloutSource:
         A validation that has ended is kept, because its metrics are in the log.
         """
         await self.cancel()
-        await asyncio.to_thread(self.run.abandon_after, step, self._validation_sessions)
+        spared = [summary.session_id for summary in self.validated]
+        await asyncio.to_thread(self.run.abandon_after, step, spared)
         self._exclusions.clear()
         self._start_id = self.run.new_start_id()
         self._has_worked |= step > 0
@@ -93,7 +95,7 @@ class RolloutSource:
         self.reporter.phase("validating", len(attempts))
         summaries = await self.runner.driver.run(attempts, lambda _: self.reporter.advance())
         report = self._report(summaries)
-        self._validation_sessions = [summary.session_id for summary in summaries]
+        self.validated = summaries
         return {
             "val_reward": report.mean_reward,
             "val_scored": report.scored,

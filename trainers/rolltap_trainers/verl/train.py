@@ -87,7 +87,7 @@ def _overrides(config: RecipeConfig, tasks: TrainingTasks, folder: Path) -> dict
             "seed": config.seed,
         },
         "actor_rollout_ref.model": {
-            "path": recipes.model_path(config),
+            "path": recipes.model_path(config.model),
             "lora_rank": rank,
             "lora_alpha": 2 * rank or 16,
             "enable_gradient_checkpointing": config.backend.gradient_checkpointing,

@@ -1,0 +1,114 @@
+"""Sums up how a version of the weights has fared, in a validation or in an app's conversations."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from rolltap.sessions.records import SCORED, SessionSummary
+from rolltap.store.catalog import Catalog, Position
+from rolltap.store.cursor import Cursor
+from rolltap.store.reward_log import LateRewards
+from rolltap.store.shards import Receipt
+
+
+class Observation(NamedTuple):
+    """An observation is one conversation or rollout. Its faults are shares of its replies."""
+
+    reward: float | None
+    malformed: float
+    cut_off: float
+    unrated: float
+
+    @classmethod
+    def of(cls, summary: SessionSummary) -> "Observation":
+        """Count a conversation once, however many of its replies were rated."""
+        turns, ratings = summary.turns, summary.ratings
+        reward = fmean(ratings.values()) if ratings else summary.reward
+        unrated = 1 - len(ratings) / turns if ratings else float(reward is None)
+        return cls(reward, summary.malformed_turns / turns, summary.truncated_turns / turns, unrated)
+
+
+class Measure(Struct, frozen=True):
+    count: int = 0
+    mean: float = 0
+    variance: float = 0
+
+    @classmethod
+    def of(cls, values: list[float]) -> "Measure":
+        return cls(len(values), float(np.mean(values)), float(np.var(values))) if values else cls()
+
+    def lead_over(self, other: "Measure") -> float:
+        """Return by how many standard errors this mean is higher, if both samples had one source."""
+        if not (self.count and other.count):
+            return 0
+        gap, total = self.mean - other.mean, self.count + other.count
+        share = self.count / total
+        pooled = share * self.variance + (1 - share) * other.variance + share * (1 - share) * gap**2
+        # Means of equal values may differ by rounding.
+        if math.isclose(self.mean, other.mean) or not pooled:
+            return 0
+        return gap / math.sqrt(pooled * (1 / self.count + 1 / other.count))
+
+
+class Evidence(Struct, frozen=True):
+    reward: Measure = Measure()
+    malformed: Measure = Measure()
+    cut_off: Measure = Measure()
+    unrated: Measure = Measure()
+
+    @classmethod
+    def of(cls, observations: Iterable[Observation]) -> "Evidence":
+        columns = zip(*observations, strict=True)
+        return cls(*(Measure.of([value for value in column if value is not None]) for column in columns))
+
+    @property
+    def faults(self) -> dict[str, Measure]:
+        return {"malformed": self.malformed, "cut-off": self.cut_off, "unrated": self.unrated}
+
+
+def served_version(receipt: Receipt) -> str | None:
+    """Return the one version that answered an app's conversation, or None if it says nothing about one."""
+    summary = receipt.summary
+    counts = summary.status in SCORED and not receipt.is_rollout and len(summary.versions) == 1
+    return summary.versions[0] if counts else None
+
+
+class AppTraffic:
+    """Follows an app's ended conversations and their ratings.
+
+    Args:
+        position: Start after these shards. None starts with the store's first.
+        since: Leave out the conversations that began before this time.
+    """
+
+    def __init__(self, catalog: Catalog, position: Position | None = None, since: float = 0) -> None:
+        self._catalog = catalog
+        self._cursor = Cursor(catalog, position)
+        self._since = since
+        self._late = LateRewards(catalog.objects, [None])
+        self._receipts: dict[str, Receipt] = {}
+        self._changed: set[str] = set()
+        self._observed: dict[str, dict[str, Observation]] = defaultdict(dict)
+
+    def evidence(self) -> dict[str, Evidence]:
+        """Read what is new, and return the evidence for each version by its name in the rows."""
+        for _, _, receipts in self._cursor.advance(lambda shard: self._catalog.peek(shard).receipts()):
+            for receipt in receipts:
+                if receipt.opened_at >= self._since and served_version(receipt):
+                    self._receipts[receipt.summary.session_id] = receipt
+                    self._changed.add(receipt.summary.session_id)
+        self._changed |= self._late.refresh(self._since)
+        for session_id in self._changed & self._receipts.keys():
+            receipt = self._receipts[session_id].rewarded(self._late.of(session_id))
+            observed = self._observed[receipt.summary.versions[0] or ""]
+            if served_version(receipt):
+                observed[session_id] = Observation.of(receipt.summary)
+            else:
+                observed.pop(session_id, None)
+        self._changed.clear()
+        return {version: Evidence.of(observed.values()) for version, observed in self._observed.items()}

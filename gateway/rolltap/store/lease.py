@@ -1,0 +1,108 @@
+"""Lets one trainer at a time follow a store, and tells gateways whether one does."""
+
+import secrets
+import socket
+import threading
+import time
+from contextlib import suppress
+
+import msgspec
+import psutil
+from msgspec import Struct, structs
+
+from rolltap.errors import SetupError, StoreUnavailable
+from rolltap.store.objects import Objects
+from rolltap.store.releases import FOLDER
+
+_KEY = f"{FOLDER}/follower.json"
+_RENEW_SECONDS = 10
+# Clocks are taken to agree to well within this.
+_EXPIRY_SECONDS = 60
+
+
+class _Holder(Struct, frozen=True):
+    token: str
+    host: str
+    pid: int
+    started_at: float
+    renewed_at: float
+
+    @property
+    def is_fresh(self) -> bool:
+        return time.time() - self.renewed_at < _EXPIRY_SECONDS
+
+    @property
+    def is_running(self) -> bool:
+        if self.host != socket.gethostname():
+            return self.is_fresh
+        with suppress(psutil.NoSuchProcess):
+            process = psutil.Process(self.pid)
+            # Another process may have got its ID since.
+            return abs(process.create_time() - self.started_at) < 2 and process.status() != "zombie"
+        return False
+
+
+def is_followed(objects: Objects) -> bool:
+    """Say whether a trainer has lately shown that it is following the store."""
+    try:
+        holder = _decode(objects.get(_KEY))
+    except FileNotFoundError:
+        return False
+    return holder is not None and holder.is_fresh
+
+
+class Lease:
+    """Holds a store for this trainer, from when it is made until it is closed."""
+
+    def __init__(self, objects: Objects) -> None:
+        self._objects = objects
+        process = psutil.Process()
+        self._holder = _Holder(
+            secrets.token_hex(8), socket.gethostname(), process.pid, process.create_time(), time.time()
+        )
+        self._is_taken = False
+        self.renew()
+        self._is_taken = True
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._keep, name="rolltap-lease", daemon=True)
+        self._thread.start()
+
+    def renew(self) -> None:
+        """Show that this trainer is running. Raise SetupError if another one has the store."""
+
+        def change(old: bytes | None) -> bytes:
+            other = _decode(old)
+            if other and other.token != self._holder.token and (self._is_taken or other.is_running):
+                raise SetupError(
+                    f"Another trainer follows {self._objects.url}: process {other.pid} on {other.host}. Stop "
+                    f"it first. If its machine is down, the store is free after {_EXPIRY_SECONDS} s."
+                )
+            return msgspec.json.encode(structs.replace(self._holder, renewed_at=time.time()))
+
+        try:
+            self._objects.update(_KEY, change)
+        except OSError as error:
+            raise StoreUnavailable(f"Cannot write to {self._objects.url}: {error}.") from None
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+
+        def free(old: bytes | None) -> bytes:
+            holder = _decode(old)
+            return old if old and holder and holder.token != self._holder.token else b"null"
+
+        # A lease that cannot be given back expires.
+        with suppress(OSError, StoreUnavailable):
+            self._objects.update(_KEY, free)
+
+    def _keep(self) -> None:
+        while not self._closing.wait(_RENEW_SECONDS):
+            # The trainer renews it before each change to the log, and meets the error there.
+            with suppress(StoreUnavailable, SetupError):
+                self.renew()
+
+
+def _decode(data: bytes | None) -> _Holder | None:
+    holder: _Holder | None = msgspec.json.decode(data or b"null", type=_Holder | None)
+    return holder
