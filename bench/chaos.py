@@ -1,5 +1,7 @@
 """Stops, kills and starves two gateways on one store while their engine fails, then checks every session.
 
+It then does the same to an app's trainer, engine and gateway.
+
 It mounts a small disk of its own, so run it in a mount namespace:
     unshare --map-root-user --mount python -m bench.chaos
 """
@@ -23,6 +25,7 @@ import aiohttp
 import typer
 
 import rolltap
+from bench import chaos_releases
 from bench.chaos_agents import TURNS_A_SESSION, Persistent, Witness
 from bench.chaos_engine import PAUSE_SECONDS, ChaosEngine
 from bench.servers import python_of
@@ -45,6 +48,7 @@ MUST_BE_ZERO = (
     "outages scored",
     "tasks that eval did not account for",
     "faults that verify finds",
+    *chaos_releases.MUST_BE_ZERO,
 )
 
 
@@ -251,7 +255,7 @@ def _verdict(witness: Witness, status: str, cause: str | None, reward: float | N
     return f"rollouts rightly {status}" if (status, reward) == expected else "wrong rewards or statuses"
 
 
-def main(turns: int = 1000 * TURNS_A_SESSION, blows: int = 48, seed: int = 0, plain: bool = True) -> None:
+def main(turns: int = 1000 * TURNS_A_SESSION, blows: int = 48, release_blows: int = 8, seed: int = 0, plain: bool = True) -> None:
     """Run the chaos test. With --no-plain, the gateways use this environment, not a plain install."""
     python = str(python_of("plain")) if plain else sys.executable
     with TemporaryDirectory() as folder, TemporaryDirectory() as disk:
@@ -260,6 +264,7 @@ def main(turns: int = 1000 * TURNS_A_SESSION, blows: int = 48, seed: int = 0, pl
             counts = asyncio.run(run(Path(folder), Path(disk), turns, blows, seed, python))
         finally:
             subprocess.run(["umount", "--lazy", disk], check=True)
+        counts += chaos_releases.run(Path(folder, "app"), release_blows, seed)
     for name in dict.fromkeys([*sorted(counts), *MUST_BE_ZERO]):
         print(f"{counts[name]:>9,}  {name}")
     if any(counts[name] for name in MUST_BE_ZERO):

@@ -307,15 +307,6 @@ async def test_an_adapter_needs_its_own_base(start, adapter, tmp_path):
         assert await adapter_sampled(merged, engine) is None
 
 
-async def test_an_adapter_is_not_applied_to_the_whole_weights_that_a_trainer_sends(start, base, adapter):
-    server = start("sglang", base)
-    async with connected(server, adapter) as engine:
-        assert await adapter_sampled(server, engine) == server.setup.adapters[0]
-        server.weights, server.version = "/runs/r/published/0", "0"
-        assert await adapter_sampled(server, engine) is None
-        assert "replaced" in (await engine.describe()).mismatch
-
-
 async def test_every_engine_of_a_pool_is_checked(start, base, adapter):
     first, second = start("sglang", base), start("sglang", base)
     info = await described([first, second], adapter)

@@ -6,6 +6,7 @@ import random
 from rolltap.engines.base import Chunk, EngineInfo
 from rolltap.errors import EngineUnavailable
 from rolltap.sampling import VersionSpan
+from tests.support.releases import write_adapter
 
 LOGPROB = -1.0
 
@@ -65,6 +66,7 @@ class FakeLearner:
         rows = [row for minibatch in minibatches for row in minibatch]
         self.updates.append(rows)
         self.weights.append(sorted({row.session_id for row in rows}))
+        self.optimizer_steps += len(minibatches)
         return {"loss": 1 / len(self.weights)} | self.measure(rows)
 
     async def loss(self, rows):
@@ -85,6 +87,12 @@ class FakeLearner:
     async def export(self, output):
         (output / "weights.json").write_text(json.dumps(self.weights))
         return str(output)
+
+    async def export_adapter(self, folder):
+        write_adapter(folder, self.config.model, self.weights)
+
+    async def start_from(self, adapter):
+        self.weights = weights_in(adapter)
 
     async def aclose(self):
         """The learner holds nothing."""

@@ -42,6 +42,9 @@ def gradient(name, ratios=RATIOS, old_ratios=RATIOS, advantages=(1.0, 1, -1, -1)
         ("cispo", {"clip_high": 0.2}, [-1.1, -1.2, 0.7, 1.2]),
         ("gspo", {}, [-(1.43**0.5)] * 2 + [0.91**0.5] * 2),
         ("gspo", {"clip": 0.1}, [0, 0] + [0.91**0.5] * 2),
+        ("dppo", {"clip": 0.01, "clip_high": 0.038}, [-1.1, 0, 0, 1.3]),
+        ("dppo", {"ratios": [1, 1, 148, 1]}, [-1, -1, 5, 1]),
+        ("tis", {"ratios": [1, 1, 148, 1], "old_ratios": [1, 1, 148, 1]}, [-1, -1, 2, 1]),
         ("tis", {}, [-1.1, -1.3, 0.7, 1.3]),
         ("tis", {"ratios": [3, 1.3, 1, 0.55], "old_ratios": [3, 1, 1, 0.5]}, [-2, 0, 1, 0.55]),
     ],
@@ -50,7 +53,7 @@ def test_gradients(name, settings, expected):
     assert gradient(name, **settings) == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize("name", ["ppo", "cispo", "gspo", "tis"])
+@pytest.mark.parametrize("name", ["ppo", "cispo", "gspo", "tis", "dppo"])
 def test_the_tokens_of_one_row_keep_their_own_advantages(name):
     on_policy = [1.0] * 4
     assert gradient(name, on_policy, on_policy, advantages=[2.0, -1, -1, 3]) == [-2, 1, 1, -3]

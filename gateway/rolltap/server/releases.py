@@ -153,7 +153,12 @@ class ServedReleases:
     async def _unload_idle(self) -> None:
         """Unload an adapter that calls no longer need. Another worker that does need it loads it again."""
         now = time.monotonic()
-        names = filter(None, map(_adapter_name, self._history.versions.values()))
+        retired = (
+            version
+            for version in self._history.versions.values()
+            if version not in (self._live, self._canary)
+        )
+        names = filter(None, map(_adapter_name, retired))
         # An earlier gateway may have left one loaded.
         if name := next(
             (name for name in names if now - self._used_at.setdefault(name, now) > _IDLE_SECONDS), None

@@ -71,7 +71,7 @@ Event = Proposed | Validated | Judged | RolledBack
 _decode_lines = msgspec.json.Decoder(Event).decode_lines
 
 
-@dataclass
+@dataclass(eq=False)
 class Version:
     number: int
     state: State
