@@ -2,11 +2,13 @@
 
 import io
 import re
+import secrets
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
 
@@ -17,6 +19,7 @@ from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, 
 
 from rolltap.errors import SetupError, StoreUnavailable
 from rolltap.store.objects import A, Entry, T, mapped
+from rolltap.utils.retry import backoff
 
 _THREADS = 8
 # Attempts are few, because callers retry for as long as suits them.
@@ -28,6 +31,10 @@ _CONFIG = Config(
 )
 _TAIL_BYTES = 1 << 18
 _KEYS_PER_REQUEST = 1000
+_UPDATE_ATTEMPTS = 12
+# An object's metadata lists its latest updates, so that a writer whose reply was lost can find its own.
+_UPDATES = "rolltap-updates"
+_LISTED_UPDATES = 32
 _TRANSIENT_CODES = ("InternalError", "SlowDown", "ServiceUnavailable", "RequestTimeout", "OperationAborted")
 
 
@@ -51,9 +58,12 @@ class Bucket:
             raise SetupError(f"Cannot use {self.url}: {error}. Check your AWS configuration.") from None
 
     def has(self, folder: str) -> bool:
+        pages = self._client.get_paginator("list_objects_v2").paginate(
+            Bucket=self._bucket, Prefix=f"{self._prefix}{folder}/", PaginationConfig={"PageSize": 1}
+        )
+        # A page may be empty and not be the last.
         with self._errors():
-            prefix = f"{self._prefix}{folder}/"
-            return "Contents" in self._client.list_objects_v2(Bucket=self._bucket, Prefix=prefix, MaxKeys=1)
+            return any(page.get("Contents") for page in pages)
 
     def names(self, folder: str) -> list[str]:
         prefix = f"{self._prefix}{folder}/"
@@ -96,7 +106,8 @@ class Bucket:
             return mapped(file.name)
 
     def get(self, key: str) -> bytes:
-        return self._get(key)[0]
+        with self._errors():
+            return bytes(self._client.get_object(**self._location(key))["Body"].read())
 
     def put(self, key: str, content: Path | bytes) -> None:
         with (
@@ -106,17 +117,23 @@ class Bucket:
             self._client.put_object(**self._location(key), Body=body)
 
     def update(self, key: str, change: Callable[[bytes | None], bytes]) -> None:
-        while True:
+        update_id = secrets.token_hex(8)
+        delays = islice(backoff(0.02, 2), _UPDATE_ATTEMPTS)
+        old, condition, updates = self._current(key)
+        # botocore sends a write again if its reply is lost, and that write then conflicts with itself.
+        while update_id not in updates:
+            if (delay := next(delays, None)) is None:
+                raise _Conflict(f"Others kept changing {self.url}/{key}. Retry.")
+            new = change(old)
+            metadata = {_UPDATES: " ".join([*updates, update_id][-_LISTED_UPDATES:])}
             try:
-                old, tag = self._get(key)
-                new = change(old)
-                condition = {"IfMatch": tag}
-            except FileNotFoundError:
-                new = change(None)
-                condition = {"IfNoneMatch": "*"}
-            with suppress(_Conflict), self._errors():
-                self._client.put_object(**self._location(key), Body=new, **condition)
+                with self._errors():
+                    self._client.put_object(**self._location(key), Body=new, Metadata=metadata, **condition)
                 return
+            # S3 answers If-Match with a 404 if the object has been deleted meanwhile.
+            except (_Conflict, FileNotFoundError):
+                time.sleep(delay)
+            old, condition, updates = self._current(key)
 
     def append(self, key: str, content: bytes) -> None:
         # Conditional, since a request that has timed out may still land after a later one.
@@ -145,10 +162,17 @@ class Bucket:
     def _location(self, key: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + key}
 
-    def _get(self, key: str) -> tuple[bytes, str]:
-        with self._errors():
-            reply = self._client.get_object(**self._location(key))
-            return reply["Body"].read(), reply["ETag"]
+    def _current(self, key: str) -> tuple[bytes | None, dict[str, str], list[str]]:
+        """Return an object's content, the condition that it is still so, and its latest updates' IDs."""
+        try:
+            with self._errors():
+                reply = self._client.get_object(**self._location(key))
+                content = reply["Body"].read()
+        except FileNotFoundError:
+            return None, {"IfNoneMatch": "*"}, []
+        # Some servers and proxies change the case of a header's name.
+        metadata = {name.lower(): value for name, value in reply["Metadata"].items()}
+        return content, {"IfMatch": reply["ETag"]}, metadata.get(_UPDATES, "").split()
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
