@@ -215,8 +215,8 @@ def two_workers(engines, tmp_path):
         yield engine, process, url
 
 
-def turns_by_worker(url):
-    lines = httpx.get(f"{url}/metrics").text.split("\n")
+def turns_by_worker(url, headers=None):
+    lines = httpx.get(f"{url}/metrics", headers=headers).text.split("\n")
     return [float(line.split()[1]) for line in lines if line.startswith("rolltap_turns_total")]
 
 

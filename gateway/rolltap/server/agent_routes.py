@@ -21,9 +21,11 @@ from rolltap.protocols.responses import Responses
 from rolltap.server.dispatcher import Caller, Dispatcher
 from rolltap.server.forwarding import (
     IGNORED_HEADER,
+    NOT_A_SESSION,
     REPLY_ID_HEADER,
     RESENT_HEADER,
     SESSION_HEADER,
+    SESSION_ONLY_HEADER,
     held_elsewhere,
 )
 from rolltap.server.keys import Keys
@@ -50,6 +52,7 @@ class AgentRoutes:
         self._keys = keys
         self._started = int(time.time())
         self._warned: set[str] = set()
+        self._warned_of_secret = False
 
     def routes(self, version: str) -> list[Route]:
         endpoints: list[tuple[str, str, Callable[[Request], Awaitable[Response]]]] = [
@@ -70,7 +73,12 @@ class AgentRoutes:
         self, endpoint: Callable[[Request, str | None], Awaitable[Response]]
     ) -> Callable[[Request], Awaitable[Response]]:
         async def located(request: Request) -> Response:
-            session_id = self._keys.session_named(request, request.path_params.get("key"))
+            path_key = request.path_params.get("key")
+            session_id = self._keys.session_named(request, path_key)
+            if session_id is None:
+                if SESSION_ONLY_HEADER in request.headers:
+                    return Response(status_code=NOT_A_SESSION)
+                self._warn_of_secret(request, path_key)
             if response := await held_elsewhere(self._dispatcher, session_id, request):
                 return response
             # A minted key is dead once its session has ended, and is refused before the body is read.
@@ -79,6 +87,15 @@ class AgentRoutes:
             return await endpoint(request, session_id)
 
         return located
+
+    def _warn_of_secret(self, request: Request, path_key: str | None) -> None:
+        if not self._warned_of_secret and self._keys.must_be_opened(request, path_key):
+            self._warned_of_secret = True
+            logger.warning(
+                "An API key that could be a secret was ignored, so each of its conversations gets a session "
+                "of its own. If it is meant as a session's name, open that first with POST /sessions, or "
+                "call /sessions/NAME/v1."
+            )
 
     async def _complete(self, wire: WireFormat, request: Request, session_id: str | None) -> Response:
         def recall(reply_id: str) -> list[Message] | None:

@@ -36,7 +36,7 @@ def create_app(backend: Dispatcher | ProviderBackend, others: Providers | None =
         backend.store.close()
 
     config = backend.config
-    keys = Keys(config.admin_key, backend.registry.knows, ignore_headers=config.ignore_keys)
+    keys = Keys.of(config, backend.registry.knows)
     other_models = OtherModels(backend, others or {})
     agents: AgentRoutes | ProviderRoutes
     viewer = []

@@ -24,6 +24,9 @@ IGNORED_HEADER = "X-Rolltap-Ignored"
 # A router sends the ID that the reply is to have, and whether the request may have arrived before.
 REPLY_ID_HEADER = "x-rolltap-reply-id"
 RESENT_HEADER = "x-rolltap-resent"
+# A router that cannot tell a session's key from a secret sends this, and gets NOT_A_SESSION for a secret.
+SESSION_ONLY_HEADER = "x-rolltap-session-only"
+NOT_A_SESSION = 421
 Headers = list[tuple[str, str]]
 
 RESTART_SECONDS = 120

@@ -7,7 +7,11 @@ import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-# Secrets are never used as names, because names are stored.
+from rolltap.sessions.randomness import looks_random
+
+# No name is longer, so no more of a key is looked at.
+_KEY_CHARACTERS = 300
+# What begins like a provider's key is taken for one, however short it is.
 _SECRET = re.compile(r"sk[-_]|xai-|AIza|nvapi-|pplx-|csk-|ABSK|bedrock-api-key-|eyJ|rt1\.")
 # A rollout's name may begin like these too. A secret goes on with a long run of letters and digits.
 _SHORT_PREFIX = re.compile(r"(?:gsk|hf|fw|tgp|r8|gh[pos])_")
@@ -21,6 +25,16 @@ _PLACEHOLDER = re.compile(rf"(?:{_FILLER})*|(?:token)?abc123|123456|12345|1234")
 
 
 def names_nothing(key: str) -> bool:
+    """Return whether a key opens no session. Secrets are never used as names, because names are stored."""
+    return could_be_secret(key) or _is_stock_key(key)
+
+
+def could_be_secret(key: str) -> bool:
+    return looks_random(key[:_KEY_CHARACTERS])
+
+
+def _is_stock_key(key: str) -> bool:
+    """Return whether a key is a placeholder, or begins like a provider's."""
     if prefix := _SHORT_PREFIX.match(key):
         rest = key[prefix.end() :]
         return bool(_RANDOM_RUN.search(rest)) or _is_placeholder(rest)
@@ -28,7 +42,7 @@ def names_nothing(key: str) -> bool:
 
 
 def _is_placeholder(key: str) -> bool:
-    return bool(_PLACEHOLDER.fullmatch(re.sub(r"[\W_]", "", key[:300].lower())))
+    return bool(_PLACEHOLDER.fullmatch(re.sub(r"[\W_]", "", key[:_KEY_CHARACTERS].lower())))
 
 
 def slot_of(name: str, count: int) -> int:
@@ -37,7 +51,7 @@ def slot_of(name: str, count: int) -> int:
 
 def home_of(session_id: str, count: int) -> int:
     """Return the number of the gateway that owns a session. A placeholder goes where keyless calls go."""
-    return 0 if names_nothing(session_id) else slot_of(session_id, count)
+    return 0 if _is_stock_key(session_id) else slot_of(session_id, count)
 
 
 class Slot(NamedTuple):

@@ -2,13 +2,14 @@
 
 import itertools
 import re
+from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
 from starlette.requests import Request
 
 from rolltap.config import GatewayConfig
-from rolltap.errors import InvalidRequest, Unauthorized
+from rolltap.errors import InvalidRequest, StoreUnavailable, Unauthorized
 from rolltap.protocols.base import decode_json
 from rolltap.protocols.responses.items import reply_id_of
 from rolltap.server.keys import Keys
@@ -46,16 +47,19 @@ _MESSAGE = msgspec.json.Decoder(_Message)
 
 
 class Placement:
-    def __init__(self, count: int, config: GatewayConfig, *, spread_keyless: bool) -> None:
+    def __init__(
+        self, count: int, config: GatewayConfig, is_session: Callable[[str], bool] | None = None
+    ) -> None:
         """Place requests on `count` gateways.
 
-        `spread_keyless` needs a shared journal folder, which says whether a placeholder names a session.
+        `is_session` needs a shared journal folder. Without it, any key is taken for a session's until its
+        gateway says otherwise, and the first gateway has all the conversations with no key.
         """
         # Sessions that are not on their home gateway, because the number of gateways has changed.
         self.misrouted: dict[str, int] = {}
         self._count = count
-        self._keys = Keys(config.admin_key, lambda _: False, ignore_headers=config.ignore_keys)
-        self._spread_keyless = spread_keyless
+        self._keys = Keys.of(config, is_session or (lambda _: True))
+        self._knows_sessions = is_session is not None
         self._turns = itertools.cycle(range(count))
 
     def owner(self, request: Request, body: bytes | None = None) -> int | None:
@@ -67,7 +71,7 @@ class Placement:
         if agent := _AGENT_PATH.match(path):
             try:
                 session_id = self._keys.session_named(request, agent[1])
-            except Unauthorized:
+            except (Unauthorized, StoreUnavailable):
                 return None
             return self._of_conversation(body) if session_id is None else self._of(session_id)
         if session := _SESSION_PATH.match(path):
@@ -82,11 +86,16 @@ class Placement:
                 return next(self._turns) if name is None else self._of(name)
         return None
 
+    def is_guess(self, request: Request) -> bool:
+        """Return whether `owner` takes a key for a session's that may be a secret, which names none."""
+        agent = None if self._knows_sessions else _AGENT_PATH.match(request.scope["path"])
+        return agent is not None and self._keys.must_be_opened(request, agent[1])
+
     def _of(self, session_id: str) -> int:
         return self.misrouted.get(session_id, home_of(session_id, self._count))
 
     def _of_conversation(self, body: bytes | None) -> int | None:
-        if not self._spread_keyless:
+        if not self._knows_sessions:
             return 0
         if body is None:
             return None

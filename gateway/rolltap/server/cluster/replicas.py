@@ -88,7 +88,7 @@ class _Replicas:
 
 def _ingress(config: GatewayConfig, actors: list[Any], nodes: int) -> Any:
     def application() -> ASGIApp:
-        placement = Placement(len(actors), config, spread_keyless=False)
+        placement = Placement(len(actors), config)
         router = Router(_Replicas(actors), placement, config.admin_key)
         return Starlette(routes=[Mount("", Guard(router, config))])
 

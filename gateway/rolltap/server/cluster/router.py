@@ -17,7 +17,9 @@ from rolltap.server.app import error_response
 from rolltap.server.cluster.placement import Placement
 from rolltap.server.control_routes import MISROUTED_PATH
 from rolltap.server.forwarding import (
+    NOT_A_SESSION,
     REPLY_ID_HEADER,
+    SESSION_ONLY_HEADER,
     Headers,
     Peers,
     headers_of,
@@ -100,10 +102,15 @@ class Router:
     async def _forward(self, number: int, request: Request, body: bytes, send: Send) -> None:
         # If the gateway dies, this tells the call's own turn from an earlier answer to the same request.
         headers = [(REPLY_ID_HEADER, Slot(number, self._peers.count).new_reply_id()), *headers_of(request)]
+        is_guess = number != 0 and self._placement.is_guess(request)
+        if is_guess:
+            headers.append((SESSION_ONLY_HEADER, "1"))
         async with request_peer(
             self._peers, number, request.method, target_of(request), headers, body
         ) as reply:
-            await send_on(reply, send)
+            if not (is_guess and reply.status == NOT_A_SESSION):
+                return await send_on(reply, send)
+        await self._forward(0, request, body, send)
 
     async def _ask_all(self, request: Request, merge: Merge) -> Response:
         answers = await self._from_each(request.method, target_of(request), headers_of(request))

@@ -76,7 +76,7 @@ class Worker(Server):
         self.count = spec.slot.of
         self._spec = spec
         self._clients: dict[int, aiohttp.ClientSession] = {}
-        self._placement = Placement(self.count, spec.config, spread_keyless=True)
+        self._placement = Placement(self.count, spec.config, lambda key: self.backend.registry.knows(key))
         others = {number: outbox for number, outbox in enumerate(spec.outboxes) if number != spec.slot.number}
         self._handoff = Handoff(spec.inbox, others, self._placement.owner)
         super().__init__(
