@@ -255,7 +255,13 @@ def _verdict(witness: Witness, status: str, cause: str | None, reward: float | N
     return f"rollouts rightly {status}" if (status, reward) == expected else "wrong rewards or statuses"
 
 
-def main(turns: int = 1000 * TURNS_A_SESSION, blows: int = 48, release_blows: int = 8, seed: int = 0, plain: bool = True) -> None:
+def main(
+    turns: int = 1000 * TURNS_A_SESSION,
+    blows: int = 48,
+    release_blows: int = 8,
+    seed: int = 0,
+    plain: bool = True,
+) -> None:
     """Run the chaos test. With --no-plain, the gateways use this environment, not a plain install."""
     python = str(python_of("plain")) if plain else sys.executable
     with TemporaryDirectory() as folder, TemporaryDirectory() as disk:

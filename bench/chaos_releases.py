@@ -19,7 +19,11 @@ from tests.support.processes import ROLLTAP, running, serving
 from tests.support.scripted import ScriptedEngine
 
 BLOWS = ("kill -9 of the trainer", "restart of the engine", "kill -9 of the app's gateway", "rollback")
-MUST_BE_ZERO = ("replies from weights that the log did not allow", "app's calls failed", "trainers that exited")
+MUST_BE_ZERO = (
+    "replies from weights that the log did not allow",
+    "app's calls failed",
+    "trainers that exited",
+)
 # A gateway has this long to follow the log.
 _GRACE_SECONDS = 5
 _LONGEST_WAIT = 300
@@ -53,8 +57,13 @@ class _App:
         flags = ["--model", self._model, "--engine", f"http://127.0.0.1:{self._port}", "--store", self._store]
         flags += ["--engine-admin-key", "chaos"]
         if name == "engine":
-            setup: dict[str, Any] = {"flags": {"enable_lora": True, "max_lora_rank": 16}, "admin_key": "chaos"}
-            engine = ScriptedEngine(models.tokenizer(self._model), port=self._port, model_path=self._model, **setup)
+            setup: dict[str, Any] = {
+                "flags": {"enable_lora": True, "max_lora_rank": 16},
+                "admin_key": "chaos",
+            }
+            engine = ScriptedEngine(
+                models.tokenizer(self._model), port=self._port, model_path=self._model, **setup
+            )
             self._engine = stack.enter_context(closing(engine))
             self._port = engine.port
         elif name == "gateway":
@@ -63,7 +72,9 @@ class _App:
         else:
             command = [*ROLLTAP, "train", "--from", self._store, "--follow", "--canary-share", 0.5, *flags]
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            self._trainer = stack.enter_context(running(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, **quiet))
+            self._trainer = stack.enter_context(
+                running(command, env=os.environ | {"OMP_NUM_THREADS": "1"}, **quiet)
+            )
 
     def chat(self) -> None:
         """Make one call, and rate it. Users mostly prefer a candidate, so that many are released."""
@@ -113,7 +124,9 @@ def run(folder: Path, blows: int, seed: int) -> Counter[str]:
         app.chat_until_released()
         events = app.log.read().events
     wrong = sum(reply.adapter not in _allowed(events, reply.at) for reply in app.replies)
-    states = Counter(f"versions {version.state}" for version in History(events).versions.values() if version.number)
+    states = Counter(
+        f"versions {version.state}" for version in History(events).versions.values() if version.number
+    )
     return app.counts + states + Counter({"app's replies": len(app.replies), MUST_BE_ZERO[0]: wrong})
 
 
