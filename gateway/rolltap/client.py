@@ -146,8 +146,9 @@ class GatewayClient:
     async def reward_session(
         self,
         session_id: str,
-        reward: float | None = None,
+        reward: float | msgspec.UnsetType | None = msgspec.UNSET,
         *,
+        choice: int | None = None,
         rewards: Mapping[str, float] | None = None,
         turn_rewards: ByTurn | None = None,
         group_id: str | None = None,
@@ -156,18 +157,21 @@ class GatewayClient:
         status: Literal["completed", "truncated", "failed", "excluded"] | None = None,
         cause: str | None = None,
     ) -> str:
-        """Score or correct a session at any time, and return its ID. Only what is given changes.
+        """Score a session or rate a reply at any time, and return the session's ID.
 
         Args:
             session_id: The session's ID, or the `id` of any of its replies.
-            reward, rewards, turn_rewards: As for `finish_session`. A turn's None takes its reward back.
+            reward: With a session's ID, its outcome's reward. With a reply's, the rating of that reply
+                alone, which None takes back.
+            choice: The index of the choice that is rated, if the reply has several.
+            rewards, turn_rewards: As for `finish_session`. A turn's None takes its reward back.
             group_id: Moves the session to this group.
             reason, metrics: Kept in its rows' metadata, and shown in the viewer.
             status, cause: Correct how a finished session ended, unless an outage excluded it.
         """
         _check_finite(reward, rewards, turn_rewards, metrics)
-        body = {
-            "reward": reward,
+        fields = {
+            "choice": choice,
             "rewards": rewards,
             "turn_rewards": turn_rewards,
             "group_id": group_id,
@@ -176,6 +180,9 @@ class GatewayClient:
             "status": status,
             "cause": cause,
         }
+        body: dict[str, Any] = {name: value for name, value in fields.items() if value is not None}
+        if reward is not msgspec.UNSET:
+            body["reward"] = reward
         data = await self._request("POST", f"{_path(session_id)}/reward", body)
         return str(msgspec.json.decode(data)["session_id"])
 

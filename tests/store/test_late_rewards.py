@@ -57,7 +57,7 @@ def seen(rig, *columns, session_id="s1"):
 
 @pytest.mark.parametrize("state", ["open", "sealed", "published", "restarted", "restarted open"])
 def test_the_latest_reward_wins_in_every_state(rig, state):
-    [reply] = talk(rig)
+    talk(rig)
     if "open" not in state:
         rig.http.post("/sessions/s1/finish", json={"reward": 0.25})
     if state == "published":
@@ -66,7 +66,7 @@ def test_the_latest_reward_wins_in_every_state(rig, state):
     if "restarted" in state:
         rig.stop()
         rig.start()
-    assert post(rig, reply, reward=-1, metrics={"stars": 2}).json() == {"session_id": "s1"}
+    assert post(rig, reward=-1, metrics={"stars": 2}).json() == {"session_id": "s1"}
     if "open" in state:
         assert rig.summary()["reward"] == -1
         rig.finish()

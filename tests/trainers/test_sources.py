@@ -197,8 +197,8 @@ def test_samples_that_cannot_be_corrected_are_counted_and_left_out_unless_asked_
         train("--from", tmp_path / "app")
     app(2, 0)
     app(3, 1)
-    said = train("--from", tmp_path / "app", "--run-id", "exact")
-    assert "inexact/greedy 1" in said and "inexact/top_p 1" in said
+    said = " ".join(train("--from", tmp_path / "app", "--run-id", "exact").split())
+    assert "Left out: inexact (2)" in said and "sampled with greedy, top_p" in said
     train("--from", tmp_path / "app", "--keep-inexact")
     assert [len(rows) for rows in updates] == [2, 4]
     assert sorted(row.constrained().any() for row in updates[1]) == [False, False, True, True]
@@ -245,7 +245,8 @@ def test_the_index_follows_rewards_groups_and_merges(make_rig):
     invoke("merge", rig.store)
     rig.http.post("/sessions/b/reward", json={"reward": 1, "group_id": "g"}).raise_for_status()
     [entry] = index.refresh()
-    assert (entry.session_id, entry.rewards, entry.has_group, entry.skip_reason) == ("b", (1,), True, None)
+    assert (entry.session_id, entry.has_group, entry.skip_reason) == ("b", True, None)
+    assert [(lesson.turn, lesson.rewards) for lesson in entry.lessons] == [(None, (1,))]
     assert [table["reward"].to_pylist() for table in index.load([entry])] == [[1]]
     assert index.refresh() == []
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from rolltap.sessions.records import MAIN_LABEL
 from rolltap_trainers.estimators import Estimator, Floats, estimate, exact_mean
-from rolltap_trainers.groups import Group, Rollout
+from rolltap_trainers.groups import Group, Rollout, Sample
 from rolltap_trainers.rows import Row
 
 # This maps a turn's number to its value. The key None stands for a rollout with no turn to train.
@@ -34,8 +34,9 @@ def returns_of(rollout: Rollout, discount: float, penalties: dict[str, float]) -
     """Return the returns of a rollout's trained turns, by label.
 
     A return is the turn's reward, plus `discount` times the mean return of the turns that continue it under
-    its label. A last turn's return is its reward plus the outcome's. A turn with no reward at or after it
-    has no return. `penalties` are taken off the outcome's reward, by label.
+    its label. A last turn's return is its reward plus the outcome's. A rating adds to its own turn's return
+    alone. A turn with no rating, and no reward at or after it, has no return. `penalties` are taken off the
+    outcome's reward, by label.
     """
     rows = [row for row in rollout.rows if not row.skip_reason]
     returns: dict[str, ByTurn] = {row.label: {} for row in rows}
@@ -51,6 +52,8 @@ def returns_of(rollout: Rollout, discount: float, penalties: dict[str, float]) -
         if turn.reward is not None or future_return is not None:
             returns[row.label][turn.number] = (turn.reward or 0.0) + (future_return or 0.0)
         child_returns[row.label, turn.parent].append(returns[row.label].get(turn.number))
+        if turn.rating is not None:
+            returns[row.label][turn.number] = returns[row.label].get(turn.number, 0.0) + turn.rating
     for row in rows:
         returns[row.label] = returns[row.label] or {None: row.outcome_reward or 0.0}
     # A rollout with no row to train still has its reward in the baseline.
@@ -88,22 +91,22 @@ def with_advantages(
     return rows
 
 
-def _group_returns(group: Group, discount: float) -> dict[str, dict[str, ByTurn]]:
-    """Return each rollout's returns, by its session's ID.
+def _group_returns(group: Group, discount: float) -> dict[Sample, dict[str, ByTurn]]:
+    """Return each rollout's returns.
 
     A failure's reward is the group's lowest total. After a turn that earned something, a wrong answer's
     return is lower than its total, so a failure's outcome is lowered by as much.
     """
     failures = [rollout for rollout in group.rollouts if rollout.status == "failed" and not group.is_pool]
-    returns = {rollout.session_id: returns_of(rollout, discount, {}) for rollout in group.rollouts}
+    returns = {rollout.sample: returns_of(rollout, discount, {}) for rollout in group.rollouts}
     lowest_totals: dict[str, float] = defaultdict(float)
     lowest_returns: dict[str, float] = defaultdict(float)
     for rollout in group.rollouts if failures else ():
-        for label, by_turn in returns[rollout.session_id].items() if rollout.status != "failed" else ():
+        for label, by_turn in returns[rollout.sample].items() if rollout.status != "failed" else ():
             lowest_totals[label] = min(lowest_totals[label], _total(rollout, label))
             lowest_returns[label] = min(lowest_returns[label], *by_turn.values())
     penalties = {label: max(total - lowest_returns[label], 0) for label, total in lowest_totals.items()}
-    return returns | {rollout.session_id: returns_of(rollout, discount, penalties) for rollout in failures}
+    return returns | {rollout.sample: returns_of(rollout, discount, penalties) for rollout in failures}
 
 
 def _total(rollout: Rollout, label: str) -> float:
@@ -116,7 +119,7 @@ def _total(rollout: Rollout, label: str) -> float:
 
 
 def _comparable(
-    group: Group, returns: dict[str, dict[str, ByTurn]], label: str, by_label: bool
+    group: Group, returns: dict[Sample, dict[str, ByTurn]], label: str, by_label: bool
 ) -> list[tuple[Rollout, ByTurn]]:
     """Return the rollouts of a group that make a label's baseline, each with its returns under that label.
 
@@ -124,7 +127,7 @@ def _comparable(
     its main return, plus the mean amount by which the label's return exceeds the main one in the other
     rollouts. The baseline thus moves smoothly as the labels' rewards come apart.
     """
-    members = [(rollout, returns[rollout.session_id]) for rollout in group.rollouts]
+    members = [(rollout, returns[rollout.sample]) for rollout in group.rollouts]
     if by_label:
         return [(rollout, labels[label]) for rollout, labels in members if label in labels]
     distances = [_mean(labels[label]) - _main_return(labels) for _, labels in members if label in labels]

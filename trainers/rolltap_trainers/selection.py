@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from rolltap.store.rows import has_turn_rewards
 from rolltap.templates.loading import check_tokenizer
 from rolltap.train_config import FromStore, TrainConfig
 from rolltap_trainers.estimators import Estimator, EstimatorFunction, Floats, resolve
-from rolltap_trainers.groups import Group, Rollout, groups_of, rollouts_of
+from rolltap_trainers.groups import Group, Rollout, Sample, groups_of, only_turns, rollouts_of
 from rolltap_trainers.returns import RunningBaseline, with_advantages
 from rolltap_trainers.rows import Row
 
@@ -87,6 +87,8 @@ def select(
 ) -> Selection:
     """Choose the rows to train on. The loss is the sum of each trained token's loss times `row.weight`.
 
+    A conversation that has only ratings gives a row for each rated reply, which ends with that reply.
+
     Args:
         table: Rows, as `rolltap.read` returns them.
         estimator: A name such as `grpo`, or a function from groups' rewards to their advantages.
@@ -123,8 +125,19 @@ def advantages(
     """Return one advantage for each row, with the arguments of `select`. A row that is not scored gets 0."""
     if has_turn_rewards(table):
         raise SetupError("These rows have rewards for turns, so one advantage is not enough. Use `select`.")
+    rollouts = rollouts_of(table)
+    if any(mixes_ratings([row]) for rollout in rollouts for row in rollout.rows):
+        raise SetupError(
+            "A row has a rated reply among others, so one advantage is not enough. Use `select`."
+        )
     objective = Objective(estimator, by_label, True, untrained_labels(trained=train_labels), splits=None)
-    return np.array([row.advantage for row in weigh(rollouts_of(table), objective)])
+    return np.array([row.advantage for row in weigh(rollouts, objective)])
+
+
+def mixes_ratings(rows: Iterable[Row]) -> bool:
+    """Say whether one reward for these rows would give a reply's rating to another reply."""
+    turns = [turn for row in rows for turn in row.trained_turns()]
+    return len(turns) > 1 and any(turn.rating is not None for turn in turns)
 
 
 def weigh(
@@ -133,19 +146,37 @@ def weigh(
     *,
     oldest_version: int | None = None,
     baseline: RunningBaseline | None = None,
+    only: Collection[Sample] | None = None,
 ) -> list[Row]:
     """Return every row, in the order of its `index`, with its advantages and its weight or its `skip_reason`.
 
-    With these weights, the loss is a mean over rollouts of each rollout's mean over its trained tokens.
+    With these weights, the loss is a mean over rollouts of each rollout's mean over its trained tokens. In a
+    conversation that has only ratings, each rated reply counts as a rollout, and has a row of its own.
 
     Args:
         oldest_version: Skip rollouts with a token from an older policy version, or an unknown one.
         baseline: Compare the rollouts that have no group with these earlier ones, and with each other.
+        only: Train only these. The rest of their groups count in the baseline, and are not returned.
     """
     rollouts = [_with_skip_reasons(rollout, objective, oldest_version) for rollout in rollouts]
     rows = [row for rollout in rollouts for row in rollout.rows if row.skip_reason]
+    samples = [part for rollout in filter(_counts_in_baseline, rollouts) for part in rollout.by_rating()]
+    split = {part.session_id for part in samples if part.rated_turn is not None}
+    rows += [
+        replace(row, skip_reason="unscored")
+        for rollout in rollouts
+        for row in rollout.rows
+        if rollout.session_id in split and not (row.skip_reason or row.is_scored)
+    ]
+    if only is not None:
+        # A running baseline has had a conversation's older ratings already.
+        samples = [
+            part
+            for part in samples
+            if part.group_id is not None or part.rated_turn is None or part.sample in only
+        ]
     batches: dict[object, list[Group]] = defaultdict(list)
-    for group in groups_of(filter(_counts_in_baseline, rollouts), pool=baseline is not None):
+    for group in groups_of(samples, pool=baseline is not None):
         batches[group.batch].append(group)
     alone = {rollout.session_id for rollout in rollouts if rollout.group_id is None and baseline is None}
     estimator = resolve(objective.estimator)
@@ -153,8 +184,12 @@ def weigh(
         compared = with_advantages(
             batch, estimator, discount=objective.discount, by_label=objective.by_label, baseline=baseline
         )
-        rows += [_trained_part(row, objective, estimator, row.session_id in alone) for row in compared]
-    return _with_weights(sorted(rows, key=lambda row: row.index))
+        due = compared if only is None else _due_parts(compared, only)
+        rows += [_trained_part(row, objective, estimator, row.session_id in alone) for row in due]
+    if only is not None:
+        sessions = {session_id for session_id, _ in only}
+        rows = [row for row in rows if row.session_id in sessions]
+    return _with_weights(sorted(rows, key=lambda row: row.index), split)
 
 
 def minibatches(rows: list[Row], count: int) -> list[list[Row]]:
@@ -200,6 +235,14 @@ def _counts_in_baseline(rollout: Rollout) -> bool:
     return None in reasons or (reasons == {_SKIPPED_LABEL} and rollout.group_id is not None)
 
 
+def _due_parts(rows: list[Row], only: Collection[Sample]) -> Iterator[Row]:
+    for row in rows:
+        if (row.session_id, None) in only:
+            yield row
+        elif due := [turn.number for turn in row.trained_turns() if (row.session_id, turn.number) in only]:
+            yield only_turns(row, due)
+
+
 def _trained_part(whole: Row, objective: Objective, estimator: Estimator, is_alone: bool) -> Row:
     """Return the part of a row that is trained, or the row with a `skip_reason` if nothing is left."""
     if whole.skip_reason:
@@ -217,12 +260,16 @@ def _trained_part(whole: Row, objective: Objective, estimator: Estimator, is_alo
     return row if row.advantages is None else row.with_advantages(row.advantages)
 
 
-def _with_weights(rows: list[Row]) -> list[Row]:
-    tokens: Counter[str] = Counter()
-    for row in rows:
+def _with_weights(rows: list[Row], split: Collection[str]) -> list[Row]:
+    """Give every sample the same weight. In the sessions of `split`, each row is a sample."""
+    samples = [
+        (row.session_id, position if row.session_id in split else None) for position, row in enumerate(rows)
+    ]
+    tokens: Counter[object] = Counter()
+    for sample, row in zip(samples, rows, strict=True):
         if not row.skip_reason:
-            tokens[row.session_id] += row.trained_tokens
+            tokens[sample] += row.trained_tokens
     return [
-        row if row.skip_reason else replace(row, weight=1 / (len(tokens) * tokens[row.session_id]))
-        for row in rows
+        row if row.skip_reason else replace(row, weight=1 / (len(tokens) * tokens[sample]))
+        for sample, row in zip(samples, rows, strict=True)
     ]

@@ -29,7 +29,7 @@ from rolltap.utils.http import is_loopback_url
 from rolltap.utils.json import Json
 from rolltap_trainers.groups import Rollout, rollouts_of
 from rolltap_trainers.rows import Row, with_images
-from rolltap_trainers.selection import Objective, weigh
+from rolltap_trainers.selection import Objective, mixes_ratings, weigh
 
 logger = logging.getLogger("rolltap")
 
@@ -180,11 +180,17 @@ class Shim:
                 "Rollout %s is excluded: %s. %s", rollout.session_id, rollout.cause, rollout.error or ""
             )
             return RolloutResult(rollout, [], 0)
-        rows = weigh(rollouts_of(table), self._objective)
+        rollouts = rollouts_of(table)
+        rows = weigh(rollouts, self._objective)
         trained_rows = [row for row in rows if not row.skip_reason]
         if any(row.has_turn_rewards for row in trained_rows):
             raise SetupError(
                 f"This trainer takes no rewards for turns. Give their sum, or {_USE_ROLLTAP_TRAIN}."
+            )
+        if any(mixes_ratings(recorded.rows) for recorded in rollouts):
+            raise SetupError(
+                "This trainer takes no ratings of single replies. Post the reward to the session's ID, "
+                f"or {_USE_ROLLTAP_TRAIN}."
             )
         if cut := sum(row.is_cut for row in rows):
             logger.warning("Rollout %s has %d rows cut to max_length.", rollout.session_id, cut)

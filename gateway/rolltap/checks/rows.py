@@ -46,6 +46,8 @@ def _row_faults(row: Json) -> Iterator[tuple[str, str]]:
         yield "checksum", "its tokens, mask or logprobs have changed since they were written"
     if (position := _first(ids < 0)) is not None:
         yield "token", f"position {position} holds {ids[position]}"
+    if (ratings := row.get("ratings")) and len(ratings) != len(row["turns"]):
+        yield "ratings", f"it has {len(ratings)} ratings for {len(row['turns'])} turns"
     if not len(ids):
         # A provider's conversation has no tokens.
         return

@@ -65,7 +65,12 @@ def run_rewards(store: str, journal: str | None, run_id: str) -> RunRewards:
             f"{run_id} is a training run with no validation. Evaluate its model, and compare that."
         )
     outcomes: list[tuple[str | None, SessionSummary | RolloutSummary]] = [
-        (session.names["task_id"], session.summary) for session in sessions
+        # Ratings stand for a rollout only if it has no reward.
+        (
+            session.names["task_id"],
+            session.rewarded.summary if session.summary.reward is None else session.summary,
+        )
+        for session in sessions
     ]
     by_task = defaultdict(list)
     # With --gateway, the rows are in that gateway's store.

@@ -122,20 +122,22 @@ class Rescoring:
 
     def _is_due(self, session: StoredSession) -> bool:
         summary = session.summary
-        return not self._config.unscored or summary.reward is None or summary.status not in SCORED
+        is_scored = summary.status in SCORED and (summary.reward is not None or session.is_rated)
+        return not (self._config.unscored and is_scored)
 
     def _require_choice(self, sessions: list[StoredSession]) -> None:
-        """Refuse to replace the rewards of several runs, or users' ratings, unless that was asked for."""
+        """Refuse to score several runs, or conversations that users have rated, unless that was asked for."""
         if self._config.run_id or self._config.all_runs:
             return
         runs = Counter(session.names["run_id"] for session in sessions)
-        rated = sum(
-            session.names["run_id"] is None and session.summary.reward is not None for session in sessions
-        )
-        if len(runs) > 1 or rated:
+        conversations = [session for session in sessions if session.names["run_id"] is None]
+        rewarded = sum(session.summary.reward is not None for session in conversations)
+        rated = sum(session.is_rated for session in conversations)
+        if len(runs) > 1 or rewarded or rated:
             more = ", and more" if len(runs) > _RUNS_SHOWN else ""
             shown = [f"{name or 'no run'} ({count})" for name, count in runs.most_common(_RUNS_SHOWN)]
-            ratings = f", and replace the ratings of {rated} conversations" if rated else ""
+            ratings = f", and replace the ratings of {rewarded} conversations" if rewarded else ""
+            ratings += f", and add a reward to the rated replies of {rated} conversations" if rated else ""
             raise SetupError(
                 f"This would score the rollouts of {', '.join(shown)}{more}{ratings}. "
                 "Nothing was changed. Choose with --run-id, or pass --all."

@@ -15,6 +15,7 @@ from rolltap.errors import InvalidReward, ReplyNotFound, RewardError, SetupError
 from rolltap.rewards.conversations import conversation_of
 from rolltap.rollouts.attempts import RolloutSummary
 from rolltap.rollouts.results import Saved
+from rolltap.sessions.branches import rewarded_summary
 from rolltap.sessions.records import SCORING_FAILURES, UNTRAINED_LABELS, Reward, SessionSummary, Status
 from rolltap.store.catalog import Catalog
 from rolltap.store.reader import read
@@ -39,7 +40,15 @@ class StoredSession:
 
     @property
     def summary(self) -> SessionSummary:
-        return self.rewarded.summary
+        """Return the summary without ratings, which judge single replies and not the rollout."""
+        summary, rewards = self.rewarded.summary, self.rewarded.rewards
+        if not (summary.ratings and rewards):
+            return summary
+        return rewarded_summary(summary, structs.replace(rewards, ratings=None))
+
+    @property
+    def is_rated(self) -> bool:
+        return bool(self.rewarded.summary.ratings)
 
     @property
     def has_result(self) -> bool:

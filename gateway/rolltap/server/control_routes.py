@@ -16,8 +16,8 @@ from rolltap.protocols.base import check_nesting, decode_json
 from rolltap.server.backend import Backend
 from rolltap.server.forwarding import held_elsewhere
 from rolltap.server.keys import Keys
-from rolltap.sessions.records import Outcome, Reward, SessionHandle, SessionSpec
-from rolltap.sessions.rewards import check_size
+from rolltap.sessions.records import Outcome, PostedReward, Rating, SessionHandle, SessionSpec
+from rolltap.sessions.rewards import check_size, reply_named
 from rolltap.store.images import read_recent_image
 from rolltap.store.rows import to_batches
 from rolltap.vision.image_files import plain_format
@@ -29,7 +29,8 @@ Endpoint = Callable[[Request], Awaitable[Response]]
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _SPEC = msgspec.json.Decoder(SessionSpec)
-_REWARD = msgspec.json.Decoder(Reward)
+_REWARD = msgspec.json.Decoder(PostedReward)
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _OUTCOME = msgspec.json.Decoder(Outcome)
 
 
@@ -82,14 +83,25 @@ class ControlRoutes:
         return _json(await self._backend.finish(request.path_params["id"], outcome))
 
     async def _reward(self, request: Request) -> Response:
-        reward = decode_json(await request.body() or b"{}", _REWARD)
-        if reward == Reward(cause=reward.cause):
-            raise InvalidReward('This would change nothing. Send {"reward": NUMBER}.', param="reward")
+        body = await request.body() or b"{}"
+        reward = decode_json(body, _REWARD)
         check_size(reward)
-        session_id = await self._registry.session_named(request.path_params["id"])
+        name = request.path_params["id"]
+        session_id = await self._registry.session_named(name)
         if elsewhere := await held_elsewhere(self._backend, session_id, request):
             return elsewhere
-        await self._registry.reward(session_id, reward)
+        rating = None
+        # A `reward` of null takes a rating back, and one that is left out leaves it alone.
+        if name != session_id and (reply_id := reply_named(name)) and "reward" in decode_json(body, _FIELDS):
+            rating = Rating(reply_id, reward.reward, reward.choice)
+            reward = msgspec.structs.replace(reward, reward=None)
+        elif reward.choice is not None:
+            raise InvalidReward(
+                "`choice` is for a rating. Post it to a reply's ID, with a `reward`.", param="choice"
+            )
+        elif reward == PostedReward(cause=reward.cause):
+            raise InvalidReward('This would change nothing. Send {"reward": NUMBER}.', param="reward")
+        await self._registry.reward(session_id, reward, rating)
         return _json({"session_id": session_id})
 
     async def _summary(self, request: Request) -> Response:

@@ -31,6 +31,7 @@ from rolltap.sessions.records import (
     Event,
     Opened,
     Outcome,
+    Rating,
     Recorded,
     Reward,
     Rewarded,
@@ -193,14 +194,14 @@ class SessionRegistry:
             )
         return session_id
 
-    async def reward(self, session_id: str, reward: Reward) -> None:
+    async def reward(self, session_id: str, reward: Reward, rating: Rating | None = None) -> None:
         if session := self._open.get(session_id):
             if reward.status:
                 raise InvalidReward("This session is open. Give its `status` to /finish.", param="status")
-            self._reward_open(session, reward)
+            self._reward_open(session, reward, rating)
             await self._store.sync(session_id)
         elif self._store.receipt(session_id):
-            await self._store.reward(session_id, reward)
+            await self._store.reward(session_id, reward, rating)
         else:
             raise SessionNotFound(session_id)
 
@@ -269,10 +270,9 @@ class SessionRegistry:
     def _session_of(self, reply_id: str) -> str | None:
         return self._replies.get(reply_id) or self._store.session_of(reply_id)
 
-    def _reward_open(self, session: LiveSession, reward: Reward) -> None:
-        self.record(
-            session, Rewarded(session.id, record_of(reward, session.id, session.turns(), time.time()))
-        )
+    def _reward_open(self, session: LiveSession, reward: Reward, rating: Rating | None = None) -> None:
+        record = record_of(reward, session.id, session.turns(), time.time(), rating)
+        self.record(session, Rewarded(session.id, record))
 
     def _start(self, session_id: str, spec: SessionSpec, *, anonymous: bool) -> LiveSession:
         if not _is_session_id(session_id):

@@ -89,13 +89,15 @@ def summarize(session: Session) -> SessionSummary:
 def rewarded_summary(summary: SessionSummary, rewards: RewardRecord) -> SessionSummary:
     """Return a summary with `rewards` applied, which must be all that the session has been given."""
     turns = {number: value for number, value in (rewards.turn_rewards or {}).items() if value is not None}
+    ratings = {number: value for number, value in (rewards.ratings or {}).items() if value is not None}
     return structs.replace(
         summary,
         group_id=summary.group_id if rewards.group_id is None else rewards.group_id,
         status=rewards.status or summary.status,
         cause=rewards.cause if rewards.status else summary.cause,
-        reward=total(rewards.reward, turns.values()),
+        reward=total(rewards.reward, [*turns.values(), *ratings.values()]),
         turn_rewards=turns,
+        ratings=ratings,
     )
 
 

@@ -104,6 +104,21 @@ class Outcome(Reward, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     metadata: Json | None = None
 
 
+class PostedReward(Reward, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """The body of `POST /sessions/{id}/reward`. Posted to a reply's ID, its `reward` rates that reply."""
+
+    # The index of the choice that is rated, if the reply has several.
+    choice: Annotated[int, Meta(ge=0)] | None = None
+
+
+class Rating(Struct, frozen=True):
+    """A rating judges one reply, and counts for no other. A value of None takes it back."""
+
+    reply_id: str
+    value: float | None
+    choice: int | None = None
+
+
 class RewardRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     """A change to a session's rewards, or several changes as one. None leaves a field as it was."""
 
@@ -119,11 +134,15 @@ class RewardRecord(Struct, frozen=True, omit_defaults=True, gc=False):
     # A status is set only if the reward changes how the session ended.
     status: Status | None = None
     cause: str | None = None
+    # The replies' ratings, by turn number. None takes one back.
+    ratings: dict[int, float | None] | None = None
 
     @property
     def scores(self) -> bool:
-        rewards = [self.reward, *(self.rewards or {}).values(), *(self.turn_rewards or {}).values()]
-        return any(reward is not None for reward in rewards)
+        """Say whether it gives any reward or rating."""
+        parts = (self.rewards, self.turn_rewards, self.ratings)
+        values = [self.reward, *(value for part in parts if part for value in part.values())]
+        return any(value is not None for value in values)
 
     def then(self, later: "RewardRecord") -> "RewardRecord":
         replaces = later.reward is not None
@@ -139,6 +158,7 @@ class RewardRecord(Struct, frozen=True, omit_defaults=True, gc=False):
             _merged(self.metrics, later.metrics),
             verdict.status,
             verdict.cause,
+            _merged(self.ratings, later.ratings),
         )
 
 
@@ -159,7 +179,7 @@ class SessionSummary(Struct, frozen=True):
     group_id: str | None
     status: Status | Literal["open"]
     cause: str | None
-    # The outcome's reward plus the rewards of all turns.
+    # The outcome's reward plus the rewards and ratings of all turns.
     reward: float | None
     turns: int
     rows: int

@@ -4,14 +4,15 @@ import math
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from msgspec import structs
 
 from rolltap.config import MAX_REWARD
 from rolltap.errors import InvalidReward, ReplyNotFound
-from rolltap.sessions.records import Reward, RewardRecord, SessionSummary, TurnRewards
+from rolltap.sessions.records import Rating, Reward, RewardRecord, SessionSummary, TurnRewards
 from rolltap.utils.json import Json
 
 # The key of a row's metadata that says why it got its reward.
@@ -38,10 +39,13 @@ def replacing(reward: Reward, earlier: SessionSummary | None) -> Reward:
     return structs.replace(reward, turn_rewards=taken_back | (reward.turn_rewards or {}))
 
 
-def record_of(reward: Reward, session_id: str, turns: "Turns", given_at: float) -> RewardRecord:
+def record_of(
+    reward: Reward, session_id: str, turns: "Turns", given_at: float, rating: Rating | None = None
+) -> RewardRecord:
     numbered = None if reward.turn_rewards is None else turns.numbered(reward.turn_rewards)
     values = (reward.reward, reward.rewards, numbered, reward.group_id, reward.reason, reward.metrics)
-    return RewardRecord(session_id, given_at, *values)
+    ratings = None if rating is None else {turns.rated_by(rating): rating.value}
+    return RewardRecord(session_id, given_at, *values, ratings=ratings)
 
 
 def turn_values(reward: Reward) -> list[float]:
@@ -78,6 +82,18 @@ class Turns(NamedTuple):
             )
         return dict(zip(listed, rewards, strict=True))
 
+    def rated_by(self, rating: Rating) -> int:
+        """Return the number of the turn that a rating is for."""
+        choices = [number for number, reply_id in enumerate(self.replies) if reply_id == rating.reply_id]
+        if not choices:
+            raise ReplyNotFound("The session has no such reply. Check the ID.")
+        if (rating.choice is None and len(choices) > 1) or (rating.choice or 0) >= len(choices):
+            raise InvalidReward(
+                f"Say which of the reply's choices is rated: give `choice`, from 0 to {len(choices) - 1}.",
+                param="choice",
+            )
+        return choices[rating.choice or 0]
+
     def _number(self, name: str, numbers: dict[str, list[int]]) -> int:
         matches = numbers.get(reply_named(name) or name)
         if not (matches and name):
@@ -107,14 +123,22 @@ def total(outcome_reward: float | None, turn_rewards: Iterable[float | None]) ->
 
 
 def outcome_reward(row: Json) -> float | None:
-    """Return a row's reward without those of its turns. The oldest shards have no column for it."""
+    """Return a row's reward without what its turns were given. The oldest shards have no column for it."""
     has_turn_rewards = any(reply["reward"] is not None for reply in row.get("replies") or ())
-    reward: float | None = row["outcome_reward" if has_turn_rewards else "reward"]
+    reward: float | None = row["outcome_reward" if has_turn_rewards or row.get("ratings") else "reward"]
     return reward
 
 
-def rewarded_row(row: Json, record: RewardRecord) -> Json:
-    """Return the columns of a row that a reward record changes, except for `metadata`."""
+def unrated_reward(row: Json) -> float | None:
+    """Return the reward that a row would have if none of its replies were rated."""
+    return total(outcome_reward(row), (reply["reward"] for reply in row.get("replies") or ()))
+
+
+def rewarded_row(row: Json, record: RewardRecord, trained: Sequence[bool]) -> Json:
+    """Return the columns of a row that a reward record changes, except for `metadata`.
+
+    `trained` says which of its turns the row trains. It is read only if the row or the record has ratings.
+    """
     outcome = (record.rewards or {}).get(row["label"], record.reward)
     if outcome is None:
         outcome = outcome_reward(row)
@@ -124,7 +148,13 @@ def rewarded_row(row: Json, record: RewardRecord) -> Json:
         rewards = record.turn_rewards
         replies = [reply | {"reward": rewards.get(reply["number"], reply["reward"])} for reply in replies]
         changes["replies"] = replies
-    changes["reward"] = total(outcome, (reply["reward"] for reply in replies))
+    parts = [reply["reward"] for reply in replies]
+    if record.ratings or row.get("ratings"):
+        earlier = zip(replies, row.get("ratings") or [None] * len(replies), strict=True)
+        ratings = [(record.ratings or {}).get(reply["number"], rating) for reply, rating in earlier]
+        changes["ratings"] = ratings if any(rating is not None for rating in ratings) else None
+        parts += compress(ratings, trained)
+    changes["reward"] = total(outcome, parts)
     if record.group_id is not None:
         changes["group_id"] = record.group_id
     if record.status is not None:

@@ -14,8 +14,9 @@ import pyarrow.parquet as pq
 
 from rolltap.errors import SetupError
 from rolltap.sessions.records import MAIN_LABEL, SCORED
+from rolltap.sessions.rewards import total, unrated_reward
 from rolltap.store.images import read_image
-from rolltap.store.rows import group_key
+from rolltap.store.rows import group_key, has_ratings, trained_turns
 from rolltap.utils.files import atomic_write
 from rolltap.utils.json import Json
 
@@ -23,16 +24,28 @@ _BATCH_ROWS = 1024
 _BATCH_ROWS_WITH_IMAGES = 32
 _IMAGE_FILES = pa.field("image_files", pa.list_(pa.large_binary()))
 
+_Key = tuple[object, ...]
+
 
 class RowFilter:
-    """Narrows a table down, and counts the rows that each rule leaves out."""
+    """Narrows a table down, and counts the rows that each rule leaves out.
 
-    def __init__(self, table: pa.Table, store: str | Path) -> None:
+    A rating counts for its own reply alone, so the rules on rewards judge each reply of a rated row.
+
+    Args:
+        by_reply: Keep a rated row if any reply passes, for an output that can leave the others as `context`.
+            Otherwise every reply must pass.
+    """
+
+    def __init__(self, table: pa.Table, store: str | Path, *, by_reply: bool = False) -> None:
+        self._by_reply = by_reply
         self.table = table
         self.store = store
         self.left_out: Counter[str] = Counter()
         columns = ["session_id", "group_id", "run_id", "split", "label", "status", "reward", "turns"]
         self._rows = [row | {"index": index} for index, row in enumerate(table.select(columns).to_pylist())]
+        # For each rated row that a rule on rewards has judged, the turns that passed.
+        self._passed: dict[int, Collection[int | None]] = {}
 
     @property
     def indices(self) -> list[int]:
@@ -60,24 +73,39 @@ class RowFilter:
 
     def at_least(self, reward: float) -> None:
         self._scored()
-        self._keep("below the minimum reward", [row["reward"] >= reward for row in self._rows])
+        self._keep("below the minimum reward", self._judge(lambda row, turn, score: score >= reward))
 
     def best_of_groups(self, count: int | None) -> None:
         """Keep each group's best `count` rollouts under each label, or with None all that tie for the best.
 
-        Otherwise the earlier rollout wins a tie.
+        Otherwise the earlier rollout wins a tie. In a rollout with only ratings, each rated reply competes.
         """
         self._scored()
-        groups: dict[tuple[object, ...], dict[str, float]] = defaultdict(dict)
+        groups: dict[_Key, dict[_Key, float]] = defaultdict(dict)
         for row in self._rows:
-            groups[_contest(row)][row["session_id"]] = row["reward"]
-        winners = {}
-        for key, rewards in groups.items():
+            for turn, score in row["scores"].items():
+                if score is not None:
+                    contest, entrant = _entry(row, turn)
+                    groups[contest][entrant] = score if row["unrated"] is None else row["unrated"]
+        winners: set[tuple[_Key, _Key]] = set()
+        for contest, rewards in groups.items():
             ranked = sorted(rewards, key=rewards.__getitem__, reverse=True)
-            winners[key] = set(ranked[: count or list(rewards.values()).count(rewards[ranked[0]])])
+            best = ranked[: count or list(rewards.values()).count(rewards[ranked[0]])]
+            winners.update((contest, entrant) for entrant in best)
         self._keep(
-            "not among a group's best", [row["session_id"] in winners[_contest(row)] for row in self._rows]
+            "not among a group's best", self._judge(lambda row, turn, score: _entry(row, turn) in winners)
         )
+
+    def context(self, index: int) -> dict[int, int]:
+        """Return a row's replies that are not to be imitated, as positions in its messages by turn number."""
+        if index not in self._passed:
+            return {}
+        replies = self.table["replies"][index].as_py()
+        return {
+            reply["number"]: reply["message"]
+            for reply in replies
+            if reply["number"] not in self._passed[index]
+        }
 
     def distinct(self) -> None:
         first: dict[bytes, int] = {}
@@ -120,6 +148,44 @@ class RowFilter:
     def _scored(self) -> None:
         self._keep("excluded or expired", [row["status"] in SCORED for row in self._rows])
         self._keep("unscored", [row["reward"] is not None for row in self._rows])
+        for row in self._rows:
+            if "scores" not in row:
+                row |= self._scores(row)
+
+    def _scores(self, row: Json) -> Json:
+        """Return a row's reward without its ratings, and its scores: by turn number, or one under None."""
+        index = row["index"]
+        if not (self._trained_turns and self.table["ratings"][index].is_valid):
+            return {"unrated": row["reward"], "scores": {None: row["reward"]}}
+        cells = {name: self.table[name][index].as_py() for name in ("outcome_reward", "replies", "ratings")}
+        unrated = unrated_reward(cells)
+        turns = zip(cells["replies"], cells["ratings"], self._trained_turns[index], strict=True)
+        scores = {
+            reply["number"]: total(unrated, [rating])
+            for reply, rating, is_trained in turns
+            if is_trained or not self._by_reply
+        }
+        return {"unrated": unrated, "scores": scores}
+
+    @cached_property
+    def _trained_turns(self) -> list[list[bool]] | None:
+        return trained_turns(self.table) if has_ratings(self.table) else None
+
+    def _judge(self, passes: Callable[[Json, int | None, float], bool]) -> list[bool]:
+        """Drop the scores that do not pass, and say for each row whether it can stay."""
+        verdicts = []
+        for row in self._rows:
+            scores = row["scores"]
+            passed = {
+                turn: score
+                for turn, score in scores.items()
+                if score is not None and passes(row, turn, score)
+            }
+            verdicts.append(bool(passed) and (self._by_reply or len(passed) == len(scores)))
+            row["scores"] = passed
+            if None not in scores:
+                self._passed[row["index"]] = passed
+        return verdicts
 
     def _keep(self, reason: str, verdicts: list[bool]) -> None:
         self.left_out.update(reason for passes in verdicts if not passes)
@@ -142,12 +208,13 @@ def write_parquet(row_filter: RowFilter, path: Path) -> None:
 def write_chats(
     row_filter: RowFilter, path: Path, shape: Callable[[Json], Json], untrained: Collection[str]
 ) -> None:
-    """Write each row as a chat. A reply with an `untrained` label stays as context, with a weight of 0."""
+    """Write each row as a chat. Its context, and a reply with an `untrained` label, gets a weight of 0."""
     with _output_file(path) as draft, draft.open("wb") as file:
         for index in row_filter.indices:
             chat = row_filter.chat(index)
+            context = row_filter.context(index).values()
             for position, label in row_filter.reply_labels(index).items():
-                if label in untrained:
+                if label in untrained or position in context:
                     chat["messages"][position]["weight"] = 0
             file.write(msgspec.json.encode(shape(chat)) + b"\n")
 
@@ -160,8 +227,10 @@ def _with_image_files(rows: pa.Table, store: str | Path) -> pa.Table:
     return rows.append_column(_IMAGE_FILES, pa.array(files, _IMAGE_FILES.type))
 
 
-def _contest(row: Json) -> tuple[object, ...]:
-    return *group_key(row), row["label"]
+def _entry(row: Json, turn: int | None) -> tuple[_Key, _Key]:
+    """Return the contest that a turn is in, and who stands for it: itself if rated, or else its rollout."""
+    entrant = (row["session_id"], turn if row["unrated"] is None else None)
+    return (*group_key(row), row["label"], entrant if row["group_id"] is None else None), entrant
 
 
 def _digest(chat: Json) -> bytes:

@@ -12,6 +12,7 @@ class Lesson(Struct, frozen=True, array_like=True):
     session: str
     # The number of the rated turn, or None for the rewards of the whole rollout.
     turn: int | None
+    # The rating, or else each row's reward without its ratings.
     rewards: tuple[float | None, ...]
 
 

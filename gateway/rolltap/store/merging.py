@@ -101,8 +101,9 @@ def _replace(catalog: Catalog, run: list[Piece], late: LateRewards) -> None:
         parts += counts[skip:]
         receipts |= {(receipt.summary.session_id, receipt.opened_at): receipt for receipt in file.receipts()}
     merged = Shard(shards[0].writer, shards[0].first, shards[-1].last)
-    # The records stay in the log, where applying them again changes nothing.
-    rows = late.apply(pa.concat_tables(tables))
+    # The records stay in the log, where applying them again changes nothing. An earlier merge may have
+    # given one of the tables a column for ratings.
+    rows = late.apply(pa.concat_tables(tables, promote_options="default"))
     rewarded = [receipt.rewarded(late.of(receipt.summary.session_id)) for receipt in receipts.values()]
     sink = pa.BufferOutputStream()
     write_shard(sink, rows.schema, rows.combine_chunks().to_batches(), parts, rewarded)

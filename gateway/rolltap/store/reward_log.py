@@ -23,7 +23,7 @@ from rolltap.errors import SetupError
 from rolltap.sessions.records import RewardRecord
 from rolltap.sessions.rewards import REASON, rewarded_metadata, rewarded_row
 from rolltap.store.objects import Entry, Objects
-from rolltap.store.rows import has_turn_rewards
+from rolltap.store.rows import ROWS, has_ratings, has_turn_rewards, trained_turns
 from rolltap.utils.json import Json
 
 _FOLDER = "rewards"
@@ -145,12 +145,19 @@ class LateRewards:
         return any(record.group_id is not None for records in self._records.values() for record in records)
 
     def apply(self, table: pa.Table) -> pa.Table:
-        """Return the table with its late rewards applied. Only the columns that change are copied."""
+        """Return the table with its late rewards applied. Only the columns that change are copied.
+
+        Ratings need the columns `turns`, `loss_mask` and `replies`.
+        """
         names = table["session_id"].to_pylist() if self._records else []
         records = {index: record for index, name in enumerate(names) if (record := self.of(name))}
         if not records:
             return table
         columns = _changes(table, records)
+        if "ratings" in columns and "ratings" not in table.column_names:
+            # The shard was written before there was such a column.
+            field = ROWS.field("ratings")
+            table = table.append_column(field, pa.nulls(table.num_rows, field.type))
         for name in columns.keys() & set(table.column_names):
             table = _replaced(table, name, columns[name])
         return table
@@ -207,7 +214,8 @@ def _changes(table: pa.Table, records: dict[int, RewardRecord]) -> dict[str, dic
     """Return the new values that the records give, by column and then by row index."""
     indices = pa.array(list(records), pa.int64())
     metadata = table["metadata"].take(indices).to_pylist()
-    with_turns = has_turn_rewards(table)
+    is_rated = has_ratings(table)
+    with_turns = is_rated or has_turn_rewards(table)
     # Going row by row would double the time of a read whose rewards are plain numbers, as most are.
     plain = all(map(_is_plain, records.values()))
     if plain and not with_turns and not any(REASON in text for text in metadata):
@@ -215,13 +223,16 @@ def _changes(table: pa.Table, records: dict[int, RewardRecord]) -> dict[str, dic
         return {"reward": rewards, "outcome_reward": rewards}
 
     needed = ["label", "reward"]
-    for_turns = any(record.turn_rewards for record in records.values())
+    for_turns = any(record.turn_rewards or record.ratings for record in records.values())
     if "replies" in table.column_names and (for_turns or with_turns):
         needed += ["replies", "outcome_reward"]
+    if is_rated:
+        needed.append("ratings")
+    trained = trained_turns(table) if is_rated or any(record.ratings for record in records.values()) else None
     rows = table.select(needed).take(indices).to_pylist()
     columns: dict[str, dict[int, object]] = defaultdict(dict)
     for (index, record), row, text in zip(records.items(), rows, metadata, strict=True):
-        for name, value in rewarded_row(row, record).items():
+        for name, value in rewarded_row(row, record, trained[index] if trained else ()).items():
             columns[name][index] = value
         if record.reason is not None or record.metrics or record.status or REASON in text:
             changed = rewarded_metadata(msgspec.json.decode(text, type=Json), record)

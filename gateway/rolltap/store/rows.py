@@ -1,7 +1,7 @@
 """Defines the rows of a shard, and turns sessions into rows. Later releases only add columns."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice, starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -85,6 +85,7 @@ ROWS = pa.schema(
         ("replies", pa.list_(_REPLY)),
         ("outcome_reward", pa.float64()),
         ("sampling_masks", _MASKS),
+        ("ratings", pa.list_(pa.float64())),
     ]
 )
 # Rows repeat what their session holds once, so this bounds the memory that building them takes.
@@ -133,6 +134,25 @@ def has_turn_rewards(table: pa.Table) -> bool:
         return False
     rewards = pc.struct_field(pc.list_flatten(table["replies"]), "reward")
     return bool(rewards.null_count < len(rewards))
+
+
+def has_ratings(table: pa.Table) -> bool:
+    return "ratings" in table.column_names and bool(table["ratings"].null_count < table.num_rows)
+
+
+def trained_turns(table: pa.Table) -> list[list[bool]]:
+    """Say for each turn of each row whether the row trains it. A provider's turns, with no tokens, count."""
+    rows = []
+    for batch in table.select(["turns", "loss_mask"]).to_batches():
+        masks, turns = batch["loss_mask"], batch["turns"]
+        counts = turns.value_lengths().to_numpy()
+        starts, ends = (turns.flatten().field(edge).to_numpy() for edge in ("start", "end"))
+        positions = np.repeat(masks.offsets.to_numpy()[:-1], counts) + starts
+        trained = starts == ends
+        trained[starts < ends] = masks.values.to_numpy()[positions[starts < ends]]
+        flags = iter(trained.tolist())
+        rows += [list(islice(flags, count)) for count in counts.tolist()]
+    return rows
 
 
 def checksum(token_ids: np.ndarray, loss_mask: np.ndarray, logprobs: np.ndarray) -> int:
@@ -196,10 +216,13 @@ def _rows(session: Session) -> Iterator[Json]:
         "reward": None,
     }
     rewards = session.rewards
-    return (
-        shared | columns | {"row": index} | rewarded_row(shared | columns, rewards)
-        for index, columns in enumerate(map(_sequence, row_branches) if row_branches else [_NO_SEQUENCE])
-    )
+
+    def row(index: int, branch: Branch | None) -> Json:
+        columns = shared | (_sequence(branch) if branch else _NO_SEQUENCE) | {"row": index}
+        trained = [node in branch.trained or not node.turn.sampled for node in branch.nodes] if branch else []
+        return columns | rewarded_row(columns, rewards, trained)
+
+    return starmap(row, enumerate(row_branches or [None]))
 
 
 def _metadata(session: Session) -> Json:

@@ -12,7 +12,7 @@ from msgspec import structs
 
 from rolltap.errors import InvalidReward, SetupError
 from rolltap.sessions.branches import rewarded_summary, summarize
-from rolltap.sessions.records import SCORED, Outcome, Reward, RewardRecord, SessionSummary, Status
+from rolltap.sessions.records import SCORED, Outcome, Rating, Reward, RewardRecord, SessionSummary, Status
 from rolltap.sessions.rewards import Turns, record_of
 from rolltap.sessions.session import Session, awaits_reward
 from rolltap.store.rows import Provenance
@@ -103,16 +103,18 @@ class Receipt(msgspec.Struct, frozen=True, omit_defaults=True):
         verdict = (status, None) if awaits_reward(self.summary.status, self.summary.cause) else None
         return structs.replace(self, step=rows["step"][0].as_py(), verdict_once_scored=verdict)
 
-    def record(self, reward: Reward, rewarded_at: float) -> RewardRecord:
+    def record(self, reward: Reward, rewarded_at: float, rating: Rating | None = None) -> RewardRecord:
         """Return the record that a late reward adds to the log."""
         if reward.turn_rewards is not None and self.turns is None:
             raise InvalidReward("This session was stored without its replies' IDs. Reward it as a whole.")
-        record = record_of(reward, self.summary.session_id, self.turns or Turns([], []), rewarded_at)
+        record = record_of(reward, self.summary.session_id, self.turns or Turns([], []), rewarded_at, rating)
         status, cause = self.verdict_once_scored or (self.summary.status, self.summary.cause)
         # Nothing turns a session that an outage excluded into a scored one.
         if reward.status and status in SCORED:
             return structs.replace(record, status=reward.status, cause=reward.cause)
-        if record.scores and self.verdict_once_scored and status != "open":
+        # A rating does not make up for an outcome whose scoring failed.
+        scoring = record if self.summary.status == "expired" else structs.replace(record, ratings=None)
+        if scoring.scores and self.verdict_once_scored and status != "open":
             return structs.replace(record, status=status, cause=cause)
         return record
 

@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 from rolltap.errors import RolltapError, SessionClosed, SessionElsewhere, SetupError, StoreUnavailable
 from rolltap.sessions.branches import row_ends
 from rolltap.sessions.ids import ALONE, Slot
-from rolltap.sessions.records import Event, Opened, Reward, SessionSummary
+from rolltap.sessions.records import Event, Opened, Rating, Reward, SessionSummary
 from rolltap.sessions.session import Session
 from rolltap.store.background import BackgroundJob
 from rolltap.store.catalog import Catalog, key_of
@@ -197,7 +197,7 @@ class StoreWriter:
         late = await self._on_thread(lambda: self._late_rewards(shard, receipt))
         return receipt.rewarded(late.of(session_id)).summary
 
-    async def reward(self, session_id: str, reward: Reward) -> None:
+    async def reward(self, session_id: str, reward: Reward, rating: Rating | None = None) -> None:
         """Give a finished session a late reward, which is durable when this returns."""
         rewarded_at = self._rewards.now()
         stored = self._index.finished(session_id)
@@ -208,8 +208,9 @@ class StoreWriter:
         assert stored is not None
         shard, receipt = stored
         receipt = await self._on_thread(lambda: self._unpruned(shard, receipt))
+        record = receipt.record(reward, rewarded_at, rating)
         with self._writing():
-            await asyncio.wrap_future(self._rewards.add(receipt.step, receipt.record(reward, rewarded_at)))
+            await asyncio.wrap_future(self._rewards.add(receipt.step, record))
 
     def session_of(self, reply_id: str) -> str | None:
         """Return the ID of the session that has this reply, among the finished sessions known here."""

@@ -18,6 +18,7 @@ from rolltap.store.reader import join
 from rolltap.templates.loading import model_window, tokenizer_digest
 from rolltap.train_config import UNLIMITED, FromExamples, TrainConfig
 from rolltap.vision.stored import with_image_urls
+from rolltap_trainers.groups import only_turns
 from rolltap_trainers.reporter import Reporter
 from rolltap_trainers.rows import Row, rows_of, with_images
 from rolltap_trainers.sources.base import Batch, reasons
@@ -169,7 +170,7 @@ class ExampleSource:
         entries = index.refresh()
         self._left_out.update(entry.skip_reason for entry in entries if entry.skip_reason)
         table = join(index.load([entry for entry in entries if not entry.skip_reason]))
-        row_filter = RowFilter(table, store)
+        row_filter = RowFilter(table, store, by_reply=True)
         row_filter.without_labels(untrained)
         row_filter.finished()
         min_reward = self._source.min_reward
@@ -181,6 +182,8 @@ class ExampleSource:
         rows = rows_of(table)
         for position in row_filter.indices:
             row = rows[position]
+            if context := row_filter.context(position):
+                row = only_turns(row, {turn.number for turn in row.turns} - context.keys())
             entry = index.entries[row.session_id]
             origin = f"session {row.session_id}"
             if entry.tokenizer == tokenizer_digest(config.model):
@@ -202,12 +205,16 @@ class ExampleSource:
 def _chat_of(origin: str, row_filter: RowFilter, row: Row, imitated: set[tuple[str, int]]) -> Chat:
     """Return a row as a chat, and add the turns that it trains to `imitated`.
 
-    Examples in the prompt, turns of another label and turns that an earlier row trains are only context.
+    Examples in the prompt, turns of another label, turns that an earlier row trains and the replies of a
+    rated row that fall short are only context.
     """
     chat = with_image_urls(row_filter.chat(row.index), str(row_filter.store))
     labels = row_filter.reply_labels(row.index)
+    context = row_filter.context(row.index)
     turns = {
-        position: (row.session_id, turn.number) for position, turn in zip(labels, row.turns, strict=False)
+        position: (row.session_id, turn.number)
+        for position, turn in zip(labels, row.turns, strict=False)
+        if turn.number not in context
     }
     trained = [
         position for position, turn in turns.items() if labels[position] == row.label and turn not in imitated

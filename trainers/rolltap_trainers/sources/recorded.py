@@ -1,16 +1,21 @@
 """Makes batches of a store's scored rollouts, either pass after pass or as their rewards arrive."""
 
 import asyncio
+import json
 import logging
-from collections import Counter, defaultdict
+import threading
+from collections import Counter, defaultdict, deque
 from dataclasses import replace
 from functools import cache
 from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
 from rolltap.errors import SetupError
+from rolltap.sampling import ON_POLICY
+from rolltap.store.lessons import Lesson
 from rolltap.store.reader import join
 from rolltap.store.rows import NO_TOKENIZER
 from rolltap.store.runs import Run
@@ -25,41 +30,39 @@ from rolltap_trainers.rows import with_images
 from rolltap_trainers.selection import Objective, Selection, weigh
 from rolltap_trainers.sources.base import Batch, reasons
 from rolltap_trainers.sources.index import Index, IndexEntry
+from rolltap_trainers.sources.ledger import Ledger
 
 logger = logging.getLogger("rolltap")
 
 _POLL_SECONDS = 1
+# A group's due members are compared with at most this many of its others, the latest.
+_BASELINE_MEMBERS = 256
+_MASKED = ("top_p", "top_k", "min_p")
+_OVERRIDES = {name: {name: value} for name, value in ON_POLICY.items()} | {
+    name: {"temperature": 1} for name in ("greedy", "temperature")
+}
 
 # The rollouts of a group, by session ID.
 _Members = dict[str, IndexEntry]
-# A session's ID and its rewards. A corrected reward gives a new key, so the session is learned from again.
-_Key = tuple[str, tuple[float | None, ...]]
-
-
-class _Ledger:
-    """Counts how often the weights have learned from each rollout, in a log with a line for each step."""
-
-    def __init__(self, run: Run, steps: int) -> None:
-        self._log = run.log("learned", list[_Key])
-        lines = self._log.read()[:steps]
-        self._log.replace(lines)
-        self._counts = Counter(key for line in lines for key in line)
-
-    def passes(self, group: _Members) -> int:
-        """Return how many times every member of this group has been learned from."""
-        return min(self._counts[entry.session_id, entry.rewards] for entry in group.values())
-
-    def add(self, entries: list[IndexEntry]) -> None:
-        keys = [(entry.session_id, entry.rewards) for entry in entries]
-        self._log.append(keys)
-        self._counts.update(keys)
 
 
 class StoreSource:
-    """Gives `--from` its batches. Each has whole groups, and about `groups * group_size` rollouts."""
+    """Gives `--from` its batches. Each has whole groups, and about `groups * group_size` samples.
+
+    A sample is a rollout, or one rated reply of a conversation that has only ratings.
+
+    Args:
+        learned: The lessons that the weights have had, oldest first. They replace what the run's log says.
+    """
 
     def __init__(
-        self, config: TrainConfig[Any], source: FromStore, reporter: Reporter, run: Run, first_step: int
+        self,
+        config: TrainConfig[Any],
+        source: FromStore,
+        reporter: Reporter,
+        run: Run,
+        first_step: int,
+        learned: list[Lesson] | None = None,
     ) -> None:
         self._config = config
         self._store = source.path
@@ -67,88 +70,151 @@ class StoreSource:
         self._size = config.groups * config.group_size
         self._objective = Objective.of(config)
         self._baseline = RunningBaseline()
-        self._index = Index(source.path, source.from_runs, source.splits, self._objective.untrained_labels)
-        self._ledger = _Ledger(run, first_step)
+        untrained = self._objective.untrained_labels
+        self._index = Index(
+            source.path, source.from_runs, source.splits, untrained, exact_only=not source.keep_inexact
+        )
+        # A cancelled read goes on in its thread, so reads take turns, and leave what they find in a queue.
+        self._reading = threading.Lock()
+        self._changed: deque[IndexEntry] = deque()
+        self._ledger = Ledger(run, first_step, learned)
         self._groups: dict[object, _Members] = defaultdict(dict)
         self._group_of: dict[str, object] = {}
-        # The groups to learn from next. Batches take them from the end.
-        self._waiting: dict[object, _Members] = {}
+        # A lesson is due if it has been learned no more than this many times.
+        self._pass = 0
+        # The groups to learn from next, as their members with only the due lessons. Batches take the last.
+        self._waiting: dict[object, list[IndexEntry]] = {}
+        self._reported_inexact: set[str] = set()
+
+    @property
+    def lessons(self) -> list[Lesson]:
+        """Return all the lessons so far, oldest first, including those that the source started with."""
+        return list(self._ledger.lessons)
 
     async def start(self) -> Self:
         """Index the store and print what it holds. Unless the run follows it, it must have a rollout."""
         entries = await self._refresh()
-        left_out = Counter(entry.skip_reason for entry in entries if entry.skip_reason)
-        usable = len(self._group_of)
+        left_out = Counter(
+            entry.skip_reason or "inexact" for entry in entries if entry.skip_reason or not entry.lessons
+        )
+        usable = len(entries) - left_out.total()
         note = f" Left out: {reasons(left_out)}." if left_out else ""
+        advice = self._inexact_advice(entries)
         if not (usable or self._config.follows):
-            raise SetupError(
-                f"{self._store} has no rollout to learn from.{note} See docs/recorded.md, and check --model, "
-                "--from-run and --from-split."
-            )
+            advice = advice or "See docs/recorded.md, and check --model, --from-run and --from-split."
+            raise SetupError(f"{self._store} has no rollout to learn from.{note} {advice}")
         self._reporter.say(f"{usable} scored rollouts in {self._store}.{note}")
+        if advice:
+            self._reporter.say(advice)
         if not self._config.follows:
             self._waiting.clear()
         return self
 
     async def take(self, step: int) -> Batch | None:
+        """Return the next batch. A call that is cancelled loses nothing, and counts nothing as learned."""
         if self._config.follows:
             await self._await_rewards()
         elif not self._waiting:
             self._next_pass()
-        entries: list[IndexEntry] = []
-        while self._waiting and len(entries) < self._size:
-            entries += self._waiting.popitem()[1].values()
-        if not entries:
+        taken: dict[object, list[IndexEntry]] = {}
+        size = 0
+        for key, members in reversed(self._waiting.items()):
+            if size >= self._size:
+                break
+            taken[key] = members
+            size += len(_sample_rewards(members))
+        if not taken:
             return None
-        batch = await through_outages(lambda: self._batch(entries, step))
-        self._ledger.add(entries)
+        due = [entry for members in taken.values() for entry in members]
+        others = [entry for key, members in taken.items() for entry in self._others(key, members)]
+        batch = await through_outages(lambda: self._batch(due, others))
+        self._ledger.add([lesson for entry in due for lesson in entry.lessons])
+        for key in taken:
+            del self._waiting[key]
         return batch
 
     async def _await_rewards(self) -> None:
         while True:
-            await self._refresh()
-            ready = sum(map(len, self._waiting.values()))
+            if advice := self._inexact_advice(await self._refresh()):
+                self._reporter.say(advice)
+            ready = sum(len(_sample_rewards(members)) for members in self._waiting.values())
             if ready >= self._size:
                 return
             self._reporter.phase("waiting for rewards", self._size, ready)
             await asyncio.sleep(_POLL_SECONDS)
 
     def _next_pass(self) -> None:
-        """Queue the groups that have had the fewest passes, in an order that a resumed run repeats."""
+        """Queue the lessons that have had the fewest passes, in an order that a resumed run repeats."""
         groups = {key: group for key, group in self._groups.items() if group}
-        passes = {key: self._ledger.passes(group) for key, group in groups.items()}
-        fewest = min(passes.values())
-        if fewest and self._config.steps == UNLIMITED:
+        entries = (entry for group in groups.values() for entry in group.values())
+        self._pass = min(self._ledger.passes(lesson) for entry in entries for lesson in entry.lessons)
+        if self._pass and self._config.steps == UNLIMITED:
             return
         keys = sorted(groups, key=lambda key: min(groups[key]))
-        order = np.random.default_rng([self._config.seed, fewest]).permutation(len(keys))
+        order = np.random.default_rng([self._config.seed, self._pass]).permutation(len(keys))
         shuffled = [keys[position] for position in order]
-        self._waiting = {key: groups[key] for key in shuffled if passes[key] == fewest}
+        self._waiting = {key: due for key in shuffled if (due := self._due(groups[key]))}
 
     async def _refresh(self) -> list[IndexEntry]:
         """Read the store's new and newly rewarded rollouts, queue their groups, and return them.
 
         The newest are learned from first, so a learner that falls behind stays close to the served weights.
         """
-        changed = await through_outages(lambda: asyncio.to_thread(self._index.refresh))
+        await through_outages(lambda: asyncio.to_thread(self._read_changes))
+        changed = [self._changed.popleft() for _ in range(len(self._changed))]
         entries = sorted(map(self._with_tokenizer_checked, changed), key=lambda entry: entry.finished_at)
+        touched = []
         for entry in entries:
             if (key := self._group_of.pop(entry.session_id, None)) is not None:
                 del self._groups[key][entry.session_id]
-                self._queue(key)
+                touched.append(key)
             if not entry.skip_reason:
                 self._group_of[entry.session_id] = entry.group
                 self._groups[entry.group][entry.session_id] = entry
-                self._queue(entry.group)
+                touched.append(entry.group)
+        for key in reversed(dict.fromkeys(reversed(touched))):
+            self._queue(key)
         return entries
 
+    def _read_changes(self) -> None:
+        with self._reading:
+            self._changed.extend(self._index.refresh())
+
+    def _load(self, entries: list[IndexEntry]) -> pa.Table:
+        with self._reading:
+            return join(self._index.load(entries))
+
     def _queue(self, key: object) -> None:
-        """Make a group the next to be taken, if it is complete and has a member that was never learned."""
+        """Make a group the next to be taken, if it is complete and has a lesson that is due."""
         self._waiting.pop(key, None)
-        group = self._groups[key]
-        is_alone = any(not entry.has_group for entry in group.values())
-        if (is_alone or len(group) >= self._config.group_size) and not self._ledger.passes(group):
-            self._waiting[key] = group
+        members = self._groups[key].values()
+        is_alone = any(not entry.has_group for entry in members)
+        # An inexact member has no lesson, and still counts in the baseline.
+        size = sum(len(_sample_rewards([entry])) or 1 for entry in members)
+        if (is_alone or size >= self._config.group_size) and (due := self._due(self._groups[key])):
+            self._waiting[key] = due
+
+    def _due(self, group: _Members) -> list[IndexEntry]:
+        """Return the members that have lessons due, each with only those."""
+        return [
+            entry._replace(lessons=due)
+            for entry in group.values()
+            if (due := tuple(lesson for lesson in entry.lessons if self._ledger.passes(lesson) <= self._pass))
+        ]
+
+    def _others(self, key: object, due: list[IndexEntry]) -> list[IndexEntry]:
+        """Return the members of a group that are only a part of its baseline."""
+        due_ids = {entry.session_id for entry in due}
+        return [entry for name, entry in self._groups[key].items() if name not in due_ids][
+            -_BASELINE_MEMBERS:
+        ]
+
+    def _inexact_advice(self, entries: list[IndexEntry]) -> str | None:
+        """Say what to do about the parameters that have cost lessons, once for each parameter."""
+        names = {name for entry in entries if not entry.skip_reason for name in entry.inexact}
+        names -= self._reported_inexact
+        self._reported_inexact |= names
+        return _inexact_advice(sorted(names)) if names else None
 
     def _with_tokenizer_checked(self, entry: IndexEntry) -> IndexEntry:
         if entry.tokenizer == NO_TOKENIZER:
@@ -158,15 +224,16 @@ class StoreSource:
             return entry._replace(skip_reason="of another tokenizer")
         return entry
 
-    async def _batch(self, entries: list[IndexEntry], step: int) -> Batch:
-        table = await asyncio.to_thread(lambda: join(self._index.load(entries)))
+    async def _batch(self, due: list[IndexEntry], others: list[IndexEntry]) -> Batch:
+        table = await asyncio.to_thread(self._load, due + others)
         if not table:
-            return Batch([], dropped=Counter(pruned=len(entries)))
+            return Batch([], dropped=Counter(pruned=len(due)))
         rollouts = [
             replace(rollout, rows=[row.with_inexact_marked() for row in rollout.rows])
             for rollout in rollouts_of(table)
         ]
-        selection = Selection.of(weigh(rollouts, self._objective, baseline=self._baseline))
+        samples = {(entry.session_id, lesson.turn) for entry in due for lesson in entry.lessons}
+        selection = Selection.of(weigh(rollouts, self._objective, baseline=self._baseline, only=samples))
         inexact = Counter(
             name
             for rollout in rollouts
@@ -174,12 +241,38 @@ class StoreSource:
             for name in {turn.inexact_parameter for turn in row.trained_turns()} - {None}
         )
         metrics: Metrics = {
-            "reward": fmean(entry.reward for entry in entries),
+            "reward": fmean(_sample_rewards(due)),
             "rows_cut": selection.cut,
-            **sampling_metrics(rollouts, step if self._config.follows else None, pool=True),
+            **sampling_metrics(rollouts, None, pool=True),
             **{f"inexact/{name}": count for name, count in inexact.items()},
         }
         return Batch(await with_images(selection.rows, self._store), metrics, selection.dropped)
+
+
+def _sample_rewards(entries: list[IndexEntry]) -> list[float]:
+    """Return the reward of each sample that these rollouts' lessons make."""
+    rewards = []
+    for entry in entries:
+        ratings = [lesson.rewards[0] or 0.0 for lesson in entry.lessons]
+        rewards += ratings if entry.is_only_rated else [entry.reward]
+    return rewards
+
+
+def _inexact_advice(parameters: list[str]) -> str:
+    cures = []
+    if masked := [name for name in parameters if name in _MASKED]:
+        cures.append(
+            "give `rolltap serve` SGLang 1.0.1 or later directly as --engine, "
+            f"which records what {' and '.join(masked)} cut off"
+        )
+    if overrides := {key: value for name in parameters for key, value in _OVERRIDES.get(name, {}).items()}:
+        cures.append(f"run `rolltap serve --sampling-overrides '{json.dumps(overrides)}'`")
+    if constraints := [name for name in parameters if name not in _OVERRIDES]:
+        cures.append(f"have the app leave out {' and '.join(constraints)}")
+    return (
+        f"Nothing can be learned from the replies that were sampled with {', '.join(parameters)}. "
+        f"For new replies, {', or '.join(cures)}. Or pass --keep-inexact, which is biased."
+    )
 
 
 @cache
