@@ -88,7 +88,9 @@ async def test_the_other_fields_are_the_sessions_and_a_choice_must_be_named(rig)
 
 
 async def test_shards_without_the_column_take_ratings_and_merge_twice(produce, tmp_path, monkeypatch):
-    monkeypatch.setattr(store_rows, "ROWS", store_rows.ROWS.remove(store_rows.ROWS.get_field_index("ratings")))
+    monkeypatch.setattr(
+        store_rows, "ROWS", store_rows.ROWS.remove(store_rows.ROWS.get_field_index("ratings"))
+    )
     producer = produce(tmp_path)
     producer.store.schema = store_rows.ROWS.with_metadata(producer.store.schema.metadata)
     await producer.shard("a")

@@ -13,7 +13,7 @@ from rolltap.config import DriverConfig
 from rolltap.errors import SetupError
 from rolltap.store.lessons import Lesson, session_digest
 from rolltap.store.runs import Run
-from rolltap.train_config import FromStore, TrainConfig
+from rolltap.train_config import FromStore, Local, TrainConfig
 from rolltap_trainers import advantages, select
 from rolltap_trainers.shim import Shim, task_of
 from rolltap_trainers.sources import recorded
@@ -37,10 +37,13 @@ class Waiting(Exception):
 class Follower:
     """Takes a StoreSource's steps one at a time, and stands in for its reporter."""
 
-    def __init__(self, rig, group_size=1):
+    def __init__(self, rig, group_size=1, estimator="reinforce"):
         self.run = Run(rig.store, "follower")
         self.run.create()
-        self._config = TrainConfig.of_keywords(rig, group_size)
+        source = FromStore(path=str(rig.store), follow=True)
+        driver = DriverConfig().update(model=models.SMOLLM2, engine=(rig.engine.url,))
+        settings = {"groups": 1, "group_size": group_size, "estimator": estimator}
+        self._config = TrainConfig(backend=Local(), source=source, driver=driver, **settings)
         self.said = []
         self.say = self.said.append
 
@@ -48,7 +51,9 @@ class Follower:
         raise Waiting
 
     async def start(self, step=0, learned=None):
-        self.source = await StoreSource(self._config, self._config.source, self, self.run, step, learned).start()
+        self.source = await StoreSource(
+            self._config, self._config.source, self, self.run, step, learned
+        ).start()
         return self
 
     async def step(self):
@@ -142,7 +147,7 @@ async def test_a_late_member_trains_only_itself_and_an_old_ledger_resumes(rig):
     for key, reward in (("a", 0), ("b", 1)):
         one_reply(rig, key)
         rate(rig, key, reward, group_id="g")
-    follower = Follower(rig, group_size=2)
+    follower = Follower(rig, 2, "grpo-no-std")
     (follower.run.folder / "learned.jsonl").write_text(json.dumps([["a", [0.0]], ["b", [1.0]]]) + "\n")
     await follower.start(step=1)
     assert await follower.step() is None

@@ -125,6 +125,6 @@ async def test_a_killed_replica_comes_back_to_its_journal_and_no_agent_notices(c
     cut_off = [index for index, call in enumerate(calls) if call in calls[index + 1 :]]
     assert cut_off
     judge(rolltap.read(tmp_path).to_pylist(), engine.ledger, untrained=cut_off)
-    assert rolltap.read(tmp_path)["reward"].to_pylist() == [2] * ROLLOUTS
+    assert [ratings[-1] for ratings in rolltap.read(tmp_path)["ratings"].to_pylist()] == [2] * ROLLOUTS
     written = logs_of(cluster)
     assert not [key for key in (ADMIN_KEY, *KEYS) if key.encode() in written]
