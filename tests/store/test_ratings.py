@@ -25,7 +25,9 @@ def rated(table):
     return [(row["reward"], row["outcome_reward"], row["ratings"]) for row in table.to_pylist()]
 
 
-@pytest.mark.parametrize("state", ["open", "restarted open", "published"])
+@pytest.mark.parametrize(
+    "state", ["open", pytest.param("restarted open", marks=pytest.mark.real), "published"]
+)
 def test_each_reply_keeps_its_own_rating_also_after_a_merge(rig, state):
     hello, lisbon, madrid = regenerated(rig)
     if state == "published":
@@ -135,6 +137,7 @@ def quarter(task, result):
     return 0.25
 
 
+@pytest.mark.real
 def test_scoring_leaves_ratings_alone_and_gives_none_to_a_failure(rig):
     rate(rig, regenerated(rig)[2], 5, group_id="g")
     rig.finish()

@@ -104,6 +104,7 @@ def test_a_rating_adds_to_its_own_turns_return_alone(rig):
     assert returns == [1, -3, 3]
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("recorded_with", [models.SMOLLM2, models.SMOLLM3], ids=["tokens", "messages"])
 def test_sft_imitates_only_the_replies_that_were_liked(make_rig, fake_train, learner, recorded_with):
     rig = make_rig("qwen2_5", recorded_with)
@@ -159,6 +160,7 @@ async def test_a_late_member_trains_only_itself_and_an_old_ledger_resumes(rig):
     assert sum(row.weight * row.trained_tokens for row in rows) == pytest.approx(1)
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("method", ["refresh", "load"])
 async def test_a_take_that_is_cancelled_while_it_reads_loses_nothing(rig, monkeypatch, method):
     follower = await Follower(rig).start()
@@ -209,6 +211,7 @@ async def rating_itself(task, config):
     return {"reward": 0}
 
 
+@pytest.mark.real
 async def test_a_trainer_with_one_reward_for_a_rollout_refuses_ratings(rig):
     rig.say("A.", "B.")
     config = DriverConfig().update(agent=f"{__name__}:rating_itself", gateway=rig.url)
