@@ -1,4 +1,4 @@
-"""Kills an app's trainer and its gateway and restarts its engine, then checks the weights behind each reply."""
+"""Kills an app's trainer and gateway and restarts its engine, then checks each reply's weights."""
 
 import itertools
 import os

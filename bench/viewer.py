@@ -134,7 +134,7 @@ async def _calls(served: Served, seconds: float, ids: list[int] | None) -> list[
         browsing = asyncio.create_task(browse(http) if ids else asyncio.sleep(0))
         times, deadline = [], time.monotonic() + seconds
         while (began := time.monotonic()) < deadline:
-            rollout = ChatRollout(served, str(uuid.uuid4()), "Be brief.")
+            rollout = ChatRollout(served, f"call-{time.time_ns()}", "Be brief.")
             await rollout.turn(http, "")
             times.append(time.monotonic() - began)
             await rollout.finish(http)

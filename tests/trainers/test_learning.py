@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import signal
 import subprocess
 from contextlib import closing
 
@@ -25,6 +24,7 @@ from tests.support import models, trainees
 from tests.support.commands import invoke, metrics_in
 from tests.support.learning import rated_app, trained_text
 from tests.support.processes import ROLLTAP, ROOT, run_cli, running
+from tests.support.releases import log_of
 from tests.support.rig import assistant, user, wait_until
 from tests.support.scripted import ScriptedEngine
 
@@ -303,28 +303,37 @@ def test_one_pass_over_an_apps_store_favours_its_rewarded_replies(app, train, up
     assert ((after - before) * batch.advantages).sum() > 0
 
 
-def test_following_learns_each_reward_once_across_a_restart_and_gives_whole_weights(
-    app, tiny_model, tmp_path
-):
-    store = tmp_path / "run"
-    with closing(ScriptedEngine(models.tokenizer(models.SMOLLM2))) as server:
-        command = [*ROLLTAP, "train", "--from", tmp_path / "app", "--follow", "--engine", server.url]
-        command += ["--model", tiny_model, "--store", store, "--groups", 1, "--group-size", 2]
-        for step in (1, 2):
-            with running(command, cwd=ROOT, stdout=subprocess.DEVNULL) as process:
-                app(2 * step, 0)
-                app(2 * step + 1, 1)
-                wait_until(lambda: server.version == str(step) or process.poll(), seconds=180)  # noqa: B023
-                served = AutoModelForCausalLM.from_pretrained(server.weights)
-                process.send_signal(signal.SIGINT)
-                process.wait(120)
-    [learned] = store.glob("runs/*/learned.jsonl")
-    names = [name for line in learned.read_text().splitlines() for name, _ in json.loads(line)]
-    assert sorted(names) == sorted(rolltap.read(tmp_path / "app")["session_id"].to_pylist())
+def test_a_follower_that_is_killed_goes_on_from_its_release(app, tiny_model, tmp_path):
+    store, held_out = tmp_path / "app", tmp_path / "held-out.jsonl"
+    held_out.write_text(json.dumps({"prompt": "Hi", "answer": "never"}))
+    log = log_of(store)
+    setup = {
+        "admin_key": "a",
+        "model_path": str(tiny_model),
+        "flags": {"enable_lora": True, "max_lora_rank": 4},
+    }
+    with closing(ScriptedEngine(models.tokenizer(models.SMOLLM2), **setup)) as server:
+        server.say(*["No."] * 3)
+        command = [*ROLLTAP, "train", "--from", store, "--follow", "--engine", server.url, "--store", store]
+        command += ["--model", tiny_model, "--engine-admin-key", "a", "--groups", 1, "--group-size", 2]
+        command += ["--val-tasks", held_out, "--val-every", 1]
+        for number, flags in (
+            (1, ["--lora-rank", 4, "--learning-rate", 0.01]),
+            (2, ["--learning-rate", 1e-5]),
+        ):
+            with running([*command, *flags], cwd=ROOT, stdout=subprocess.DEVNULL) as process:
+                app(2 * number, 0)
+                app(2 * number + 1, 1)
+                wait_until(lambda: log.read().live.number == number or process.poll(), seconds=180)  # noqa: B023
+                assert process.poll() is None
+    _, *releases = log.read().releases()
+    lessons = [lesson.session for version in releases for lesson in log.lessons(version)]
+    assert len(lessons) == len(set(lessons)) == 4
+    folders = [log.adapter_folder(version.proposed.adapter, store) for version in releases]
     ids = torch.tensor([[5, 6, 7]])
-    adapted = AutoPeftModelForCausalLM.from_pretrained(learned.parent / "checkpoints/step-000002")
-    assert torch.allclose(served(ids).logits, adapted(ids).logits, atol=1e-4)
-    assert not torch.allclose(served(ids).logits, models.causal_lm(tiny_model)(ids).logits, atol=1e-4)
+    first, second = (AutoPeftModelForCausalLM.from_pretrained(folder)(ids).logits for folder in folders)
+    base = models.causal_lm(tiny_model)(ids).logits
+    assert 0 < (second - first).abs().max() < (first - base).abs().max() / 20
 
 
 def test_sft_on_chats_trains_their_replies_and_lowers_the_held_out_loss(train, updates, tmp_path):

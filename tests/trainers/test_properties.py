@@ -255,7 +255,7 @@ def test_each_token_is_pushed_in_the_direction_of_its_own_advantage(estimator, s
             expected = weights(rows) * (1 if name == "sft" else advantages(rows))
             assert_close(pushes(rows, name, on_policy=True), expected, 1e-9, seed, name)
             directions = np.sign(pushes(rows, name, on_policy=False))
-            is_clipped = (directions == 0) & (name in ("ppo", "gspo", "tis"))
+            is_clipped = (directions == 0) & (name in ("ppo", "gspo", "tis", "dppo"))
             assert (is_clipped | (directions == np.sign(expected))).all(), (seed, name)
 
 

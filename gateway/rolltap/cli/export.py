@@ -65,7 +65,7 @@ def export(
         )
     shape = _shaper(model, chat_template) if model else lambda chat: chat
 
-    row_filter = RowFilter(read(store, run_id=run_id, step=step), store)
+    row_filter = RowFilter(read(store, run_id=run_id, step=step), store, by_reply=chats and not model)
     if split or chats:
         row_filter.in_splits(split or ["train"])
     untrained = UNTRAINED_LABELS.difference(label or ())
