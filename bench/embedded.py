@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 import torch
 import typer
-from transformers import Qwen3Config, Qwen3ForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from rolltap.engines.base import Generation
 from rolltap.engines.embedded import models
@@ -29,9 +29,13 @@ REPLY_TOKENS = 32
 ROW_TOKENS = 32_000
 
 
-def random_model(hidden: int, layers: int) -> Any:
+def random_model(hidden: int, layers: int, hybrid: bool = False) -> Any:
+    """Return a Qwen3, or a Qwen3.5 in which three layers of every four are recurrent."""
     torch.manual_seed(0)
-    config = Qwen3Config(
+    recurrent = {"linear_num_key_heads": hidden // 128, "linear_num_value_heads": hidden // 128}
+    config = AutoConfig.for_model(
+        "qwen3_5_text" if hybrid else "qwen3",
+        **(recurrent if hybrid else {}),
         vocab_size=VOCABULARY,
         hidden_size=hidden,
         intermediate_size=3 * hidden,
@@ -41,7 +45,7 @@ def random_model(hidden: int, layers: int) -> Any:
         head_dim=64,
         tie_word_embeddings=True,
     )
-    return Qwen3ForCausalLM(config).to(models.device(), models.compute_dtype()).eval()
+    return AutoModelForCausalLM.from_config(config).to(models.device(), models.compute_dtype()).eval()
 
 
 async def engine_seconds(model: Any, prompts: np.ndarray, temperature: float) -> float:
@@ -94,13 +98,22 @@ def loss_bytes() -> int:
     return peak - before
 
 
-def main(hidden: int = 512, layers: int = 4, rounds: int = 3, memory: bool = True) -> None:
+def main(
+    hidden: int = 512,
+    layers: int = 4,
+    rounds: int = 3,
+    memory: bool = True,
+    hybrid: bool = False,
+    group: int = 1,
+) -> None:
     if memory:
         # A new process has a peak of its own.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             print(f"The loss of {ROW_TOKENS:,} tokens takes {pool.submit(loss_bytes).result() / 1e9:.2f} GB.")
-    model = random_model(hidden, layers)
+    model = random_model(hidden, layers, hybrid)
     prompts = np.random.default_rng(0).integers(VOCABULARY, size=(BATCH, PROMPT_TOKENS), dtype=np.int32)
+    # Each group's rollouts have one prompt.
+    prompts = prompts[np.arange(BATCH) // group]
     for name, temperature in (("temperature 1", 1), ("greedy", 0)):
         pairs = [
             (

@@ -7,23 +7,30 @@ import threading
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
+from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from rolltap.engines.base import Chunk, EngineInfo, Generation
-from rolltap.engines.embedded.caches import Prompt, new_batch
+from rolltap.engines.embedded.caches import Prompt, measure_cost, new_batch
+from rolltap.engines.embedded.memory import BATCH_SHARE, PREFIX_SHARE, Cost, free_bytes, is_out_of_memory
 from rolltap.engines.embedded.models import load_model
 from rolltap.engines.embedded.token_sampler import Grammars, SampledToken, SamplingState, sample
 from rolltap.errors import EngineError, InvalidRequest, RolltapError, SetupError, UnsupportedParameter
-from rolltap.sampling import Alternatives, VersionSpan
+from rolltap.sampling import Alternatives, SamplingMask, VersionSpan
 from rolltap.templates.loading import transformers_tokenizer
 from rolltap.utils.adapters import is_adapter
 
 logger = logging.getLogger("rolltap")
 
 MAX_BATCH = 64
+# A sequence joins if the batch has room to grow by this many tokens, or to each `max_tokens` if that is less.
+# Room for more is not set aside, because most requests may fill the whole window and few do.
+_RESERVED_TOKENS = 1024
+# This often, the newest sequences go back to wait if the batch has no room for as many steps again.
+_STEPS_BETWEEN_CHECKS = 32
 
 T = TypeVar("T")
 
@@ -40,9 +47,15 @@ class _Sequence:
         self.ids: list[int] = []
         self._logprobs: list[float] = []
         self._alternatives: list[Alternatives] = []
+        self._masks: list[SamplingMask] = []
         self._versions: list[VersionSpan] = []
         self._sent = 0
         self._loop = asyncio.get_running_loop()
+
+    def length(self, steps: int = 0) -> int:
+        """Return the most tokens that the prompt and reply can have after this many more steps."""
+        sampled = len(self.ids) + steps
+        return len(self.generation.prompt) + min(sampled, self.generation.sampling.max_tokens or sampled)
 
     def so_far(self) -> Prompt:
         ids = np.concatenate([self.generation.prompt, np.array(self.ids, np.int32)])
@@ -50,7 +63,7 @@ class _Sequence:
 
     def advance(self, token: SampledToken, version: str) -> None:
         try:
-            self.state.accept(token.id)
+            self.state.accept(token)
         except InvalidRequest as error:
             return self.fail(error)
         start = len(self.ids)
@@ -61,6 +74,8 @@ class _Sequence:
         self._versions.append(VersionSpan(start, len(self.ids), version))
         if self.generation.alternatives:
             self._alternatives.append(token.alternatives)
+        if token.mask is not None:
+            self._masks.append(token.mask)
         if token.id in self.generation.stop_ids:
             self._send("stop")
         elif len(self.ids) == self.generation.sampling.max_tokens:
@@ -72,7 +87,10 @@ class _Sequence:
         unsent = slice(self._sent, None)
         self._sent = len(self.ids)
         spans = list(self._versions)
-        chunk = Chunk(self.ids[unsent], self._logprobs[unsent], self._alternatives[unsent], finish, spans)
+        masks = self._masks[unsent] if len(self._masks) == len(self.ids) else []
+        chunk = Chunk(
+            self.ids[unsent], self._logprobs[unsent], self._alternatives[unsent], finish, spans, masks=masks
+        )
         self._loop.call_soon_threadsafe(self.outputs.put_nowait, chunk)
         if finish:
             self.done = True
@@ -100,6 +118,9 @@ class EmbeddedEngine:
         self._waiting: deque[_Sequence] = deque()
         self._batch = new_batch(model)
         self._running: list[_Sequence] = []
+        # This halves when memory runs out, and rises by one for each sequence that ends.
+        self._most_running = MAX_BATCH
+        self._steps = 0
         self._thread = threading.Thread(target=self._work, name="rolltap-engine", daemon=True)
         self._thread.start()
 
@@ -155,25 +176,46 @@ class EmbeddedEngine:
                             self._enqueue(sequence)
                 # A session's last turn may have just ended, and its KV cache is saved when it leaves.
                 self._drop_finished()
-                if self._waiting and len(self._running) < MAX_BATCH:
-                    self._prefill()
+                if joining := self._admit():
+                    self._advance(joining, self._batch.add([sequence.so_far() for sequence in joining]))
                 elif self._running:
-                    logits = self._batch.step([sequence.ids[-1] for sequence in self._running])
-                    self._advance(self._running, logits)
-            except Exception as error:  # The top of the thread: the requests fail, and the engine goes on.
-                logger.exception("The embedded engine failed")
-                for sequence in self._running:
-                    sequence.fail(EngineError(f"The embedded engine failed: {error}"))
-                self._running = []
-                self._batch = new_batch(self._model)
+                    self._step()
+            except Exception as error:  # The top of the thread: the engine goes on.
+                if is_out_of_memory(error):
+                    self._shrink()
+                else:
+                    logger.exception("The embedded engine failed")
+                    self._fail_running(f"The embedded engine failed: {error}")
+                self._restart()
+
+    def _shrink(self) -> None:
+        """Halve the batch. A sequence fails only if it runs out of memory when it starts again alone."""
+        if len(self._running) == self._most_running == 1:
+            self._fail_running(
+                f"The embedded engine has too little memory for a sequence of {self._running[0].length():,} "
+                "tokens. Use shorter prompts and replies or a smaller model, or pass --engine URL."
+            )
+        else:
+            self._most_running = max(len(self._running) // 2, 1)
+            logger.warning(
+                "The embedded engine ran out of memory, and goes on with a batch of %d", self._most_running
+            )
+
+    def _fail_running(self, message: str) -> None:
+        for sequence in self._running:
+            sequence.fail(EngineError(message))
+
+    def _restart(self) -> None:
+        """Drop every cache. The running sequences wait to be prefilled again, ahead of the others."""
+        self._waiting.extendleft(reversed(self._running))
+        self._running = []
+        self._batch = new_batch(self._model)
 
     def _update(self, update: _Update) -> None:
         if not update.result.set_running_or_notify_cancel():
             return
-        # The old weights computed the caches, so the running sequences are prefilled again.
-        self._waiting.extendleft(reversed(self._running))
-        self._running = []
-        self._batch = new_batch(self._model)
+        # The old weights computed the caches.
+        self._restart()
         self._version = update.version
         try:
             with torch.inference_mode(False):
@@ -197,14 +239,57 @@ class EmbeddedEngine:
         rows = [row for row, sequence in enumerate(self._running) if not sequence.done]
         if len(rows) < len(self._running):
             self._batch.keep(rows)
+            self._most_running = min(self._most_running + len(self._running) - len(rows), MAX_BATCH)
             self._running = [self._running[row] for row in rows]
 
-    def _prefill(self) -> None:
-        count = min(len(self._waiting), MAX_BATCH - len(self._running))
-        admitted = [self._waiting.popleft() for _ in range(count)]
-        if joining := [sequence for sequence in admitted if not sequence.done]:
-            self._running += joining
-            self._advance(joining, self._batch.add([sequence.so_far() for sequence in joining]))
+    def _admit(self) -> list[_Sequence]:
+        """Move as many waiting sequences as fit to the running ones, in their order, and return them."""
+        if not self._waiting or len(self._running) >= self._most_running:
+            return []
+        room = self._room()
+        joining: list[_Sequence] = []
+        while self._waiting and len(self._running) < self._most_running:
+            sequence = self._waiting[0]
+            if not sequence.done:
+                # A sequence that would be alone is always tried.
+                batch = [*self._running, sequence]
+                if self._running and self._needed(batch, _RESERVED_TOKENS, [*joining, sequence]) > room:
+                    break
+                self._running.append(sequence)
+                joining.append(sequence)
+            self._waiting.popleft()
+        return joining
+
+    def _step(self) -> None:
+        self._steps += 1
+        if self._steps % _STEPS_BETWEEN_CHECKS == 0:
+            self._make_room()
+        self._advance(self._running, self._batch.step([sequence.ids[-1] for sequence in self._running]))
+
+    def _make_room(self) -> None:
+        """Send the newest sequences back to wait, before RAM runs out and the system ends the process."""
+        room = self._room()
+        count = len(self._running)
+        while count > 1 and self._needed(self._running[:count], _STEPS_BETWEEN_CHECKS, []) > room:
+            count -= 1
+        if count < len(self._running):
+            self._batch.keep(list(range(count)))
+            self._waiting.extendleft(reversed(self._running[count:]))
+            del self._running[count:]
+
+    def _room(self) -> float:
+        """Share out the memory that is free or in our caches, and return the batch's share."""
+        available = free_bytes(self._model.device) + self._batch.nbytes
+        self._batch.limit_prefixes(int(available * PREFIX_SHARE))
+        return available * BATCH_SHARE
+
+    def _needed(self, sequences: list[_Sequence], steps: int, joining: list[_Sequence]) -> int:
+        final_lengths = [sequence.length(steps) for sequence in sequences]
+        return self._cost.of_batch(final_lengths, [sequence.length() for sequence in joining])
+
+    @cached_property
+    def _cost(self) -> Cost:
+        return measure_cost(self._model)
 
     def _advance(self, sequences: list[_Sequence], logits: torch.Tensor) -> None:
         tokens = sample(logits, [sequence.state for sequence in sequences])

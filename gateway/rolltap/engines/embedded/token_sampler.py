@@ -13,13 +13,17 @@ from xxhash import xxh3_64_intdigest
 
 from rolltap.engines.base import Generation
 from rolltap.errors import InvalidRequest
-from rolltap.sampling import GREEDY_BELOW, LOGPROB_FLOOR, Alternatives, Sampling
+from rolltap.sampling import GREEDY_BELOW, LOGPROB_FLOOR, Alternatives, Sampling, SamplingMask
+
+# A mask of more tokens than this would cost too much to store.
+_MOST_SURVIVORS = 4096
 
 
 class SampledToken(NamedTuple):
     id: int
     logprob: float
     alternatives: Alternatives
+    mask: SamplingMask | None
 
 
 class SamplingState:
@@ -31,6 +35,7 @@ class SamplingState:
         self.alternatives = generation.alternatives
         self.greedy = (sampling.temperature or 0) < GREEDY_BELOW
         self.truncates = (sampling.top_k or -1) > 0 or (sampling.top_p or 1) < 1 or bool(sampling.min_p)
+        self.wants_masks = generation.wants_masks and self.truncates and not self.greedy
         self._grammar = grammar
         self._counts: Counter[int] = Counter()
         self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed % 2**64
@@ -56,10 +61,12 @@ class SamplingState:
             allowed = torch.frombuffer(bytearray(self._grammar.compute_logit_bias()), dtype=torch.uint8)
             logits.masked_fill_(allowed[: len(logits)].to(logits.device) == 0, -torch.inf)
 
-    def accept(self, token: int) -> None:
-        self._counts[token] += 1
+    def accept(self, token: SampledToken) -> None:
+        # Masks are of use only if every token has one.
+        self.wants_masks = token.mask is not None
+        self._counts[token.id] += 1
         self._position += 1
-        if self._grammar is not None and not self._grammar.consume_token(token):
+        if self._grammar is not None and not self._grammar.consume_token(token.id):
             raise InvalidRequest(f"The schema failed: {self._grammar.get_error()}", param="response_format")
 
 
@@ -78,6 +85,7 @@ def sample(logits: torch.Tensor, states: Sequence[SamplingState]) -> list[Sample
     # This works in place, because on a CPU allocating this much memory takes longer than the arithmetic.
     logprobs = torch.log_softmax(logits, -1, out=logits)
     greedy = [row for row, state in enumerate(states) if state.greedy]
+    masks: dict[int, SamplingMask] = {}
     if len(greedy) == len(states):
         tokens = logprobs.argmax(-1, keepdim=True)
     else:
@@ -86,10 +94,14 @@ def sample(logits: torch.Tensor, states: Sequence[SamplingState]) -> list[Sample
             weights[rows] = _truncated(weights[rows], [states[row].sampling for row in rows])
         tokens = _draw(weights, [state.uniform() for state in states])
         tokens[greedy] = logprobs[greedy].argmax(-1, keepdim=True)
+        if rows := [row for row, state in enumerate(states) if state.wants_masks]:
+            masks = _masks(weights, tokens, rows)
 
     chosen = logprobs.gather(1, tokens)[:, 0].tolist()
     return [
-        SampledToken(token, chosen[row], _alternatives(logprobs[row], states[row].alternatives))
+        SampledToken(
+            token, chosen[row], _alternatives(logprobs[row], states[row].alternatives), masks.get(row)
+        )
         for row, token in enumerate(tokens[:, 0].tolist())
     ]
 
@@ -99,6 +111,19 @@ def _alternatives(logprobs: torch.Tensor, count: int) -> Alternatives:
         return []
     top = logprobs.topk(count)
     return list(zip(top.indices.tolist(), top.values.clamp(min=LOGPROB_FLOOR).tolist(), strict=True))
+
+
+def _masks(weights: torch.Tensor, tokens: torch.Tensor, rows: list[int]) -> dict[int, SamplingMask]:
+    """Return the masks of these rows of truncated probabilities, except where too many tokens survive."""
+    top, order = weights[rows].topk(min(_MOST_SURVIVORS + 1, weights.shape[1]))
+    counts = (top > 0).sum(-1).tolist()
+    logprobs = (weights.gather(1, tokens)[rows, 0] / top.sum(-1, dtype=torch.float64)).log().tolist()
+    # A row of NaN has no survivors.
+    return {
+        row: SamplingMask(sorted(ids[:count].tolist()), logprob)
+        for row, ids, count, logprob in zip(rows, order.cpu(), counts, logprobs, strict=True)
+        if 0 < count <= _MOST_SURVIVORS
+    }
 
 
 def _truncated(weights: torch.Tensor, settings: list[Sampling]) -> torch.Tensor:
