@@ -264,7 +264,7 @@ def test_a_run_saves_before_it_stops_and_resumes_from_there(
 
 def test_a_step_that_an_error_ends_after_a_minibatch_is_not_learned_from_again(train, learner, store):
     def fail_halfway():
-        if len(learner.weights) == 1 and not learner.optimizer_steps:
+        if len(learner.weights) == 1:
             learner.weights.append(["half"])
             learner.optimizer_steps += 1
             raise MemoryError
