@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --durations 10
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test coverage test-real test-slow test-image test-clients test-harbor lint fuzz bench bench-chaos constraints
+.PHONY: demo test coverage test-real test-gpu test-slow test-image test-clients test-harbor lint fuzz bench bench-chaos constraints
 
 demo: .venv/.demo
 	$(BIN)/rolltap demo
@@ -21,6 +21,11 @@ coverage: .venv/.dev
 # Tests that share an install or a server are in one group, and so on one worker.
 test-real: .venv/.dev
 	$(PYTEST) --numprocesses 2 --dist loadgroup -m real
+
+# GPU_PYTHON names a Python that has the packages already, and then nothing is installed.
+test-gpu: $(if $(GPU_PYTHON),,.venv/.dev)
+	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES-0} HF_HUB_OFFLINE=1 PYTHONPATH=gateway:trainers:agent:$$PYTHONPATH \
+		$(or $(GPU_PYTHON),$(BIN)/python) -m pytest tests/gpu --confcutdir tests/gpu -m real -s --timeout 480 --durations 5
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow --durations 5

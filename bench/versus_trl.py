@@ -1,4 +1,7 @@
-"""Compares a whole step of `rolltap train` with one of TRL's GRPOTrainer, in CPU time and peak memory."""
+"""Compares a whole step of `rolltap train` with one of TRL's GRPOTrainer, in time and peak memory.
+
+Run as a program, it measures CPU time. `make test-gpu` calls `compare` on a GPU, for wall time in bfloat16.
+"""
 
 import contextlib
 import io
@@ -8,6 +11,7 @@ import resource
 import tempfile
 import time
 import zlib
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from itertools import pairwise
@@ -26,9 +30,11 @@ LEARNING_RATE = 1e-4
 WORKLOADS = ((700, 24), (40, 128))
 # The chat template adds about this many tokens, and each of the words is one.
 _TEMPLATE_TOKENS = 30
-_WORDS = "red green blue cat dog bird one two three sun moon star".split()
+WORDS = "red green blue cat dog bird one two three sun moon star".split()
 
-# The process's CPU time as each reply was scored.
+_ON_GPU = torch.cuda.is_available()
+_clock = time.perf_counter if _ON_GPU else time.process_time
+# The time at which each reply was scored.
 _scored_at: list[float] = []
 
 
@@ -47,7 +53,7 @@ class Cost(NamedTuple):
 
 
 def reward(reply: str) -> float:
-    _scored_at.append(time.process_time())
+    _scored_at.append(_clock())
     return zlib.crc32(reply.encode()) / 2**32
 
 
@@ -86,10 +92,10 @@ def with_trl(job: Job, folder: str) -> None:
 
     settings = GRPOConfig(
         output_dir=folder,
-        use_cpu=True,
-        bf16=False,
+        use_cpu=not _ON_GPU,
+        bf16=_ON_GPU,
         gradient_checkpointing=False,
-        model_init_kwargs={"dtype": "float32"},
+        model_init_kwargs={"dtype": "bfloat16" if _ON_GPU else "float32"},
         # TRL samples the whole step at once, and learns from one group at a time.
         per_device_train_batch_size=GROUP_SIZE,
         gradient_accumulation_steps=job.groups,
@@ -114,7 +120,33 @@ def measure(trainer: str, job: Job) -> Cost:
     rollouts = job.groups * GROUP_SIZE
     assert len(_scored_at) == job.steps * rollouts
     seconds = median(end - start for start, end in pairwise(_scored_at[rollouts - 1 :: rollouts]))
+    if _ON_GPU:
+        return Cost(seconds, torch.cuda.max_memory_allocated())
     return Cost(seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+
+
+def random_prompts(count: int, tokens: int, draw: random.Random) -> list[str]:
+    return [" ".join(draw.choices(WORDS, k=tokens - _TEMPLATE_TOKENS)) for _ in range(count)]
+
+
+def compare(model: str, workloads: Sequence[tuple[int, int]], groups: int, steps: int) -> list[Cost]:
+    """Print a line for each workload, and return our cost and then TRL's for each."""
+    draw = random.Random(0)
+    costs = []
+    print("prompt  reply   Rolltap       TRL  TRL's time over ours   Rolltap       TRL")
+    # A new process has a peak of its own.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for prompt_tokens, reply_tokens in workloads:
+            prompts = random_prompts(groups * steps, prompt_tokens, draw)
+            job = Job(model, prompts, reply_tokens, groups, steps)
+            ours, theirs = (pool.submit(measure, trainer, job).result() for trainer in ("rolltap", "trl"))
+            print(
+                f"{prompt_tokens:>6} {reply_tokens:>6} {ours.step_seconds:>7.2f} s"
+                f" {theirs.step_seconds:>7.2f} s {theirs.step_seconds / ours.step_seconds:>21.2f}"
+                f" {ours.peak_bytes / 1e9:>6.2f} GB {theirs.peak_bytes / 1e9:>6.2f} GB"
+            )
+            costs += [ours, theirs]
+    return costs
 
 
 def save_random_model(folder: str, hidden: int, layers: int) -> None:
@@ -141,24 +173,11 @@ def main(
     groups: int = 4,
     steps: int = typer.Option(4, min=2),
 ) -> None:
-    if torch.cuda.is_available():
+    if _ON_GPU:
         raise typer.BadParameter("This measures CPU time. Hide the GPUs with CUDA_VISIBLE_DEVICES=''.")
-    draw = random.Random(0)
-    print("prompt  reply   Rolltap       TRL  TRL's time over ours   Rolltap       TRL")
-    # A new process has a peak of its own.
-    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1)
-    with tempfile.TemporaryDirectory() as model, pool:
+    with tempfile.TemporaryDirectory() as model:
         save_random_model(model, hidden, layers)
-        for prompt_tokens, reply_tokens in WORKLOADS:
-            words = prompt_tokens - _TEMPLATE_TOKENS
-            prompts = [" ".join(draw.choices(_WORDS, k=words)) for _ in range(groups * steps)]
-            job = Job(model, prompts, reply_tokens, groups, steps)
-            ours, theirs = (pool.submit(measure, trainer, job).result() for trainer in ("rolltap", "trl"))
-            print(
-                f"{prompt_tokens:>6} {reply_tokens:>6} {ours.step_seconds:>7.2f} s"
-                f" {theirs.step_seconds:>7.2f} s {theirs.step_seconds / ours.step_seconds:>21.2f}"
-                f" {ours.peak_bytes / 1e9:>6.2f} GB {theirs.peak_bytes / 1e9:>6.2f} GB"
-            )
+        compare(model, WORKLOADS, groups, steps)
 
 
 if __name__ == "__main__":
