@@ -24,7 +24,8 @@ test-real: .venv/.dev
 
 # GPU_PYTHON names a Python that has the packages already, and then nothing is installed.
 test-gpu: $(if $(GPU_PYTHON),,.venv/.dev)
-	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES-0} HF_HUB_OFFLINE=1 PYTHONPATH=gateway:trainers:agent:$$PYTHONPATH \
+	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES-0} HF_HUB_OFFLINE=1 HF_HUB_DISABLE_PROGRESS_BARS=1 \
+		PYTHONPATH=gateway:trainers:agent:$$PYTHONPATH \
 		$(or $(GPU_PYTHON),$(BIN)/python) -m pytest tests/gpu --confcutdir tests/gpu -m real -s --timeout 480 --durations 5
 
 test-slow: .venv/.dev

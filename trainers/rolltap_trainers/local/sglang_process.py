@@ -65,6 +65,7 @@ async def launched(
         servers = []
         for number, gpus in enumerate(placements):
             port = _free_port()
+            # SGLang reads this key from 1.0 on. Earlier releases would show any key in /server_info.
             variables = {"SGLANG_ADMIN_API_KEY": key, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
             log = logs / f"sglang-{number}.log"
             print(f"Starting SGLang. Its log: {log}", flush=True)
