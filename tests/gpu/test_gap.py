@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import pytest
 
@@ -32,6 +33,8 @@ def test_rounding_stays_within_the_limit(saved, bfloat16, tmp_path, shape, lora_
     )
     [metrics] = tmp_path.glob("runs/*/metrics.jsonl")
     steps = [json.loads(line) for line in metrics.read_text().splitlines()]
+    # With a real shape, the checkpoint takes up to 10 GB.
+    shutil.rmtree(metrics.parent)
     for step in steps:
         mean, largest = step["logprob_gap"], step["logprob_gap_max"]
         print(f"\n{shape}, rank {lora_rank}, step {step['step']}: gap {mean:.2g}, at most {largest:.2g}")
