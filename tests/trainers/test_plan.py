@@ -4,6 +4,7 @@ import re
 import shlex
 from contextlib import asynccontextmanager, closing
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 from aiohttp import web
@@ -14,12 +15,15 @@ from rolltap_trainers import gap
 from rolltap_trainers.local import plan as planning
 from rolltap_trainers.local import sglang_process
 from rolltap_trainers.local.footprint import Shape
+from rolltap_trainers.local.layout import Planned
+from rolltap_trainers.local.loading import lora_parameters
 from rolltap_trainers.local.placement import GB, Cards, gpus_for_servers
 from rolltap_trainers.local.policy import Policy
-from tests.support import models
+from tests.support import families, models
 from tests.support.commands import invoke
 from tests.support.qwen3 import qwen3
 from tests.support.scripted import ScriptedEngine
+from tests.support.updates import config_of, row_of
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +41,8 @@ def shape_of(tmp_path_factory):
 def plan(shape_of, monkeypatch):
     """Return a function that plans for a Qwen3 of some size."""
     monkeypatch.setattr(Shape, "read", shape_of)
+    # An adapter of a dense model has all its linear layers, and PEFT is slow to say so.
+    monkeypatch.setattr(planning, "lora_parameters", lambda size, _: shape_of(size).lora_parameters)
 
     def plan(size, gigabytes, cards=1, engine="sglang", lora_rank=16, taken=0, **settings):
         config = TrainConfig(backend=Local()).update(
@@ -70,8 +76,8 @@ def test_one_card_holds_the_learner_and_sglang(plan, shape_of, size, gigabytes, 
 
 
 def test_with_no_limit_on_rows_it_plans_for_the_models_window(plan):
-    assert plan("8B", 80).config.backend == Local(gradient_checkpointing=True)
-    assert plan("1.7B", 200, engine=None).config.backend == Local()
+    assert plan("8B", 80).config.backend == Planned(gradient_checkpointing=True, room_tokens=51200)
+    assert not plan("1.7B", 200, engine=None).config.backend.gradient_checkpointing
     assert plan("1.7B", 200, engine=None, gradient_checkpointing=True).config.backend.gradient_checkpointing
 
 
@@ -82,6 +88,56 @@ def test_a_tight_card_gets_smaller_micro_batches_and_says_which_rows_fit(plan):
     plan("8B", 22, engine=None, max_length=tokens)
     with pytest.raises(SetupError, match=f"--max-length {tokens}\n"):
         plan("8B", 22, engine=None, max_length=tokens + 256)
+
+
+@pytest.mark.parametrize(
+    ("size", "gigabytes", "settings", "replicates"),
+    [
+        ("8B", 80, {}, True),
+        ("1.7B", 80, {"lora_rank": 0}, True),
+        ("8B", 80, {"lora_rank": 0}, False),
+        # Replicas would fit here, but only with shorter rows than the model's window.
+        ("8B", 32, {}, False),
+        ("8B", 32, {"max_length": 4096}, True),
+    ],
+)
+def test_it_replicates_unless_shards_have_room_for_longer_rows(plan, size, gigabytes, settings, replicates):
+    chosen = plan(size, gigabytes, cards=4, gpus=4, engine="http://app", **settings)
+    assert chosen.config.backend.replicates is replicates
+    assert f"Learner: {'replicated on' if replicates else 'sharded over'} 4 GPUs" in chosen.summary
+
+
+def test_a_stretched_micro_batch_is_counted_or_prevented(plan):
+    def room_and_peak(gigabytes, **settings):
+        chosen = plan("8B", gigabytes, engine=None, **settings)
+        return chosen.config.backend.room_tokens, re.search(r"up to ([\d.]+) GB", chosen.summary)[1]
+
+    assert room_and_peak(80, max_context=16000) == room_and_peak(80, max_length=20000)
+    room, _ = room_and_peak(24)
+    assert f"Rows: up to {room:,} tokens." in plan("8B", 24, engine=None).summary
+
+
+@pytest.mark.real
+def test_the_policy_stretches_no_further_than_the_plan_allows(tmp_path):
+    config = config_of(families.save_tiny("qwen3", tmp_path), micro_batch_tokens=10, max_context=100)
+    planned = planning.make_plan(config, 16, None, Cards(1, 80 * GB)).config
+    rows = [row_of([3] * 95 + [number] * 5, 95) for number in range(4, 8)]
+    assert Policy(planned).step([rows]).computed_tokens == 115
+    assert Policy(planned.update(room_tokens=105)).step([rows]).computed_tokens == 2 * 105
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5", "gpt_oss"])
+@pytest.mark.parametrize("engine", [(), ("sglang",)])
+def test_it_counts_the_adapter_that_is_trained(tmp_path, family, engine):
+    config = config_of(families.save_tiny(family, tmp_path / "base"), engine=engine, lora_rank=4)
+    policy = Policy(config)
+    trained = sum(value.numel() for value in policy.weights().values())
+    with patch.object(planning, "Footprint", wraps=planning.Footprint) as footprint:
+        planning.make_plan(config, 4, None, Cards(1, 80 * GB))
+    assert 4 * footprint.call_args.args[0].lora_parameters == trained
+    policy.export(tmp_path / "adapter")
+    assert 4 * lora_parameters(str(tmp_path / "adapter"), None) == trained
 
 
 def test_an_engine_that_samples_during_updates_keeps_a_smaller_cache(plan):

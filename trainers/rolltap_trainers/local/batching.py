@@ -10,7 +10,7 @@ from rolltap_trainers.local.prefixes import prefix_order, shared_length
 from rolltap_trainers.rows import Row
 
 # A micro-batch may be this many times its longest row, so that a prompt which fills it can be shared.
-_STRETCH = 1.25
+STRETCH = 1.25
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,14 @@ class Batching:
     ranks: int = 1
     # A micro-batch of long rows may stretch beyond `max_tokens`, but never beyond this.
     max_stretched_tokens: float = 0
+    # Ranks that hold shards take part in each other's passes, so all must make as many.
+    is_lockstep: bool = True
 
     def shares(self, rows: list[Row]) -> list[list[list[Row]]]:
-        """Return each rank's micro-batches, with rows of no weight so that all ranks make as many passes."""
+        """Return each rank's micro-batches. In lockstep, rows of no weight make up their number.
+
+        A row's rank does not depend on the sizes, so a replica can lower its own.
+        """
         by_length = sorted(rows, key=lambda row: len(row.token_ids))
         # Equal IDs may stand for different images, so a row with images shares nothing.
         plain = [row for row in by_length if row.images or not self.shares_prefixes]
@@ -31,6 +36,8 @@ class Batching:
             [*self._padded(plain[rank :: self.ranks]), *self._packed(neighbours)]
             for rank, neighbours in enumerate(self._neighbours(sharing))
         ]
+        if not self.is_lockstep:
+            return shares
         passes = max(map(len, shares))
         return [share + [[replace(by_length[0], weight=0)]] * (passes - len(share)) for share in shares]
 
@@ -62,7 +69,7 @@ class Batching:
             tokens += cost
             longest = max(longest, len(row.token_ids))
             # Only a row that is mostly shared is worth a stretch.
-            stretched = min(_STRETCH * longest, self.max_stretched_tokens) * (2 * cost < len(row.token_ids))
+            stretched = min(STRETCH * longest, self.max_stretched_tokens) * (2 * cost < len(row.token_ids))
             if batch and tokens > max(self.max_tokens, stretched):
                 yield batch
                 batch, tokens, longest = [], len(row.token_ids), len(row.token_ids)

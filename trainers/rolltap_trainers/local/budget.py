@@ -1,7 +1,7 @@
 """Divides a GPU's memory between the learner and whatever samples beside it."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rolltap_trainers.local.footprint import Footprint
 from rolltap_trainers.local.placement import GB, Cards, ServerFlags
@@ -56,6 +56,16 @@ class Budget:
     def cache_bytes(self) -> int:
         """Return what one token takes of the engine's cache on each of its GPUs."""
         return self.learner.shape.cache_bytes // self._shards
+
+    @property
+    def layouts(self) -> list["Budget"]:
+        """Return the budget for each way to lay the learner out: replicas, which are faster, then shards."""
+        choices = (True, False) if self.learner.gpus > 1 else (False,)
+        return [replace(self, learner=replace(self.learner, replicates=choice)) for choice in choices]
+
+    def can_fit(self, tokens: int) -> bool:
+        """Return whether a row of this length fits in any layout, with checkpointing."""
+        return any(layout.fits(tokens, checkpointing=True) for layout in self.layouts)
 
     def learner_peak(self, tokens: int, checkpointing: bool) -> int:
         return _with_allowance(self.learner.peak(tokens, checkpointing=checkpointing))

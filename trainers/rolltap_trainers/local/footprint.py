@@ -21,7 +21,7 @@ class Shape:
     parameters: int
     # The parameters of the embeddings and of the output layer.
     token_parameters: int
-    # The parameters that a LoRA of all linear layers has for each unit of its rank.
+    # The parameters that a LoRA has for each unit of its rank. `read` takes it to be of all linear layers.
     lora_parameters: int
     layers: int
     recurrent_layers: int
@@ -97,21 +97,27 @@ class Footprint:
     value_bytes: int = 2
     has_reference: bool = False
     has_embedded_engine: bool = False
+    # Whether each GPU holds the whole model and optimiser, and not a shard.
+    replicates: bool = False
 
     @property
     def resting(self) -> int:
         """Return the bytes that stay between updates: the weights, their copies and Adam's two moments."""
         frozen_copy = self.shape.parameters * self.value_bytes
-        # A LoRA's base is also its reference, and on one GPU the embedded engine shares it.
+        # A LoRA's base is also its reference, and unless it is sharded the embedded engine shares it.
         sharded = 12 * self._trained + (frozen_copy if self.lora_rank or self.has_reference else 0)
-        engine_has_copy = self.has_embedded_engine and (self.gpus > 1 or not self.lora_rank)
-        return sharded // self.gpus + (frozen_copy if engine_has_copy else 0)
+        engine_has_copy = self.has_embedded_engine and (self._shards > 1 or not self.lora_rank)
+        return sharded // self._shards + (frozen_copy if engine_has_copy else 0)
 
     def peak(self, tokens: int, *, checkpointing: bool) -> int:
         """Return the most bytes at any time in an update whose micro-batches have this many tokens."""
-        gradients = 4 * self._trained // self.gpus
+        gradients = 4 * self._trained // self._shards
         activations = self._activations(tokens, checkpointing) * self.value_bytes // 2
         return self.resting + gradients + self._weights_in_use + activations
+
+    @property
+    def _shards(self) -> int:
+        return 1 if self.replicates else self.gpus
 
     @property
     def _trained(self) -> int:
@@ -121,7 +127,7 @@ class Footprint:
     def _weights_in_use(self) -> int:
         """Return the bytes of the weights that a pass casts to 16 bits, or gathers from the other GPUs."""
         shape = self.shape
-        if self.gpus == 1:
+        if self._shards == 1:
             return 2 * self._trained
         layer = (shape.parameters - shape.token_parameters) // shape.layers
         # FSDP gathers the next layer while one runs. A gathered gradient is reduced in float32.

@@ -9,8 +9,11 @@ import torch
 from rolltap.config import DEFAULT_LORA_RANK
 from rolltap.errors import SetupError
 from rolltap.train_config import Local, TrainConfig
+from rolltap_trainers.local.batching import STRETCH
 from rolltap_trainers.local.budget import Budget
 from rolltap_trainers.local.footprint import Footprint, Shape
+from rolltap_trainers.local.layout import Planned
+from rolltap_trainers.local.loading import lora_parameters, served_by
 from rolltap_trainers.local.placement import GB, Cards, ServerFlags, server_count
 
 # A run is refused unless there is room for a prompt of this length and one reply.
@@ -28,7 +31,7 @@ _MOST_GB = 300
 class Plan:
     """Holds how a run uses its GPUs."""
 
-    # The run's settings, with the micro-batch and checkpointing that were chosen.
+    # The run's settings, with the micro-batch, the checkpointing and the layout that were chosen.
     config: TrainConfig[Local]
     summary: str
     # The flags for the SGLang servers that the run starts. The user's own come after them.
@@ -47,20 +50,28 @@ def make_plan(
             config, "There is no GPU, so the run would use the CPU. To plan for one, give --gpu-memory."
         )
     shape = Shape.read(config.model)
+    if lora_rank and not shape.is_quantised:
+        shape = replace(shape, lora_parameters=lora_parameters(config.model, served_by(config)))
     budget = _budget(config, shape, lora_rank, sglang, cards)
     heading = f"Memory plan for {config.model} on {_cards(cards.count, cards.memory)}"
     if sglang:
         server_count(cards.count, config.backend.gpus, sglang)
     if shape.is_quantised or (sglang and sglang.quantization and budget.is_shared):
+        summary = f"{heading}: the size of quantised weights is not estimated. Gradient checkpointing is on."
         return Plan(
             config.update(gradient_checkpointing=True),
-            f"{heading}: the size of quantised weights is not estimated. Gradient checkpointing is on.",
+            f"{summary} The learner is sharded." if config.backend.gpus > 1 else summary,
             ("--mem-fraction-static", str(_QUANTISED_FRACTION)) if budget.is_shared else (),
         )
     longest = _least(config.driver.max_length, config.driver.server.max_context, shape.window)
     needed = _least(longest, config.driver.max_length or _PROMPT_TOKENS + config.max_tokens)
-    if not budget.fits(needed, checkpointing=True):
+    if not budget.can_fit(needed):
         raise SetupError(_refusal(config, budget, needed))
+    # The faster layout comes first, and so wins unless the other has room for longer rows.
+    budget = max(
+        (layout for layout in budget.layouts if layout.fits(needed, checkpointing=True)),
+        key=lambda layout: _least(longest, max(layout.fair_tokens(checkpointing=True), needed)),
+    )
 
     # Rows cannot be split, so activations are kept only if the longest possible row has room for them.
     small_micro_batch = min(config.backend.micro_batch_tokens, _SMALL_MICRO_BATCH)
@@ -68,12 +79,20 @@ def make_plan(
     checkpointing = config.backend.gradient_checkpointing or not has_room
     room = max(budget.fair_tokens(checkpointing), needed)
     micro_batch, row = min(config.backend.micro_batch_tokens, room), _least(longest, room)
-    tokens = max(micro_batch, row)
+    tokens = max(micro_batch, _least(int(STRETCH * row), config.driver.max_length, room))
     peak = budget.learner_peak(tokens, checkpointing)
-    chosen = config.update(micro_batch_tokens=micro_batch, gradient_checkpointing=checkpointing)
+    chosen = replace(config, backend=Planned.of(config.backend)).update(
+        micro_batch_tokens=micro_batch,
+        gradient_checkpointing=checkpointing,
+        replicates=budget.learner.replicates,
+        room_tokens=tokens,
+    )
+    gpus = _cards(budget.learner.gpus)
+    if budget.learner.gpus > 1:
+        gpus = f"{'replicated on' if budget.learner.replicates else 'sharded over'} {gpus}"
     lines = [
         f"{heading} (estimated):",
-        f"Learner: {_cards(budget.learner.gpus)}, up to {_gb(peak)} of each.",
+        f"Learner: {gpus}, up to {_gb(peak)} of each.",
         f"Micro-batches: {micro_batch:,} tokens, {'with' if checkpointing else 'without'} checkpointing.",
         f"Rows: up to {row:,} tokens.",
     ]
@@ -123,14 +142,15 @@ def _budget(
 
 def _refusal(config: TrainConfig[Local], budget: Budget, tokens: int) -> str:
     cards = budget.cards
-    needs = f"The learner needs about {_gb(budget.learner_peak(tokens, checkpointing=True))} a GPU"
+    peak = min(layout.learner_peak(tokens, checkpointing=True) for layout in budget.layouts)
+    needs = f"The learner needs about {_gb(peak)} a GPU"
     if budget.sglang:
         server = budget.server_weights + budget.server_overhead + tokens * budget.cache_bytes
         needs += f", and SGLang {_gb(server)}{' more' if budget.is_shared else ' of each of its own'}"
     # This process's own CUDA context is too small to mention.
     if (held := cards.memory - budget.free) > GB:
         needs += f". {'The teacher and other' if budget.teacher_bytes else 'Other'} programs hold {_gb(held)}"
-    remedies = "".join(f"\n  {remedy}" for remedy in _remedies(budget, tokens))
+    remedies = "".join(f"\n  {remedy}" for remedy in _remedies(config.model, budget, tokens))
     advice = (
         f"Any one of these would fit:{remedies}" if remedies else "Use --backend verl, on several machines."
     )
@@ -140,10 +160,10 @@ def _refusal(config: TrainConfig[Local], budget: Budget, tokens: int) -> str:
     )
 
 
-def _remedies(budget: Budget, tokens: int) -> Iterator[str]:
+def _remedies(model: str, budget: Budget, tokens: int) -> Iterator[str]:
     """Yield the changes that would each make room for rows of this length."""
     cards, learner, sglang = budget.cards, budget.learner, budget.sglang
-    if shorter := budget.most_tokens(checkpointing=True):
+    if shorter := max(layout.most_tokens(checkpointing=True) for layout in budget.layouts):
         yield f"--max-length {shorter}"
     changes = {
         f"--lora-rank {DEFAULT_LORA_RANK}": replace(
@@ -157,20 +177,24 @@ def _remedies(budget: Budget, tokens: int) -> Iterator[str]:
         changes["Leaving out --mem-fraction-static"] = replace(
             budget, sglang=replace(sglang, mem_fraction_static=None)
         )
+        shape = learner.shape
+        if learner.lora_rank:
+            # Without a server, an adapter may have more modules.
+            shape = replace(shape, lora_parameters=lora_parameters(model, None))
         changes["Leaving out --engine, to sample more slowly from the learner's model"] = replace(
-            budget, sglang=None, learner=replace(learner, has_embedded_engine=True)
+            budget, sglang=None, learner=replace(learner, shape=shape, has_embedded_engine=True)
         )
-    yield from (remedy for remedy, changed in changes.items() if changed.fits(tokens, checkpointing=True))
-    if layout := next((other for other in _layouts(budget) if other.fits(tokens, checkpointing=True)), None):
-        engine = f' --engine "sglang --tp-size {layout.sglang.tp_size}"' if layout.sglang else ""
-        yield f"--gpus {layout.learner.gpus}{engine}, on {_cards(layout.cards.count, cards.memory)}"
+    yield from (remedy for remedy, changed in changes.items() if changed.can_fit(tokens))
+    if split := next((other for other in _splits(budget) if other.can_fit(tokens)), None):
+        engine = f' --engine "sglang --tp-size {split.sglang.tp_size}"' if split.sglang else ""
+        yield f"--gpus {split.learner.gpus}{engine}, on {_cards(split.cards.count, cards.memory)}"
     larger = [replace(budget, cards=replace(cards, memory=size * GB)) for size in range(_MOST_GB + 1)]
-    size = bisect_left(larger, True, key=lambda other: other.fits(tokens, checkpointing=True))
+    size = bisect_left(larger, True, key=lambda other: other.can_fit(tokens))
     if size <= _MOST_GB:
         yield _cards(cards.count, size * GB)
 
 
-def _layouts(budget: Budget) -> Iterator[Budget]:
+def _splits(budget: Budget) -> Iterator[Budget]:
     """Yield the ways to divide these GPUs between the learner and SGLang, and then those for more GPUs."""
     for total in range(budget.cards.count, max(budget.cards.count, _MOST_GPUS) + 1):
         cards = replace(budget.cards, count=total)

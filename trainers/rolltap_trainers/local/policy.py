@@ -1,4 +1,4 @@
-"""The policy is the model that is trained, with its optimiser. With several GPUs, each rank has a shard."""
+"""The policy is the model that is trained, with its optimiser. Each rank has a replica or a shard."""
 
 import copy
 import logging
@@ -14,18 +14,19 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from peft.tuners.tuners_utils import BaseTunerLayer
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.utils._pytree import tree_map_only
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 from transformers.utils.logging import disable_progress_bar
 
 from rolltap.engines.embedded import models
 from rolltap.errors import SetupError
 from rolltap.train_config import Local, TrainConfig
-from rolltap.utils.adapters import is_adapter, merge_command
+from rolltap.utils.adapters import is_adapter
 from rolltap_trainers.local import loss
 from rolltap_trainers.local.attention import attending_over, can_share_prefixes
 from rolltap_trainers.local.batching import Batching
+from rolltap_trainers.local.checkpoints import TrainedState
+from rolltap_trainers.local.layout import Layout, Planned
 from rolltap_trainers.local.loading import load_model
 from rolltap_trainers.local.logprobs import MicroBatch, logprobs
 from rolltap_trainers.local.prefixes import prefix_order
@@ -39,7 +40,6 @@ T = TypeVar("T")
 RowLogprobs = dict[int, torch.Tensor]
 
 _MAX_GRADIENT_NORM = 1.0
-_STATE = "state.pt"
 # The run stops when this many of the recent updates have been skipped.
 _MAX_SKIPPED_UPDATES = 3
 _RECENT_UPDATES = 10
@@ -76,6 +76,8 @@ class Policy:
         self._loss = loss.resolve(config.loss)
         self._dtype = models.compute_dtype()
         self._device = models.device()
+        backend = Planned.of(config.backend)
+        self._layout = Layout(rank, backend.gpus, 1 if backend.replicates else backend.gpus, self._device)
         self._model, self._adapter = load_model(config, self._dtype)
         # Once the model is loaded, progress bars would only be drawn again at every step.
         disable_progress_bar()
@@ -84,7 +86,8 @@ class Policy:
         self.sampling_model = self._snapshot() if embedded else None
         # A new adapter starts as no change, so the model without it is the reference.
         has_new_adapter = self._adapter is not None and not is_adapter(config.model)
-        self._reference = self._place(self._snapshot()) if config.backend.kl and not has_new_adapter else None
+        has_reference = backend.kl and not has_new_adapter
+        self._reference = self._place(self._snapshot(), self._dtype) if has_reference else None
         # The snapshots come first, so that they keep the precision that the model is sampled in.
         self._autocast = self._adapter.prepare_training() if self._adapter else self._dtype != torch.float32
         if config.backend.gradient_checkpointing:
@@ -92,23 +95,29 @@ class Policy:
         # Dropout stays off, as it is when sampling. Only the layers' checkpointing asks for training mode.
         for module in self._model.modules():
             module.training = getattr(module, "gradient_checkpointing", False)
-        # The fused optimiser needs each weight and its moments to have the same layout.
-        for parameter in self._model.parameters():
-            if parameter.requires_grad:
-                parameter.data = parameter.data.contiguous()
-        self._scorer = self._place(self._model)
+        if self._adapter:
+            # The fused optimiser needs each weight and its moments to have the same strides.
+            for parameter in self._model.parameters():
+                if parameter.requires_grad:
+                    parameter.data = parameter.data.contiguous()
+        # Small updates would be rounded away in 16 bits.
+        self._scorer = self._place(self._model, torch.float32)
         if self.sampling_model is not None:
-            self.sampling_model.to(self._device)
+            self._layout.move(self.sampling_model, None if self._adapter else self._dtype)
         self._trained = {name: value for name, value in self._model.named_parameters() if value.requires_grad}
         rate = config.effective_learning_rate(lora=self._adapter is not None)
         self._optimizer = torch.optim.Adam(self._trained.values(), lr=rate, fused=True)
+        self._state = TrainedState(
+            config, self._layout, self._model, self._adapter, self._trained, self._optimizer
+        )
         self.optimizer_steps = 0
         self._recent_skips: deque[bool] = deque(maxlen=_RECENT_UPDATES)
         self._batching = Batching(
             config.backend.micro_batch_tokens,
             can_share_prefixes(self._model),
             config.backend.gpus,
-            config.driver.max_length or math.inf,
+            backend.room_tokens or config.driver.max_length or math.inf,
+            self._layout.is_sharded,
         )
         self._is_sharing_checked = False
 
@@ -137,88 +146,41 @@ class Policy:
         )
 
     def weights(self) -> dict[str, torch.Tensor]:
-        """Return the trained weights, unsharded. Every rank must call this, and only rank 0 gets them."""
-        return {name: self._gathered(value.detach()) for name, value in self._trained.items()}
+        """Return the trained weights for the sampling model. Every rank must call this; rank 0 gets them."""
+        if not self._layout.is_sharded:
+            return {} if self._rank else {name: value.detach() for name, value in self._trained.items()}
+        dtype = None if self._adapter else self._dtype
+        return {name: self._layout.whole(value, dtype) for name, value in self._trained.items()}
 
     def export(self, folder: Path) -> None:
         """Write an adapter or a model for a server, which samples in the compute precision."""
-        weights = self.weights()
-        if not self._rank:
-            self._write(weights, folder, self._dtype)
+        self._state.export(folder, self._dtype, with_tokenizer=False)
 
     def export_with_tokenizer(self, folder: Path) -> None:
         """Write the run's result, in full precision, as a folder that `--model` takes."""
-        weights = self.weights()
-        if not self._rank:
-            self._write(weights, folder, torch.float32)
-            self._write_tokenizer(folder)
+        self._state.export(folder, torch.float32, with_tokenizer=True)
 
     def save(self, checkpoint: Path) -> None:
-        """Write a checkpoint of whole tensors, so that a run can resume on another number of GPUs."""
-        weights = self.weights()
-        optimizer = tree_map_only(DTensor, self._gathered, self._optimizer.state_dict())
-        if not self._rank:
-            self._write(weights, checkpoint, self._dtype)
-            self._write_tokenizer(checkpoint)
-            torch.save({"weights": weights, "optimizer": optimizer}, checkpoint / _STATE)
+        """Write a checkpoint, from which a run can resume on any number of GPUs."""
+        self._state.save(checkpoint, self._dtype)
 
-    @torch.no_grad()
     def restore(self, checkpoint: Path) -> None:
-        state = torch.load(checkpoint / _STATE, map_location="cpu", weights_only=True)
-        if state["weights"].keys() != self._trained.keys():
-            raise SetupError(
-                f"{checkpoint} has other modules than this run would train, so the run cannot resume. Start "
-                f"a new one from its merged weights: {merge_command(str(checkpoint))}"
-            )
-        for index, (name, parameter) in enumerate(self._trained.items()):
-            parameter.copy_(_sharded_like(parameter, state["weights"][name]))
-            moments = state["optimizer"]["state"].get(index, {})
-            # The ranks exchange each moment, so all must take the moments in the same order.
-            for key in sorted(moments.keys() - {"step"}):
-                moments[key] = _sharded_like(parameter, moments[key].contiguous())
-        # Loading takes the settings from the checkpoint, whose optimiser may not have been fused.
-        for group in state["optimizer"]["param_groups"]:
-            group["fused"] = True
-        self._optimizer.load_state_dict(state["optimizer"])
+        self._drop_gathered_weights()
+        self._state.restore(checkpoint)
 
-    @torch.no_grad()
     def start_from(self, adapter: Path) -> None:
         """Take a saved adapter's weights, and start the optimiser afresh."""
-        assert self._adapter is not None
-        weights = self._adapter.read(adapter)
-        shapes = {name: value.shape for name, value in weights.items()}
-        if shapes != {name: parameter.shape for name, parameter in self._trained.items()}:
-            raise SetupError(
-                f"{adapter} has another rank or other modules than this run would train, so the run cannot "
-                "go on from it. Leave out --lora-rank, and keep --model and --engine-type as they were."
-            )
-        for name, parameter in self._trained.items():
-            parameter.copy_(_sharded_like(parameter, weights[name]))
-        self._optimizer.state.clear()
+        self._drop_gathered_weights()
+        self._state.start_from(adapter)
 
-    def _gathered(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Gather a sharded tensor on rank 0's CPU, since a GPU may have no room for the whole model."""
-        if not isinstance(tensor, DTensor):
-            return tensor
-        whole: torch.Tensor = tensor.full_tensor()
-        return torch.empty(0) if self._rank else whole.cpu()
-
-    def _write(self, weights: dict[str, torch.Tensor], folder: Path, dtype: torch.dtype) -> None:
-        """Write an adapter as it is, or full weights as `dtype`."""
-        if self._adapter is not None:
-            self._adapter.save(weights, folder)
-        else:
-            saved_names = self._model.state_dict().keys()
-            state = {name: value for name, value in self._model.named_buffers() if name in saved_names}
-            state |= {name: value.to("cpu", dtype) for name, value in weights.items()}
-            self._model.save_pretrained(folder, state_dict=state)
-
-    def _write_tokenizer(self, folder: Path) -> None:
-        server = self._config.driver.server
-        models.save_preprocessing(server.model, self._model, folder, server.chat_template)
+    def _drop_gathered_weights(self) -> None:
+        """Drop the weights outside the layers, which FSDP keeps after a pass that has no backward half."""
+        if isinstance(self._scorer, FSDPModule):
+            self._scorer.reshard()
 
     def _update(self) -> float | None:
         """Apply the gradient and return its norm. If it is not finite, drop it and return None."""
+        self._layout.sum_gradients(self._trained.values())
         norm = torch.nn.utils.clip_grad_norm_(self._trained.values(), _MAX_GRADIENT_NORM)
         if isinstance(norm, DTensor):
             norm = norm.full_tensor()
@@ -254,15 +216,16 @@ class Policy:
                 except torch.OutOfMemoryError:
                     # A backward pass that failed has added an unknown part of its gradient.
                     self._optimizer.zero_grad()
-                    # Other ranks would be waiting in the middle of the pass.
-                    if len(batch_rows) == 1 or self._config.backend.gpus > 1:
+                    # With shards, the other ranks would be waiting in the middle of the pass.
+                    if len(batch_rows) == 1 or self._layout.is_sharded:
                         raise
                     self._batching = self._batching.below(tokens)
                     break
             else:
                 return results
-            self._warn(
-                f"A micro-batch of {tokens:,} tokens ran out of memory. "
+            where = f" on GPU {self._rank}" if self._layout.ranks > 1 else ""
+            logger.warning(
+                f"A micro-batch of {tokens:,} tokens ran out of memory{where}. "
                 f"From now on they have at most {self._batching.max_tokens:,}."
             )
 
@@ -280,17 +243,20 @@ class Policy:
         """Score the first rows that are packed together both ways, and stop sharing if they differ."""
         if self._is_sharing_checked or not self._batching.shares_prefixes:
             return
-        # Every rank checks the same rows, so that all make the same passes.
+        # Ranks with shards check the same rows, so that all make the same passes.
         batches = (batch for share in self._batching.shares(rows) for batch in share)
         distinct = (list({prefix_order(row): row for row in batch}.values()) for batch in batches)
         checked = next((batch[:_CHECKED_ROWS] for batch in distinct if len(batch) > 1), None)
-        if checked is None:
-            return
-        shared = self._score(self._scorer, MicroBatch.of(checked, self._device, share_prefixes=True))
-        plain = torch.cat([self._score(self._scorer, MicroBatch.of([row], self._device)) for row in checked])
-        gap = (shared - plain).abs().mean().nan_to_num(torch.inf)
-        if self._config.backend.gpus > 1:
+        gap = torch.tensor(-1.0, device=self._device)
+        if checked is not None:
+            shared = self._score(self._scorer, MicroBatch.of(checked, self._device, share_prefixes=True))
+            plain = [self._score(self._scorer, MicroBatch.of([row], self._device)) for row in checked]
+            gap = (shared - torch.cat(plain)).abs().mean().nan_to_num(torch.inf)
+        # A replica that has split its micro-batches may find no rows to check while another does.
+        if self._layout.ranks > 1:
             dist.all_reduce(gap, dist.ReduceOp.MAX)
+        if gap < 0:
+            return
         self._is_sharing_checked = True
         if gap > _SHARING_TOLERANCE[self._dtype]:
             self._batching = replace(self._batching, shares_prefixes=False)
@@ -327,8 +293,8 @@ class Policy:
             total = total + config.backend.kl * kl
             result.kl = kl.item()
         with attending_over(batch.tree, self._model):
-            # FSDP averages the ranks' gradients, and the weights already make a mean.
-            (total * config.backend.gpus).backward()
+            # FSDP averages the shards' gradients, and the weights already make a mean.
+            (total * self._layout.shards).backward()
         result.loss = total.item()
 
         old, new = (batch.by_row(values.detach().cpu()) for values in (old_logprobs, trainer_logprobs))
@@ -351,22 +317,22 @@ class Policy:
         return values
 
     def _snapshot(self) -> Any:
-        """Copy the model as it is now, sharing the frozen weights."""
+        """Copy the model as it is now, sharing a frozen base. Full weights are copied when placed."""
         copies = {}
         for parameter in self._model.parameters():
             copies[id(parameter)] = parameter
-            if parameter.requires_grad:
-                dtype = parameter.dtype if self._adapter else self._dtype
-                copies[id(parameter)] = torch.nn.Parameter(parameter.detach().to(dtype, copy=True), False)
+            if parameter.requires_grad or (not self._adapter and parameter.is_floating_point()):
+                value = parameter.detach()
+                copies[id(parameter)] = torch.nn.Parameter(value.clone() if self._adapter else value, False)
         return copy.deepcopy(self._model, copies).eval()
 
-    def _place(self, model: Any) -> _Scorer:
-        """Put the model on the device, or shard it over the ranks' devices."""
+    def _place(self, model: Any, full_dtype: torch.dtype) -> _Scorer:
+        """Put the model on the device, or shard it over the ranks. Full weights become `full_dtype`."""
         scorer = _Scorer(model, self._config.sampling.temperature)
-        if self._config.backend.gpus == 1:
-            return scorer.to(self._device)
-        dtype = None if self._adapter else self._dtype
-        precision = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        dtype, pass_dtype = (None, None) if self._adapter else (full_dtype, self._dtype)
+        if not self._layout.is_sharded:
+            self._layout.move(scorer, dtype)
+            return scorer
         layers = model.get_decoder().layers
         if hasattr(model.config, "vision_config"):
             # Every rank must reduce the same gradients in the same order, with or without an image.
@@ -377,8 +343,7 @@ class Policy:
                 for name, parameter in model.named_parameters()
                 if parameter.requires_grad and parameter not in in_layers
             ]
-        for module in (*layers, scorer):
-            fully_shard(module, mp_policy=precision)
+        self._layout.shard(scorer, layers, dtype, pass_dtype)
         return scorer
 
 
@@ -393,9 +358,3 @@ def _without_adapter(model: torch.nn.Module) -> Iterator[None]:
     finally:
         for layer in layers:
             layer._disable_adapters = False
-
-
-def _sharded_like(parameter: torch.Tensor, whole: torch.Tensor) -> torch.Tensor:
-    if isinstance(parameter, DTensor):
-        return distribute_tensor(whole, parameter.device_mesh, parameter.placements)
-    return whole

@@ -1,17 +1,21 @@
-"""This module loads a model and any adapter with transformers, and writes merged models."""
+"""This module loads a model and any adapter with transformers, and writes whole models."""
 
+import copy
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from rolltap.engines.embedded.attention import choose_attention
 from rolltap.errors import SetupError
@@ -49,6 +53,29 @@ def load_base(name: str, dtype: torch.dtype | str) -> Any:
     model_class = _model_class(load_config(name))
     with _reading_base(name) as (base, revision):
         return model_class.from_pretrained(base, revision=revision, dtype=dtype, trust_remote_code=False)
+
+
+def load_mapped(name: str) -> Any:
+    """Load a float32 model on the CPU, but leave each weight in the precision that it was saved in.
+
+    The weights are then mapped from their files and take no RAM, except those that transformers rearranges.
+    """
+    if hasattr(load_config(name), "quantization_config"):
+        return load_base(name, torch.float32)
+    empty = load_empty(name)
+    model_class: Any = type(empty)
+    # dtype="auto" would round the buffers, and any weight that is saved wider than the config says.
+    # A release of transformers that ignores this plan gives the same values in float32.
+    members = {"_get_dtype_plan": lambda *_: {"*": None}, "__module__": model_class.__module__}
+    mapping_class: Any = type(model_class.__name__, (model_class,), members)
+    with _reading_base(name) as (base, revision):
+        model = mapping_class.from_pretrained(
+            base, revision=revision, config=empty.config, dtype=torch.float32
+        )
+    model.__class__ = model_class
+    for buffer in model.buffers():
+        buffer.data = buffer.to(torch.float32 if buffer.is_floating_point() else buffer.dtype, copy=True)
+    return model
 
 
 def load_config(name: str) -> Any:
@@ -93,6 +120,37 @@ def save_preprocessing(name: str, model: Any, output: Path, chat_template: str |
     tokenizer.save_pretrained(output)
     if hasattr(model.config, "vision_config"):
         copy_processor(name, output)
+
+
+def save_in_parts(
+    model: Any, parts: Iterator[dict[str, torch.Tensor]], count: int, output: Path, dtype: torch.dtype
+) -> None:
+    """Write a model whose weights come in `count` parts of this `dtype`, and hold only one at a time."""
+    saved_names = model.state_dict().keys()
+    buffers = {name: value for name, value in model.named_buffers() if name in saved_names}
+    index = output / SAFE_WEIGHTS_INDEX_NAME
+    index.unlink(missing_ok=True)
+    drafts = [output / f"draft-{number}" for number in range(count)]
+    for draft in drafts:
+        # This gives the weights the names and shapes of the original files, and removes any earlier shards.
+        model.save_pretrained(output, state_dict=buffers | next(parts), max_shard_size="1000GB")
+        buffers = {}
+        if count > 1:
+            (output / SAFE_WEIGHTS_NAME).replace(draft)
+    if count > 1:
+        files: dict[str, str] = {}
+        size = sum(draft.stat().st_size for draft in drafts)
+        for number, draft in enumerate(drafts, 1):
+            shard = draft.replace(output / f"model-{number:05d}-of-{count:05d}.safetensors")
+            with safe_open(shard, "pt") as file:
+                files |= dict.fromkeys(file.keys(), shard.name)
+        contents = {"metadata": {"total_size": size}, "weight_map": files}
+        index.write_text(json.dumps(contents, indent=2), encoding="utf-8")
+    # transformers has recorded the precision that the model has in memory.
+    config = copy.deepcopy(model.config)
+    for section in filter(None, (config, *(getattr(config, key) for key in config.sub_configs))):
+        section.dtype = dtype
+    config.save_pretrained(output)
 
 
 def save_merged(adapter: str, output: Path, *, float32: bool) -> None:
