@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from safetensors import SafetensorError
 
+from rolltap.engines.embedded import models
 from rolltap.errors import SetupError
 from rolltap.train_config import Local, TrainConfig
 from rolltap_trainers.local import checkpoints
@@ -27,8 +28,9 @@ FIRST, SECOND = [forked_rows(0), forked_rows(1)], [forked_rows(2)]
 held = {}
 
 
-def hold(first, config):
-    held["policy"] = Policy(config, first._rank)
+def hold(_, config, dtype):
+    with patch.object(models, "compute_dtype", lambda: dtype):
+        held["policy"] = Policy(config, dist.get_rank())
 
 
 def on_held(_, method, *arguments):
@@ -43,9 +45,9 @@ class TwoRanks:
     def __init__(self, ranks, runner):
         self._ranks, self._runner = ranks, runner
 
-    def start(self, config, layout):
+    def start(self, config, layout, dtype=torch.float32):
         backend = replace(Planned.of(config.backend), gpus=2, replicates=layout == "replicas")
-        self._runner.run(self._ranks.call(hold, replace(config, backend=backend)))
+        self._runner.run(self._ranks.call(hold, replace(config, backend=backend), dtype))
 
     def __call__(self, method, *arguments):
         return self._runner.run(self._ranks.call(on_held, method, *arguments))
@@ -103,6 +105,21 @@ def test_two_ranks_step_and_resume_as_one_does(two, model, tmp_path, lora_rank, 
     resumed.restore(tmp_path / "two")
     resumed.step(SECOND)
     assert_same_state(two, resumed)
+
+
+def test_shards_of_a_16_bit_file_keep_updates_that_16_bits_would_round_away(two, model, tmp_path):
+    base = models.load_base(model, torch.bfloat16)
+    base.save_pretrained(tmp_path / "base")
+    models.save_preprocessing(model, base, tmp_path / "base")
+    config = config_of(str(tmp_path / "base"), lora_rank=0, kl=0.1).update(learning_rate=1e-6)
+    two.start(config, "shards", torch.bfloat16)
+    two(Policy.step, SECOND)
+    assert flat(two(Policy.weights)[0]).dtype == torch.bfloat16
+    two(Policy.export_with_tokenizer, tmp_path / "out")
+    before, after = (
+        flat(side.state_dict()) for side in (base, models.load_base(str(tmp_path / "out"), "auto"))
+    )
+    assert (after - before).abs().median().item() == pytest.approx(1e-6, rel=0.1)
 
 
 def exchanges(policy, rows):

@@ -15,7 +15,6 @@ from rolltap_trainers import gap
 from rolltap_trainers.local import plan as planning
 from rolltap_trainers.local import sglang_process
 from rolltap_trainers.local.footprint import Shape
-from rolltap_trainers.local.layout import Planned
 from rolltap_trainers.local.loading import lora_parameters
 from rolltap_trainers.local.placement import GB, Cards, gpus_for_servers
 from rolltap_trainers.local.policy import Policy
@@ -76,7 +75,8 @@ def test_one_card_holds_the_learner_and_sglang(plan, shape_of, size, gigabytes, 
 
 
 def test_with_no_limit_on_rows_it_plans_for_the_models_window(plan):
-    assert plan("8B", 80).config.backend == Planned(gradient_checkpointing=True, room_tokens=51200)
+    backend = plan("8B", 80).config.backend
+    assert backend.gradient_checkpointing and backend.micro_batch_tokens == Local().micro_batch_tokens
     assert not plan("1.7B", 200, engine=None).config.backend.gradient_checkpointing
     assert plan("1.7B", 200, engine=None, gradient_checkpointing=True).config.backend.gradient_checkpointing
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -76,7 +76,7 @@ class Layout:
         """Return the whole tensor on rank 0's CPU, and an empty one on the others. Every rank must call."""
         tensor = tensor.detach()
         if isinstance(tensor, DTensor):
-            tensor = tensor.to(dtype=dtype).full_tensor()
+            tensor = cast(DTensor, tensor.to(dtype=dtype)).full_tensor()
         return torch.empty(0) if self.rank else tensor.to("cpu", dtype)
 
     @torch.no_grad()
