@@ -20,8 +20,8 @@ from tests.support import sglang
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FLAGS = (
-    "--lora-rank 8 --learning-rate 3e-4 --groups 4 --refill 3 --temperature 1.3 "
-    "--max-tokens 8 --val-size 100 --val-every 18"
+    "--lora-rank 8 --learning-rate 3e-4 --groups 4 --group-size 16 --refill 3 --temperature 1.3 "
+    "--max-tokens 8 --val-size 100 --val-every 30"
 )
 _ONE_TURN = "--evaluator bench.learn_tasks:larger"
 # Each set-up's flags, and how many seeds it gets.
@@ -48,7 +48,7 @@ class Curve(NamedTuple):
 def main(
     setups: Annotated[list[str] | None, typer.Argument(help=", ".join(_SETUPS))] = None,
     seeds: Annotated[int, typer.Option(help="At most this many for each set-up.")] = 5,
-    steps: int = 36,
+    steps: int = 30,
     loss: Annotated[str | None, typer.Option(help="Use this loss, not the default.")] = None,
     jobs: Annotated[int, typer.Option(help="Runs at once, with one thread each.")] = 2,
     folder: Annotated[Path | None, typer.Option(help="Keep the runs here, and go on from them.")] = None,

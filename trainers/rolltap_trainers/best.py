@@ -109,6 +109,9 @@ class BestWeights:
             step, model = last_step, await self._export(output)
         else:
             with writing_to(output):
+                # An earlier result's single file would outrank this one's shards.
+                for earlier in output.glob("model*.safetensors*"):
+                    earlier.unlink()
                 await asyncio.to_thread(shutil.copytree, self._folder(step), output, dirs_exist_ok=True)
             model = self._record.url or str(output)
         notes = _notes(scores, step, last_step)

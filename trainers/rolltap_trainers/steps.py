@@ -33,7 +33,9 @@ T = TypeVar("T")
 _STEPS_TO_FIND_A_SIGNAL = 10
 # An engine that accepts weights and then fails to sample this many times is not coming back.
 _MAX_RESAMPLES = 3
+_NOT_FINITE = "gradient_not_finite"
 _ADVICE = {
+    _NOT_FINITE: "Check the loss and the model for values that are not numbers.",
     "inexact": "Have the app sample with a temperature and nothing else, or pass --keep-inexact.",
     "uniform_group": "Each group's rewards were equal: check the reward, "
     "try easier tasks, or raise --group-size.",
@@ -182,7 +184,10 @@ class Loop:
 
     def _count_step(self, batch: Batch) -> None:
         self._dropped += batch.dropped
-        self._has_trained |= bool(batch.rows)
+        if self.learner.optimizer_steps:
+            self._has_trained = True
+        elif batch.rows:
+            self._dropped[_NOT_FINITE] += len(batch.rows)
         self.step += 1
         self.training_run.rollouts.write(Stepped(self.step))
 
