@@ -58,6 +58,13 @@ class Sampling(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
             return names
         return [] if mode == "raw" else [name for name in names if name not in _CUT_OFFS]
 
+    @property
+    def is_replayable(self) -> bool:
+        """Say whether the sampling has a cut-off, and masks are all that a trainer needs to reproduce it."""
+        names = self.adjustments()
+        is_greedy = self.top_k == 1 or (self.temperature is not None and self.temperature < GREEDY_BELOW)
+        return bool(names) and not is_greedy and all(name in _CUT_OFFS for name in names)
+
     def logprob_temperature(self, mode: LogprobMode, default: float = 1) -> float:
         """Return the temperature that the logits were divided by, for logprobs of this mode."""
         if self.temperature is None:

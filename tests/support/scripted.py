@@ -409,6 +409,9 @@ class ScriptedEngine:
         if count := entry.request.get("top_logprobs_num"):
             others = [[-99.0 - rank, 100 + rank, None] for rank in range(count - 1)]
             meta["output_top_logprobs"] = [[sampled, *others] for sampled in logprobs[start:]]
+        if entry.request.get("return_sampling_mask"):
+            meta["output_token_sampling_mask"] = [mask_of(token_id) for token_id in ids[start:]]
+            meta["output_token_sampling_logprobs"] = [value / 2 for value in values[start:]]
         if entry.finish and not self._old:
             meta["weight_versions"], position = [], 0
             for version, run in itertools.groupby(entry.versions):
@@ -421,6 +424,11 @@ class ScriptedEngine:
             meta["routed_experts"] = base64.b64encode(routed[offset:].tobytes()).decode()
         echo = {"prompt_token_ids": entry.prompt} if entry.request.get("return_prompt_token_ids") else {}
         return {"output_ids": ids[start:], "meta_info": meta} | echo
+
+
+def mask_of(token_id):
+    """A sampling mask of one to three IDs. The token's logprob in it is half of its plain one."""
+    return list(range(token_id, token_id + 1 + token_id % 3))
 
 
 def routing(ids, call):

@@ -27,8 +27,7 @@ class Comparison(NamedTuple):
 
     @classmethod
     def of(cls, row: Row, old: NDArray[np.float32], new: NDArray[np.float32]) -> "Comparison":
-        trained = row.loss_mask == 1
-        return cls(old, new, row.logprobs[trained], row.constrained()[trained])
+        return cls(old, new, row.replayed_masks().logprobs, row.constrained()[row.loss_mask == 1])
 
     def log_ratios(self, loss: str) -> NDArray[np.float32]:
         """Return the log of each token's importance ratio, as this loss defines the ratio that it clips."""
@@ -88,7 +87,7 @@ def sampling_metrics(rollouts: list[Rollout], step: int | None, *, pool: bool = 
         pool: Count the rollouts that have no group as one group.
     """
     rows = [row for rollout in rollouts for row in rollout.rows]
-    logprobs = np.concatenate([row.logprobs[row.loss_mask == 1] for row in rows])
+    logprobs = np.concatenate([row.replayed_masks().logprobs for row in rows])
     staleness: dict[str, int] = {}
     for row in rows:
         if step is not None and (version := row.oldest_version()) is not None:

@@ -33,10 +33,14 @@ class TurnSpan(NamedTuple):
     finish_reason: str = "stop"
     # A rating judges this reply alone. Unlike a reward, it is no part of an earlier turn's return.
     rating: float | None = None
+    # Whether the trainer scores each of the turn's tokens among the IDs of its sampling mask alone.
+    is_replayed: bool = False
 
     @property
     def inexact_parameter(self) -> str | None:
         """Return the sampling parameter for which no importance weight can correct, if there is one."""
+        if self.is_replayed:
+            return None
         temperature = 1 if self.sampling.temperature is None else self.sampling.temperature
         if temperature < GREEDY_BELOW:
             return "greedy"
@@ -47,6 +51,32 @@ class TurnSpan(NamedTuple):
     @property
     def is_constrained(self) -> bool:
         return any(name in CONSTRAINTS for name in self.sampling.adjustments(self.logprob_mode))
+
+
+class Masks(NamedTuple):
+    """These are the sampling masks of a sequence of tokens. A token whose size is 0 has none."""
+
+    # The IDs of each mask follow those of the one before.
+    ids: NDArray[np.int32]
+    sizes: NDArray[np.int32]
+    # Each token's logprob among the IDs of its mask.
+    logprobs: NDArray[np.float32]
+
+    def of_tokens(self, chosen: NDArray[np.bool_]) -> "Masks":
+        return Masks(self.ids[np.repeat(chosen, self.sizes)], self.sizes[chosen], self.logprobs[chosen])
+
+    def head(self, length: int) -> "Masks":
+        return self.of_tokens(np.arange(len(self.sizes)) < length)
+
+    def fit(self, token_ids: NDArray[np.int32]) -> bool:
+        """Say whether the arrays line up with these tokens, and each mask holds its own token."""
+        if not len(self.sizes) == len(self.logprobs) == len(token_ids):
+            return False
+        if (self.sizes < 0).any() or self.sizes.sum() != len(self.ids):
+            return False
+        owners = np.repeat(np.arange(len(token_ids), dtype=np.int32), self.sizes)
+        holders = np.unique(owners[self.ids == token_ids[owners]])
+        return len(holders) == np.count_nonzero(self.sizes) and bool((self.logprobs > LOGPROB_FLOOR).all())
 
 
 @dataclass(frozen=True)
@@ -71,6 +101,8 @@ class Row:
     images: tuple[ImageSpan, ...] = ()
     # In a row from a store, this marks the tokens that no importance weight can correct.
     inexact: NDArray[np.bool_] | None = None
+    # These are as recorded. They change a token's logprob only in a turn that `is_replayed`.
+    masks: Masks | None = None
 
     advantage: float = 0.0
     # Each token's advantage, if they differ. `advantage` is then their mean over the trained tokens.
@@ -129,13 +161,28 @@ class Row:
         return replace(self, reward=0.0, outcome_reward=0.0, turns=turns)
 
     def with_inexact_marked(self) -> "Row":
-        return replace(self, inexact=self._mask([turn for turn in self.turns if turn.inexact_parameter]))
+        """Return a copy for a trainer that replays sampling masks, marking the turns that stay inexact."""
+        turns = [turn._replace(is_replayed=self._can_replay(turn)) for turn in self.turns]
+        inexact = self._mask([turn for turn in turns if turn.inexact_parameter])
+        return replace(self, turns=turns, inexact=inexact)
+
+    def replayed_masks(self) -> Masks:
+        """Return each trained token's mask. One that is not replayed has none, and its plain logprob."""
+        trained = self.loss_mask == 1
+        sizes, logprobs = np.zeros(len(trained), np.int32), self.logprobs
+        ids = np.empty(0, np.int32)
+        if self.masks is not None:
+            replayed = self._mask([turn for turn in self.turns if turn.is_replayed])
+            ids, sizes[replayed], _ = self.masks.of_tokens(replayed)
+            logprobs = np.where(replayed, self.masks.logprobs, logprobs)
+        return Masks(ids, sizes[trained], logprobs[trained])
 
     def temperatures(self, default: float) -> NDArray[np.float32]:
         """Return the temperature at which each token's recorded logprob was computed."""
         values = np.full(len(self.token_ids), default, np.float32)
         for turn in self.turns:
-            values[turn.tokens] = turn.sampling.logprob_temperature(turn.logprob_mode, default)
+            mode = "processed" if turn.is_replayed else turn.logprob_mode
+            values[turn.tokens] = turn.sampling.logprob_temperature(mode, default)
         return values
 
     def trained_versions(self) -> list[str | None]:
@@ -182,8 +229,13 @@ class Row:
             images=tuple(image for image in self.images if image.end <= length),
             advantages=None if self.advantages is None else self.advantages[:length],
             inexact=None if self.inexact is None else self.inexact[:length],
+            masks=None if self.masks is None else self.masks.head(length),
             is_cut=self.is_cut or length < len(self.token_ids),
         )
+
+    def _can_replay(self, turn: TurnSpan) -> bool:
+        has_masks = self.masks is not None and bool(self.masks.sizes[turn.tokens].all())
+        return has_masks and turn.sampling.is_replayable
 
     def _mask(self, turns: list[TurnSpan]) -> NDArray[np.bool_]:
         """Mark the trained tokens of these turns."""
@@ -220,6 +272,13 @@ def rows_of(table: pa.Table) -> list[Row]:
             fields["experts"] = routed.values.to_numpy().reshape(len(ids) - 1, -1)
         if "images" in table.column_names:
             fields["images"] = tuple(ImageSpan(**span) for span in table["images"][index].as_py() or ())
+        if "sampling_masks" in table.column_names and (stored := table["sampling_masks"][index]).is_valid:
+            fields["masks"] = Masks(*(stored[name].values.to_numpy() for name in Masks._fields))
+            if not fields["masks"].fit(ids):
+                raise SetupError(
+                    f"A row of session {fields['session_id']} is damaged: its sampling masks do not fit its "
+                    "tokens."
+                )
         rows.append(Row(**fields, token_ids=ids, loss_mask=mask, logprobs=logprobs, index=index))
     return rows
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from rolltap.chat import ShownImage
+from rolltap.errors import EngineError
 from rolltap.sampling import Alternatives, LogprobMode, Sampling, SamplingMask, VersionSpan
 
 # "required" means that the engine gives the same seed to every request that has none.
@@ -37,6 +38,14 @@ class EngineInfo(Struct, frozen=True):
     version: str | None = None
     # An error message with a fix, if the weights are not the named model's. A gateway may still serve them.
     mismatch: str | None = None
+    # The largest top-k with which the engine returns sampling masks. None if it needs no top-k, or has none.
+    mask_top_k: int | None = None
+    # Whether each event of a stream repeats the masks of all the earlier ones.
+    repeats_masks: bool = False
+
+
+class MasksRefused(EngineError):
+    """The engine refused or ended a generation because it asked for sampling masks."""
 
 
 class Generation(Struct, frozen=True):

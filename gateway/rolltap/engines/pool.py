@@ -65,6 +65,8 @@ class EnginePool:
             model=_listed(info.model for info in infos),
             version=_listed(info.version for info in infos),
             mismatch=next((info.mismatch for info in infos if info.mismatch), None),
+            mask_top_k=min(filter(None, (info.mask_top_k for info in infos)), default=None),
+            repeats_masks=any(info.repeats_masks for info in infos),
         )
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:

@@ -14,7 +14,7 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from rolltap.config import GatewayConfig
-from rolltap.engines.base import Chunk, Engine, EngineInfo, Generation
+from rolltap.engines.base import Chunk, Engine, EngineInfo, Generation, MasksRefused
 from rolltap.errors import ContextOverflow, EngineBusy, EngineError, EngineUnavailable, UnsupportedParameter
 from rolltap.sampling import (
     GREEDY_BELOW,
@@ -35,6 +35,10 @@ _BUSY_DELAYS = (0.1, 0.2, 0.5, 1, *[2] * 60)
 _RESUME_DELAY = 0.05
 # An engine that ignores stop strings samples to the end of the burst that holds one, so bursts are short.
 _INTERVAL_WITH_STOPS = 8
+# A stream that repeats its masks goes on in a new request once they hold this many IDs for each new token.
+_MAX_REPEATED_MASK_IDS = 1 << 14
+# This bounds the memory of one reply's masks, which take 16 MB in the store at this size.
+_MAX_MASK_IDS = 1 << 22
 
 # A consumer takes a chunk, and returns how many of its tokens complete the reply, or None to continue.
 Consumer = Callable[[Chunk], int | None]
@@ -64,6 +68,16 @@ class Limits:
             seed = secrets.randbits(31)
         return structs.replace(sampling, temperature=temperature, seed=seed)
 
+    def fit_masks(self, sampling: Sampling) -> Sampling | None:
+        """Return the parameters with any top-k that masks need, or None if masks are not worth asking for."""
+        if not sampling.is_replayable:
+            return None
+        largest = self.engine.mask_top_k
+        if largest is None or 0 < (sampling.top_k or 0) <= largest:
+            return sampling
+        # Beside top-p or min-p, a large top-k seldom removes a token. By itself it always would.
+        return None if sampling.adjustments() == ["top_k"] else structs.replace(sampling, top_k=largest)
+
     def room(self, prompt_tokens: int) -> int:
         """Return how many tokens can follow a prompt. Raise ContextOverflow if the prompt is too long."""
         if prompt_tokens > self.max_prompt:
@@ -84,8 +98,10 @@ class Sample:
     logprobs: list[float] = field(default_factory=list)
     alternatives: list[Alternatives] = field(default_factory=list)
     versions: list[VersionSpan] = field(default_factory=list)
-    # The masks of the first tokens. They are recorded only if every token has one.
+    # While masks are wanted, every token has one. Otherwise none has.
+    wants_masks: bool = False
     masks: list[SamplingMask] = field(default_factory=list)
+    mask_ids: int = 0
     truncated: bool = False
     resumes: int = 0
     # The expert routing from the first generation's `experts_from` on, in parts shaped (positions, layers *
@@ -166,7 +182,7 @@ class Sampler:
     async def check(self) -> Limits:
         """Ask the engine whether it is up, and refresh its limits."""
         info = await self.engine.describe()
-        self._warn(info)
+        self._warn(*info.warnings)
         windows = list(filter(None, (info.window, self._config.max_context, self._refused_beyond)))
         if not windows:
             raise EngineError(f"{self.engine.name} does not report its context window. Set --max-context.")
@@ -180,14 +196,14 @@ class Sampler:
     async def report_setup(self) -> None:
         """Log any problems with the engine's setup at start-up, if the engine is already up."""
         try:
-            self._warn(await self.engine.describe())
+            self._warn(*(await self.engine.describe()).warnings)
         except EngineUnavailable:
             return
         except EngineError as error:
             logger.error("%s", error)
 
-    def _warn(self, info: EngineInfo) -> None:
-        for warning in set(info.warnings) - self._warned:
+    def _warn(self, *warnings: str) -> None:
+        for warning in set(warnings) - self._warned:
             logger.warning("%s", warning)
             self._warned.add(warning)
 
@@ -197,7 +213,9 @@ class Sampler:
         """Sample one reply, passing each chunk to `consume`. Retry and resume where the engine allows it."""
         limits = await self.limits()
         timeout = self._config.engine_timeout
-        sample = Sample(limits.fit(generation.sampling))
+        sampling = limits.fit(generation.sampling)
+        masked = limits.fit_masks(sampling) if generation.wants_masks else None
+        sample = Sample(masked or sampling, wants_masks=masked is not None)
         try:
             async with asyncio.timeout(timeout) as deadline:
                 await self._sample(generation, sample, consume, overruled, deadline)
@@ -252,6 +270,13 @@ class Sampler:
                     if not sample.ids:
                         raise
                     finish = "length"
+            except MasksRefused as error:
+                if not generation.wants_masks:
+                    raise
+                self._give_up_masks(sample, str(error))
+                # Once a token has been sampled with the added top-k, the rest must be too.
+                if not sample.ids:
+                    sample.sampling = structs.replace(sample.sampling, top_k=original.sampling.top_k)
             except UnsupportedParameter as error:
                 if error.param != "stop" or not generation.sampling.stop:
                     raise
@@ -302,10 +327,12 @@ class Sampler:
     async def _attempt(
         self, generation: Generation, sample: Sample, consume: Consumer, deadline: asyncio.Timeout
     ) -> str | None:
-        """Run one generation, add its tokens to `sample`, and return how it finished."""
+        """Run one generation and add its tokens to `sample`. Return how it finished, or None to go on."""
         start = len(sample.ids)
+        # Routing comes only with a generation's last chunk.
+        may_renew = (await self.limits()).engine.repeats_masks and generation.experts_from is None
         finish = None
-        received = 0
+        received = mask_ids = 0
         complete = False
         versions: list[VersionSpan] = []
         try:
@@ -329,11 +356,17 @@ class Sampler:
                     sample.ids += chunk.ids[:count]
                     sample.logprobs += chunk.logprobs[:count]
                     sample.alternatives += chunk.alternatives[:count]
+                    if sample.wants_masks:
+                        self._add_masks(sample, chunk, count)
                     complete = count is not None or chunk.ids[-1] in generation.stop_ids
                     # Stop an engine that runs past the reply's end, unless its last chunk's routing is
                     # needed.
                     if (count is not None or chunk is not raw_chunk) and generation.experts_from is None:
                         return "stop"
+                    if may_renew and chunk.masks and not (finish or complete):
+                        mask_ids += sum(len(mask.ids) for mask in chunk.masks)
+                        if mask_ids > _MAX_REPEATED_MASK_IDS * generation.stream_interval:
+                            return None
         finally:
             sample.attribute(start, versions)
         if finish is None and not complete:
@@ -348,6 +381,25 @@ class Sampler:
                 )
             sample.experts.append(chunk.experts[: prompt_positions + len(sample.ids) - start])
         return "stop" if complete else finish
+
+    def _add_masks(self, sample: Sample, chunk: Chunk, count: int | None) -> None:
+        """Add the masks of a chunk's first tokens. A fault costs the reply its masks, and nothing else."""
+        masks = chunk.masks[:count]
+        sample.masks += masks
+        sample.mask_ids += sum(len(mask.ids) for mask in masks)
+        if len(chunk.masks) != len(chunk.ids):
+            self._give_up_masks(sample, f"{self.engine.name} returned none. See docs/masks.md.")
+        elif not all(map(_is_sound, masks, chunk.ids)):
+            self._give_up_masks(sample, f"{self.engine.name} returned one that does not fit its token.")
+        elif sample.mask_ids > _MAX_MASK_IDS:
+            self._give_up_masks(sample, f"They had over {_MAX_MASK_IDS:,} IDs. Have the app set a top_k.")
+
+    def _give_up_masks(self, sample: Sample, reason: str) -> None:
+        sample.wants_masks = False
+        sample.masks = []
+        self._warn(
+            f"A reply with top_p, top_k or min_p has no sampling masks, so it cannot be trained on. {reason}"
+        )
 
     def _extend(self, deadline: asyncio.Timeout) -> None:
         """Extend the deadline by 1% more than needed, so that most tokens need no new timer."""
@@ -373,9 +425,16 @@ class Sampler:
         raise EngineError(f"{self.engine.name} returned {fault}. The turn was not recorded.")
 
 
+def _is_sound(mask: SamplingMask, token: int) -> bool:
+    if token not in mask.ids or not LOGPROB_FLOOR < mask.logprob < math.inf:
+        return False
+    return min(mask.ids) >= 0 and max(mask.ids) < 2**31
+
+
 def _remainder(original: Generation, sample: Sample, *, stop_strings: bool) -> Generation:
     """Return the next request for the engine: the whole reply, or what an interruption left of it."""
     sampling = sample.sampling
+    original = structs.replace(original, wants_masks=sample.wants_masks)
     if sampling.stop and not stop_strings:
         sampling = structs.replace(sampling, stop=None)
         interval = min(original.stream_interval, _INTERVAL_WITH_STOPS)
@@ -398,5 +457,9 @@ def _up_to_stop(chunk: Chunk, stop_ids: frozenset[int]) -> Chunk:
         return chunk
     end = next(index for index, token in enumerate(chunk.ids) if token in stop_ids) + 1
     return structs.replace(
-        chunk, ids=chunk.ids[:end], logprobs=chunk.logprobs[:end], alternatives=chunk.alternatives[:end]
+        chunk,
+        ids=chunk.ids[:end],
+        logprobs=chunk.logprobs[:end],
+        alternatives=chunk.alternatives[:end],
+        masks=chunk.masks[:end],
     )

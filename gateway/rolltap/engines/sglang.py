@@ -1,6 +1,7 @@
 """This engine samples from SGLang's `/generate`, on a server or behind a router."""
 
 import asyncio
+import re
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
@@ -11,13 +12,13 @@ import msgspec
 import numpy as np
 from msgspec import structs
 
-from rolltap.engines.base import Chunk, EngineInfo, Generation
+from rolltap.engines.base import Chunk, EngineInfo, Generation, MasksRefused
 from rolltap.engines.http import DONE, EngineClient, bursts, rank_of
 from rolltap.engines.parameters import sglang_parameters
 from rolltap.engines.policy import UNNAMED, NamedPolicy, PolicyFinder
 from rolltap.engines.sglang_info import ModelInfo, ServerInfo, holdings_of
 from rolltap.engines.sglang_replies import ReplyReader, decode_output
-from rolltap.errors import ContextOverflow, EngineError, EngineUnavailable, UnsupportedParameter
+from rolltap.errors import ContextOverflow, EngineError, EngineUnavailable, RolltapError, UnsupportedParameter
 from rolltap.sampling import Sampling
 from rolltap.vision.image_files import to_data_url
 
@@ -29,6 +30,8 @@ _PROBE = Generation(
 )
 _BIASED_TOKEN = 77
 _PROBE_SECONDS = 10
+# Each of SGLang's refusals and aborts over masks has one of these phrases.
+_ABOUT_MASKS = re.compile(r"sampling[ _-](mask|support)", re.IGNORECASE)
 _LORA_FLAGS = (
     "--enable-lora --lora-paths policy={folder}, or let Rolltap load it: --enable-lora, --max-lora-rank, "
     "--lora-target-modules with the adapter's modules, and an --admin-api-key that you give here as "
@@ -101,6 +104,8 @@ class SGLang:
             model=policy.name,
             version=holdings.version,
             mismatch=policy.mismatch,
+            mask_top_k=server.mask_top_k,
+            repeats_masks=bool(server.mask_top_k) and not server.incremental_streaming_output,
         )
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:
@@ -153,6 +158,10 @@ class SGLang:
                 data = await response.read()
                 running = False
             yield self._chunk(data, generation, reader)
+        except RolltapError as error:
+            if "return_sampling_mask" in body and _ABOUT_MASKS.search(str(error)):
+                raise MasksRefused(str(error)) from None
+            raise
         finally:
             if running:
                 self._admin.notify("/abort_request", {"rid": rid})
@@ -171,6 +180,8 @@ class SGLang:
         }
         if generation.experts_from is not None:
             body |= {"return_routed_experts": True, "routed_experts_start_len": generation.experts_from}
+        if generation.wants_masks and 0 < params["top_k"] <= (self._server.mask_top_k or 0):
+            body["return_sampling_mask"] = True
         if adapter := generation.adapter or self._adapter:
             body["lora_path"] = adapter
         if self._server.ranks > 1:

@@ -38,6 +38,8 @@ class ServerInfo(Struct):
     speculative_accept_threshold_acc: float = 1
     enable_lora: bool | None = None
     max_lora_rank: int | None = None
+    sampling_mask_max_tokens: int | None = None
+    incremental_streaming_output: bool = False
 
     @property
     def known(self) -> bool:
@@ -72,6 +74,15 @@ class ServerInfo(Struct):
         if self.enable_deterministic_inference:
             return "required"
         return "ignored" if self.before_1_0 or self.speculative_algorithm else "applied"
+
+    @property
+    def mask_top_k(self) -> int | None:
+        """Return the largest top-k to ask for masks with, or None if this server cannot return them."""
+        # Most kinds of speculation refuse masks, and so does a disaggregated server by default.
+        if self.speculative_algorithm or self.disaggregation_mode in ("prefill", "decode"):
+            return None
+        # Tokens that tie with the last of the top k are kept too, and a mask over the limit is an abort.
+        return (self.sampling_mask_max_tokens or 0) // 2 or None
 
     def fault(self) -> str | None:
         """Return why this server's samples cannot be trained on, or None if they can."""

@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 
 from rolltap.engines.base import Chunk, Generation
 from rolltap.engines.http import Failure
-from rolltap.sampling import Alternatives, VersionSpan
+from rolltap.sampling import Alternatives, SamplingMask, VersionSpan
 
 T = TypeVar("T")
 _EMPTY = Raw(b"[]")
@@ -32,6 +32,8 @@ class _Meta(Struct):
     finish_reason: _Finish | None = None
     output_token_logprobs: Raw = _EMPTY
     output_top_logprobs: Raw = _EMPTY
+    output_token_sampling_mask: Raw = _EMPTY
+    output_token_sampling_logprobs: Raw = _EMPTY
     weight_version: str | int | None = None
     weight_versions: list[VersionSpan] | None = None
     routed_experts: str | None = None
@@ -58,6 +60,8 @@ decode_output = msgspec.json.Decoder(Output).decode
 _IDS = msgspec.json.Decoder(list[int])
 _LOGPROBS = msgspec.json.Decoder(list[_Logprob])
 _TOP = msgspec.json.Decoder(list[list[_Logprob]])
+_MASK_IDS = msgspec.json.Decoder(list[list[int]])
+_MASK_LOGPROBS = msgspec.json.Decoder(list[float])
 
 
 class _Column(Generic[T]):
@@ -98,6 +102,8 @@ class ReplyReader:
         self._ids = _Column(_IDS)
         self._logprobs = _Column(_LOGPROBS)
         self._top = _Column(_TOP)
+        self._mask_ids = _Column(_MASK_IDS)
+        self._mask_logprobs = _Column(_MASK_LOGPROBS)
         self._count = 0
         self._spans: list[VersionSpan] = []
         self.version = version
@@ -115,8 +121,9 @@ class ReplyReader:
         finish = meta.finish_reason.type if meta.finish_reason else None
         ids, logprobs, alternatives = self._tokens(output, meta, aborted=finish == "abort")
         versions = self._versions(meta, len(ids))
+        masks = self._masks(meta, len(ids)) if self._generation.wants_masks else []
         self._count += len(ids)
-        return Chunk(ids, logprobs, alternatives, finish, versions, self._experts(meta))
+        return Chunk(ids, logprobs, alternatives, finish, versions, self._experts(meta), masks)
 
     def _tokens(
         self, output: Output, meta: _Meta, *, aborted: bool
@@ -142,6 +149,19 @@ class ReplyReader:
             raise ValueError("its logprobs are missing, or do not line up with its token IDs")
         alternatives = [[(entry.token_id, entry.value) for entry in row] for row in top]
         return ids, [entry.value for entry in entries], alternatives
+
+    def _masks(self, meta: _Meta, new_tokens: int) -> list[SamplingMask]:
+        """Return the new tokens' masks, or none if they are unreadable. The reply can do without them."""
+        try:
+            ids = self._mask_ids.fresh(meta.output_token_sampling_mask, new_tokens)
+            logprobs = self._mask_logprobs.fresh(meta.output_token_sampling_logprobs, new_tokens)
+        except msgspec.ValidationError:
+            return []
+        if len(ids) != len(logprobs) or len(ids) not in (new_tokens, self._count + new_tokens):
+            return []
+        # A request that is aborted while retracted repeats all its masks.
+        start = len(ids) - new_tokens
+        return list(map(SamplingMask, ids[start:], logprobs[start:]))
 
     def _versions(self, meta: _Meta, new_tokens: int) -> list[VersionSpan]:
         previous = self.version

@@ -30,6 +30,10 @@ class MicroBatch:
     advantages: torch.Tensor
     weights: torch.Tensor
     row_index: torch.Tensor
+    # A size of 0 means that the token has no sampling mask.
+    mask_sizes: torch.Tensor
+    # The IDs of each mask follow those of the one before.
+    mask_ids: torch.Tensor
     # If there is a tree, the model is given its tokens in place of `ids`.
     tree: PrefixTree | None = None
 
@@ -38,6 +42,7 @@ class MicroBatch:
         tree = PrefixTree.of(rows) if share_prefixes else None
         width = max(len(row.token_ids) for row in rows)
         counts = [row.trained_tokens for row in rows]
+        masks = [row.replayed_masks() for row in rows]
 
         def tensor(values: Any, dtype: torch.dtype) -> torch.Tensor:
             return torch.tensor(np.asarray(values), dtype=dtype, device=device)
@@ -46,13 +51,15 @@ class MicroBatch:
             rows,
             tensor([np.pad(row.token_ids, (0, width - len(row.token_ids))) for row in rows], torch.long),
             tensor([np.pad(row.loss_mask, (0, width - len(row.loss_mask))) for row in rows], torch.bool),
-            tensor(np.concatenate([row.logprobs[row.loss_mask == 1] for row in rows]), torch.float32),
+            tensor(np.concatenate([part.logprobs for part in masks]), torch.float32),
             tensor(np.concatenate([row.constrained()[row.loss_mask == 1] for row in rows]), torch.bool),
             tensor(
                 np.concatenate([row.token_advantages()[row.loss_mask == 1] for row in rows]), torch.float32
             ),
             tensor(np.repeat([row.weight for row in rows], counts), torch.float32),
             tensor(np.repeat(range(len(rows)), counts), torch.long),
+            tensor(np.concatenate([part.sizes for part in masks]), torch.long),
+            tensor(np.concatenate([part.ids for part in masks]), torch.int32),
             # One sequence gains nothing from a tree, and keeps the model's own attention.
             tree if tree and len(tree.branches) > 1 else None,
         )
@@ -68,7 +75,7 @@ class MicroBatch:
 
 
 def logprobs(model: Any, batch: MicroBatch, temperature: float) -> torch.Tensor:
-    """Return the model's logprob of each trained token.
+    """Return the model's logprob of each trained token, among the IDs of its sampling mask if it has one.
 
     Logits are computed a few tokens at a time, and again in the backward pass, so that they are not stored.
     `temperature` applies to the turns that have no recorded temperature.
@@ -80,15 +87,27 @@ def logprobs(model: Any, batch: MicroBatch, temperature: float) -> torch.Tensor:
     score = partial(_score, model)
     size = max(_LOGITS_AT_ONCE // model.config.get_text_config().vocab_size, 1)
     if len(targets) <= size:
-        return score(hidden, targets, temperatures)
-    chunks = zip(hidden.split(size), targets.split(size), temperatures.split(size), strict=True)
+        return score(hidden, targets, temperatures, batch.mask_sizes, batch.mask_ids)
+    sizes = batch.mask_sizes.split(size)
+    # Reading a sum waits for the GPU, which a batch with no masks need not do.
+    ids = batch.mask_ids.split([int(part.sum()) if len(batch.mask_ids) else 0 for part in sizes])
+    chunks = zip(hidden.split(size), targets.split(size), temperatures.split(size), sizes, ids, strict=True)
     return torch.cat([checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks])
 
 
 def _score(
-    model: Any, hidden: torch.Tensor, targets: torch.Tensor, temperatures: torch.Tensor
+    model: Any,
+    hidden: torch.Tensor,
+    targets: torch.Tensor,
+    temperatures: torch.Tensor,
+    mask_sizes: torch.Tensor,
+    mask_ids: torch.Tensor,
 ) -> torch.Tensor:
     logits = _logits(model, hidden).float() / temperatures[:, None]
+    if len(mask_ids):
+        cut_off = (mask_sizes > 0)[:, None].repeat(1, logits.shape[1])
+        cut_off[torch.repeat_interleave(mask_sizes, output_size=len(mask_ids)), mask_ids] = False
+        logits.masked_fill_(cut_off, -torch.inf)
     return -torch.nn.functional.cross_entropy(logits, targets, reduction="none")
 
 
