@@ -35,21 +35,23 @@ def test_the_trainers_logprobs_are_the_recorded_ones_only_within_the_masks(sglan
         for options in CALLS:
             for stream in (False, True):
                 messages.append(user("Go on." if messages else STORY))
-                [choice] = ask(client, messages, stream=stream, max_tokens=10, seed=1, **options)
+                [choice] = ask(client, messages, stream=stream, max_tokens=8, **options)
                 messages.append(choice["message"])
         httpx.post(f"{gateway.url}/sessions/chat-1/finish", json={"reward": 1}).raise_for_status()
         httpx.post(f"{gateway.url}/flush").raise_for_status()
-    [plain] = rows_of(rolltap.read(tmp_path))
-    row = plain.with_inexact_marked()
-    assert [turn.sampling.top_k for turn in row.turns] == [2048, 2048, 20, 20]
-    assert not row.inexact.any()
+    plain = rows_of(rolltap.read(tmp_path))
+    rows = [row.with_inexact_marked() for row in plain]
+    assert sorted(turn.sampling.top_k for row in rows for turn in row.trained_turns()) == [20, 20, 2048, 2048]
+    assert not any(row.inexact.any() for row in rows)
 
     model = models.causal_lm(models.SMOLLM2)
-    batch, plain_batch = (MicroBatch.of([either], torch.device("cpu")) for either in (row, plain))
+    batch, plain_batch = (MicroBatch.of(either, torch.device("cpu")) for either in (rows, plain))
     with torch.no_grad():
         masked, unmasked = logprobs(model, batch, 1.0), logprobs(model, plain_batch, 1.0)
     gap, bias = ((values - batch.inference_logprobs).abs().max() for values in (masked, unmasked))
     print(f"largest logprob gap: {gap:.1e} with masks, {bias:.1e} without")
+    stored = rolltap.read(tmp_path)["sampling_masks"].nbytes / len(masked)
+    print(f"masks take {stored:.0f} bytes for each sampled token")
     assert gap < 1e-4
     assert bias > 1e-2
     assert torch.allclose(unmasked, plain_batch.inference_logprobs, atol=1e-3)

@@ -36,7 +36,7 @@ _RESUME_DELAY = 0.05
 # An engine that ignores stop strings samples to the end of the burst that holds one, so bursts are short.
 _INTERVAL_WITH_STOPS = 8
 # A stream that repeats its masks goes on in a new request once they hold this many IDs for each new token.
-_MAX_REPEATED_MASK_IDS = 1 << 14
+_MAX_REPEATED_MASK_IDS = 1 << 15
 # This bounds the memory of one reply's masks, which take 16 MB in the store at this size.
 _MAX_MASK_IDS = 1 << 22
 
