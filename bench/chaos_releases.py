@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import httpx
 
+from rolltap.server.releases import adapter_name
 from rolltap.store.catalog import Catalog
 from rolltap.store.releases import Event, History, ReleaseLog
 from tests.support import models
@@ -135,4 +136,4 @@ def _allowed(events: list[Event], at: float) -> set[str | None]:
     first, last = (sum(event.at <= moment for event in events) for moment in (at - _GRACE_SECONDS, at))
     histories = (History(events[:count]) for count in range(first, last + 1))
     versions = (version for history in histories for version in (history.live, history.candidate) if version)
-    return {version.proposed and f"rolltap-release-{version.proposed.adapter}" for version in versions}
+    return set(map(adapter_name, versions))

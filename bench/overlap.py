@@ -65,6 +65,7 @@ class FixedLearner:
 
     async def update(self, minibatches: list[list[Row]]) -> Metrics:
         await asyncio.sleep(LEARNING_SECONDS)
+        self.optimizer_steps += len(minibatches)
         return {"logprob_gap": None}
 
     async def publish(self, version: str) -> None:

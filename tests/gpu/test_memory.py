@@ -6,6 +6,7 @@ import pytest
 from rolltap_trainers.local import footprint, logprobs
 from rolltap_trainers.local.budget import Budget
 from rolltap_trainers.local.footprint import Footprint, Shape
+from rolltap_trainers.local.loading import lora_parameters
 from rolltap_trainers.local.placement import GB, Cards
 from rolltap_trainers.local.plan import make_plan
 from rolltap_trainers.local.policy import Policy
@@ -66,3 +67,18 @@ def test_an_update_takes_what_the_plan_expects(saved, bfloat16, caplog, shape, l
     )
     assert not result.skipped_updates and "ran out of memory" not in caplog.text
     assert expected == pytest.approx(counter.peak, rel=0.15)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_the_plan_counts_a_lora_of_fused_experts(saved, bfloat16, checkpointing):
+    config = config_of(saved("mixture"), lora_rank=16, gradient_checkpointing=checkpointing)
+    shape = Shape.read(config.model).with_lora(lora_parameters(config.model, None))
+    learner = Footprint(shape, 16, has_embedded_engine=True)
+    expected = learner.peak(SHORT, checkpointing=checkpointing)
+    counter = CudaCounter() if ON_GPU else CpuCounter()
+    policy = Policy(config.update(micro_batch_tokens=SHORT))
+    policy.step([unrelated_rows(2, 16)])
+    cards = Cards.find(config.backend) or Cards(1, 80 * GB)
+    with counter.counting(limit=Budget(learner, cards).learner_peak(SHORT, checkpointing)):
+        policy.step([unrelated_rows(2, SHORT)])
+    assert shape.adapts_experts and expected == pytest.approx(counter.peak, rel=0.25)

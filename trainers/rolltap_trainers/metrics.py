@@ -36,7 +36,7 @@ class Comparison(NamedTuple):
         values = self.new - np.where(self.constrained, self.old, self.recorded)
         if loss == "dppo":
             # It limits the change of the probability, around 1 as if that were a ratio.
-            return np.log1p(np.maximum(np.exp(self.new) - np.exp(self.new - values), -1 + 1e-6))
+            values = np.log1p(np.maximum(np.exp(self.new) - np.exp(self.new - values), -1 + 1e-6))
         return np.full_like(values, values.mean()) if loss == "gspo" else values
 
 

@@ -36,7 +36,7 @@ _MAX_RESAMPLES = 3
 _NOT_FINITE = "gradient_not_finite"
 _ADVICE = {
     _NOT_FINITE: "Check the loss and the model for values that are not numbers.",
-    "inexact": "Have the app sample with a temperature and nothing else, or pass --keep-inexact.",
+    "inexact": "Record the app with sampling masks or with --sampling-overrides, or pass --keep-inexact.",
     "uniform_group": "Each group's rewards were equal: check the reward, "
     "try easier tasks, or raise --group-size.",
 }

@@ -74,7 +74,7 @@ class ServedReleases:
         elif version is not self._canary and (version.state != "released" or self._obstacle(version)):
             version = self._live
         session.release = version.number
-        if adapter := _adapter_name(version):
+        if adapter := adapter_name(version):
             self._used_at[adapter] = time.monotonic()
         return structs.replace(generation, adapter=adapter, version=version.name)
 
@@ -146,7 +146,7 @@ class ServedReleases:
             with suppress(EngineUnavailable, TimeoutError):
                 await asyncio.wait_for(engine.load(name), _LOAD_SECONDS)
 
-        if name := _adapter_name(version):
+        if name := adapter_name(version):
             self._used_at[name] = time.monotonic()
             await asyncio.gather(*(load(engine, name) for engine in self._engines))
 
@@ -158,7 +158,7 @@ class ServedReleases:
             for version in self._history.versions.values()
             if version not in (self._live, self._canary)
         )
-        names = filter(None, map(_adapter_name, retired))
+        names = filter(None, map(adapter_name, retired))
         # An earlier gateway may have left one loaded.
         if name := next(
             (name for name in names if now - self._used_at.setdefault(name, now) > _IDLE_SECONDS), None
@@ -221,5 +221,6 @@ class ServedReleases:
             logger.error("%s", message)
 
 
-def _adapter_name(version: Version) -> str | None:
-    return version.proposed and _PREFIX + version.proposed.adapter
+def adapter_name(version: Version) -> str | None:
+    """Return the name that engines know a version by, or None for the model as it was given."""
+    return _PREFIX + version.proposed.adapter if version.proposed else None

@@ -38,7 +38,7 @@ class _Holder(Struct, frozen=True):
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(self.pid)
             # Another process may have got its ID since.
-            return abs(process.create_time() - self.started_at) < 2 and process.status() != "zombie"
+            return bool(abs(process.create_time() - self.started_at) < 2 and process.status() != "zombie")
         return False
 
 

@@ -1,6 +1,6 @@
 """Estimates the bytes that a model takes on a GPU, from its config alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -36,6 +36,9 @@ class Shape:
     # else a sliding window's mask.
     pair_values: int
     is_quantised: bool
+    # The parameters of fused experts, and whether the LoRA changes them.
+    expert_parameters: int = 0
+    adapts_experts: bool = False
 
     @classmethod
     def read(cls, name: str) -> "Shape":
@@ -78,7 +81,16 @@ class Shape:
             window=size("max_position_embeddings") or None,
             pair_values=size("num_attention_heads") if is_eager else int(size("sliding_window") > 0),
             is_quantised=hasattr(model.config, "quantization_config"),
+            expert_parameters=sum(
+                value.numel() for name, value in model.named_parameters() if ".experts." in name
+            ),
         )
+
+    def with_lora(self, lora_parameters: int) -> "Shape":
+        """Return the shape, as `read` gave it, with a LoRA of this many parameters for each unit of rank."""
+        # Only a LoRA of fused experts has more than one of all the linear layers.
+        adapts_experts = bool(self.expert_parameters) and lora_parameters > self.lora_parameters
+        return replace(self, lora_parameters=lora_parameters, adapts_experts=adapts_experts)
 
     @property
     def cache_bytes(self) -> int:
@@ -113,7 +125,22 @@ class Footprint:
         """Return the most bytes at any time in an update whose micro-batches have this many tokens."""
         gradients = 4 * self._trained // self._shards
         activations = self._activations(tokens, checkpointing) * self.value_bytes // 2
-        return self.resting + gradients + self._weights_in_use + activations
+        return (
+            self.resting
+            + gradients
+            + self._weights_in_use
+            + self._merged_experts(checkpointing)
+            + activations
+        )
+
+    def _merged_experts(self, checkpointing: bool) -> int:
+        """Return the bytes of the copies in which PEFT adds a LoRA to fused experts, with a gradient."""
+        if not (self.lora_rank and self.shape.adapts_experts):
+            return 0
+        layers = self.shape.layers
+        return (
+            ((1 if checkpointing else layers) + 1) * self.shape.expert_parameters // layers * self.value_bytes
+        )
 
     @property
     def _shards(self) -> int:

@@ -51,7 +51,7 @@ def make_plan(
         )
     shape = Shape.read(config.model)
     if lora_rank and not shape.is_quantised:
-        shape = replace(shape, lora_parameters=lora_parameters(config.model, served_by(config)))
+        shape = shape.with_lora(lora_parameters(config.model, served_by(config)))
     budget = _budget(config, shape, lora_rank, sglang, cards)
     heading = f"Memory plan for {config.model} on {_cards(cards.count, cards.memory)}"
     if sglang:
@@ -180,7 +180,7 @@ def _remedies(model: str, budget: Budget, tokens: int) -> Iterator[str]:
         shape = learner.shape
         if learner.lora_rank:
             # Without a server, an adapter may have more modules.
-            shape = replace(shape, lora_parameters=lora_parameters(model, None))
+            shape = Shape.read(model).with_lora(lora_parameters(model, None))
         changes["Leaving out --engine, to sample more slowly from the learner's model"] = replace(
             budget, sglang=None, learner=replace(learner, shape=shape, has_embedded_engine=True)
         )
