@@ -19,6 +19,7 @@ from tests.support.processes import ROLLTAP, running
 from tests.support.rig import assistant, call_text, result, think, tool, user
 from tests.support.trainees import TWO_TURNS
 from tests.support.vision import expand_as_qwen, noise, parts
+from tests.viewer.support import log_releases
 
 PATIENCE_MS = 90_000
 MARKUP = "<img src=x onerror=window.ran=1><script>window.ran=1</script><svg/onload=window.ran=1>"
@@ -183,6 +184,9 @@ def test_live_behind_an_admin_key_with_images_and_forks(make_rig, tiny_qwen, new
     expect(page.locator("main .status")).to_have_text("completed")
     expect(page.locator(".tree li li")).to_contain_text("edited_reply")
     expect(page.locator(".tree ins")).to_have_text("assistant: A cat.")
+    expect(page.locator(".message").last).to_contain_text("Then a cat.")
+    page.get_by_role("link", name="Row 0", exact=True).click()
+    expect(page.locator(".message").last).to_contain_text("Yes.")
     page.keyboard.press("t")
     expect(page.locator("[data-kind=image] img")).to_be_visible()
     expect(page.locator(".token.special").first).to_be_visible()
@@ -205,6 +209,10 @@ def test_a_late_reward_shows_with_its_turns_reason_and_metrics(make_rig, new_pag
     expect(page.locator("aside")).to_contain_text(MARKUP)
     expect(page.locator("aside")).to_contain_text("politeness")
     expect(page.locator(".message", has_text=re.compile("reward .0.25"))).to_contain_text("One.")
+    expect(page.locator("aside .card").first.locator("dd")).to_have_text(["1", "-0.25", "0.75"])
+    expect(page.locator(".branch .sum")).to_have_text("outcome 1 + turns -0.25")
+    page.keyboard.press("t")
+    expect(page.locator(".passage .earned")).to_have_text(["reward -0.25"])
 
 
 def test_markup_stays_text_even_without_the_content_security_policy(make_rig, new_page):
@@ -212,11 +220,11 @@ def test_markup_stays_text_even_without_the_content_security_policy(make_rig, ne
     tools = [tool(MARKUP, **{MARKUP: {"type": "string"}})]
     names = dict.fromkeys(("group_id", "run_id", "task_id", "split"), MARKUP)
     rig.open(metadata={MARKUP: MARKUP, "nested": [MARKUP]}, **names)
-    rig.say(think(MARKUP, MARKUP + call_text(MARKUP, **{MARKUP: MARKUP})), MARKUP, MARKUP)
+    rig.say(MARKUP, think(MARKUP, MARKUP + call_text(MARKUP, **{MARKUP: MARKUP})), MARKUP)
+    rig.chat([user("<b>" + MARKUP)], tools=tools)
     reply = rig.chat([user(MARKUP)], tools=tools)
     rig.chat([user(MARKUP), reply, result(reply["tool_calls"][0], MARKUP)], tools=tools)
-    rig.chat([user("<b>" + MARKUP)], tools=tools)
-    rig.finish(reward=1, status="failed", cause=MARKUP)
+    rig.finish(reward=1, status="failed", cause=MARKUP, reason=MARKUP)
 
     page = new_page(bypass_csp=True)
 
@@ -231,10 +239,16 @@ def test_markup_stays_text_even_without_the_content_security_policy(make_rig, ne
     page.locator(".ranking a").first.click()
     stays_text("td.name", "td.said", "td.state", ".tag")
     page.get_by_title("Compare the rollouts").click()
-    stays_text("h1", ".rollout .call > b")
+    stays_text("h1", ".rollout .call > b", ".rollout .scoring")
     page.locator("[data-item]").click()
     stays_text(
-        "[data-role=user]", "[data-role=tool]", ".reasoning", ".call > b", "summary", "aside dt", "aside dd"
+        "[data-role=user]",
+        "[data-role=tool]",
+        ".reasoning",
+        ".call > b",
+        "summary",
+        "aside .mono dt",
+        "aside .mono dd",
     )
     page.keyboard.press("t")
     stays_text(".passages")
@@ -317,6 +331,14 @@ def test_lists_match_their_counts_and_back_restores_the_search_and_the_place(rig
     page.go_back()
     expect(last).to_be_in_viewport()
     assert page.evaluate("scrollY") > 0
+    page.keyboard.press("k")
+    expect(page.locator("tbody [data-item]").nth(38)).to_be_focused()
+
+    search.fill("s39 ")
+    expect(heading).to_have_text("1 session")
+    page.locator("td.said").click()
+    page.get_by_role("link", name="Sessions /").click()
+    expect(heading).to_have_text("1 session")
 
 
 def test_four_runs_have_four_colours_and_their_metrics_name_them(rig, new_page):
@@ -334,6 +356,121 @@ def test_four_runs_have_four_colours_and_their_metrics_name_them(rig, new_page):
     assert len(set(looks)) == 8 and len({look.partition(";")[0] for look in looks}) == 4
     for run in runs:
         expect(page.locator(".small-charts")).to_contain_text(f"{run}: 0.5")
+
+
+def test_a_click_on_a_runs_point_lists_that_run_alone(rig, new_page):
+    for run, reward in (("baseline", 0), ("tuned", 1)):
+        play(rig, run, reward, run_id=run, group_id=f"{run}-2-1", step=0)
+    page = new_page()
+    page.goto(f"{rig.url}/ui/#/?axis=step")
+    page.get_by_role("img", name="Mean reward, by Step").locator(".dot").first.click(force=True)
+    expect(page.locator("tbody td.name")).to_have_text(["baseline", "baseline-2-1"])
+
+
+def test_a_group_shows_how_it_was_scored_until_its_last_member_moves(rig, new_page):
+    play(rig, "a", 1, group_id="g")
+    body = {"turn_rewards": [-0.5], "reason": "Too curt.", "metrics": {"politeness": 0.25}}
+    rig.http.post("/sessions/a/reward", json=body).raise_for_status()
+    page = new_page()
+    page.goto(f"{rig.url}/ui/#/group?group_id=g")
+    expect(page.locator(".rollout .scoring")).to_contain_text(re.compile("Too curt.*politeness"))
+    expect(page.locator(".rollout .earned")).to_have_text(["reward -0.5"])
+    rig.http.post("/sessions/a/reward", json={"group_id": "h"}).raise_for_status()
+    expect(page.get_by_text("This store has no group")).to_be_visible()
+    expect(page.locator(".rollout")).to_have_count(0)
+
+
+def test_an_admin_gives_corrects_and_takes_back_a_rating(make_rig, new_page):
+    rig = make_rig(admin_key="the-admin-key")
+    key = rig.open("s1")["api_key"]
+    rig.say("Hello.", "Twin.", "Twin.")
+    rig.chat([user("Hi."), rig.chat([user("Hi.")], key), user("More.")], key, n=2)
+    page = new_page()
+    page.goto(f"{rig.url}/ui/#/session?id=s1&row=1")
+    page.get_by_role("textbox", name="Admin key").fill("the-admin-key")
+    page.keyboard.press("Enter")
+    earned = page.locator(".message .earned")
+
+    page.get_by_label("Rate reply 0 as 1").click()
+    page.get_by_label("Rate reply 2 as -1").click()
+    expect(earned).to_have_text(["rating 1", "rating -1"])
+    assert rig.summary()["ratings"] == {"0": 1, "2": -1}
+    rig.finish()
+    for value, shown_in in (("1e30", ".rate .bad"), ("0.5", ".message .earned")):
+        page.get_by_label("Another rating for reply 2").fill(value)
+        page.keyboard.press("Enter")
+        expect(page.locator(shown_in).last).to_contain_text(re.compile("Not rated.*within|rating 0.5"))
+    page.get_by_label("Take back the rating of reply 0").click()
+    expect(earned).to_have_text(["rating 0.5"])
+    assert rig.summary()["ratings"] == {"2": 0.5}
+    page.keyboard.press("o")
+    page.get_by_role("link", name="Mean rating").click()
+    expect(page.locator("td.rating")).to_have_text(["0.5"])
+
+    with viewing(rig.store) as url:
+        page.goto(f"{url}#/session?id=s1&row=1")
+        page.get_by_text("How to rate").last.click()
+        expect(page.locator(".rate")).to_have_count(0)
+        command = page.locator(".how .call").last.text_content()
+    path, body = re.search(r"GATEWAY_URL(\S+).* -d '(.*)'", command).groups()
+    rig.http.post(path, content=body).raise_for_status()
+    assert rig.summary()["ratings"] == {"2": 1}
+
+
+def test_another_sites_page_cannot_rate_on_an_open_gateway(rig, new_page):
+    rig.say("Hello.")
+    reply = rig.client().chat.completions.create(model="any", messages=[user("Hi.")])
+    post_form = """action => {
+        const form = Object.assign(document.createElement("form"), {action, method: "POST", enctype: "text/plain"});
+        form.append(Object.assign(document.createElement("input"), {name: '{"reward": -1, "reason": "', value: '"}'}));
+        document.body.append(form);
+        form.submit();
+    }"""
+    page = new_page()
+    # Under another name, the gateway's own page has another origin.
+    for site, status, ratings in (
+        (rig.url.replace("127.0.0.1", "localhost"), 403, {}),
+        (rig.url, 200, {"0": -1}),
+    ):
+        page.goto(f"{site}/healthz")
+        with page.expect_navigation() as navigation:
+            page.evaluate(post_form, f"{rig.url}/sessions/{reply.id}/reward")
+        assert (navigation.value.status, rig.summary()["ratings"]) == (status, ratings)
+
+
+def test_releases_lead_to_their_conversations_and_every_page_fits_a_narrow_window(rig, new_page):
+    rig.engine.version = "v1"
+    rig.say("Hello.")
+    reply = rig.client().chat.completions.create(model="any", messages=[user("Hi.")])
+    rig.http.post(f"/sessions/{reply.id}/reward", json={"reward": 1}).raise_for_status()
+    rig.finish()
+    play(rig, "rollout", 0.5, run_id="baseline", task_id="task", group_id="g", step=1234)
+    rig.open("going")
+    rig.stop()
+    log_releases(rig.store)
+    page = new_page()
+    with viewing(rig.store) as url:
+        page.goto(f"{url}#/releases")
+        states = ["candidate", "rolled back", "refused", "live", "released"]
+        expect(page.locator(".release .status")).to_have_text(states)
+        live = page.get_by_role("region", name="v1")
+        expect(live).to_contain_text("Its held-out reward is 0.620")
+        expect(live.locator("td b")).to_have_text(["0.62", "0.41", "0.62", "1"])
+        live.get_by_role("link", name="Users: 1 conversation").click()
+        expect(page.locator("td.id")).to_have_text(["s1"])
+
+        places = {"": ".figure", "releases": ".release", "group?group_id=g&run_id=baseline": ".rollout"}
+        places |= {"session?id=rollout": ".how", "sessions": "td.said"}
+        for address, part in places.items():
+            page.goto(f"{url}#/{address}")
+            expect(page.locator(part).first).to_be_visible()
+            for width in (1024, 800, 390):
+                page.set_viewport_size({"width": width, "height": 800})
+                assert page.evaluate("document.documentElement.scrollWidth") <= width, address
+                assert all(fact.bounding_box()["height"] < 20 for fact in page.locator(".facts dd").all())
+                assert all(said.bounding_box()["width"] > 300 for said in page.locator("td.said").all())
+        nav, count = (page.locator(part).bounding_box() for part in (".top nav", "#store .status"))
+        assert nav["x"] + nav["width"] <= count["x"]
 
 
 def test_live_on_s3(s3, make_rig, tmp_path, new_page):

@@ -22,6 +22,7 @@ from tests.support import models, stores
 from tests.support.processes import ROOT
 from tests.support.rig import WEIGH, assistant, call_text, result, think, user
 from tests.support.vision import noise
+from tests.viewer.support import listed
 
 produce, s3 = stores.produce, stores.s3
 
@@ -45,23 +46,11 @@ async def browse():
         yield make
 
 
-@pytest.fixture(autouse=True)
-def _patient(monkeypatch):
-    """In this process, answers cover the whole store however slow the machine is."""
-    monkeypatch.setattr(inventory, "READ_SECONDS", 60)
-    monkeypatch.setattr(queries, "READ_SECONDS", 60)
-
-
 def finish(producer, name, reward=1.0, status="completed", cause=None, **spec):
     session = producer.turn(producer.open(name, **spec))
     outcome = json.dumps({} if reward is None else {"reward": reward}).encode()
     producer._record(session, Sealed(name, outcome, status, cause, session.opened.at))
     producer.store.retire(session)
-
-
-def listed(known, **query):
-    known.refresh()
-    return [session["session_id"] for session in queries.sessions(known, queries.Query(**query))["sessions"]]
 
 
 def readers(store):
@@ -293,6 +282,8 @@ async def test_nothing_runs_or_shows_without_the_admin_key(tmp_path, produce, br
     paths = [
         "overview",
         "sessions",
+        "releases",
+        "server",
         "group?group_id=g",
         "session?id=s1",
         "row?id=s1",

@@ -35,7 +35,7 @@ def view(
     ] = None,
     open: Annotated[bool, option("open", "Listen beyond loopback without an admin key.")] = False,
 ) -> None:
-    """Browse a store's rewards, conversations and tokens in a web page."""
+    """Browse a store's rewards, releases, conversations and tokens in a web page."""
     import uvicorn
 
     from rolltap.server.sockets import listen, url_of
@@ -90,5 +90,5 @@ def _app(config: GatewayConfig) -> "ASGIApp":
         raise SetupError("The model's tokenizer cannot be loaded here.")
 
     keys = Keys(config.admin_key, lambda name: False)
-    routes = viewer_routes(config.store, config.journal, vocabulary, keys.require_admin)
+    routes = viewer_routes(config.store, config.journal, vocabulary, keys.require_admin, takes_ratings=False)
     return Guard(Starlette(routes=[Route("/", RedirectResponse("ui/")), *routes]), config)

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from rolltap.errors import RolltapError
 from rolltap.store.forks import explanations
 from rolltap.utils.json import Json
-from rolltap.viewer import summaries
 from rolltap.viewer.inventory import Inventory
 from rolltap.viewer.queries import Count, Page, where
+from rolltap.viewer.turns import SessionTurns, latest_row
 
 _SIDE_BY_SIDE = 16
 _ARRAYS = ("token_ids", "loss_mask", "logprobs")
@@ -55,9 +55,13 @@ def group(inventory: Inventory, name: GroupName) -> Json:
     rollouts = table.slice((page - 1) * _SIDE_BY_SIDE, _SIDE_BY_SIDE).to_pylist()
     mean = pc.mean(rewards).as_py()
     for rollout in rollouts:
-        rollout["messages"] = msgspec.json.decode(
-            _find(inventory, rollout["session_id"])[1]["messages"][0].as_py()
-        )
+        rows = _find(inventory, rollout["session_id"])[1]
+        latest = latest_row(rows)
+        rollout["messages"] = msgspec.json.decode(rows["messages"][latest].as_py())
+        rollout["metadata"] = rows["metadata"][latest].as_py()
+        turns = SessionTurns(rows)
+        rollout["replies"] = turns.replies(latest)
+        rollout["parts"] = _parts(rollout, turns)
         rollout["above_mean"] = rollout["reward"] - mean if rollout["scored"] else None
     return {
         "store": inventory.state(),
@@ -73,9 +77,10 @@ def group(inventory: Inventory, name: GroupName) -> Json:
 
 def session(inventory: Inventory, name: SessionName) -> Json:
     summary, table = _find(inventory, name.id)
-    rows = [_row(table, index) for index in range(table.num_rows)]
+    turns = SessionTurns(table)
+    rows = [_row(table, index, turns) for index in range(table.num_rows)]
     branches = [
-        {name: row[name] for name in ("row", "label", "fork", "reward")}
+        {name: row[name] for name in ("row", "label", "fork", "reward", "parts")}
         | {"tokens": len(row["token_ids"]), "trained": row["loss_mask"].sum(dtype=int), "turns": row["turns"]}
         | {"why": why._asdict() if why else None}
         for row, why in zip(rows, explanations(rows), strict=True)
@@ -87,7 +92,9 @@ def session(inventory: Inventory, name: SessionName) -> Json:
         "session": summary,
         "model": table.schema.metadata[b"model"].decode(),
         "metadata": rows[0]["metadata"],
+        "parts": _parts(summary, turns),
         "branches": branches,
+        "latest_row": latest_row(table),
         # These are the session's neighbours in its group.
         "previous": peers["session_id"][position - 1].as_py() if position > 0 else None,
         "next": peers["session_id"][position + 1].as_py() if 0 <= position < peers.num_rows - 1 else None,
@@ -98,7 +105,8 @@ def row(inventory: Inventory, name: RowName) -> Json:
     table = _find(inventory, name.id)[1]
     if name.row >= table.num_rows:
         raise NotInStore(f"The session {name.id!r} has no row {name.row}. Its last is {table.num_rows - 1}.")
-    values = _row(table, name.row)
+    turns = SessionTurns(table)
+    values = _row(table, name.row, turns) | {"replies": turns.replies(name.row)}
     stamp = {key: table.schema.metadata[key.encode()].decode() for key in ("model", "tokenizer_digest")}
     return values | stamp | {"messages": msgspec.json.decode(values["messages"])}
 
@@ -110,7 +118,6 @@ def _members(inventory: Inventory, group_id: str | None, run_id: str | None, spl
     if run_id is None:
         table = table.filter(table["run_id"].is_null())
     # An excluded rollout may have a reward, which ranks nothing.
-    table = table.append_column("scored", summaries.is_scored(table))
     best_first = [("scored", "descending"), ("reward", "descending")]
     return table.sort_by([*best_first, ("attempt", "ascending"), ("session_id", "ascending")])
 
@@ -128,19 +135,18 @@ def _find(inventory: Inventory, session_id: str) -> tuple[Json, pa.Table]:
 def _missing(inventory: Inventory, what: str) -> RolltapError:
     if inventory.unread:
         return StillReading(f"Looking for the {what}.")
-    return NotInStore(f"This store has no {what}. It may have been discarded or pruned.")
+    return NotInStore(f"This store has no {what}. It may have been moved or deleted.")
 
 
-def _row(table: pa.Table, index: int) -> Json:
+def _parts(summary: Json, turns: SessionTurns) -> Json:
+    """Return everything that adds up to a session's reward."""
+    return {"outcome": summary["outcome"], "turns": turns.given("reward"), "ratings": turns.given("rating")}
+
+
+def _row(table: pa.Table, index: int, turns: SessionTurns) -> Json:
     def value(name: str) -> Any:
         return table[name][index].as_py() if name in table.schema.names else None
 
     arrays = {name: table[name][index].values.to_numpy() for name in _ARRAYS}
-    # The first release stored no replies.
-    replies = value("replies") or [{}] * len(value("turns"))
-    turns = [
-        turn | reply | {"trained": bool(arrays["loss_mask"][turn["start"] : turn["end"]].any())}
-        for turn, reply in zip(value("turns"), replies, strict=True)
-    ]
-    spans = {"turns": turns, "versions": value("versions"), "images": value("images") or []}
-    return {name: value(name) for name in _TEXTS} | arrays | spans
+    spans = {"turns": turns.by_row[index], "versions": value("versions"), "images": value("images") or []}
+    return {name: value(name) for name in _TEXTS} | arrays | spans | {"parts": turns.parts(index)}

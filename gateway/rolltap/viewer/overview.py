@@ -35,35 +35,42 @@ class Scope(msgspec.Struct, forbid_unknown_fields=True):
 def overview(inventory: Inventory, scope: Scope) -> Json:
     table = where(inventory.table, run_id=scope.run_id, split=scope.split)
     scored = summaries.scored(table)
+    rated = summaries.rated(table)
     groups = summaries.groups(table)
     finished = table.filter(pc.not_equal(table["status"], "open"))
     runs = [run for run in choices(table)["run_id"] if run == scope.run_id or not run.endswith(ABANDONED)]
+    # A run's place in this list decides its colour, so the order must not change as rollouts finish.
+    shown = sorted(runs[:_RUNS])
     return {
         "store": inventory.state(),
         "choices": choices(inventory.table),
         "sessions": table.num_rows,
         "open": table.num_rows - finished.num_rows,
         "scored": scored.num_rows,
-        "mean_reward": pc.mean(summaries.by_task(scored, "step")["reward"]).as_py(),
+        "mean_reward": pc.mean(scored["reward"]).as_py(),
+        "mean_by_task": pc.mean(summaries.by_task(scored, "step")["reward"]).as_py(),
+        "rated": rated.num_rows,
+        "rated_replies": pc.sum(rated["ratings"]).as_py() or 0,
+        "mean_rating": pc.mean(rated["rating"]).as_py(),
         "groups": groups.num_rows,
         "uniform_groups": pc.sum(groups["uniform"]).as_py() or 0,
         "mean_rows": pc.mean(finished["rows"]).as_py(),
         "sampled_tokens": pc.sum(table["sampled_tokens"]).as_py() or 0,
-        "runs": runs[:_RUNS],
+        "runs": shown,
         "runs_left_out": max(0, len(runs) - _RUNS),
-        **_curves(scored, runs[:_RUNS], scope.axis),
+        **_curves(scored, shown, scope.axis),
         "distribution": _distribution(scored["reward"].to_numpy()),
         **_failures(finished),
         "rows": _rows(finished),
         "forks": Counter(
             fork for forks in finished["forks"].drop_null().to_pylist() for fork in set(forks.split())
         ).most_common(),
-        "metrics": _metrics(inventory.folder, runs[:_RUNS]) if inventory.folder else [],
+        "metrics": _metrics(inventory.folder, shown) if inventory.folder else [],
     }
 
 
 def _curves(scored: pa.Table, runs: list[str], axis: Axis | None) -> Json:
-    """Return the curves of mean reward, and of the share of groups with no signal, by run and split."""
+    """Return the curves of reward, of ratings and of the share of groups with no signal, by run and split."""
     table = scored.filter(pc.is_in(scored["run_id"], pa.array([*runs, None], pa.string())))
     if axis is None:
         candidates: list[Axis] = ["step", "version"]
@@ -83,15 +90,17 @@ def _curves(scored: pa.Table, runs: list[str], axis: Axis | None) -> Json:
         "axis": axis,
         "versions": versions,
         "reward": _means(summaries.by_task(table, "x"), "reward"),
+        "rating": _means(summaries.rated(table), "rating"),
         "uniform": _means(summaries.groups(table, "x"), "uniform"),
     }
 
 
 def _versions_in_order(table: pa.Table) -> list[str]:
-    """Sort the policy versions by number if all are numbers, and else by their first finished rollout."""
+    """Sort the policy versions by number if all have one, and else by their first finished rollout."""
     first = table.group_by("version", use_threads=False).aggregate([("time", "min")]).sort_by("time_min")
     names: list[str] = first["version"].drop_null().to_pylist()
-    return sorted(names, key=float) if all(name.isdecimal() for name in names) else names
+    is_numbered = all(name.removeprefix("v").isdecimal() for name in names)
+    return sorted(names, key=lambda name: float(name.removeprefix("v"))) if is_numbered else names
 
 
 def _means(table: pa.Table, column: str) -> list[Json]:

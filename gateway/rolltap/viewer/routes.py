@@ -44,11 +44,13 @@ def viewer_routes(
     journal: str | Path | None,
     vocabulary: Callable[[str], Vocabulary],
     require_admin: Callable[[Request], None],
+    *,
+    takes_ratings: bool = True,
 ) -> list[Route]:
     """Return the viewer's routes.
 
     `vocabulary` is called in a thread with the name of a row's model. It and `require_admin` refuse by
-    raising.
+    raising. `takes_ratings` says whether a gateway's own routes are served beside these.
     """
     worker = WorkerClient(store, journal)
 
@@ -66,6 +68,9 @@ def viewer_routes(
     async def data(request: Request) -> ViewerResponse:
         return await worker.ask(request.path_params["name"], dict(request.query_params))
 
+    async def server(request: Request) -> ViewerResponse:
+        return ViewerResponse.of({"takes_ratings": takes_ratings})
+
     async def pieces(request: Request) -> ViewerResponse:
         try:
             pieces_request = msgspec.json.decode(await request.body(), type=_PiecesRequest)
@@ -79,6 +84,7 @@ def viewer_routes(
     return [
         Route("/ui", RedirectResponse("ui/"), methods=["GET"]),
         Route("/ui/api/pieces", guarded(pieces), methods=["POST"]),
+        Route("/ui/api/server", guarded(server)),
         Route("/ui/api/{name}", guarded(data)),
         Route("/ui/", _static),
         Route("/ui/{name}", _static),

@@ -5,24 +5,36 @@ from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from msgspec import structs
 
 from rolltap.sessions.branches import branches
-from rolltap.sessions.records import MAIN_LABEL, SCORED, SessionSummary
+from rolltap.sessions.records import MAIN_LABEL, SCORED
+from rolltap.sessions.rewards import total
 from rolltap.sessions.session import Session
+from rolltap.store.evidence import Observation, served_version
 from rolltap.store.rows import ROWS
 from rolltap.store.shards import Receipt, Shard
+from rolltap.utils.json import Json
 
 _FROM_ROWS = "session_id group_id run_id task_id split attempt step rows reward status cause".split()
 _REWARDED = ["group_id", "status", "cause"]
 _COUNTS = ["turns", "sampled_tokens", "total_tokens"]
 # Only these columns of a shard are read.
-COLUMNS = [*_FROM_ROWS, "row", "fork", "finished_at"]
+COLUMNS = [*_FROM_ROWS, "row", "label", "fork", "finished_at"]
 
 SUMMARIES = pa.schema(
     [
         *(ROWS.field(name) for name in _FROM_ROWS),
         *((name, pa.int64()) for name in _COUNTS),
+        # The part of `reward` that is for the outcome.
+        ("outcome", pa.float64()),
+        # The mean of the replies' ratings, and how many there are.
+        ("rating", pa.float64()),
+        ("ratings", pa.int64()),
+        # Whether `reward` says something about the policy, and so counts in the figures.
+        ("scored", pa.bool_()),
+        # The release for which an app's conversation is evidence, and the fields of its `Observation`.
+        ("served", pa.string()),
+        ("observation", pa.list_(pa.float64())),
         # The first policy version that sampled for the session.
         ("version", pa.string()),
         # When the session finished, or else when it was opened, in seconds since 1970.
@@ -55,63 +67,78 @@ def of_shards(excerpts: dict[Shard, Excerpt]) -> pa.Table:
 
     rows = rows.filter(pc.equal(rows["row"].fill_null(0), 0))
     names = rows["session_id"].to_pylist()
-    known = {
-        receipt.summary.session_id: _summary(receipt)
-        for excerpt in excerpts.values()
-        for receipt in excerpt.receipts
+    receipts = {
+        receipt.summary.session_id: receipt for excerpt in excerpts.values() for receipt in excerpt.receipts
     }
-    # A shard that another tool has rewritten has no summaries.
-    summaries = [known.get(name) for name in names]
+    # A shard that another tool has rewritten has no receipts.
+    results = [
+        _result(receipts[name], label) if name in receipts else _result_of_row(rows.slice(index, 1))
+        for index, (name, label) in enumerate(zip(names, rows["label"].to_pylist(), strict=True))
+    ]
     columns = {
-        **{name: rows[name] for name in (*_FROM_ROWS, "shard")},
-        **{name: [summary and getattr(summary, name) for summary in summaries] for name in _COUNTS},
+        **{name: rows[name] for name in (*_FROM_ROWS, "shard") if name not in ("reward", *_REWARDED)},
         "split": rows["split"].fill_null("train"),
-        # A label's reward stands for the rollout only if that has none of its own.
-        "reward": pc.coalesce(
-            pa.array([summary and summary.reward for summary in summaries], pa.float64()), rows["reward"]
-        ),
-        "version": [summary and next(iter(summary.versions), None) for summary in summaries],
         "time": pc.divide(rows["finished_at"].cast(pa.int64()).cast(pa.float64(), safe=False), 1e6),
         "forks": [" ".join(forks[name]) if name in forks else None for name in names],
     }
-    # A summary has its session's late rewards.
-    for name in _REWARDED:
-        pairs = zip(summaries, rows[name].to_pylist(), strict=True)
-        columns[name] = [getattr(summary, name) if summary else stored for summary, stored in pairs]
+    for name in set(SUMMARIES.names) - columns.keys():
+        columns[name] = [result.get(name) for result in results]
     return pa.table(columns, SUMMARIES)
-
-
-def _summary(receipt: Receipt) -> SessionSummary:
-    rewards = receipt.rewards
-    if receipt.summary.reward is None and rewards and rewards.rewards:
-        return structs.replace(receipt.summary, reward=rewards.rewards.get(MAIN_LABEL))
-    return receipt.summary
 
 
 def of_sessions(sessions: Iterable[Session]) -> pa.Table:
     return pa.Table.from_pylist(list(map(_of_session, sessions)), SUMMARIES)
 
 
-def _of_session(session: Session) -> dict[str, object]:
-    summary = _summary(Receipt.of(session))
+def _of_session(session: Session) -> Json:
+    receipt = Receipt.of(session)
     spec = session.spec
-    forks = [branch.fork for branch in branches(session) if branch.fork] if summary.rows > 1 else []
+    rows = branches(session) if receipt.summary.rows > 1 else []
+    last_label = session.nodes[-1].turn.label if session.nodes else MAIN_LABEL
     return {
         **{name: getattr(spec, name) for name in ("run_id", "task_id", "attempt", "step")},
-        **{name: getattr(summary, name) for name in ("session_id", "rows", "reward", *_REWARDED, *_COUNTS)},
+        **_result(receipt, rows[0].label if rows else last_label),
+        "session_id": session.id,
+        "rows": receipt.summary.rows,
         "split": spec.split or "train",
-        "version": next(iter(summary.versions), None),
         "time": session.seal.at if session.seal else session.opened.at,
-        "forks": " ".join(forks) or None,
+        "forks": " ".join(row.fork for row in rows if row.fork) or None,
     }
 
 
-def is_scored(table: pa.Table) -> pa.ChunkedArray:
-    return pc.and_(pc.is_in(table["status"], pa.array(SCORED)), table["reward"].is_valid())
+def _result(receipt: Receipt, first_label: str) -> Json:
+    """Return the columns that come from a session's receipt, which must have its late rewards."""
+    summary, given = receipt.summary, receipt.rewards or receipt.outcome
+    # A label's reward stands for the outcome only if that has none of its own.
+    outcome = (given.rewards or {}).get(first_label) if given.reward is None else given.reward
+    reward = total(outcome, [*summary.turn_rewards.values(), *summary.ratings.values()])
+    # A running rollout's rewards for turns are only a part of what it will get.
+    is_partial = receipt.is_rollout and outcome is None and not summary.ratings
+    counts = not is_partial if summary.status == "open" else summary.status in SCORED
+    served = served_version(receipt)
+    return {name: getattr(summary, name) for name in (*_REWARDED, *_COUNTS)} | {
+        "reward": reward,
+        "outcome": outcome,
+        "rating": Observation.of(summary).reward if summary.ratings else None,
+        "ratings": len(summary.ratings),
+        "scored": counts and reward is not None,
+        "served": served,
+        "observation": list(Observation.of(summary)) if served else None,
+        "version": next(iter(summary.versions), None),
+    }
+
+
+def _result_of_row(row: pa.Table) -> Json:
+    values: Json = row.select(["reward", *_REWARDED]).to_pylist()[0]
+    return values | {"scored": values["status"] in SCORED and values["reward"] is not None}
 
 
 def scored(table: pa.Table) -> pa.Table:
-    return table.filter(is_scored(table))
+    return table.filter(table["scored"])
+
+
+def rated(table: pa.Table) -> pa.Table:
+    return scored(table.filter(table["rating"].is_valid()))
 
 
 def by_task(table: pa.Table, *columns: str) -> pa.Table:

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from rolltap.errors import InvalidRequest, RolltapError
 from rolltap.store.images import read_recent_image
-from rolltap.viewer import details, overview, queries
+from rolltap.viewer import details, overview, queries, releases
 from rolltap.viewer.inventory import Inventory
 from rolltap.viewer.worker_client import ViewerResponse
 from rolltap.vision.image_files import plain_format
@@ -49,6 +49,7 @@ _PAGES: dict[str, tuple[type, Callable[[Inventory, Any], dict[str, Any]]]] = {
     "group": (details.GroupName, details.group),
     "session": (details.SessionName, details.session),
     "row": (details.RowName, details.row),
+    "releases": (releases.Paging, releases.releases),
 }
 
 
@@ -90,9 +91,10 @@ def _answer(inventory: Inventory, name: str, parameters: dict[str, str]) -> View
 
 def _parse(parameters: dict[str, str], kind: type) -> Any:
     try:
-        # People type `.5`, which is no number in JSON.
+        # People type `.5` and `03`, which are no numbers in JSON.
         rewards = {name: float(value) for name, value in parameters.items() if name.endswith("_reward")}
-        return msgspec.convert(parameters | rewards, kind, strict=False)
+        step = {"step": int(parameters["step"])} if parameters.get("step", "").isdecimal() else {}
+        return msgspec.convert(parameters | rewards | step, kind, strict=False)
     except (msgspec.ValidationError, ValueError) as error:
         raise InvalidRequest(f"This link cannot be followed: {error}.") from None
 

@@ -31,11 +31,11 @@ function askForKey(refused) {
 // A header takes bytes, and the server compares those of UTF-8.
 const asBytes = (text) => String.fromCharCode(...new TextEncoder().encode(text));
 
-export async function request(name, parameters, options = {}) {
+async function send(address, options) {
   for (;;) {
     const key = sessionStorage.getItem(KEY);
     const headers = key ? { Authorization: `Bearer ${asBytes(key)}` } : {};
-    const response = await fetch(`api/${name}${query(parameters)}`, { ...options, headers }).catch((error) => {
+    const response = await fetch(address, { ...options, headers }).catch((error) => {
       throw error.name === "AbortError" ? error : new Error("The server does not answer. Is it still running?");
     });
     if (response.ok) return response;
@@ -48,24 +48,46 @@ export async function request(name, parameters, options = {}) {
   }
 }
 
+export const request = (name, parameters, options = {}) => send(`api/${name}${query(parameters)}`, options);
 export const get = async (name, parameters, signal) => (await request(name, parameters, { signal })).json();
 
 const announce = (name, detail) => dispatchEvent(new CustomEvent(name, { detail }));
 
+// This counts the page's own changes to the store, which are shown without waiting for the next poll.
+let changes = 0;
+let wake = () => {};
+
+export async function postReward(id, body) {
+  await send(`../sessions/${encodeURIComponent(id)}/reward`, { method: "POST", body: JSON.stringify(body) });
+  changes++;
+  wake();
+}
+
 async function pause(milliseconds) {
-  await new Promise((resolve) => setTimeout(resolve, milliseconds));
+  await new Promise((resolve) => setTimeout((wake = resolve), milliseconds));
   while (document.hidden) {
     await new Promise((resolve) => document.addEventListener("visibilitychange", resolve, { once: true }));
   }
 }
 
-/** Call `draw` with the answer, and again whenever it changes, until the page is left. */
-export async function watch(name, parameters, signal, draw) {
+/**
+ * Call `draw` with the answer, and again whenever it changes, until the page is left.
+ * Call `clear` whenever the store does not have what was asked for.
+ */
+export async function watch(name, parameters, signal, draw, clear) {
   let drawn = null;
+  function failed(error) {
+    if (error.code === "not_in_store") {
+      drawn = null;
+      clear?.();
+    }
+    throw error;
+  }
   while (!signal.aborted) {
+    const changesSeen = changes;
     let hurry;
     try {
-      const { store, ...data } = await get(name, parameters, signal);
+      const { store, ...data } = await get(name, parameters, signal).catch(failed);
       announce("store", store);
       announce("trouble", null);
       hurry = store.progress !== null || typeof data.searched === "number";
@@ -81,6 +103,6 @@ export async function watch(name, parameters, signal, draw) {
       announce("trouble", error);
       hurry = error.code === "still_reading";
     }
-    await pause(hurry ? HURRIED_MS : POLL_MS);
+    if (!signal.aborted) await pause(hurry || changes !== changesSeen ? HURRIED_MS : POLL_MS);
   }
 }

@@ -27,7 +27,7 @@ function extent(values) {
 /**
  * Draw a line chart. Each series is `{name, colour, dashed?, points: [[x, y, howMany?], …]}`.
  * The axis is `{name, label(x)}`.
- * `open(x)` gives the address that a click leads to.
+ * `open(x, curve)` gives the address that a click leads to. There is a curve if the click picks out one.
  */
 export function lineChart(title, series, axis, { format = number, range = [], noun, open } = {}) {
   const xs = [...new Set(series.flatMap((curve) => curve.points.map(([x]) => x)))].sort((a, b) => a - b);
@@ -66,6 +66,18 @@ export function lineChart(title, series, axis, { format = number, range = [], no
     const distance = (index) => Math.abs(across(xs[index]) - (clientX - left) / width);
     return xs.reduce((best, _, index) => (distance(index) < distance(best) ? index : best), 0);
   }
+  /** Return the curve whose point at `x` is nearest to the pointer, unless another's lies on top of it. */
+  function curveAt(x, { clientY }) {
+    const { top, height } = plot.getBoundingClientRect();
+    const [first, second] = series
+      .flatMap((curve) => curve.points.filter(([at]) => at === x).map(([, y]) => ({ curve, y, gap: Math.abs(top + down(y) * height - clientY) })))
+      .sort((a, b) => a.gap - b.gap);
+    return first.y === second?.y ? undefined : first.curve;
+  }
+  function openPointed(event) {
+    const x = xs[nearest(event)];
+    go(open(x, curveAt(x, event)));
+  }
   plot.onpointermove = (event) => point(nearest(event));
   plot.onpointerleave = plot.onblur = () => {
     cursor.hidden = true;
@@ -77,7 +89,7 @@ export function lineChart(title, series, axis, { format = number, range = [], no
     if (event.key === "Enter" && open) go(open(xs[cursorIndex]));
   };
   // A live chart is drawn anew under a pointer that has not moved, so the click says where it is.
-  if (open) plot.onclick = (event) => go(open(xs[nearest(event)]));
+  if (open) plot.onclick = openPointed;
   plot.classList.toggle("clickable", Boolean(open));
   return h("div.chart", plot);
 }

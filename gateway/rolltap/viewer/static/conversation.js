@@ -23,8 +23,11 @@ export function picture(digest) {
   return frame;
 }
 
-/** Draw messages. `keep` is this conversation's own keeper, and `note(index)` gives what to show beside a role. */
-export function conversation(messages, keep, note = () => null) {
+/**
+ * Draw messages. `keep` is this conversation's own keeper.
+ * `note(index)` gives what to show beside a role, and `footer(index)` what to show below a message.
+ */
+export function conversation(messages, keep, note = () => null, footer = () => null) {
   const calls = new Map();
   return h("div.conversation", messages.map((message, index) => {
     for (const call of message.tool_calls ?? []) calls.set(call.id, call.function.name);
@@ -34,9 +37,10 @@ export function conversation(messages, keep, note = () => null) {
         h("span.role", message.role),
         name && h("span.mono.muted", name),
         message.malformed_call && tag("its tool call could not be parsed"),
-        h("span.end", note(index)),
+        h("span.note.end", note(index)),
       ),
       keep(index, message, () => content(message)),
+      footer(index),
     );
   }));
 }

@@ -41,7 +41,7 @@ export function fill(element, ...children) {
   const focused = element.contains(document.activeElement) && identity(document.activeElement);
   element.replaceChildren(...nodes(children));
   if (!focused) return;
-  const candidates = [...element.querySelectorAll("a, button, select, [tabindex]")];
+  const candidates = [...element.querySelectorAll("a, button, input, select, [tabindex]")];
   candidates.find((node) => identity(node) === focused)?.focus({ preventScroll: true });
 }
 

@@ -4,8 +4,9 @@ import { watch } from "./api.js";
 import { conversation } from "./conversation.js";
 import { fill, h, keeper } from "./dom.js";
 import { count, number, plural, reward, signed } from "./format.js";
-import { link, sessionLink } from "./links.js";
-import { empty, pager, pairs, status } from "./widgets.js";
+import { sessionLink } from "./links.js";
+import { earnings, splitMetadata, terms } from "./rewards.js";
+import { breadcrumb, empty, facts, jsonView, longText, pager, pairs, status } from "./widgets.js";
 
 const CONTEXT = 20;
 const EXCERPT = 80;
@@ -19,18 +20,18 @@ export function groupPage(root) {
     const { scrollLeft = 0, scrollTop = 0 } = root.querySelector(".rollouts") ?? {};
     fill(root,
       h("div.toolbar",
-        h("a.muted", { href: link("sessions") }, "Sessions /"),
+        breadcrumb(),
         h("h1", "Group ", h("span.mono", first.group_id)),
         h("div.end", pager(data)),
       ),
-      h("div.card.facts", pairs([
+      facts([
         ["Rollouts", `${count(data.total)}, ${count(data.scored)} scored`],
         ["Mean reward", number(data.mean_reward)],
         ["Task", first.task_id],
         ["Run", first.run_id],
         ["Split", first.split],
         ["Step", first.step],
-      ])),
+      ]),
       data.uniform && h("p.notice", "No signal: every scored rollout has the same reward, so none is preferred."),
       shared > 0 && keep(null, start, () => h("details.card", { open: shared <= 4 },
         h("summary", `They all start with ${plural(shared, "message")}`),
@@ -39,7 +40,7 @@ export function groupPage(root) {
       h("div.rollouts", data.rollouts.map((member) => rollout(member, first, shared, keep(member.session_id, null, keeper)))),
     );
     root.querySelector(".rollouts").scrollTo(scrollLeft, scrollTop);
-  });
+  }, () => fill(root, breadcrumb()));
 }
 
 /** Count the messages before the first reply that are the same in every conversation that has any. */
@@ -68,10 +69,13 @@ function parting(messages, others) {
 
 function rollout(member, first, shared, keep) {
   const parts = member !== first && parting(member.messages, first.messages);
-  const note = (index) => parts && index + shared === parts.index && h("div.diff.mono", { title: "Where it parts from the first card" },
-    h("del", parts.theirs), h("ins", parts.ours));
+  const note = (index) => [
+    earnings(member.replies.find((turn) => turn.message === index + shared) ?? {}),
+    parts && index + shared === parts.index && h("div.diff.mono", { title: "Where it parts from the first card" },
+      h("del", parts.theirs), h("ins", parts.ours)),
+  ];
   const side = member.above_mean > 1e-9 ? "good" : member.above_mean < -1e-9 ? "bad" : null;
-  const sizes = [plural(member.turns, "turn"), `${count(member.sampled_tokens)} sampled`, member.rows > 1 && `first of ${member.rows} rows`, member.cause];
+  const sizes = [plural(member.turns, "turn"), `${count(member.sampled_tokens)} sampled`, member.rows > 1 && `latest of ${member.rows} rows`, member.cause];
   return h("section.card.rollout", { "data-side": side },
     h("header",
       h("b.reward", reward(member.reward)),
@@ -80,6 +84,13 @@ function rollout(member, first, shared, keep) {
     ),
     h("a.mono.clip", { href: sessionLink(member.session_id), "data-item": true }, member.session_id),
     h("div.muted", sizes.filter(Boolean).join(" · ")),
+    keep("scoring", [member.parts, member.metadata], () => scoring(member)),
     member.messages.length ? conversation(member.messages.slice(shared), keep, note) : empty("No call was recorded"),
   );
+}
+
+function scoring({ parts, metadata }) {
+  const { reason, metrics } = splitMetadata(metadata);
+  const isSum = parts.turns.length + parts.ratings.length > 0;
+  return h("div.scoring", isSum && pairs(terms(parts)), reason && longText(reason), metrics && jsonView(metrics));
 }

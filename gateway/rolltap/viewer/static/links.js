@@ -20,6 +20,12 @@ export function changed(changes) {
   return link(page, { ...parameters, ...changes });
 }
 
+const LIST = "rolltap-list";
+
+/** Note the address of the list, so that the way back to it keeps its filters. */
+export const rememberList = () => sessionStorage.setItem(LIST, changed({}));
+export const listLink = () => sessionStorage.getItem(LIST) ?? link("sessions");
+
 export function go(address) {
   location.hash = address;
 }

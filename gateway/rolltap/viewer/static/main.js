@@ -5,12 +5,15 @@ import { count, percent, plural } from "./format.js";
 import { groupPage } from "./group.js";
 import { current } from "./links.js";
 import { overviewPage } from "./overview.js";
+import { releasesPage } from "./releases.js";
 import { sessionPage } from "./session.js";
 import { sessionsPage } from "./sessions.js";
 import { empty } from "./widgets.js";
 
 // A page fills an element with its frame, and returns what shows it for some parameters until a signal aborts.
-const PAGES = new Map([["", overviewPage], ["sessions", sessionsPage], ["group", groupPage], ["session", sessionPage]]);
+const PAGES = new Map([
+  ["", overviewPage], ["sessions", sessionsPage], ["group", groupPage], ["session", sessionPage], ["releases", releasesPage],
+]);
 const THEME = "rolltap-theme";
 
 const main = document.querySelector("main");
@@ -19,9 +22,12 @@ const progress = h("div");
 fill(document.querySelector("#notices"), troubles, progress);
 
 let shown = {};
-// Each address's scroll position is kept here. A page is drawn too late for the browser to restore it.
-const scrolled = new Map();
-let scrollBackTo = null;
+// Each address's scroll position and chosen item are kept here. A page is drawn too late for the browser to restore them.
+const places = new Map();
+let placeToRestore = null;
+
+const items = () => [...main.querySelectorAll("[data-item]")];
+const chosenItem = () => document.activeElement.closest("tr, .rollout")?.querySelector("[data-item]") ?? document.activeElement;
 
 function unknownPage(root) {
   return () => fill(root, empty("There is no such page", h("a", { href: "#/" }, "Go to the overview")));
@@ -31,8 +37,8 @@ function route() {
   const { page, parameters } = current();
   // Another session or group starts afresh, so that nothing of the last one stands under its name.
   const name = JSON.stringify([page, page === "session" && parameters.id, page === "group" && parameters]);
-  scrolled.set(shown.address, scrollY);
-  scrollBackTo = history.state?.visited ? scrolled.get(location.hash) : null;
+  places.set(shown.address, { top: scrollY, item: chosenItem().getAttribute("href") });
+  placeToRestore = history.state?.visited ? places.get(location.hash) : null;
   history.replaceState({ visited: true }, "");
   shown.leave?.abort();
   hideTip();
@@ -44,8 +50,9 @@ function route() {
     main.focus({ preventScroll: true });
     scrollTo(0, 0);
   }
+  const section = page === "session" || page === "group" ? "sessions" : page || "overview";
   for (const link of document.querySelectorAll("[data-page]")) {
-    link.ariaCurrent = link.dataset.page === (page ? "sessions" : "overview") ? "page" : null;
+    link.ariaCurrent = link.dataset.page === section ? "page" : null;
   }
   shown.address = location.hash;
   shown.leave = new AbortController();
@@ -64,8 +71,11 @@ addEventListener("store", ({ detail: store }) => {
 });
 
 addEventListener("drawn", () => {
-  if (scrollBackTo) scrollTo(0, scrollBackTo);
-  scrollBackTo = null;
+  if (!placeToRestore) return;
+  const { top, item } = placeToRestore;
+  placeToRestore = null;
+  scrollTo(0, top);
+  if (document.activeElement === main) items().find((element) => element.getAttribute("href") === item)?.focus({ preventScroll: true });
 });
 
 addEventListener("trouble", ({ detail: error }) => {
@@ -85,6 +95,13 @@ document.querySelector("#theme").onclick = () => {
 };
 document.querySelector("#help").onclick = () => document.querySelector("#help-dialog").showModal();
 
+/** Return the item before or after the chosen one, or with none chosen the first in view. */
+function neighbour(move) {
+  const all = items();
+  const index = all.indexOf(chosenItem());
+  return index < 0 ? all.find((item) => item.getBoundingClientRect().top > 0) ?? all[0] : all[Math.max(0, index + move)];
+}
+
 // An element with `data-key` is that key's target, and j and k go through those with `data-item`.
 addEventListener("keydown", (event) => {
   if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]")) return;
@@ -96,9 +113,8 @@ addEventListener("keydown", (event) => {
     return;
   }
   const move = { j: 1, k: -1 }[event.key];
-  const items = [...main.querySelectorAll("[data-item]")];
   const target = move
-    ? items[Math.max(0, items.indexOf(document.activeElement) + move)]
+    ? neighbour(move)
     : [...document.querySelectorAll("[data-key]")].find((element) => element.dataset.key === event.key);
   if (!target) return;
   event.preventDefault();

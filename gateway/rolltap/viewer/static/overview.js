@@ -27,9 +27,11 @@ export function overviewPage(root) {
 
 function figures(data, sessions) {
   const figure = (name, value, note, filters) => h("a.card.figure", { href: sessions(filters) }, h("span.muted", name), h("b", value), h("span.muted", note));
+  const byTask = number(data.mean_by_task) === number(data.mean_reward) ? "" : `; ${number(data.mean_by_task)} by task`;
   return h("div.figures",
     figure("Sessions", count(data.sessions), `${count(data.open)} open`, {}),
-    figure("Mean reward", number(data.mean_reward), `of ${count(data.scored)} scored`, { status: "scored", sort: "reward" }),
+    figure("Mean reward", number(data.mean_reward), `of ${count(data.scored)} scored${byTask}`, { status: "scored", sort: "reward" }),
+    data.rated > 0 && figure("Mean rating", number(data.mean_rating), `of ${count(data.rated)} rated, with ${plural(data.rated_replies, "rating")}`, { status: "rated", sort: "rating" }),
     figure("Groups with no signal", percent(data.uniform_groups / data.groups), `${count(data.uniform_groups)} of ${count(data.groups)}`, { signal: "none", sort: "group_id" }),
     figure("Not completed", percent(data.troubled / (data.sessions - data.open)), plural(data.troubled, "session"), { status: "not completed", sort: "status" }),
     figure("Rows a rollout", number(data.mean_rows), "1 is the cheapest to train", { status: "finished", sort: "rows" }),
@@ -41,24 +43,26 @@ function curves(data, sessions) {
   const labels = { step: count, version: (index) => data.versions[index], time };
   const axis = { name: AXES[data.axis], label: labels[data.axis] };
   const filterAt = { step: (step) => ({ step }), version: (index) => ({ version: data.versions[index] }) }[data.axis];
-  const opener = (filters) => filterAt && ((x) => sessions({ ...filterAt(x), ...filters }));
-
   const severalRuns = new Set(data.reward.map((curve) => curve.run_id)).size > 1;
+  const only = (curve) => curve && { run_id: curve.run_id, no_run: (severalRuns && curve.run_id === null) || null, split: curve.split };
+  const opener = (filters) => filterAt && ((x, curve) => sessions({ ...only(curve), ...filterAt(x), ...filters }));
   const name = (curve) => (severalRuns ? `${curve.run_id ?? "no run"} · ${curve.split}` : curve.split);
   const names = data.reward.map(name);
   // Several runs each have a colour, which their splits and their metrics share.
   const look = (curve) => (severalRuns ? { colour: runColour(data, curve.run_id), dashed: curve.split !== "train" } : { colour: names.indexOf(name(curve)) });
   const dress = (curve) => ({ ...curve, name: name(curve), ...look(curve) });
-  const [rewards, uniform] = [data.reward.map(dress), data.uniform.map(dress)];
+  const [rewards, ratings, uniform] = [data.reward, data.rating, data.uniform].map((series) => series.map(dress));
 
   const noReward = data.scored
     ? empty(`No scored session has a ${axis.name.toLowerCase()}`, "Choose another axis above.")
     : empty("No rewards yet", "Finish a session with ", h("code", 'POST /sessions/ID/finish {"reward": 1}'), ".");
   const noGroups = empty("No groups to show", "A group is two or more scored rollouts with one ", h("code", "group_id"), ".");
   return h("div.columns.wide-first",
-    card("Mean reward", [data.runs_left_out > 0 && `${plural(data.runs_left_out, "older run")} left out`, legend(rewards)],
+    card("Mean reward", [h("span", "tasks weigh alike", data.runs_left_out > 0 && `; ${plural(data.runs_left_out, "older run")} left out`), legend(rewards)],
       rewards.length ? lineChart("Mean reward", rewards, axis, { noun: "scored", open: opener({ status: "scored" }) }) : noReward),
-    card("Groups with no signal", "all their rewards are equal",
+    ratings.length > 0 && card("Mean rating", "conversations weigh alike",
+      lineChart("Mean rating", ratings, axis, { noun: "rated", open: opener({ status: "rated" }) })),
+    (uniform.length > 0 || !ratings.length) && card("Groups with no signal", "all their rewards are equal",
       uniform.length ? lineChart("Groups with no signal", uniform, axis, { format: percent, range: [0, 1], noun: "groups", open: opener({ signal: "none", sort: "group_id" }) }) : noGroups),
   );
 }

@@ -4,6 +4,7 @@
 import { picture } from "./conversation.js";
 import { fill, h } from "./dom.js";
 import { count, number, plural } from "./format.js";
+import { earnings } from "./rewards.js";
 
 // A block ends at the first line break after this many tokens, or without one at the most.
 const BLOCK = 400;
@@ -75,6 +76,7 @@ export class Passages {
       size,
       h("span", span.trained ? `mean ${number(mean)}` : "not trained here"),
       h("span", span.finish_reason),
+      earnings(span),
     ];
   }
 

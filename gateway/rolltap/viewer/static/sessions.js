@@ -2,39 +2,46 @@
 
 import { watch } from "./api.js";
 import { fill, h } from "./dom.js";
-import { count, percent, plural, reward, time } from "./format.js";
-import { changed, go, groupLink, link, sessionLink } from "./links.js";
+import { count, number, percent, plural, reward, time } from "./format.js";
+import { changed, go, groupLink, link, rememberList, sessionLink } from "./links.js";
 import { empty, emptyStore, pager, picker, status } from "./widgets.js";
 
 const TYPING_MS = 200;
 const SIGNALS = [["none", "Groups with no signal"], ["some", "Groups with a signal"]];
 // Only links set these filters.
 const CHIPS = {
-  task_id: "task", group_id: "group", version: "version", cause: "cause", no_cause: "no cause", fork: "fork", rows: "rows", min_rows: "rows from",
+  task_id: "task", group_id: "group", version: "version", served: "users of", no_run: "no run", cause: "cause", no_cause: "no cause",
+  fork: "fork", rows: "rows", min_rows: "rows from",
 };
 
 const muted = (text) => h("span.muted", text);
 const clipped = (text) => h("div.clip", { title: text }, text);
 // The driver starts a group's ID with its run, its start and its split, which would be all that fits.
 const without = (text, start) => (text.startsWith(start) ? text.slice(start.length) : text);
-const afterRun = (text, run) => (text.startsWith(run) ? text.slice(run.length).replace(/^(\.\d+)?\//, "") : text);
+const afterRun = (text, run) => (text.startsWith(run) && text.slice(run.length).match(/^(?:\.\d+)?\/(.*)/s)?.[1]) || text;
 const shortGroup = ({ group_id, run_id, split }) => without(afterRun(group_id, `${run_id}`), `${split}/`) || group_id;
+const address = ({ session_id, row }) => sessionLink(session_id, { row });
+const filterBy = (name) => (session) => session[name] && h("a.plain", { href: changed({ [name]: session[name], page: null }), title: session[name], tabindex: -1 }, session[name]);
 
 // Each column is [class, heading, what it sorts by, its cell].
 const COLUMNS = [
-  ["id", "Session", "session_id", (session) => h("a.mono", { href: sessionLink(session.session_id), title: session.session_id, "data-item": true }, session.session_id)],
-  ["name", "Task", "task_id", (session) => session.task_id && h("a.plain", { href: changed({ task_id: session.task_id, page: null }), title: session.task_id, tabindex: -1 }, session.task_id)],
+  ["id", "Session", "session_id", (session) => h("a.mono", { href: address(session), title: session.session_id, "data-item": true }, session.session_id)],
+  ["name", "Run", "run_id", filterBy("run_id")],
+  ["name", "Task", "task_id", filterBy("task_id")],
   ["name", "Group", "group_id", (session) => session.group_id && h("a", { href: groupLink(session), title: `Compare the rollouts of ${session.group_id}` }, shortGroup(session))],
-  ["said", "Prompt and last reply", null, (session) => [muted(clipped(session.prompt)), clipped(session.reply)]],
   ["figure", "Step", "step", (session) => count(session.step)],
   ["state", "Status", "status", (session) => [status(session.status), muted(clipped([session.split !== "train" && session.split, session.cause].filter(Boolean).join(" · ")))]],
   ["figure.wide", "Reward", "reward", (session) => h("b", { title: session.reward }, reward(session.reward))],
-  ["figure", "Turns", "turns", (session) => count(session.turns)],
-  ["figure", "Rows", "rows", (session) => h("span", { title: session.forks }, count(session.rows))],
-  ["figure.wide", "Sampled", "sampled_tokens", (session) => count(session.sampled_tokens)],
-  ["figure.wide", "Tokens", "total_tokens", (session) => count(session.total_tokens)],
+  ["figure.wide.rating", "Rating", "rating", (session) => [h("b", { title: "The mean of its ratings" }, number(session.rating)), session.ratings > 1 && muted(` of ${count(session.ratings)}`)]],
+  ["figure.minor", "Turns", "turns", (session) => count(session.turns)],
+  ["figure.minor", "Rows", "rows", (session) => h("span", { title: session.forks }, count(session.rows))],
+  ["figure.wide.minor", "Sampled", "sampled_tokens", (session) => count(session.sampled_tokens)],
+  ["figure.wide.minor", "Tokens", "total_tokens", (session) => count(session.total_tokens)],
   ["figure.time", "Time", "time", (session) => muted(time(session.time))],
+  ["said", "Prompt and last reply", null, (session) => [clipped(session.prompt), clipped(session.reply)]],
 ];
+// These columns are left out of a page on which they are empty.
+const OPTIONAL = ["run_id", "task_id", "group_id", "step", "rating"];
 
 /** Make an input that sets a parameter once typing pauses, without a history entry for each letter. */
 function field(name, attributes) {
@@ -79,6 +86,7 @@ export function sessionsPage(root) {
   fill(root, h("div.toolbar", search, h("label", deep, "and messages"), Object.values(pickers), limits), summary, body);
 
   return (parameters, signal) => {
+    rememberList();
     for (const input of [search, ...limits]) input.show(parameters);
     deep.checked = Boolean(parameters.deep);
     return watch("sessions", parameters, signal, (data, store) => {
@@ -99,7 +107,7 @@ export function sessionsPage(root) {
 
 function chips(parameters) {
   return Object.entries(CHIPS).filter(([name]) => name in parameters).map(([name, label]) =>
-    h("a.tag", { href: changed({ [name]: null, page: null }), title: "Remove this filter" }, `${label} ${parameters[name]} ×`));
+    h("a.tag", { href: changed({ [name]: null, page: null }), title: "Remove this filter" }, name.startsWith("no_") ? `${label} ×` : `${label} ${parameters[name]} ×`));
 }
 
 function nothingFound({ q, deep }, { searched }) {
@@ -109,15 +117,24 @@ function nothingFound({ q, deep }, { searched }) {
 }
 
 function table(sessions, { sort = "time", order = "descending" }) {
-  const columns = COLUMNS.filter(([kind]) => kind !== "said" || "prompt" in sessions[0]);
+  const isEmpty = (key) => key !== sort && OPTIONAL.includes(key) && sessions.every((session) => session[key] === null);
+  const columns = COLUMNS
+    .filter(([kind, , key]) => (kind === "said" ? "prompt" in sessions[0] : !isEmpty(key)))
+    // A narrow window hides minor columns, but not the one that the list is sorted by.
+    .map(([kind, name, key, cell]) => [key === sort ? kind.replace(".minor", "") : kind, name, key, cell]);
   const heading = ([kind, name, key]) => {
     const on = key === sort;
     const href = changed({ sort: key, order: on && order === "descending" ? "ascending" : null, page: null });
     return h(`th.${kind}`, { "aria-sort": on && order }, key ? h("a", { href, "aria-label": `Sort by ${name}` }, name) : name);
   };
   const line = (session) => {
-    const onclick = (event) => event.target.closest("a") || getSelection().toString() || go(sessionLink(session.session_id));
-    return h("tr", { onclick }, columns.map(([kind, , , cell]) => h(`td.${kind}`, cell(session))));
+    function onclick(event) {
+      if (event.target.closest("a") || getSelection().toString()) return;
+      event.currentTarget.querySelector("[data-item]").focus({ preventScroll: true });
+      go(address(session));
+    }
+    const data = ([kind, name, key, cell]) => h(`td.${kind}`, { "data-name": name, "data-none": session[key] === null }, cell(session));
+    return h("tr", { onclick }, columns.map(data));
   };
-  return h("div.card.flush", h("table", h("thead", h("tr", columns.map(heading))), h("tbody", sessions.map(line))));
+  return h("div.card.flush", h("table.list", h("thead", h("tr", columns.map(heading))), h("tbody", sessions.map(line))));
 }

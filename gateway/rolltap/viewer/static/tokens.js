@@ -45,7 +45,7 @@ export async function tokenView(root, row, { signal, jump }) {
     fill(inspector, about(row, spelled, position));
     marker.hidden = false;
     marker.style.left = `${((position + 0.5) / length) * 100}%`;
-    history.replaceState(null, "", changed({ token: position }));
+    history.replaceState(null, "", changed({ row: row.row, token: position }));
   }
 
   function nextLeastLikely() {

@@ -3,6 +3,7 @@
 import { h } from "./dom.js";
 import { count, plural, reward as asReward } from "./format.js";
 import { sessionLink } from "./links.js";
+import { sum } from "./rewards.js";
 import { tag } from "./widgets.js";
 
 const REASONS = {
@@ -25,7 +26,7 @@ export function tree(id, branches, selected, view) {
   return h("nav.tree", { "aria-label": "Branches" }, list(null));
 }
 
-function branch(id, { row, label, reward, tokens, trained, turns, why }, selected, view) {
+function branch(id, { row, label, reward, parts, tokens, trained, turns, why }, selected, view) {
   const turnMark = (turn, index) => h("a.turn", {
     href: sessionLink(id, { row, view: "tokens", token: turn.start }),
     title: `Turn ${index + 1}: ${plural(turn.end - turn.start, "token")}, ${turn.finish_reason}, ${turn.trained ? "" : "not "}trained in this row`,
@@ -38,6 +39,7 @@ function branch(id, { row, label, reward, tokens, trained, turns, why }, selecte
       tag(label),
       h("span.end.muted", "reward ", h("b", asReward(reward))),
     ),
+    sum(parts) && h("div.sum.muted", sum(parts)),
     h("div.turns", turns.map(turnMark)),
     h("div.muted", `${count(trained)} of ${plural(tokens, "token")} trained`),
     why && h("div.why",

@@ -2,7 +2,7 @@
 
 import { fill, h } from "./dom.js";
 import { count, parseJson } from "./format.js";
-import { changed, go } from "./links.js";
+import { changed, go, listLink } from "./links.js";
 
 const CLAMP_CHARACTERS = 2400;
 const CLAMP_LINES = 30;
@@ -10,6 +10,8 @@ const CLAMP_LINES = 30;
 export const status = (name) => h("span.status", { "data-status": name }, name);
 export const tag = (text) => h("span.tag", text);
 export const empty = (title, ...advice) => h("div.empty", h("strong", title), h("p", advice));
+
+export const breadcrumb = () => h("a.muted", { href: listLink() }, "Sessions /");
 
 export function card(title, note, ...content) {
   return h("section.card", h("header", h("h2", title), h("span.muted", note)), content);
@@ -71,6 +73,11 @@ export function longText(text) {
 
 export function pairs(entries) {
   return h("dl.pairs", entries.filter(([, value]) => value !== null).map(([name, value]) => [h("dt", name), h("dd", value)]));
+}
+
+/** Show pairs in a line. It wraps between them, and not within one. */
+export function facts(entries) {
+  return h("dl.card.facts", entries.filter(([, value]) => value !== null).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
 }
 
 /** Show a JSON object as a table, so that code in its strings keeps its lines. Anything else stays as it is. */
