@@ -396,10 +396,13 @@ def test_an_admin_gives_corrects_and_takes_back_a_rating(make_rig, new_page):
     expect(earned).to_have_text(["rating 1", "rating -1"])
     assert rig.summary()["ratings"] == {"0": 1, "2": -1}
     rig.finish()
-    for value, shown_in in (("1e30", ".rate .bad"), ("0.5", ".message .earned")):
-        page.get_by_label("Another rating for reply 2").fill(value)
-        page.keyboard.press("Enter")
-        expect(page.locator(shown_in).last).to_contain_text(re.compile("Not rated.*within|rating 0.5"))
+    other = page.get_by_label("Another rating for reply 2")
+    other.fill("1e30")
+    other.press("Enter")
+    expect(page.locator(".rate .bad").last).to_contain_text("Not rated. A reward must be within")
+    other.fill("0.5")
+    other.press("Enter")
+    expect(earned).to_have_text(["rating 1", "rating 0.5"])
     page.get_by_label("Take back the rating of reply 0").click()
     expect(earned).to_have_text(["rating 0.5"])
     assert rig.summary()["ratings"] == {"2": 0.5}
@@ -421,8 +424,9 @@ def test_another_sites_page_cannot_rate_on_an_open_gateway(rig, new_page):
     rig.say("Hello.")
     reply = rig.client().chat.completions.create(model="any", messages=[user("Hi.")])
     post_form = """action => {
-        const form = Object.assign(document.createElement("form"), {action, method: "POST", enctype: "text/plain"});
-        form.append(Object.assign(document.createElement("input"), {name: '{"reward": -1, "reason": "', value: '"}'}));
+        const make = (tag, fields) => Object.assign(document.createElement(tag), fields);
+        const form = make("form", {action, method: "POST", enctype: "text/plain"});
+        form.append(make("input", {name: '{"reward": -1, "reason": "', value: '"}'}));
         document.body.append(form);
         form.submit();
     }"""
@@ -463,7 +467,7 @@ def test_releases_lead_to_their_conversations_and_every_page_fits_a_narrow_windo
         places |= {"session?id=rollout": ".how", "sessions": "td.said"}
         for address, part in places.items():
             page.goto(f"{url}#/{address}")
-            expect(page.locator(part).first).to_be_visible()
+            expect(page.locator(part).last).to_be_visible()
             for width in (1024, 800, 390):
                 page.set_viewport_size({"width": width, "height": 800})
                 assert page.evaluate("document.documentElement.scrollWidth") <= width, address

@@ -1,6 +1,7 @@
 """The figures that the viewer shows for ratings, corrected rewards, forks and releases."""
 
 import os
+import shutil
 
 import msgspec
 import pyarrow as pa
@@ -14,6 +15,7 @@ from rolltap.store.shards import ShardFile, write_shard
 from rolltap.viewer import details, inventory, overview, queries, releases, worker
 from rolltap.viewer.inventory import Inventory
 from tests.support import stores
+from tests.support.processes import ROOT
 from tests.support.rig import user
 from tests.viewer.support import converse, finish, listed, log_releases, record
 
@@ -183,6 +185,17 @@ async def test_a_shard_from_before_the_column_shows_late_ratings(tmp_path, produ
     [card] = details.group(known, details.GroupName("g"))["rollouts"]
     assert (card["rating"], card["reward"], card["replies"][1]["rating"]) == (-1, -1, -1)
     assert "Fine." in card["metadata"]
+
+
+def test_the_first_releases_sessions_open_with_nothing_to_rate(tmp_path):
+    store = shutil.copytree(ROOT / "tests/stores/v1/store", tmp_path / "store")
+    known = Inventory(str(store), store)
+    page = session_page(known, "published")
+    assert page["parts"] == {"outcome": page["session"]["reward"], "turns": [], "ratings": []}
+    assert page["session"]["reward"] == page["branches"][0]["reward"]
+    replies = details.row(known, details.RowName("published"))["replies"]
+    assert replies and not any(turn.get("reply_id") for turn in replies)
+    assert all("reply" in line for line in lines(known))
 
 
 async def test_releases_have_the_figures_of_the_command_and_lead_to_their_conversations(

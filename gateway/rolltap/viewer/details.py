@@ -106,7 +106,8 @@ def row(inventory: Inventory, name: RowName) -> Json:
     if name.row >= table.num_rows:
         raise NotInStore(f"The session {name.id!r} has no row {name.row}. Its last is {table.num_rows - 1}.")
     turns = SessionTurns(table)
-    values = _row(table, name.row, turns) | {"replies": turns.replies(name.row)}
+    values = _row(table, name.row, turns)
+    values["replies"] = turns.replies(name.row)
     stamp = {key: table.schema.metadata[key.encode()].decode() for key in ("model", "tokenizer_digest")}
     return values | stamp | {"messages": msgspec.json.decode(values["messages"])}
 

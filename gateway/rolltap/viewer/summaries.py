@@ -111,19 +111,26 @@ def _result(receipt: Receipt, first_label: str) -> Json:
     summary, given = receipt.summary, receipt.rewards or receipt.outcome
     # A label's reward stands for the outcome only if that has none of its own.
     outcome = (given.rewards or {}).get(first_label) if given.reward is None else given.reward
-    reward = total(outcome, [*summary.turn_rewards.values(), *summary.ratings.values()])
+    reward = summary.reward if outcome == given.reward else total(outcome, [summary.reward])
     # A running rollout's rewards for turns are only a part of what it will get.
     is_partial = receipt.is_rollout and outcome is None and not summary.ratings
     counts = not is_partial if summary.status == "open" else summary.status in SCORED
     served = served_version(receipt)
-    return {name: getattr(summary, name) for name in (*_REWARDED, *_COUNTS)} | {
+    observation = Observation.of(summary) if served or summary.ratings else None
+    return {
+        "group_id": summary.group_id,
+        "status": summary.status,
+        "cause": summary.cause,
+        "turns": summary.turns,
+        "sampled_tokens": summary.sampled_tokens,
+        "total_tokens": summary.total_tokens,
         "reward": reward,
         "outcome": outcome,
-        "rating": Observation.of(summary).reward if summary.ratings else None,
+        "rating": observation.reward if observation and summary.ratings else None,
         "ratings": len(summary.ratings),
         "scored": counts and reward is not None,
         "served": served,
-        "observation": list(Observation.of(summary)) if served else None,
+        "observation": observation,
         "version": next(iter(summary.versions), None),
     }
 

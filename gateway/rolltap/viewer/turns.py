@@ -63,7 +63,7 @@ def latest_row(table: pa.Table) -> int:
 
     if table.num_rows == 1:
         return 0
-    rows = table.select(["turns", "label"]).to_pylist()
+    rows: list[Json] = table.select(["turns", "label"]).to_pylist()
     return rows.index(max(rows, key=rank))
 
 

@@ -7,7 +7,7 @@ const isObject = (value) => Boolean(value) && Object.getPrototypeOf(value) === O
 
 /** Show a turn's own reward and its rating. */
 export const earnings = (turn) => ["reward", "rating"].map((name) =>
-  typeof turn[name] === "number" && h("b.earned", { "data-kind": name }, `${name} ${reward(turn[name])}`));
+  typeof turn[name] === "number" && h("b.earned", `${name} ${reward(turn[name])}`));
 
 /** Spell out a sum of `{outcome, turns, ratings}`, unless the outcome is all of it. */
 export function sum(parts) {
