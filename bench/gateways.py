@@ -50,6 +50,8 @@ class Bench:
         model, template, store = workload.MODEL, workload.template_path(), mkdtemp(dir=self.folder)
         if name in ("rolltap", "ray"):
             flags = ["--model", model, "--chat-template", template, "--engine", engine, "--store", store]
+            # These rollouts are named by their keys alone, so nothing else says that they are no app's.
+            flags += ["--stream-interval", 512]
             if name == "ray":
                 return [python_of("on-ray"), Path(__file__).with_name("on_ray.py"), "--port", port, *flags]
             return [python_of("plain"), "-m", "rolltap", "serve", "--port", port, *flags]

@@ -197,8 +197,9 @@ class TrainConfig(Config, Generic[B_co]):
     by_label: bool = _learning(False, "Compare a label only among the rollouts that have it.")
     keep_uniform: bool = _learning(False, "Also train on the groups whose rewards are all equal.")
     loss: str = _learning(
-        "tis",
-        "The loss: tis, ppo, dppo, cispo, gspo, sft or module:function. Other backends default to ppo.",
+        "",
+        "The loss: tis, ppo, dppo, cispo, gspo, sft or module:function. The default is tis on the local "
+        "backend, and ppo on the others.",
         refers_to="code",
     )
     clip: float = _learning(0.2, "Clip a token's importance ratio at this distance from 1.", min=0, max=1)
@@ -217,6 +218,7 @@ class TrainConfig(Config, Generic[B_co]):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "loss", self.loss or self.backend.LOSSES[0])
         self._check_backend()
         self._check_source()
         if self.loss == "cispo" and self.clip != TrainConfig.clip:

@@ -82,7 +82,7 @@ def test_the_reply_and_the_row_are_the_same_at_every_interval(
 )
 def test_the_flag_and_the_session_set_what_the_engine_is_asked(make_rig, flag, own, asked):
     rig = make_rig(**flag)
-    rig.open(stream_interval=own)
+    rig.open(stream_interval=own, task_id="t")
     rig.say("lit", "lit")
     rig.chat([user("go")], stream=True)
     rig.chat([user("go")])

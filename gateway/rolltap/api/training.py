@@ -122,7 +122,6 @@ def train_config(given: Given, *, has_tasks: bool) -> TrainConfig[Any]:
     if not values.get("dry_run"):
         given.leave_out(["gpu_memory"], "without --dry-run")
     backend = _backend(given)
-    values.setdefault("loss", backend.LOSSES[0])
     source = _from_records(given) if "path" in values else _from_tasks(given)
     return TrainConfig.from_values(values, backend=backend, source=source)
 
@@ -147,7 +146,7 @@ def _from_records(given: Given) -> Source:
     values = given.values
     given.leave_out(FromTasks().names(), "with --from")
     values.setdefault("steps", UNLIMITED)
-    is_sft = values["loss"] == "sft"
+    is_sft = values.get("loss") == "sft"
     if not Path(values["path"]).is_file():
         Catalog.existing(values["path"])
     elif is_sft:
