@@ -177,6 +177,10 @@ class ChatRequest(Struct, frozen=True):
     stream: bool = False
     # The prefill is the start of the reply, which the model is to continue. It is not among the messages.
     prefill: Message | None = None
+    # The names that the app gives its user. Only their keyed hashes are stored.
+    users: tuple[str, ...] = ()
+    # If this is false, nothing of the call reaches the disk.
+    is_recorded: bool = True
 
 
 class TokenLogprob(Struct, frozen=True):

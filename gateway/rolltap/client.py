@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from rolltap.errors import GatewayUnreachable, InvalidRequest, RolltapError, SetupError, TransientError
 from rolltap.sampling import History
-from rolltap.sessions.records import SessionHandle, SessionSummary
+from rolltap.sessions.records import Forgotten, SessionHandle, SessionSummary
 from rolltap.utils.http import httpx_client
 
 # httpx's pool slows down with its queue, so calls wait their turn outside it.
@@ -201,6 +201,14 @@ class GatewayClient:
     async def discard_session(self, session_id: str) -> None:
         """Drop an open session, so that it leaves no rows. Its ID cannot be used again."""
         await self._request("DELETE", _path(session_id))
+
+    async def forget(self, *, user: str | None = None, session_id: str | None = None) -> Forgotten:
+        """Remove a user's conversations, or one session, from the store for good.
+
+        Return the number of `sessions` that went, and the `first_release` that learned from them, if any.
+        """
+        data = await self._request("POST", "/forget", {"user": user, "session_id": session_id})
+        return msgspec.json.decode(data, type=Forgotten)
 
     async def flush(self) -> list[str]:
         """Wait until every finished session is in a shard, and return the shards' names."""

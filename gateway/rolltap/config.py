@@ -50,6 +50,12 @@ def check_engine_key(key: str | None) -> None:
         raise SetupError("The engine's key is empty, or holds a space or a line break. Copy it again.")
 
 
+def seconds_in(age: str, flag: str) -> float:
+    if not (match := re.fullmatch(r"(\d{1,5}(?:\.\d+)?)([smhd])", age)):
+        raise SetupError(f"{flag} takes up to five digits and s, m, h or d, such as 7d, not {age!r}.")
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 24 * 3600}[match[2]]
+
+
 def template_kwargs_text(value: object) -> str | None:
     """Return a template's variables, given as a mapping or as JSON, as text that ignores their order."""
     try:
@@ -128,6 +134,9 @@ class GatewayConfig(Config):
         None, "With a store on S3, the local folder for the journal.", _GATEWAYS, refers_to="path"
     )
     fsync: bool = _server(False, "Sync each turn before answering, to survive power loss.", UsedBy.SERVE)
+    retain: str | None = _server(
+        None, "Delete the store's conversations that began longer ago than this, such as 30d.", UsedBy.SERVE
+    )
     host: str = _server("127.0.0.1", "The address that the gateway listens on.", _GATEWAYS)
     port: int = _server(8100, "The gateway's port; 0 takes a free one.", _GATEWAYS, min=0, max=65535)
     admin_key: str | None = _server(
@@ -188,8 +197,14 @@ class GatewayConfig(Config):
             raise SetupError("The app's key is empty, or holds a space or a line break. Copy it again.")
         if self.app_sampling and self.app_sampling.json_schema:
             raise SetupError("A JSON schema belongs in a call. Leave it out of --sampling-overrides.")
+        if self.retained_seconds == 0:
+            raise SetupError("--retain 0 would delete each conversation as it begins. Give a longer time.")
         if self.admin_key == "":
             raise SetupError("The admin key is empty. Give it a value, or leave it out.")
+
+    @property
+    def retained_seconds(self) -> float | None:
+        return None if self.retain is None else seconds_in(self.retain, "--retain")
 
     @property
     def app_sampling(self) -> Sampling | None:

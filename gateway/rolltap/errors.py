@@ -181,6 +181,10 @@ class StoreUnavailable(TransientError):
     code = "store_unavailable"
 
 
+class ForgettingIncomplete(TransientError):
+    code = "forgetting_incomplete"
+
+
 class GatewayUnreachable(TransientError):
     code = "gateway_unreachable"
 

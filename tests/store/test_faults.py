@@ -133,7 +133,7 @@ async def test_a_full_disk_delays_a_shard(tmp_path, produce, monkeypatch, target
     assert names(rolltap.read(tmp_path)) == ["s1", "s2"]
 
 
-async def test_each_publish_syncs_what_was_journaled_off_the_event_loop(tmp_path, produce, monkeypatch):
+async def test_each_sync_takes_what_was_journaled_off_the_event_loop(tmp_path, produce, monkeypatch):
     monkeypatch.setattr(journal, "SEGMENT_BYTES", 1)
     producer = produce(tmp_path)
     session = producer.turn(producer.open("s1"))
@@ -143,17 +143,17 @@ async def test_each_publish_syncs_what_was_journaled_off_the_event_loop(tmp_path
     with monkeypatch.context() as patch:
         patch.setattr(os, "fsync", full)
         with pytest.raises(rolltap.RolltapError, match="Free some room"):
-            await producer.store.publish()
+            await producer.store.sync_journal()
 
     synced = {}
     monkeypatch.setattr(os, "fsync", lambda fd: synced.update({os.fstat(fd).st_ino: threading.get_ident()}))
-    await producer.store.publish()
+    await producer.store.sync_journal()
     assert synced.keys() == journaled | {folder.stat().st_ino}
     assert threading.get_ident() not in synced.values()
 
     synced.clear()
-    await producer.store.publish()
+    await producer.store.sync_journal()
     assert synced == {}
     producer.turn(session)
-    await producer.store.publish()
+    await producer.store.sync_journal()
     assert synced.keys() == {max(folder.glob("*.arrows")).stat().st_ino, folder.stat().st_ino}

@@ -191,10 +191,10 @@ async def test_merges_that_cut_differently(store, produce):
     shards = Catalog(store)
     pieces = list(merging._pieces(shards))
     saved = {path: path.read_bytes() for path in store.glob("shards/*")}
-    merging._replace(shards, pieces[:5], LateRewards(shards.objects))
+    merging._replace(shards, pieces[:5], LateRewards(shards.objects), lambda: None)
     for path in sorted(saved)[2:5]:
         path.write_bytes(saved[path])
-    merging._replace(shards, pieces[2:], LateRewards(shards.objects))
+    merging._replace(shards, pieces[2:], LateRewards(shards.objects), lambda: None)
     assert len(globbed(store)) == 11
     for _ in range(2):
         assert names(rolltap.read(store)) == everything
@@ -273,9 +273,8 @@ async def test_pruning_takes_whole_shards_that_meet_every_limit(store, produce, 
 
     invoke("merge", store)
     invoke("prune", store, "--older-than", "0s", "--all")
-    assert [
-        path.name for path in store.glob("[si]*/**/*") if path.is_file() and "catalog" not in path.name
-    ] == []
+    left = [str(path.relative_to(store)) for path in store.glob("[si]*/**/*") if path.is_file()]
+    assert [path for path in left if "lock" not in path] == ["index/catalog.json"]
     await producer.shard("after")
     assert names(next(follower)) == names(rolltap.read(store)) == ["after"]
 

@@ -1,6 +1,5 @@
-"""Defines the commands `rolltap merge` and `rolltap prune`."""
+"""Defines the commands `rolltap merge`, `rolltap prune` and `rolltap forget`."""
 
-import re
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated
@@ -8,9 +7,8 @@ from typing import Annotated
 import typer
 
 from rolltap.cli.options import ExistingStore
+from rolltap.config import seconds_in
 from rolltap.errors import SetupError
-
-_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
 
 
 def merge(store: ExistingStore) -> None:
@@ -56,7 +54,8 @@ def prune(
         raise SetupError("Say what to delete, with --older-than, --before-step or --run-id.")
     if everything and run_id:
         raise SetupError("--all takes every run, and --run-id only some. Give only one.")
-    finished_before = None if older_than is None else _ago(older_than)
+    age = None if older_than is None else timedelta(seconds=seconds_in(older_than, "--older-than"))
+    finished_before = None if age is None else datetime.now(UTC) - age
     rule = pruning.Rule(finished_before, before_step, run_id or None, everything)
     try:
         done = pruning.prune(Catalog.existing(store), rule, journal, dry_run=dry_run)
@@ -68,7 +67,33 @@ def prune(
     )
 
 
-def _ago(age: str) -> datetime:
-    if not (match := re.fullmatch(r"(\d{1,5}(?:\.\d+)?)([smhd])", age)):
-        raise SetupError(f"--older-than takes up to five digits and s, m, h or d, such as 7d, not {age!r}.")
-    return datetime.now(UTC) - timedelta(**{_UNITS[match[2]]: float(match[1])})
+def forget(
+    store: ExistingStore,
+    user: Annotated[
+        str | None, typer.Option(help="Forget each conversation with a request that named this user.")
+    ] = None,
+    session: Annotated[str | None, typer.Option(help="Forget the session with this ID.")] = None,
+    journal: Annotated[
+        Path | None, typer.Option(help="With a store on S3, a gateway's --journal folder on this machine.")
+    ] = None,
+) -> None:
+    """Remove a user's conversations, or one session, from every file. Gateways can go on meanwhile."""
+    from rolltap.store import forgetting
+    from rolltap.store.catalog import Catalog
+
+    if (user is None) == (session is None):
+        raise SetupError("Say what to forget, with either --user or --session.")
+    done = forgetting.forget(Catalog.existing(store), user=user, session_id=session, journal=journal)
+    if done.sessions:
+        print(f"Forgot {done.sessions} conversation{'s' * (done.sessions > 1)}.")
+    else:
+        wanted = "such session" if session else "conversation of that user"
+        print(f"Nothing was forgotten: {store} has no {wanted}.")
+    if done.first_release:
+        whose = "them" if done.sessions else "those that were forgotten earlier"
+        print(
+            f"{done.first_release} is the first release that learned from {whose}, and its weights keep "
+            f"that. `rolltap releases {store}` lists the earlier ones, to roll back to."
+        )
+    elif done.sessions:
+        print("No release so far has learned from them.")

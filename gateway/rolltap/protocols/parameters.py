@@ -50,6 +50,18 @@ def continuing(request: ChatRequest, param: str) -> ChatRequest:
     )
 
 
+def users_named(*values: object) -> tuple[str, ...]:
+    """Return the users that a request's fields name. Some apps send a number."""
+    return tuple(str(value) for value in values if isinstance(value, str | int) and value != "")
+
+
+def users_in(body: Json) -> tuple[str, ...]:
+    """Return the users that a request to any of the APIs names."""
+    metadata = body.get("metadata")
+    in_metadata = metadata.get("user_id") if isinstance(metadata, dict) else None
+    return users_named(body.get("user"), body.get("safety_identifier"), in_metadata)
+
+
 def refuse(wire: object, reasons: Mapping[str, str]) -> None:
     """Raise UnsupportedParameter if the request sets any of the fields in `reasons`."""
     for name, reason in reasons.items():

@@ -41,8 +41,7 @@ def open_gateway(config: DriverConfig, engine: str | Engine | None, place: Place
     )
     settings: dict[str, Any] = vars(server) | {"engine": provider or engine or server.engine or None}
     others = _other_models(provider) if config.policy_names else None
-    # A run samples the model that it names, whatever an app on the same store is served.
-    return Gateway(**settings, other_models=others, serves_releases=False)
+    return Gateway(**settings, other_models=others, for_run=True)
 
 
 def _other_models(fallback: "Provider | None") -> "Providers":

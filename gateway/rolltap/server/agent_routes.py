@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from functools import partial
 
+from msgspec import structs
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -30,6 +31,7 @@ from rolltap.server.forwarding import (
 )
 from rolltap.server.keys import Keys
 from rolltap.server.other_models import OtherModels, model_named
+from rolltap.server.recording import RECORD_HEADER, is_recorded
 from rolltap.server.relay import Relay
 from rolltap.utils.json import Json
 
@@ -114,6 +116,8 @@ class AgentRoutes:
             return passed_on
         context = self._context(request, recall)
         chat, writer = wire.decode(body, context)
+        if not is_recorded(request):
+            chat = structs.replace(chat, is_recorded=False)
         caller = _caller(request, session_id, body, chat, received_at)
         self._other_models.require_one(session, name, caller.label)
         listener = await self._dispatcher.call(caller, chat)
@@ -121,7 +125,8 @@ class AgentRoutes:
         ignored = context.ignored
 
         def headers() -> dict[str, str]:
-            return {SESSION_HEADER: call.session_id} | self._report(ignored + call.ignored)
+            where = {SESSION_HEADER: call.session_id} if chat.is_recorded else {RECORD_HEADER: "false"}
+            return where | self._report(ignored + call.ignored)
 
         return Relay(listener, wire, writer, headers, stream=chat.stream)
 
@@ -172,6 +177,8 @@ def _caller(
     label = headers.get("x-rolltap-label", "")
     identity = xxh3_128(body)
     identity.update(f"\n{idempotency_key}\n{label}".encode())
+    if not chat.is_recorded:
+        identity.update(b"\nunrecorded")
     retried = headers.get("x-stainless-retry-count", "").strip("0 ").isdecimal()
     # Starlette reads headers as Latin-1, and clients send UTF-8.
     label = label.encode("latin-1").decode(errors="backslashreplace")

@@ -2,14 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+
+from cachetools import TTLCache
 
 from rolltap.config import GatewayConfig
 from rolltap.errors import RolltapError, SessionClosed, SessionElsewhere, StoreUnavailable
 from rolltap.server.calls import LiveSession
 from rolltap.server.metrics import GatewayMetrics
 from rolltap.server.registry import SessionRegistry
+from rolltap.server.upkeep import Upkeep
 from rolltap.sessions.ids import Slot
 from rolltap.sessions.records import Event, Outcome, SessionSummary
 from rolltap.store.rows import Provenance
@@ -19,20 +22,27 @@ from rolltap.utils.json import Json
 logger = logging.getLogger("rolltap")
 
 _TICK_SECONDS = 1
+_LOG_EVERY_SECONDS = 60
 
 
 class Backend:
     """Holds a gateway's sessions and store. A subclass answers calls from an engine or a provider."""
 
     def __init__(
-        self, config: GatewayConfig, provenance: Provenance, clock: Callable[[], float], slot: Slot
+        self,
+        config: GatewayConfig,
+        provenance: Provenance,
+        clock: Callable[[], float],
+        slot: Slot,
+        for_run: bool,
     ) -> None:
         self.config = config
         self.store = StoreWriter(
-            config.store, provenance, journal=config.journal, fsync=config.fsync, slot=slot
+            config.store, provenance, journal=config.journal, fsync=config.fsync, slot=slot, for_run=for_run
         )
         self.metrics = GatewayMetrics()
         self.registry = SessionRegistry(self.store, config, clock, slot, self.metrics)
+        self.upkeep = Upkeep(config, self.store, self.registry, self.images_in_use)
         # Whether the gateway has been told to stop.
         self.stopping = False
         self._closing = asyncio.Event()
@@ -55,6 +65,10 @@ class Backend:
         """Return how long the model has been paused for weight updates."""
         return 0
 
+    def images_in_use(self) -> set[str]:
+        """Return the digests of the running calls' images, which may be in no journal yet."""
+        return set()
+
     def fail_running_calls(self) -> None:
         """Fail the calls that are still running when a drain's time is up."""
 
@@ -74,13 +88,36 @@ class Backend:
             session.apply(event)
 
     async def maintain(self) -> None:
+        """Do the background work until `close` is called. No part of it waits for another."""
+        chores = (self.store.sync_journal, self.upkeep.obey, self.upkeep.retain)
+        await asyncio.gather(self._keep_publishing(), *map(self._repeat, chores))
+        with _logging_errors():
+            await self.store.sync_journal()
+        await asyncio.to_thread(self.upkeep.close)
+
+    async def close(self) -> None:
+        """Stop the background work that `maintain` does."""
+        self.upkeep.stop()
+        self._closing.set()
+
+    async def _tick(self) -> bool:
+        """Wait until the next pass is due, and return whether the gateway is closing."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._closing.wait(), _TICK_SECONDS)
+        return self._closing.is_set()
+
+    async def _repeat(self, chore: Callable[[], Awaitable[None]]) -> None:
+        logged: TTLCache[str, bool] = TTLCache(16, _LOG_EVERY_SECONDS)
+        while not await self._tick():
+            with _logging_errors(logged):
+                await chore()
+
+    async def _keep_publishing(self) -> None:
         """Adopt, expire and publish sessions until `close` is called, then once more."""
         closing = False
         while not closing:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._closing.wait(), _TICK_SECONDS)
             # Read before the pass, so that a stop in the middle of one is followed by another.
-            closing = self._closing.is_set()
+            closing = await self._tick()
             with _logging_errors():
                 self.registry.adopt()
             with _logging_errors():
@@ -89,16 +126,16 @@ class Backend:
                 await self.store.publish()
                 self.store.catch_up()
 
-    async def close(self) -> None:
-        """Stop the background work that `maintain` does."""
-        self._closing.set()
-
 
 @contextmanager
-def _logging_errors() -> Iterator[None]:
+def _logging_errors(logged: TTLCache[str, bool] | None = None) -> Iterator[None]:
+    """Log a failure, unless its code is in `logged`, to which it is then added."""
     try:
         yield
     except RolltapError as error:
-        logger.error("%s", error)
+        if logged is None or error.code not in logged:
+            logger.error("%s", error)
+        if logged is not None:
+            logged.setdefault(error.code, True)
     except Exception:  # The top of the background task, which must keep running.
         logger.exception("Background work failed, and will be tried again")

@@ -37,6 +37,8 @@ class Call:
         self.started_at = time.time()
         self.state: CallState = "running"
         self.label = ""
+        # The keyed hashes of the users that its request names.
+        self.users: tuple[str, ...] = ()
         self.streamed_tokens = 0
         # Set once the prompt is known to fit the window.
         self.prompt_tokens: int | None = None
@@ -140,6 +142,8 @@ class LiveSession(Session):
         self.calls: list[Call] = []
         # False while a session that a key has opened on first use has nothing to record yet.
         self.journaled = True
+        # False for the stand-in session of one call that is not recorded.
+        self.is_recorded = True
         self.last_active = 0.0
         # Turns and tokens of streams that were dropped. They are in no turn, but count as spent.
         self._dropped_turns = self._dropped_tokens = 0

@@ -16,7 +16,7 @@ from rolltap.protocols.base import check_nesting, decode_json
 from rolltap.server.backend import Backend
 from rolltap.server.forwarding import held_elsewhere
 from rolltap.server.keys import Keys
-from rolltap.sessions.records import Outcome, PostedReward, Rating, SessionHandle, SessionSpec
+from rolltap.sessions.records import Outcome, PostedReward, Rating, SessionHandle, SessionSpec, ToForget
 from rolltap.sessions.rewards import check_size, reply_named
 from rolltap.store.images import read_recent_image
 from rolltap.store.rows import to_batches
@@ -31,6 +31,7 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _SPEC = msgspec.json.Decoder(SessionSpec)
 _REWARD = msgspec.json.Decoder(PostedReward)
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_TO_FORGET = msgspec.json.Decoder(ToForget)
 _OUTCOME = msgspec.json.Decoder(Outcome)
 
 
@@ -50,6 +51,7 @@ class ControlRoutes:
             ("DELETE", "/sessions/{id}", self._discard),
             ("GET", "/images/{digest}", self._image),
             ("POST", "/flush", self._flush),
+            ("POST", "/forget", self._forget),
             ("GET", "/metrics", self._metrics),
             ("GET", MISROUTED_PATH, self._misrouted),
         ]
@@ -128,6 +130,10 @@ class ControlRoutes:
 
     async def _flush(self, request: Request) -> Response:
         return _json({"shards": await self._backend.store.flush()})
+
+    async def _forget(self, request: Request) -> Response:
+        wanted = decode_json(await request.body() or b"{}", _TO_FORGET)
+        return _json(await self._backend.upkeep.forget(wanted.user, wanted.session_id))
 
     async def _misrouted(self, request: Request) -> Response:
         return _json(self._registry.misrouted())

@@ -3,8 +3,11 @@
 import asyncio
 import logging
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+
+from msgspec import structs
 
 from rolltap.chat import ChatRequest
 from rolltap.config import GatewayConfig
@@ -12,6 +15,7 @@ from rolltap.engines.base import Engine
 from rolltap.engines.sampler import Sampler
 from rolltap.errors import (
     GatewayStopping,
+    InvalidRequest,
     LimitReached,
     Overloaded,
     RolltapError,
@@ -20,6 +24,7 @@ from rolltap.errors import (
 from rolltap.protocols.template_defaults import TemplateDefaults
 from rolltap.server.backend import Backend
 from rolltap.server.calls import Call, Listener, LiveSession
+from rolltap.server.recording import UNRECORDED_ROLLOUT
 from rolltap.server.releases import ServedReleases
 from rolltap.server.stalls import is_stall, time_one_token
 from rolltap.server.turn import TurnRunner
@@ -27,6 +32,7 @@ from rolltap.sessions.ids import Slot
 from rolltap.sessions.matching import Match, find_parent
 from rolltap.sessions.records import MAIN_LABEL, SIDE_LABEL, CallError, Delivery, Outcome, SessionSummary
 from rolltap.sessions.session import Node, Session
+from rolltap.store.releases import version_number
 from rolltap.store.rows import Provenance
 from rolltap.templates.template import Template
 from rolltap.utils.json import Json
@@ -86,19 +92,23 @@ class Dispatcher(Backend):
         engine: Engine,
         slot: Slot,
         releases: ServedReleases | None = None,
+        *,
+        for_run: bool = False,
     ) -> None:
         self._releases = releases
         self.template = template
         self._defaults = TemplateDefaults(template, config.template_defaults)
         self.sampler = Sampler(engine, config)
         provenance = Provenance(config.model, template.vocabulary.digest, template.digest)
-        super().__init__(config, provenance, self.sampler.clock.now, slot)
-        images = Images(template, self.store.path, config)
+        super().__init__(config, provenance, self.sampler.clock.now, slot, for_run)
+        self._images = Images(template, self.store.path, config)
         self._turns = TurnRunner(
-            template, self.sampler, self.registry, images, self.metrics, config, releases
+            template, self.sampler, self.registry, self._images, self.metrics, config, releases
         )
         self._running: dict[tuple[str | None, bytes], list[Call]] = {}
         self._call_count = 0
+        # The sessions of the running calls that are not recorded.
+        self._unrecorded: dict[str, LiveSession] = {}
         self._slot = slot
         # Whether the gateway is stopping, and has stopped waiting for running calls.
         self._drained = False
@@ -123,17 +133,32 @@ class Dispatcher(Backend):
     def paused_seconds(self) -> float:
         return self.sampler.clock.paused_seconds()
 
+    def images_in_use(self) -> set[str]:
+        return self._images.in_use()
+
     async def call(self, caller: Caller, request: ChatRequest) -> Listener:
+        users = await self.store.hashed(request.users) if request.users and request.is_recorded else ()
         request = await self._admit(request)
+        with ExitStack() as held:
+            held.callback(self._images.release, request)
+            return self._start(caller, request, users, held)
+
+    def _start(
+        self, caller: Caller, request: ChatRequest, users: tuple[str, ...], held: ExitStack
+    ) -> Listener:
+        """Start or join a call. One that starts takes over `held`, and closes it when it ends."""
         if running := self._joinable(caller):
             return running.listen()
         if self._drained:
             raise GatewayStopping
 
-        if caller.session_id is None:
+        if not request.is_recorded:
+            session = self._stand_in(caller, request)
+        elif caller.session_id is None:
             session = self.registry.unnamed(request, caller.retry_of)
         else:
             session = self.registry.named(caller.session_id)
+        session.add_users(users)
         session.requests += 1
         reply_id = caller.reply_id or self._slot.new_reply_id()
         call = Call(
@@ -150,6 +175,7 @@ class Dispatcher(Backend):
 
         match = caller.place(session, request)
         call.label = caller.label or (match.parent.turn.label if match.parent else MAIN_LABEL)
+        call.users = users
         self._supersede(session, call)
         self._check_room(session, call)
         if match.parent:
@@ -158,6 +184,11 @@ class Dispatcher(Backend):
         key = (caller.session_id, caller.request)
         call.task = asyncio.create_task(self._turns.run(session, call, request, match))
         call.task.add_done_callback(partial(self._settle, session, call, key, match.parent))
+        if not session.is_recorded:
+            self._unrecorded[session.id] = session
+            held.callback(self._unrecorded.pop, session.id)
+        until_done = held.pop_all()
+        call.task.add_done_callback(lambda _: until_done.close())
         session.calls.append(call)
         self._call_count += 1
         self._running.setdefault(key, []).append(call)
@@ -174,10 +205,13 @@ class Dispatcher(Backend):
 
     async def count(self, caller: Caller, request: ChatRequest) -> int:
         """Count the tokens of the prompt that this request would have, without opening a session."""
-        request = await self._admit(request)
-        session = self.registry.existing(caller.session_id, request)
-        match = caller.place(session, request) if session else Match(None, 0)
-        return await self._turns.count(session, request, match)
+        request = await self._admit(structs.replace(request, is_recorded=False))
+        try:
+            session = self.registry.existing(caller.session_id, request)
+            match = caller.place(session, request) if session else Match(None, 0)
+            return await self._turns.count(session, request, match)
+        finally:
+            self._images.release(request)
 
     def takes_effort(self, effort: str) -> bool:
         try:
@@ -189,7 +223,8 @@ class Dispatcher(Backend):
     def fail_running_calls(self) -> None:
         self._drained = True
         for call in self._calls():
-            if call.state == "running" and (session := self.registry.get(call.session_id)):
+            session = self.registry.get(call.session_id) or self._unrecorded.get(call.session_id)
+            if call.state == "running" and session:
                 self._fail(session, call, GatewayStopping())
 
     async def close(self) -> None:
@@ -202,6 +237,21 @@ class Dispatcher(Backend):
 
     async def _admit(self, request: ChatRequest) -> ChatRequest:
         return await self._turns.resolve(self._defaults.fill(self.template.admit(request)))
+
+    def _stand_in(self, caller: Caller, request: ChatRequest) -> LiveSession:
+        """Return a session for a call that is not recorded, with its conversation's settings and version."""
+        existing = self.registry.existing(caller.session_id, request)
+        own = self.registry.get(existing.id) if existing else None
+        if own and (own.spec.is_rollout or own.spec.turn_budget or own.spec.token_budget):
+            raise InvalidRequest(UNRECORDED_ROLLOUT)
+        session = self.registry.unrecorded(own)
+        if own:
+            session.release = own.release
+            self.registry.touch(own)
+        # Nobody can rate the reply, so it gains nothing from a candidate.
+        if session.release is None and self._releases:
+            session.release = version_number(self._releases.live_name)
+        return session
 
     def _calls(self) -> list[Call]:
         return [call for calls in self._running.values() for call in calls]

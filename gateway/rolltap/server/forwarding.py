@@ -135,12 +135,8 @@ async def held_elsewhere(backend: Backend, session_id: str | None, request: Requ
         registry.adopt(holder)
         if not registry.holder(session_id):
             break
-        if model := backend.store.foreign_model(holder):
-            raise SessionElsewhere(
-                session_id,
-                f"That one has stopped, and had another tokenizer or template (model {model}). "
-                "Serve that on this store to go on with the session.",
-            )
+        if reason := backend.store.why_foreign(holder):
+            raise SessionElsewhere(session_id, reason)
         if backend.stopping:
             raise GatewayStopping
         if time.monotonic() > deadline:
@@ -169,15 +165,15 @@ class _Forwarded(Response):
         async def forward() -> None:
             request = self._request
             url = URL(f"http://localhost{target_of(request)}", encoded=True)
+            # A holder with no admin key would take a minted key for no key, and open another session.
+            headers = [*headers_of(request), (SESSION_ONLY_HEADER, "1")]
             async with client(aiohttp.UnixConnector(private_address(self._holder))) as http:
                 try:
-                    reply = await http.request(
-                        request.method, url, headers=headers_of(request), data=self._body
-                    )
+                    reply = await http.request(request.method, url, headers=headers, data=self._body)
                 except aiohttp.ClientError:
                     raise SessionElsewhere(self._session_id) from None
                 async with reply:
-                    if reply.status == 401:
+                    if reply.status in (401, NOT_A_SESSION):
                         raise SessionElsewhere(self._session_id, "It has another admin key. Call that one.")
                     await send_on(reply, send)
 

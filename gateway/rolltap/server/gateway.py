@@ -25,7 +25,7 @@ class Gateway(GatewayClient):
         model: A Hugging Face model name, or a folder.
         engine: An engine's URL, or several. Without it, the model runs in this process.
         other_models: Where a driver's sessions reach the models that are not the policy.
-        serves_releases: Whether calls get the store's live release, as they do from `rolltap serve`.
+        for_run: Whether it is a driver's, which takes neither the store's releases nor a server's sessions.
         settings: The flags of `rolltap serve`, with underscores. The port is any free one unless given.
     """
 
@@ -35,7 +35,7 @@ class Gateway(GatewayClient):
         *,
         engine: str | Sequence[str] | Engine | Provider | None = None,
         other_models: Providers | None = None,
-        serves_releases: bool = True,
+        for_run: bool = False,
         **settings: Any,
     ) -> None:
         if isinstance(engine, Sequence):
@@ -45,7 +45,7 @@ class Gateway(GatewayClient):
             engine = None
         paths = {name: str(value) for name, value in settings.items() if isinstance(value, PurePath)}
         config = GatewayConfig(model=str(model), port=0).update(**settings | paths)
-        self._server = Server(config, engine, other_models=other_models, serves_releases=serves_releases)
+        self._server = Server(config, engine, other_models=other_models, for_run=for_run)
         super().__init__(self._server.url, admin_key=config.admin_key)
         ready: Future[None] = Future()
         self._thread = threading.Thread(

@@ -19,6 +19,7 @@ from rolltap.errors import ContextOverflow, Forbidden, InvalidRequest, SessionNo
 from rolltap.protocols.base import decode_json
 from rolltap.protocols.exchanges import PATHS, Exchange, Exchanges
 from rolltap.protocols.faults import Fault
+from rolltap.protocols.parameters import users_in
 from rolltap.protocols.quirks import declared_label, is_claude_code, label_of
 from rolltap.protocols.relayed import text_of
 from rolltap.sampling import Sampling
@@ -26,6 +27,7 @@ from rolltap.server.backend import Backend
 from rolltap.server.calls import LiveSession
 from rolltap.server.keys import Keys
 from rolltap.server.other_models import OtherModels, model_named, outage_of, unrecorded
+from rolltap.server.recording import UNRECORDED_ROLLOUT, is_recorded
 from rolltap.server.stalls import is_stall
 from rolltap.server.upstream import Answer, PassedOn, Provider, Upstream
 from rolltap.sessions.ids import Slot
@@ -63,12 +65,16 @@ class _Call:
     label: str | None
     # The body that is sent to the provider.
     sent: Json = field(default_factory=dict)
+    users: tuple[str, ...] = ()
     started_at: float = field(default_factory=time.time)
 
 
 class ProviderBackend(Backend):
-    def __init__(self, config: GatewayConfig, provider: Provider, slot: Slot) -> None:
-        super().__init__(config, Provenance(config.model, NO_TOKENIZER, NO_TOKENIZER), time.monotonic, slot)
+    def __init__(
+        self, config: GatewayConfig, provider: Provider, slot: Slot, *, for_run: bool = False
+    ) -> None:
+        provenance = Provenance(config.model, NO_TOKENIZER, NO_TOKENIZER)
+        super().__init__(config, provenance, time.monotonic, slot, for_run)
         self.upstream = Upstream(provider)
         # An entry goes with its session, whether that is finished, discarded or left to expire.
         self._exchanges: WeakKeyDictionary[LiveSession, Exchanges] = WeakKeyDictionary()
@@ -78,11 +84,14 @@ class ProviderBackend(Backend):
         self._limit_name = "max_tokens"
         self._warned = False
 
-    def call(
+    async def call(
         self, session: LiveSession, request: Request, path: str, body: bytes, label: str | None
     ) -> Response:
         """Ask the named model, with the session's sampling parameters, and record its reply."""
         call = _Call(session, request, path, decode_json(body, _BODY), label)
+        if users := users_in(call.body):
+            call.users = await self.store.hashed(users)
+            session.add_users(call.users)
         session.requests += 1
         self._running.add(call)
         return PassedOn(self.upstream, request, path, self._sent(call), partial(self._settle, call))
@@ -144,7 +153,7 @@ class ProviderBackend(Backend):
     def _record(self, call: _Call, answer: bytes) -> None:
         session = call.session
         try:
-            self.registry.record(session, Recorded(session.id, [self._turn(call, answer)]))
+            self.registry.record(session, Recorded(session.id, [self._turn(call, answer)], call.users))
         except StoreUnavailable as error:
             self.note(session, CallError(session.id, "excluded", error.code, time.time(), final=True))
 
@@ -201,7 +210,9 @@ class ProviderRoutes:
             return passed_on
         label = request.headers.get("x-rolltap-label") or declared_label(request.headers)
         self._other_models.require_one(session, name, label)
-        return self._backend.call(session, request, path, body, label)
+        if not is_recorded(request):
+            raise InvalidRequest(UNRECORDED_ROLLOUT)
+        return await self._backend.call(session, request, path, body, label)
 
 
 def _side_turn(call: _Call, reply: Message) -> Turn:

@@ -3,7 +3,7 @@
 import logging
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import msgspec
 from msgspec import structs
@@ -93,6 +93,22 @@ class SessionRegistry:
     def open_ids(self) -> list[str]:
         return list(self._open)
 
+    def open_sessions(self) -> list[LiveSession]:
+        return list(self._open.values())
+
+    def drop(self, session_ids: Collection[str]) -> None:
+        """Let go of those of these sessions that are open, and end their calls."""
+        for session in filter(None, map(self._open.get, session_ids)):
+            self._close(session)
+
+    def unrecorded(self, like: Session | None) -> LiveSession:
+        """Return a session for one call, which is in no journal. It has the settings of `like`."""
+        spec = like.opened.spec if like else msgspec.json.encode(SessionSpec())
+        anonymous = like is None or like.opened.anonymous
+        session = LiveSession(Opened(self._slot.new_session_id(), spec, time.time(), anonymous))
+        session.journaled = session.is_recorded = False
+        return session
+
     def is_open(self, session: LiveSession) -> bool:
         return self._open.get(session.id) is session
 
@@ -146,6 +162,12 @@ class SessionRegistry:
         return next(((session.id, n) for n in reversed(session.nodes) if n.turn.reply_id == reply_id), None)
 
     def record(self, session: LiveSession, event: Event) -> None:
+        if not session.is_recorded:
+            session.apply(event)
+            return
+        if session.users and isinstance(event, Recorded) and not event.users:
+            calls = (call for call in session.calls if call.id == event.turns[0].reply_id)
+            event = structs.replace(event, users=next((call.users for call in calls), ()))
         self._journal_opening(session)
         self._store.append(event)
         session.apply(event)
@@ -166,7 +188,9 @@ class SessionRegistry:
         receipt = self._store.receipt(session_id)
         if receipt is None:
             if self._store.has_ended(session_id):
-                raise SessionConflict(f"Session {session_id!r} was discarded, and cannot be finished.")
+                raise SessionConflict(
+                    f"Session {session_id!r} was discarded or forgotten, and cannot be finished."
+                )
             raise SessionNotFound(session_id)
         if receipt.summary.status == "expired":
             raise SessionConflict(

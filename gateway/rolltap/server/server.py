@@ -41,7 +41,7 @@ class Server(uvicorn.Server):
         engine: Engine | Provider | None = None,
         *,
         other_models: Providers | None = None,
-        serves_releases: bool = True,
+        for_run: bool = False,
         sockets: Sequence[socket.socket] = (),
         slot: Slot = ALONE,
         front: Callable[[ASGIApp], ASGIApp] | None = None,
@@ -51,7 +51,8 @@ class Server(uvicorn.Server):
 
         Args:
             engine: An engine in this process, or a provider, in place of the engine that the config names.
-            serves_releases: Whether calls get the store's live release, and not the model as it is.
+            for_run: Whether it is a driver's. That samples the model as it is, and not the store's live
+                release, and it adopts only other drivers' journals.
             front: Wraps the gateway's application.
             http: Makes each connection's protocol.
         """
@@ -63,10 +64,10 @@ class Server(uvicorn.Server):
         with ExitStack() as on_failure:
             # The port is taken first, so that a clash shows before a model is loaded.
             self._sockets = [on_failure.enter_context(listening) for listening in sockets or listen(config)]
-            releases = ServedReleases(config) if serves_releases and engine is None else None
+            releases = ServedReleases(config) if not for_run and engine is None else None
             if config.engine:
                 engine = remote_engines(config, releases.on) if releases else remote_engines(config)
-            self.backend = _backend(config, engine, slot, releases)
+            self.backend = _backend(config, engine, slot, releases, for_run)
             on_failure.pop_all()
         self.url = url_of(self._sockets[0])
         self._sockets += listen_privately(self.backend.store.name)
@@ -133,15 +134,19 @@ class Server(uvicorn.Server):
 
 
 def _backend(
-    config: GatewayConfig, engine: Engine | Provider | None, slot: Slot, releases: ServedReleases | None
+    config: GatewayConfig,
+    engine: Engine | Provider | None,
+    slot: Slot,
+    releases: ServedReleases | None,
+    for_run: bool,
 ) -> Dispatcher | ProviderBackend:
     if isinstance(engine, Provider):
-        return ProviderBackend(config, engine, slot)
+        return ProviderBackend(config, engine, slot, for_run=for_run)
     template = load_template(config.model, config.chat_template, config.tool_format)
     if engine is not None:
         # Beside a model in this process, encoding is too small a part of a turn to matter.
         template.vocabulary.accelerate()
-    return Dispatcher(config, template, engine or _embedded(config.model), slot, releases)
+    return Dispatcher(config, template, engine or _embedded(config.model), slot, releases, for_run=for_run)
 
 
 def _embedded(model: str) -> Engine:

@@ -174,6 +174,20 @@ class SessionHandle(Struct, frozen=True):
     base_url: str
 
 
+class ToForget(Struct, frozen=True, forbid_unknown_fields=True):
+    """The body of `POST /forget`, which has one of the two."""
+
+    user: str | None = None
+    session_id: str | None = None
+
+
+class Forgotten(Struct, frozen=True):
+    # The number of sessions that were removed.
+    sessions: int
+    # The first release that learned from them, or from any that an earlier request for the same removed.
+    first_release: str | None = None
+
+
 class SessionSummary(Struct, frozen=True):
     session_id: str
     group_id: str | None
@@ -307,6 +321,8 @@ class Recorded(_Event, frozen=True):
     """The choices of one call."""
 
     turns: list[Turn]
+    # The keyed hashes of the users that the call named.
+    users: tuple[str, ...] = ()
 
 
 class Delivery(_Event, frozen=True):

@@ -32,6 +32,7 @@ from rolltap.sessions.rewards import Turns, record_of
 
 # The causes of exclusions that an error which the gateway saw explains better.
 _SYMPTOMS = (*SCORING_CAUSES, MODEL_UNAVAILABLE)
+_NOBODY: frozenset[str] = frozenset()
 
 
 @dataclass(slots=True, eq=False)
@@ -104,6 +105,8 @@ class Session:
         # cycles.
         self.children: dict[int | None, list[Node]] = {}
         self.sampled_tokens = 0
+        # The keyed hashes of the users that its calls have named.
+        self.users: frozenset[str] = _NOBODY
         # How many chat requests this process has had for the session.
         self.requests = 0
         self.last_match: LastMatch | None = None
@@ -130,9 +133,14 @@ class Session:
             if error and not error.final and started_at >= error.at:
                 del self._call_errors[name]
 
+    def add_users(self, users: tuple[str, ...]) -> None:
+        if not self.users.issuperset(users):
+            self.users = self.users.union(users)
+
     def apply(self, event: Event) -> None:
         match event:
             case Recorded():
+                self.add_users(event.users)
                 first = event.turns[0]
                 for turn in event.turns:
                     if turn.shares_request:

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from rolltap.store.objects import T
+
 logger = logging.getLogger("rolltap")
 
 _LOG_EVERY_SECONDS = 60
@@ -30,6 +32,10 @@ class BackgroundJob:
     async def run(self) -> None:
         """Wait for a run that starts after this call, and raise its failure."""
         await asyncio.shield(asyncio.wrap_future(self._queue()))
+
+    async def between_runs(self, work: Callable[[], T]) -> T:
+        """Do other work on this job's thread, after the runs that have been asked for so far."""
+        return await asyncio.wrap_future(self._thread.submit(work))
 
     def finish(self) -> None:
         """Run once more, and close."""

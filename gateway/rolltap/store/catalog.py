@@ -6,7 +6,7 @@
     index/catalog.json          the merged shards
     abandoned/RUN.json          the sessions of steps that a run sampled again after resuming
 
-Nobody takes a lock. A shard is deleted only once the catalog names a wider one with its rows, so whoever
+Readers take no lock. A shard is deleted only once the catalog names a wider one with its rows, so whoever
 misses a shard finds its replacement by reading the catalog afterwards.
 """
 
@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolltap.errors import SetupError, missing_extra
-from rolltap.store.objects import Folder, Objects, T, on_s3
+from rolltap.store.objects import Folder, ObjectReplaced, Objects, T, on_s3
 from rolltap.store.rows import FORMAT_VERSION
 from rolltap.store.shards import SUFFIX, Shard, ShardFile, outermost
 
@@ -126,6 +126,8 @@ class Catalog:
             while True:
                 try:
                     return shard, read(shard)
+                except ObjectReplaced:
+                    continue
                 except FileNotFoundError:
                     merged = self.merged()
                     if not merged or (wider := merged.holding(shard)) == shard:
@@ -255,6 +257,17 @@ def abandon(objects: Objects, run_id: str, session_ids: Collection[str]) -> None
 
     if session_ids:
         objects.update(f"{_ABANDONED}/{run_id}.json", add)
+
+
+def unabandon(objects: Objects, session_ids: Collection[str]) -> None:
+    """Take sessions that have no rows any more off the runs' lists."""
+
+    def remove(old: bytes | None) -> bytes:
+        return msgspec.json.encode([name for name in _decoded(old or b"[]") if name not in session_ids])
+
+    for key in (f"{_ABANDONED}/{name}" for name in objects.names(_ABANDONED) if name.endswith(".json")):
+        if any(name in session_ids for name in _decoded(objects.get(key))):
+            objects.update(key, remove)
 
 
 def abandoned(objects: Objects, run_ids: Collection[str] | None = None) -> list[str]:

@@ -1,7 +1,7 @@
 """Records which writer holds each session's name, among the gateways that share a journal folder.
 
 names/open/HASH      the writer that opened it. Made exclusively, so a name has one.
-names/ended/HASH     it is in a shard that other writers may not have read yet, or was discarded
+names/ended/HASH     it is in a shard that other writers may not have read yet, or was discarded or forgotten
 names/heirs/WRITER   the writer that adopted that one's journal
 """
 
@@ -78,6 +78,19 @@ class Claims:
         _create(f"{self._ended}/{_file_name(session_id)}", DISCARDED)
         self.drop(session_id)
 
+    def give_up(self, session_ids: Iterable[str], *, for_good: bool) -> None:
+        """Drop forgotten sessions' claims. With `for_good`, no session may have their names again."""
+        for session_id in session_ids:
+            if for_good and _read(ended := f"{self._ended}/{_file_name(session_id)}") != DISCARDED:
+                with atomic_write(Path(ended), durable=False) as draft:
+                    draft.write_text(DISCARDED)
+            self.drop(session_id)
+
+    def free_discarded(self, session_ids: Iterable[str]) -> None:
+        for name in map(_file_name, session_ids):
+            if _read(f"{self._ended}/{name}") == DISCARDED:
+                (self._ended / name).unlink(missing_ok=True)
+
     def record_adopter(self, writer: str, adopter: str) -> None:
         """Record who adopts `writer`'s journal. Call this with that journal locked, before moving it."""
         with atomic_write(self._adopters / writer) as draft:
@@ -143,6 +156,12 @@ def check_owner(folder: Path, catalog: Catalog) -> None:
     with suppress(FileNotFoundError):
         if (owner := (folder / _OWNER).read_text("utf-8").strip()) != catalog.objects.url:
             raise SetupError(f"{folder} holds the journal of {owner}. Give this store another folder.")
+
+
+def is_journal_of(folder: Path, catalog: Catalog) -> bool:
+    with suppress(OSError):
+        return (folder / _OWNER).read_text("utf-8").strip() == catalog.objects.url
+    return False
 
 
 def check_journal(folder: Path, catalog: Catalog) -> None:

@@ -20,9 +20,13 @@ class ImageDamaged(StoreUnavailable):
     """An image's bytes no longer match its digest."""
 
 
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
 def write_image(store: Path, data: bytes) -> str:
     """Write an image durably, and return its digest."""
-    digest = hashlib.sha256(data).hexdigest()
+    digest = digest_of(data)
     if renew_image(store, digest):
         return digest
     folder = store / "images"
@@ -67,6 +71,6 @@ def read_image(store: str | Path, digest: str) -> bytes:
         ) from None
     except OSError as error:
         raise StoreUnavailable(f"Cannot read the image {digest} in the store {store}: {error}.") from None
-    if hashlib.sha256(data).hexdigest() != digest:
+    if digest_of(data) != digest:
         raise ImageDamaged(f"The image {digest} in the store {store} is damaged. Restore or delete it.")
     return data

@@ -13,6 +13,7 @@ import msgspec
 
 from rolltap.store.catalog import Position
 from rolltap.store.shards import Receipt, Shard
+from rolltap.store.tombstones import Tombstone
 
 INDEX_NAME = "ended.sqlite"
 
@@ -27,6 +28,12 @@ CREATE TABLE IF NOT EXISTS seen (writer TEXT PRIMARY KEY, last INTEGER) WITHOUT 
 _KEEP_LATEST = "ON CONFLICT (writer) DO UPDATE SET last = max(last, excluded.last)"
 # Transactions stay short, because the event loop waits for one when it discards a session.
 _ROWS_PER_TRANSACTION = 1000
+
+
+class _Users(msgspec.Struct):
+    """The one field of a receipt that a tombstone needs."""
+
+    users: tuple[str, ...] = ()
 
 
 class EndedIndex:
@@ -118,9 +125,37 @@ class EndedIndex:
         ).fetchall()
         return rows[0][0] if rows else None
 
+    def covered(self, tombstone: Tombstone) -> set[str]:
+        return {session_id for session_id, _ in self._covered(tombstone)}
+
+    def purge(self, tombstone: Tombstone) -> None:
+        """Delete a tombstone's sessions, also from the file's free pages and from its write-ahead log."""
+        with self._lock:
+            if covered := self._covered(tombstone):
+                with self._transaction(durable=True) as db:
+                    db.executemany("DELETE FROM ended WHERE session_id = ? AND opened_at = ?", covered)
+                    db.execute("DELETE FROM replies WHERE session_id NOT IN (SELECT session_id FROM ended)")
+                    # This tells the next try, after a crash, that the file has not been rebuilt yet.
+                    db.execute("PRAGMA user_version = 1")
+            if self._writes.execute("PRAGMA user_version").fetchall()[0][0]:
+                self._writes.executescript("VACUUM; PRAGMA user_version = 0;")
+            if self._writes.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]:
+                raise sqlite3.OperationalError(f"another process keeps reading an {INDEX_NAME}")
+
     def close(self) -> None:
         self._reads.close()
         self._writes.close()
+
+    def _covered(self, tombstone: Tombstone) -> list[tuple[str, float]]:
+        decode = msgspec.json.Decoder(_Users).decode
+        with self._lock:
+            return [
+                (session_id, opened_at)
+                for session_id, opened_at, receipt in self._writes.execute(
+                    "SELECT session_id, opened_at, receipt FROM ended"
+                )
+                if tombstone.covers(session_id, opened_at, decode(receipt or b"{}").users)
+            ]
 
     @contextmanager
     def _transaction(self, durable: bool) -> Iterator[sqlite3.Connection]:

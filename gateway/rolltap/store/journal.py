@@ -1,5 +1,6 @@
 """A writer's journal is a locked folder of segments, which also takes in adopted journals' segments."""
 
+import asyncio
 import fcntl
 import logging
 import os
@@ -17,16 +18,20 @@ from rolltap.store.claims import Claims
 from rolltap.store.outbox import OUTBOX
 from rolltap.store.replay import Replay, S, journaled_in, origin_of, writer_folders
 from rolltap.store.rows import Provenance
-from rolltap.store.segments import SegmentWriter, segment_provenance
+from rolltap.store.segments import SegmentWriter, compacted, segment_provenance
 from rolltap.utils.files import make_folder, sync
 
 logger = logging.getLogger("rolltap")
 
 SEGMENT_BYTES = 32 << 20
+# A file with this prefix says that the journal has obeyed a round of forgetting.
+OBEYED = "obeyed-"
 _SLOT = "slot-"
+# Each journal has one of these files, unless an earlier release wrote it.
+_OF_A_RUN, _OF_A_SERVER = "of-a-run", "of-a-server"
 
 
-def _lock(folder: Path) -> int | None:
+def lock_journal(folder: Path) -> int | None:
     """Lock a journal until the returned descriptor is closed. Return None if it is held, or is gone."""
     try:
         fd = os.open(folder / "lock", os.O_RDWR | os.O_CREAT, 0o644)
@@ -62,19 +67,32 @@ def _provenances(folder: Path) -> Iterator[Provenance]:
                 yield provenance
 
 
+def _write_compacted(segment: Path, kept: frozenset[str], draft: Path) -> bool:
+    with suppress(FileNotFoundError):
+        if (content := compacted(segment, kept)) is not None:
+            draft.write_bytes(content)
+            sync(draft)
+            return True
+    return False
+
+
 class Journal:
-    def __init__(self, store: Path, provenance: Provenance, *, fsync: bool, slot: Slot) -> None:
+    def __init__(
+        self, store: Path, provenance: Provenance, *, fsync: bool, slot: Slot, for_run: bool
+    ) -> None:
         # Shards are read in the order of their names, which a restart within a second must not upset.
         self.writer = f"{datetime.now(UTC):%Y%m%dT%H%M%S%f}-{secrets.token_hex(4)}"
         self.folder = store / "journal" / self.writer
         self._provenance = provenance
         self._fsync = fsync
         self._slot = slot
+        self._for_run = for_run
         # It is locked under a hidden name, so that no other writer can take it for an orphan.
         draft = self.folder.with_name(f".{self.writer}")
         make_folder(draft)
-        self._lock = _lock(draft)
+        self._lock = lock_journal(draft)
         (draft / f"{_SLOT}{slot.number}").touch()
+        (draft / (_OF_A_RUN if for_run else _OF_A_SERVER)).touch()
         sync(draft)
         draft.rename(self.folder)
         sync(self.folder.parent)
@@ -91,7 +109,7 @@ class Journal:
         self.adopted: list[str] = []
         self.claims = Claims(store, self.writer)
         self.claims.make_folders()
-        # The writers whose journals have another tokenizer or template, with their models.
+        # The writers whose journals this one never adopts, each with the reason and what to do.
         self.foreign: dict[str, str] = {}
 
     def adopt_orphans(self) -> list[str]:
@@ -110,7 +128,14 @@ class Journal:
         One rename moves the journal, so a crash cannot split it.
         """
         folder = self.folder.with_name(writer)
-        if writer in self.foreign or (fd := _lock(folder)) is None:
+        # A session must stay with its own gateway's engine, and a run has another engine than the app.
+        if (folder / (_OF_A_SERVER if self._for_run else _OF_A_RUN)).exists():
+            self.foreign[writer] = (
+                "That one has stopped. Start `rolltap serve` on this store to go on with the session."
+                if self._for_run
+                else "That one was a run's, and has stopped. Start its `rolltap eval` or `train` again."
+            )
+        if writer in self.foreign or (fd := lock_journal(folder)) is None:
             return False
         try:
             if not folder.exists():
@@ -119,6 +144,9 @@ class Journal:
                 if not provenance.same_tokens(self._provenance):
                     self._leave_alone(folder, provenance.model)
                     return False
+            # The other journal may not have obeyed what this one has.
+            for answer in list(self.folder.glob(f"{OBEYED}*")):
+                answer.unlink(missing_ok=True)
             self.claims.record_adopter(writer, self.writer)
             folder.rename(self.folder / writer)
             self.adopted.append(writer)
@@ -183,6 +211,20 @@ class Journal:
             path.unlink()
             del self._needed[path]
 
+    async def compact(self) -> None:
+        """Write the segments again without the records of the sessions that have been released."""
+        self._close_segment()
+        for path, needed in list(self._needed.items()):
+            draft = self.folder / ".compacted.tmp"
+            try:
+                is_written = await asyncio.to_thread(_write_compacted, path, frozenset(needed), draft)
+                # A discard may have deleted the segment meanwhile.
+                if is_written and path in self._needed:
+                    draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
+        await asyncio.to_thread(sync, self.folder)
+
     def segments_of(self, session_id: str) -> list[Path]:
         return [path for path, needed in self._needed.items() if session_id in needed]
 
@@ -197,7 +239,10 @@ class Journal:
 
     def _leave_alone(self, folder: Path, model: str) -> None:
         """Warn of another tokenizer's journal, and claim its names. The first release stored no claims."""
-        self.foreign[folder.name] = model
+        self.foreign[folder.name] = (
+            f"That one has stopped, and had another tokenizer or template (model {model}). "
+            "Serve that on this store to go on with the session."
+        )
         logger.warning(
             "Left %s alone: it was written with another tokenizer or chat template (model %s). "
             "Serve that one on this store to finish its sessions.",

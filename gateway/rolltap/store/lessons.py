@@ -2,6 +2,7 @@
 
 import hashlib
 
+import msgspec
 from msgspec import Struct
 
 
@@ -17,4 +18,13 @@ class Lesson(Struct, frozen=True, array_like=True):
 
 
 def session_digest(session_id: str) -> str:
-    return hashlib.sha256(session_id.encode()).hexdigest()[:24]
+    return hashlib.sha256(session_id.encode(errors="replace")).hexdigest()[:24]
+
+
+def decode_lessons(line: bytes) -> list[Lesson]:
+    """Decode a step's lessons. Earlier releases wrote pairs of a session's ID and its rewards."""
+    try:
+        return msgspec.json.decode(line, type=list[Lesson])
+    except msgspec.ValidationError:
+        pairs = msgspec.json.decode(line, type=list[tuple[str, tuple[float | None, ...]]])
+        return [Lesson(session_digest(session_id), None, rewards) for session_id, rewards in pairs]

@@ -1,6 +1,6 @@
 """`rolltap merge` joins each writer's consecutive small shards, while others read and write."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import starmap
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from rolltap.store.catalog import Catalog, key_of, steps_of
 from rolltap.store.objects import DRAFTS, stale
 from rolltap.store.reward_log import LateRewards
 from rolltap.store.shards import Receipt, Shard, write_shard
+from rolltap.store.upkeep_lock import upkeep_lock
 
 # Merged shards stay small, because reading one step or session from S3 downloads whole shards.
 MERGED_BYTES = 64 << 20
@@ -32,6 +33,11 @@ class MergeCounts(NamedTuple):
 
 
 def merge(catalog: Catalog) -> MergeCounts:
+    with upkeep_lock(catalog.objects) as confirm_lock:
+        return _merge(catalog, confirm_lock)
+
+
+def _merge(catalog: Catalog, confirm_lock: Callable[[], None]) -> MergeCounts:
     tidy(catalog)
     replaced = written = 0
     late = LateRewards(catalog.objects)
@@ -40,7 +46,7 @@ def merge(catalog: Catalog) -> MergeCounts:
         # A shard that is gone was pruned, or taken by another merge.
         with suppress(FileNotFoundError):
             if len(run) > 1:
-                _replace(catalog, run, late)
+                _replace(catalog, run, late, confirm_lock)
                 replaced += len(run)
                 written += 1
     return MergeCounts(replaced, written)
@@ -87,7 +93,7 @@ def _runs(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
     yield run
 
 
-def _replace(catalog: Catalog, run: list[Piece], late: LateRewards) -> None:
+def _replace(catalog: Catalog, run: list[Piece], late: LateRewards, confirm_lock: Callable[[], None]) -> None:
     shards = [piece.shard for piece in run]
     tables: list[pa.Table] = []
     parts: list[int] = []
@@ -108,6 +114,7 @@ def _replace(catalog: Catalog, run: list[Piece], late: LateRewards) -> None:
     sink = pa.BufferOutputStream()
     write_shard(sink, rows.schema, rows.combine_chunks().to_batches(), parts, rewarded)
 
+    confirm_lock()
     # In this order, the rows can be found at every moment.
     catalog.objects.put(key_of(merged), sink.getvalue().to_pybytes())
     catalog.record(add=[merged])

@@ -7,20 +7,29 @@ import os
 import secrets
 import shutil
 import time
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar
 
 import pyarrow as pa
 
-from rolltap.errors import SetupError
+from rolltap.errors import SetupError, StoreUnavailable
 from rolltap.utils.files import atomic_write, make_folder, sync
 
 A = TypeVar("A")
 T = TypeVar("T")
 
 DRAFTS = "index/drafts"
+_LOCKS = "index/locks"
+_LOCK_COUNT = 64
+_PUT_ATTEMPTS = 3
+
+
+class ObjectReplaced(StoreUnavailable):
+    """An object was replaced between the reads of two of its parts."""
 
 
 class Entry(NamedTuple):
@@ -58,7 +67,7 @@ class Objects(Protocol):
         """Replace an object with `change(old content)`, without losing anyone else's change."""
 
     def append(self, key: str, content: bytes) -> None:
-        """Append to a small object that nobody else writes."""
+        """Append to a small object."""
 
     def delete(self, keys: Iterable[str]) -> None: ...
 
@@ -142,28 +151,32 @@ class Folder:
 
     def put(self, key: str, content: Path | bytes) -> None:
         path = self._path / key
+        attempts = count(1)
         while True:
             self._make_folder(path.parent)
             try:
                 self._place(path, content)
                 break
             except FileNotFoundError:
-                # Pruning removes the folders that it finds empty.
-                if path.parent.exists():
+                # Pruning removes the folders that it finds empty, and forgetting removes drafts.
+                if path.parent.exists() and next(attempts) == _PUT_ATTEMPTS:
                     raise
         sync(path.parent)
 
     def update(self, key: str, change: Callable[[bytes | None], bytes]) -> None:
         path = self._path / key
-        self._make_folder(path.parent)
-        with path.with_suffix(".lock").open("w") as lock:
+        self._make_folder(self._path / _LOCKS)
+        # Keys share a few locks, so that none leaves a file behind.
+        with (self._path / _LOCKS / str(zlib.crc32(key.encode()) % _LOCK_COUNT)).open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            self.put(key, change(path.read_bytes() if path.exists() else None))
+            old = path.read_bytes() if path.exists() else None
+            # Pruning must get past this on a full disk.
+            if (new := change(old)) != old:
+                self.put(key, new)
 
     def append(self, key: str, content: bytes) -> None:
         # The file is replaced whole, so that no reader ever meets half a line.
-        path = self._path / key
-        self.put(key, (path.read_bytes() if path.exists() else b"") + content)
+        self.update(key, lambda old: (old or b"") + content)
 
     def delete(self, keys: Iterable[str]) -> None:
         for key in keys:

@@ -12,11 +12,13 @@ import pyarrow as pa
 from rolltap.store.catalog import Catalog, images_of, steps_of
 from rolltap.store.objects import mapped
 from rolltap.store.shards import SUFFIX, Receipt, Shard, ShardFile, write_shard
+from rolltap.store.tombstones import Tombstone
 from rolltap.utils.files import atomic_write, make_folder, sync
 
 logger = logging.getLogger("rolltap")
 
 OUTBOX = "outbox"
+_DRAFT = "draft"
 
 
 class Outbox:
@@ -70,7 +72,7 @@ class Outbox:
         self, shard: Shard, schema: pa.Schema, batches: Iterable[pa.RecordBatch], receipts: list[Receipt]
     ) -> None:
         with (
-            atomic_write(self._path(shard), self._folder / "draft") as draft,
+            atomic_write(self._path(shard), self._folder / _DRAFT) as draft,
             pa.OSFile(str(draft), "wb") as file,
         ):
             # A session with no sequence still has a record.
@@ -112,6 +114,26 @@ def unpublished(folder: Path) -> Iterator[tuple[Shard, ShardFile]]:
     for path in sorted(folder.glob(f"journal/**/{OUTBOX}/*{SUFFIX}")):
         with suppress(FileNotFoundError):
             yield Shard.named(path.name), _load(path)
+
+
+def covered_in_outbox(outbox: Path, tombstone: Tombstone) -> set[str]:
+    covered = (tombstone.among_receipts(_load(path).receipts()) for path in outbox.glob(f"*{SUFFIX}"))
+    return set[str]().union(*covered)
+
+
+def purge_outbox(outbox: Path, tombstone: Tombstone) -> None:
+    """Remove a tombstone's sessions from an outbox, which nothing may write or deliver meanwhile."""
+    (outbox / _DRAFT).unlink(missing_ok=True)
+    for path in list(outbox.glob(f"*{SUFFIX}")):
+        file = _load(path)
+        if not (covered := tombstone.among_receipts(file.receipts())):
+            continue
+        if (content := file.without(covered)) is None:
+            path.unlink()
+        else:
+            with atomic_write(path, outbox / _DRAFT) as draft:
+                draft.write_bytes(content)
+    sync(outbox)
 
 
 def oldest_unpublished(folder: Path) -> float:

@@ -1,7 +1,9 @@
 """`rolltap prune` deletes old shards, and the images and late rewards that nothing needs any more."""
 
 import re
+import time
 from collections import Counter
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -13,11 +15,12 @@ from rolltap.errors import SetupError
 from rolltap.store.catalog import Catalog, Merged, images_of, key_of, steps_of
 from rolltap.store.claims import check_journal
 from rolltap.store.merging import tidy
-from rolltap.store.objects import Folder, Objects, stale
+from rolltap.store.objects import Folder, Objects
 from rolltap.store.outbox import unpublished
 from rolltap.store.replay import journaled_sessions, writer_folders
-from rolltap.store.reward_log import LateRewards, idle_segments
+from rolltap.store.reward_log import LateRewards, erase_rewards, idle_segments
 from rolltap.store.shards import Shard
+from rolltap.store.upkeep_lock import upkeep_lock
 
 # An image is written when its request arrives, and nothing names it until the engine has answered.
 IMAGE_GRACE_SECONDS = 24 * 3600
@@ -95,17 +98,25 @@ def prune(catalog: Catalog, rule: Rule, journal: Path | None, *, dry_run: bool) 
     """Delete the shards that match `rule`, and unused images, also in the gateway's folder `journal`."""
     if journal is not None:
         check_journal(journal, catalog)
+    with nullcontext() if dry_run else upkeep_lock(catalog.objects):
+        return prune_under_lock(catalog, rule, journal, dry_run)
+
+
+def prune_under_lock(
+    catalog: Catalog, rule: Rule, journal: Path | None = None, dry_run: bool = False
+) -> Pruned:
     if not dry_run:
         # Finish any interrupted merge first, or deleting a merged shard would expose its old parts.
         tidy(catalog)
     pruned = Pruned()
     objects = catalog.objects
     # Read the journals before the shards, so that a session that moves meanwhile is not missed.
-    needed = set() if objects.remote else _unpublished_images(Path(objects.url))
+    needed = set() if objects.remote else unpublished_images(Path(objects.url))
     needed |= _prune_shards(catalog, rule, pruned, dry_run)
-    pruned.images = _prune_images(objects, needed, dry_run)
+    before = time.time() - IMAGE_GRACE_SECONDS
+    pruned.images = delete_images(objects, needed, before, dry_run=dry_run)
     if journal is not None and (local := Folder(journal)).url != objects.url:
-        pruned.images += _prune_images(local, _unpublished_images(journal), dry_run)
+        pruned.images += delete_images(local, unpublished_images(journal), before, dry_run=dry_run)
     return pruned
 
 
@@ -118,42 +129,50 @@ def _prune_shards(catalog: Catalog, rule: Rule, pruned: Pruned, dry_run: bool) -
 
     # A late reward is written after its shard, so list the rewards before the shards.
     rewards = idle_segments(catalog.objects)
-    without_rows = set[str]().union(*rewards.values())
     emptied = catalog.heads()
     expired: list[Shard] = []
     steps: set[int] = set()
     images: set[str] = set()
     owners = _Owners()
+    deleted: set[str] = set()
+    kept: set[str] = set()
     for shard, _, (rows, size) in catalog.walk(catalog.shards(), read_columns):
         if rule.matches(rows):
             expired.append(shard)
             owners.add(rows)
+            deleted.update(rows["session_id"].to_pylist())
             steps.update(steps_of(rows))
             pruned.rows += rows.num_rows
             pruned.size += size
         else:
             emptied.pop(shard.writer, None)
             images |= images_of(rows)
-            without_rows.difference_update(rows["session_id"].to_pylist())
+            kept.update(rows["session_id"].to_pylist())
             pruned.shards_kept += 1
     if not (rule.run_ids or rule.everything):
         owners.require_one(catalog.objects)
     pruned.shards = len(expired)
     if not dry_run:
-        catalog.objects.delete(map(key_of, expired))
-        # A merge may have taken some of them meanwhile, and then needs their markers.
-        merged = catalog.merged()
-        gone = set(expired)
-        runs = Merged.of([*expired, *(merged.shards() if merged else ())])
-        for step in steps:
-            catalog.unmark(step, [mark for mark in catalog.marked(step) if runs.holding(mark) in gone])
-        catalog.record(drop=expired)
+        delete_shards(catalog, expired, steps)
         catalog.forget(emptied)
-        catalog.objects.delete(key for key, names in rewards.items() if names <= without_rows)
+        catalog.objects.delete(key for key, names in rewards.items() if names.isdisjoint(kept))
+        # A new session may take a pruned one's name, and must not get its rewards.
+        erase_rewards(catalog.objects, deleted - kept)
     return images
 
 
-def _unpublished_images(folder: Path) -> set[str]:
+def delete_shards(catalog: Catalog, shards: list[Shard], steps: set[int]) -> None:
+    """Delete shards, and their markers in the index. `steps` are those that their rows have."""
+    catalog.objects.delete(map(key_of, shards))
+    merged = catalog.merged()
+    gone = set(shards)
+    runs = Merged.of([*shards, *(merged.shards() if merged else ())])
+    for step in steps:
+        catalog.unmark(step, [mark for mark in catalog.marked(step) if runs.holding(mark) in gone])
+    catalog.record(drop=shards)
+
+
+def unpublished_images(folder: Path) -> set[str]:
     while True:
         before = _adoptions(folder)
         digests = {
@@ -174,12 +193,15 @@ def _adoptions(folder: Path) -> list[Path]:
     return sorted([*writer_folders(folder), *folder.glob("journal/*/0-*"), *folder.glob("journal/*/*/lock")])
 
 
-def _prune_images(objects: Objects, needed: set[str], dry_run: bool) -> int:
+def delete_images(objects: Objects, needed: set[str], before: float, *, dry_run: bool = False) -> int:
+    """Delete and count the images that are not needed, and that no request has sent since `before`."""
     names = (name for name in objects.names("images") if _is_image(name) and name not in needed)
     count = 0
     # Delete one at a time, to leave little time between checking an image's age and deleting it.
-    for key in stale(objects, (f"images/{name}" for name in names), IMAGE_GRACE_SECONDS):
-        count += 1
-        if not dry_run:
-            objects.delete([key])
+    for key in (f"images/{name}" for name in names):
+        with suppress(FileNotFoundError):
+            if objects.modified(key) < before:
+                count += 1
+                if not dry_run:
+                    objects.delete([key])
     return count

@@ -14,7 +14,7 @@ from rolltap.store.claims import Claims
 from rolltap.store.index import ended_among
 from rolltap.store.outbox import unpublished
 from rolltap.store.rows import Provenance
-from rolltap.store.segments import Damage, read_segment, segment_provenance
+from rolltap.store.segments import Damage, read_segment, segment_provenance, session_with_reply
 
 S = TypeVar("S", bound=Session)
 
@@ -67,7 +67,11 @@ class Replay(Generic[S]):
                     self.sessions[event.session_id] = self._kind(event)
                     self._openers[event.session_id] = writer
                     self.needed[path].add(event.session_id)
-            elif (target := self.sessions.get(event.session_id)) and not target.seal:
+            elif target := self.sessions.get(event.session_id):
+                # A user must be found even by a turn that cannot be applied.
+                target.add_users(event.users if isinstance(event, Recorded) else ())
+                if target.seal:
+                    continue
                 self.needed[path].add(target.id)
                 if follows(target, event):
                     target.apply(event)
@@ -114,10 +118,8 @@ def journaled_in(folder: Path) -> tuple[Provenance | None, list[Session]]:
 def unpublished_session_of(store: Path, reply_id: str, own_writer: str) -> str | None:
     """Return the ID of the session that has this reply, in another writer's journal or outbox."""
     for folder in writer_folders(store):
-        if folder.name != own_writer and _mentions(folder, reply_id):
-            for session in journaled_in(folder)[1]:
-                if reply_id in session.turns().replies:
-                    return session.id
+        if folder.name != own_writer and (session_id := _journaled_session_of(folder, reply_id)):
+            return session_id
     for _, file in unpublished(store):
         for receipt in file.receipts():
             if receipt.turns and reply_id in receipt.turns.replies:
@@ -125,11 +127,14 @@ def unpublished_session_of(store: Path, reply_id: str, own_writer: str) -> str |
     return None
 
 
-def _mentions(folder: Path, text: str) -> bool:
-    """Return whether a journal may contain `text`. This search is far quicker than a replay."""
+def _journaled_session_of(folder: Path, reply_id: str) -> str | None:
     with suppress(FileNotFoundError):
-        return any(text.encode() in path.read_bytes() for path in segment_paths(folder))
-    return True
+        # The newest replies are the likeliest to be rated.
+        for path in reversed(segment_paths(folder)):
+            with suppress(FileNotFoundError):
+                if session_id := session_with_reply(path, reply_id):
+                    return session_id
+    return None
 
 
 def follows(session: Session, event: Event) -> bool:

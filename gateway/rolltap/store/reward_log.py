@@ -10,7 +10,7 @@ from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import count
 from operator import attrgetter
 
@@ -33,6 +33,8 @@ _SEGMENT_BYTES = 64 << 10
 _IDLE_SECONDS = 3600
 _CACHED_STEPS = 16
 _CACHE_SECONDS = 600
+# This takes an erased record's place. It names no session.
+_ERASED = b'{"session_id":"","at":0}'
 _decode_lines = msgspec.json.Decoder(RewardRecord).decode_lines
 _AT = attrgetter("at")
 _encode_lines = msgspec.json.Encoder().encode_lines
@@ -75,6 +77,10 @@ class RewardWriter:
             self._waiting[step].append((record, written))
         self._thread.submit(self._commit)
         return written
+
+    def written(self) -> Future[None]:
+        """Return a future that is done once every record so far has been written, or has failed."""
+        return self._thread.submit(self._commit)
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -131,7 +137,7 @@ class LateRewards:
         changed = set()
         for key, size, records in list(self._objects.map(self._added, grown)):
             self._read[key] = size
-            for record in records:
+            for record in (record for record in records if record.session_id):
                 self._records[record.session_id].append(record)
                 changed.add(record.session_id)
         return changed
@@ -195,6 +201,35 @@ def idle_segments(objects: Objects) -> dict[str, set[str]]:
             with suppress(FileNotFoundError):
                 session_ids[key] = {record.session_id for record in _decoded(objects, key, objects.get(key))}
     return session_ids
+
+
+def erase_rewards(objects: Objects, session_ids: Collection[str], before: float = 0) -> None:
+    """Erase the records of these sessions, and all that were made before a time.
+
+    Each line keeps its length, since readers go on from the byte where they stopped.
+    """
+
+    def erased(key: str, lines: bytes | None) -> bytes:
+        if lines is None:
+            raise FileNotFoundError(key)
+        return b"".join(
+            _ERASED.ljust(len(line) - 1) + b"\n"
+            if any(
+                record.session_id in session_ids or record.at < before
+                for record in _decoded(objects, key, line)
+            )
+            else line
+            for line in lines.splitlines(keepends=True)
+        )
+
+    for key, entry in _segments(objects, _FOLDER).items() if session_ids or before else ():
+        with suppress(FileNotFoundError):
+            lines = erased(key, old := objects.get(key))
+            is_idle = time.time() - entry.modified > 2 * _IDLE_SECONDS
+            if is_idle and not any(record.session_id for record in _decoded(objects, key, lines)):
+                objects.delete([key])
+            elif lines != old:
+                objects.update(key, partial(erased, key))
 
 
 def _segments(objects: Objects, folder: str) -> dict[str, Entry]:

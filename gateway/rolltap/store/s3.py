@@ -18,7 +18,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError, ParamValidationError
 
 from rolltap.errors import SetupError, StoreUnavailable
-from rolltap.store.objects import A, Entry, T, mapped
+from rolltap.store.objects import A, Entry, ObjectReplaced, T, mapped
 from rolltap.utils.retry import backoff
 
 _THREADS = 8
@@ -91,10 +91,16 @@ class Bucket:
             return float(self._client.head_object(**self._location(key))["LastModified"].timestamp())
 
     def open(self, key: str) -> pa.NativeFile:
+        unchanged: dict[str, str] = {}
+
         def fetch(span: str) -> tuple[bytes, int]:
-            with self._errors():
-                reply = self._client.get_object(**self._location(key), Range=f"bytes={span}")
-                return reply["Body"].read(), int(reply["ContentRange"].rpartition("/")[2])
+            try:
+                with self._errors():
+                    reply = self._client.get_object(**self._location(key), Range=f"bytes={span}", **unchanged)
+                    unchanged["IfMatch"] = reply["ETag"]
+                    return reply["Body"].read(), int(reply["ContentRange"].rpartition("/")[2])
+            except _Conflict:
+                raise ObjectReplaced(f"{self.url}/{key} was replaced while it was read. Retry.") from None
 
         return pa.PythonFile(_Ranges(fetch), "r")
 

@@ -4,7 +4,7 @@ import logging
 import os
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +13,7 @@ import msgspec
 import pyarrow as pa
 
 from rolltap.errors import SetupError
-from rolltap.sessions.records import Event
+from rolltap.sessions.records import Event, Recorded
 from rolltap.store.rows import FORMAT_VERSION, Provenance
 from rolltap.utils.files import atomic_write
 
@@ -120,6 +120,45 @@ def read_segment(path: Path, *, live: bool = False) -> Iterator[Event | Damage]:
                     "Dropped a torn record of %d bytes at the end of %s", len(data) - position, path
                 )
             return
+
+
+def compacted(path: Path, kept: Collection[str]) -> bytes | None:
+    """Return a segment with only the records of these sessions, or None if it has nothing else.
+
+    Bytes that cannot be read go too. An empty record takes their place, so a replay still meets the damage.
+    """
+    data = path.read_bytes()
+    if segment_provenance(path) is None:
+        return _MESSAGE_START if data != _MESSAGE_START else None
+    source = pa.BufferReader(data)
+    pa.ipc.read_message(source)
+    parts = [data[: source.tell()]]
+    while (position := source.tell()) < len(data):
+        event, is_complete = read_event(source)
+        if event is not None:
+            if event.session_id in kept:
+                parts.append(data[position : source.tell()])
+        elif (following := _next_event(data, position + 1)) or is_complete:
+            parts.append(_batch_of(b""))
+            source.seek(following or len(data))
+        else:
+            break
+    return content if (content := b"".join(parts)) != data else None
+
+
+def session_with_reply(path: Path, reply_id: str) -> str | None:
+    """Return the session of a reply in this segment. Only the records that spell its ID are decoded."""
+    data = path.read_bytes()
+    end = len(data)
+    while (end := data.rfind(reply_id.encode(), 0, end)) > 0:
+        event = None
+        while event is None and (end := data.rfind(_MESSAGE_START, 0, end + len(_MESSAGE_START) - 1)) > 0:
+            event = read_event(pa.BufferReader(memoryview(data)[end:]))[0]
+        if event is None:
+            return None
+        if isinstance(event, Recorded) and event.turns[0].reply_id == reply_id:
+            return event.session_id
+    return None
 
 
 def read_event(source: pa.BufferReader) -> tuple[Event | None, bool]:

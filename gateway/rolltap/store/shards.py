@@ -1,8 +1,9 @@
-"""A shard is an immutable Arrow IPC file that holds every row of its sessions."""
+"""A shard is an Arrow IPC file that holds every row of its sessions. Only forgetting ever replaces it."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,6 +81,7 @@ class Receipt(msgspec.Struct, frozen=True, omit_defaults=True):
     turns: Turns | None = None
     verdict_once_scored: tuple[Status, str | None] | None = None
     is_rollout: bool = False
+    users: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, session: Session) -> "Receipt":
@@ -92,6 +94,7 @@ class Receipt(msgspec.Struct, frozen=True, omit_defaults=True):
             session.turns(),
             session.verdict_once_scored(),
             session.spec.is_rollout,
+            tuple(sorted(session.users)),
         )
 
     def completed_from(self, rows: pa.Table) -> "Receipt":
@@ -173,6 +176,22 @@ class ShardFile:
     def receipts(self) -> list[Receipt]:
         last = self._reader.num_record_batches - 1
         return msgspec.json.decode(self._note(last, _RECEIPTS), type=list[Receipt])
+
+    def without(self, session_ids: Collection[str]) -> bytes | None:
+        """Return this shard's file without these sessions, or None if no row would be left.
+
+        Each row keeps its shard number, so a reader that is part of the way through neither repeats nor
+        misses one.
+        """
+        rows = self.rows()
+        kept = [name not in session_ids for name in rows["session_id"].to_pylist()]
+        if not any(kept):
+            return None
+        parts = [sum(kept[start:end]) for start, end in pairwise([0, *accumulate(self.parts())])]
+        receipts = [receipt for receipt in self.receipts() if receipt.summary.session_id not in session_ids]
+        sink = pa.BufferOutputStream()
+        write_shard(sink, self.schema, rows.filter(kept).combine_chunks().to_batches(), parts, receipts)
+        return bytes(sink.getvalue().to_pybytes())
 
     def _note(self, index: int, key: bytes) -> bytes:
         if not self._reader.num_record_batches:

@@ -9,16 +9,26 @@ import logging
 import shutil
 import sqlite3
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from itertools import accumulate, takewhile
 from pathlib import Path
+from typing import Protocol
 
+import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rolltap.errors import RolltapError, SessionClosed, SessionElsewhere, SetupError, StoreUnavailable
+from rolltap.errors import (
+    RolltapError,
+    SessionClosed,
+    SessionElsewhere,
+    SessionNotFound,
+    SetupError,
+    StoreUnavailable,
+)
 from rolltap.sessions.branches import row_ends
 from rolltap.sessions.ids import ALONE, Slot
 from rolltap.sessions.records import Event, Opened, Rating, Reward, SessionSummary
@@ -28,14 +38,16 @@ from rolltap.store.catalog import Catalog, key_of
 from rolltap.store.claims import DISCARDED, PUBLISHED, check_owner, mark_owner
 from rolltap.store.cursor import Cursor
 from rolltap.store.index import EndedIndex
-from rolltap.store.journal import Journal
+from rolltap.store.journal import OBEYED, Journal
 from rolltap.store.objects import T, local_folder, make_local_folder
-from rolltap.store.outbox import Outbox, oldest_unpublished
+from rolltap.store.outbox import OUTBOX, Outbox, covered_in_outbox, oldest_unpublished, purge_outbox
 from rolltap.store.replay import S, unpublished_session_of
 from rolltap.store.reward_log import LateRewards, RewardCache, RewardWriter
 from rolltap.store.rows import ROWS, Provenance, to_batches
 from rolltap.store.shards import Receipt, Shard
-from rolltap.utils.files import make_folder, sync
+from rolltap.store.tombstones import Obeyed, Round, Tombstone, Tombstones
+from rolltap.store.users import UserKey
+from rolltap.utils.files import atomic_write, make_folder, sync
 
 logger = logging.getLogger("rolltap")
 
@@ -51,6 +63,13 @@ class RowsPruned(RolltapError):
     code = "rows_pruned"
 
 
+class OpenSessions(Protocol):
+    def open_sessions(self) -> Iterable[Session]: ...
+
+    def drop(self, session_ids: Collection[str]) -> None:
+        """Let go of those of these sessions that are open, and end their calls."""
+
+
 class StoreWriter:
     def __init__(
         self,
@@ -60,10 +79,14 @@ class StoreWriter:
         journal: str | Path | None = None,
         fsync: bool = False,
         slot: Slot = ALONE,
+        for_run: bool = False,
     ) -> None:
         self.path = local_folder(store, journal)
         self._fsync = fsync
-        self._catalog = Catalog(store)
+        self.catalog = Catalog(store)
+        self.is_apart = str(self.path.resolve()) != self.catalog.objects.url
+        self._tombstones = Tombstones(self.catalog.objects)
+        self._user_key: UserKey | None = None
         self._sealed: dict[str, Session] = {}
         # The number of this writer's last shard whose sessions have left memory.
         self._count = 0
@@ -77,28 +100,28 @@ class StoreWriter:
         self._sweep_before = 0.0
         self._resources = ExitStack()
         with self._starting():
-            check_owner(self.path, self._catalog)
+            check_owner(self.path, self.catalog)
             make_local_folder(store, journal)
+            if journal is not None:
+                mark_owner(self.path, self.catalog)
+            self._user_key = UserKey.copy_in(self.path)
             with suppress(StoreUnavailable):
                 self._prepare()
-            if journal is not None:
-                mark_owner(self.path, self._catalog)
-            self._journal = Journal(self.path, provenance, fsync=fsync, slot=slot)
+            self._journal = Journal(self.path, provenance, fsync=fsync, slot=slot, for_run=for_run)
             self._resources.callback(self._journal.close)
             # A predecessor that is still draining is among these.
             self._locked_at_start = self._journal.adopt_orphans()
             self._index = EndedIndex.inherit(self._journal.folder, self._journal.flatten())
             self._resources.callback(self._index.close)
-            apart = str(self.path.resolve()) != self._catalog.objects.url
             self._outbox = Outbox(
-                self._journal.folder, self._catalog, self.path / "images" if apart else None
+                self._journal.folder, self.catalog, self.path / "images" if self.is_apart else None
             )
         self.name = self._journal.writer
         self.adopted = self._journal.adopted
         self.schema = provenance.stamp(ROWS)
         self._claims = self._journal.claims
-        self._rewards = RewardWriter(self._catalog.objects, self.name)
-        self._late = RewardCache(self._catalog.objects)
+        self._rewards = RewardWriter(self.catalog.objects, self.name)
+        self._late = RewardCache(self.catalog.objects)
 
     def recover(self, kind: type[S]) -> list[S]:
         """Return the open sessions of the journals that were adopted at the start."""
@@ -133,9 +156,17 @@ class StoreWriter:
             return None
         return None if self.receipt(session_id) else holder
 
-    def foreign_model(self, writer: str) -> str | None:
-        """Return the model of a journal that cannot be adopted, as it has another tokenizer or template."""
+    def why_foreign(self, writer: str) -> str | None:
+        """Say why a stopped writer's journal cannot be adopted, if it cannot."""
         return self._journal.foreign.get(writer)
+
+    async def hashed(self, users: Iterable[str]) -> tuple[str, ...]:
+        """Return the keyed hashes of these users. It waits only if S3 has been down since the first start."""
+        if self._user_key is None:
+            with self._writing():
+                await self._on_thread(self._prepare)
+        assert self._user_key is not None
+        return tuple(map(self._user_key.hash, users))
 
     def append(self, event: Event) -> None:
         with self._writing():
@@ -205,9 +236,13 @@ class StoreWriter:
         if stored is None or self._outbox.holds(stored[0]):
             await self.flush()
             stored = self._index.finished(session_id)
-        assert stored is not None
+        if stored is None:
+            raise SessionNotFound(session_id)
         shard, receipt = stored
         receipt = await self._on_thread(lambda: self._unpruned(shard, receipt))
+        # It may have been forgotten meanwhile. Nothing may wait between this check and the queue.
+        if not self._index.opened_times(session_id):
+            raise SessionNotFound(session_id)
         record = receipt.record(reward, rewarded_at, rating)
         with self._writing():
             await asyncio.wrap_future(self._rewards.add(receipt.step, record))
@@ -227,14 +262,61 @@ class StoreWriter:
         return self.session_of(reply_id)
 
     async def publish(self) -> None:
-        """Sync the journal, put every session sealed so far into shards, and start publishing them."""
+        """Put every session sealed so far into shards, and start publishing them."""
         try:
-            await self._sync_journal()
+            await self._stage()
         finally:
-            try:
-                await self._stage()
-            finally:
-                self._delivery.trigger()
+            self._delivery.trigger()
+
+    async def sync_journal(self) -> None:
+        # What is appended meanwhile goes into the new set, for the next call.
+        paths, self._journal.unsynced = self._journal.unsynced, set()
+        if paths and not self._fsync:
+            with self._writing(), ExitStack() as on_failure:
+                on_failure.callback(self._journal.unsynced.update, paths)
+                # The folder comes last, so that no new segment is named before its header is on the disk.
+                await asyncio.to_thread(_sync_all, sorted(paths, reverse=True))
+                on_failure.pop_all()
+
+    def unanswered(self, rounds: list[Round]) -> list[Round]:
+        """Return the rounds that this journal has yet to obey, and delete its answers to those that ended."""
+        names = {f"{OBEYED}{asked.name}": asked for asked in rounds}
+        for answer in list(self._journal.folder.glob(f"{OBEYED}*")):
+            if names.pop(answer.name, None) is None:
+                answer.unlink()
+        return list(names.values())
+
+    async def obey(
+        self, asked: Round, tombstone: Tombstone, held: OpenSessions, images_in_use: Callable[[], set[str]]
+    ) -> None:
+        """Remove a tombstone's sessions from memory and from this journal, and leave a file that says so."""
+        folder, adoptions = self._journal.folder, len(self.adopted)
+        outbox = folder / OUTBOX
+
+        def in_memory() -> set[str]:
+            return tombstone.among([*held.open_sessions(), *self._sealed.values()])
+
+        async with self._staging:
+            found = await self._delivery.between_runs(partial(covered_in_outbox, outbox, tombstone))
+            found |= await self._index_sync.between_runs(partial(self._index.covered, tombstone))
+            while not (found := found | in_memory()) <= tombstone.found:
+                tombstone = await self._on_thread(partial(self._tombstones.note, tombstone, found))
+            covered = in_memory()
+            self._claims.give_up(covered, for_good=not tombstone.is_by_age)
+            held.drop(covered)
+            self._sealed = {name: session for name, session in self._sealed.items() if name not in covered}
+            self._journal.release(covered)
+            # The segments come first, since only the index keeps their ended sessions from being replayed.
+            await self._journal.compact()
+            await self._delivery.between_runs(partial(purge_outbox, outbox, tombstone))
+        if not tombstone.is_by_age:
+            await self._on_thread(partial(self._claims.give_up, found, for_good=True))
+        await self._index_sync.between_runs(partial(self._index.purge, tombstone))
+        await asyncio.wrap_future(self._rewards.written())
+        if adoptions == len(self.adopted) and not self._adopting:
+            with atomic_write(folder / f"{OBEYED}{asked.name}", durable=False) as draft:
+                draft.touch()
+                draft.write_bytes(msgspec.json.encode(Obeyed(draft.stat().st_mtime, images_in_use())))
 
     async def flush(self) -> list[str]:
         """Wait until every session sealed so far is published, and name this writer's latest shards."""
@@ -314,16 +396,6 @@ class StoreWriter:
         self._index.add_shard(shard, receipts, durable=True)
         self._claims.publish(receipt.summary.session_id for receipt in receipts)
 
-    async def _sync_journal(self) -> None:
-        # What is appended meanwhile goes into the new set, for the next call.
-        paths, self._journal.unsynced = self._journal.unsynced, set()
-        if paths and not self._fsync:
-            with self._writing(), ExitStack() as on_failure:
-                on_failure.callback(self._journal.unsynced.update, paths)
-                # The folder comes last, so that no new segment is named before its header is on the disk.
-                await asyncio.to_thread(_sync_all, sorted(paths, reverse=True))
-                on_failure.pop_all()
-
     async def _stage(self) -> None:
         async with self._staging:
             waiting = list(self._sealed.values())
@@ -357,7 +429,7 @@ class StoreWriter:
 
     def _sync_index(self) -> None:
         self._prepare()
-        catalog = self._catalog
+        catalog = self.catalog
         seen = self._index.cursor()
         cursor = Cursor(catalog, seen)
         for shard, _, receipts in cursor.advance(lambda shard: catalog.peek(shard).receipts()):
@@ -379,10 +451,15 @@ class StoreWriter:
     def _prepare(self) -> None:
         """Make the store, if it is new. S3 may be down at the start, so this can come later."""
         if not self._prepared:
-            if not self._catalog.objects.remote:
-                make_folder(Path(self._catalog.objects.url, "shards"))
-            if not self._catalog.merged():
-                self._catalog.index_copied()
+            if not self.catalog.objects.remote:
+                make_folder(Path(self.catalog.objects.url, "shards"))
+            if not self.catalog.merged():
+                self.catalog.index_copied()
+            key = UserKey.of_store(self.catalog.objects)
+            if self.is_apart:
+                key.copy_to(self.path)
+                self._tombstones.register(self.path)
+            self._user_key = key
             self._prepared = True
 
     async def _on_thread(self, work: Callable[[], T]) -> T:
@@ -393,14 +470,14 @@ class StoreWriter:
 
     def _late_rewards(self, shard: Shard, receipt: Receipt) -> LateRewards:
         if self._outbox.holds(shard):
-            return LateRewards(self._catalog.objects)
+            return LateRewards(self.catalog.objects)
         return self._late.of((receipt.step,) if receipt.turns else None, receipt.opened_at)
 
     def _unpruned(self, shard: Shard, receipt: Receipt) -> Receipt:
         """Return the receipt with any missing fields filled in. Raise RowsPruned if the rows are gone."""
         if receipt.turns is not None:
             with suppress(FileNotFoundError):
-                self._catalog.objects.modified(key_of(shard))
+                self.catalog.objects.modified(key_of(shard))
                 return receipt
         return receipt.completed_from(self._read(shard, receipt.summary.session_id))
 
@@ -408,7 +485,7 @@ class StoreWriter:
         try:
             files = [self._outbox.load(shard)]
         except FileNotFoundError:
-            files = [file for _, _, file in self._catalog.walk([shard], self._catalog.load)]
+            files = [file for _, _, file in self.catalog.walk([shard], self.catalog.load)]
         if not files:
             raise RowsPruned(f"The rows of session {session_id!r} were pruned. Only its summary is left.")
         # A session's rows are adjacent, and a slice copies nothing.

@@ -1,9 +1,9 @@
 """This module fetches or decodes a request's images, stores each once, and loads them for the engine."""
 
 import asyncio
-from collections import OrderedDict
-from collections.abc import Callable
-from functools import partial
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from pathlib import Path
 
 import aiohttp
@@ -15,7 +15,7 @@ from xxhash import xxh3_128_digest
 from rolltap.chat import ChatRequest, Image, ImageSpan, ShownImage
 from rolltap.config import GatewayConfig
 from rolltap.errors import EngineError, ImageNotFound, InvalidRequest, StoreUnavailable, UnsupportedParameter
-from rolltap.store.images import read_image, renew_image, write_image
+from rolltap.store.images import digest_of, read_image, renew_image, write_image
 from rolltap.templates.template import Template
 from rolltap.vision import image_files
 from rolltap.vision.image_files import BadImage
@@ -35,6 +35,9 @@ class Images:
         self._config = config
         # Agents resend every image with each request. Its digest is cached by a hash, so it is decoded once.
         self._digests: OrderedDict[bytes, str] = OrderedDict()
+        # How many times the running calls show each image, and the bytes of those that are not stored.
+        self._uses: Counter[str] = Counter()
+        self._unstored: dict[str, bytes] = {}
         self._vision: Vision | None = None
         self._loading = asyncio.Lock()
 
@@ -46,12 +49,40 @@ class Images:
                 renderer = self._template.renderer
                 if reason := await asyncio.to_thread(no_images, model, renderer):
                     raise UnsupportedParameter("image", reason)
-                self._vision = Vision(renderer, load_processor(model), partial(read_image, self._store))
+                self._vision = Vision(renderer, load_processor(model), self._read)
             return self._vision
 
     async def resolve(self, request: ChatRequest) -> ChatRequest:
-        """Store the request's images, and return the request with each image named by its digest."""
+        """Store the request's images, and return the request with each image named by its digest.
+
+        Those of a call that is not recorded stay in memory. Call `release` with the result afterwards.
+        """
         await self.vision()
+        used: list[str] = []
+        with ExitStack() as on_failure:
+            on_failure.callback(self._release, used)
+            request = await self._resolve(request, used)
+            on_failure.pop_all()
+        return request
+
+    def release(self, request: ChatRequest) -> None:
+        if self._uses:
+            self._release(image.digest for message in request.messages for image in message.images)
+
+    def in_use(self) -> set[str]:
+        return set(self._uses)
+
+    def _release(self, digests: Iterable[str]) -> None:
+        for digest in digests:
+            self._uses[digest] -= 1
+            if not self._uses[digest]:
+                del self._uses[digest]
+                self._unstored.pop(digest, None)
+
+    def _read(self, digest: str) -> bytes:
+        return self._unstored.get(digest) or read_image(self._store, digest)
+
+    async def _resolve(self, request: ChatRequest, used: list[str]) -> ChatRequest:
         messages = list(request.messages)
         deadline = asyncio.get_running_loop().time() + FETCH_SECONDS
         for index, message in enumerate(messages):
@@ -62,10 +93,12 @@ class Images:
                     f"Images go in user messages and tool results, not in a message of role {message.role}.",
                     param="messages",
                 )
+            images = []
             try:
-                images = [
-                    Image("", await self._digest(image, deadline), image.at) for image in message.images
-                ]
+                for image in message.images:
+                    used.append(digest := await self._digest(image, deadline, request.is_recorded))
+                    self._uses[digest] += 1
+                    images.append(Image("", digest, image.at))
             except BadImage as error:
                 raise InvalidRequest(
                     f"An image in message {index + 1} cannot be used: {error}.", param="messages"
@@ -85,9 +118,7 @@ class Images:
 
         def shown(span: ImageSpan) -> ShownImage:
             stand_in = processor.stand_in(ids[span.start : span.end])
-            return ShownImage(
-                span.digest, span.start, span.end, read_image(self._store, span.digest), stand_in
-            )
+            return ShownImage(span.digest, span.start, span.end, self._read(span.digest), stand_in)
 
         try:
             return await asyncio.to_thread(lambda: tuple(map(shown, spans)))
@@ -101,16 +132,20 @@ class Images:
                 "The turn was not recorded: retry the call."
             )
 
-    async def _digest(self, image: Image, deadline: float) -> str:
+    async def _digest(self, image: Image, deadline: float, is_recorded: bool) -> str:
         if image.digest:
             return image.digest
+        keep = self._store_once if is_recorded else self._hold
         if not image_files.is_data_url(image.url):
             # A URL is fetched each time, because its content can change.
             data = await self._fetch(image.url, deadline)
-            return await self._store_once(xxh3_128_digest(data), lambda: data)
-        return await self._store_once(
-            xxh3_128_digest(image.url.encode()), lambda: image_files.from_data_url(image.url)
-        )
+            return await keep(xxh3_128_digest(data), lambda: data)
+        return await keep(xxh3_128_digest(image.url.encode()), lambda: image_files.from_data_url(image.url))
+
+    async def _hold(self, key: bytes, read: Callable[[], bytes]) -> str:
+        data = await asyncio.to_thread(lambda: image_files.plain(read()))
+        self._unstored[digest := digest_of(data)] = data
+        return digest
 
     async def _store_once(self, key: bytes, read: Callable[[], bytes]) -> str:
         digest = self._digests.pop(key, None)

@@ -101,7 +101,7 @@ class Index:
         return changed
 
     def load(self, entries: Collection[IndexEntry]) -> Iterator[pa.Table]:
-        """Yield the rows of these rollouts, shard by shard. Pruned rollouts are left out."""
+        """Yield the rows of these rollouts, shard by shard. Pruned and forgotten ones are left out."""
         session_ids = [entry.session_id for entry in entries]
         for _, _, file in self._catalog.walk({entry.shard for entry in entries}, self._catalog.load):
             yield self._late.apply(_only(file.rows(), session_ids))

@@ -6,14 +6,14 @@ import logging
 import threading
 from collections import Counter, defaultdict, deque
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from statistics import fmean
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
-from rolltap.errors import SetupError
+from rolltap.errors import ImageNotFound, SetupError
 from rolltap.sampling import ON_POLICY
 from rolltap.store.lessons import Lesson
 from rolltap.store.reader import join
@@ -112,6 +112,17 @@ class StoreSource:
 
     async def take(self, step: int) -> Batch | None:
         """Return the next batch. A call that is cancelled loses nothing, and counts nothing as learned."""
+        while taken := await self._next_groups():
+            due = [entry for members in taken.values() for entry in members]
+            others = [entry for key, members in taken.items() for entry in self._others(key, members)]
+            if batch := await through_outages(partial(self._batch, due, others)):
+                self._ledger.add([lesson for entry in due for lesson in entry.lessons])
+                for key in taken:
+                    del self._waiting[key]
+                return batch
+        return None
+
+    async def _next_groups(self) -> dict[object, list[IndexEntry]]:
         if self._config.follows:
             await self._await_rewards()
         elif not self._waiting:
@@ -123,15 +134,7 @@ class StoreSource:
                 break
             taken[key] = members
             size += len(_sample_rewards(members))
-        if not taken:
-            return None
-        due = [entry for members in taken.values() for entry in members]
-        others = [entry for key, members in taken.items() for entry in self._others(key, members)]
-        batch = await through_outages(lambda: self._batch(due, others))
-        self._ledger.add([lesson for entry in due for lesson in entry.lessons])
-        for key in taken:
-            del self._waiting[key]
-        return batch
+        return taken
 
     async def _await_rewards(self) -> None:
         while True:
@@ -147,7 +150,9 @@ class StoreSource:
         """Queue the lessons that have had the fewest passes, in an order that a resumed run repeats."""
         groups = {key: group for key, group in self._groups.items() if group}
         entries = (entry for group in groups.values() for entry in group.values())
-        self._pass = min(self._ledger.passes(lesson) for entry in entries for lesson in entry.lessons)
+        self._pass = min(
+            (self._ledger.passes(lesson) for entry in entries for lesson in entry.lessons), default=0
+        )
         if self._pass and self._config.steps == UNLIMITED:
             return
         keys = sorted(groups, key=lambda key: min(groups[key]))
@@ -224,10 +229,12 @@ class StoreSource:
             return entry._replace(skip_reason="of another tokenizer")
         return entry
 
-    async def _batch(self, due: list[IndexEntry], others: list[IndexEntry]) -> Batch:
-        table = await asyncio.to_thread(self._load, due + others)
-        if not table:
-            return Batch([], dropped=Counter(pruned=len(due)))
+    async def _batch(self, due: list[IndexEntry], others: list[IndexEntry]) -> Batch | None:
+        """Return a batch of these rollouts, or None if some have been pruned or forgotten."""
+        entries = due + others
+        table = await asyncio.to_thread(self._load, entries)
+        if self._drop_missing(entries, table):
+            return None
         rollouts = [
             replace(rollout, rows=[row.with_inexact_marked() for row in rollout.rows])
             for rollout in rollouts_of(table)
@@ -246,7 +253,24 @@ class StoreSource:
             **sampling_metrics(rollouts, None, pool=True),
             **{f"inexact/{name}": count for name, count in inexact.items()},
         }
-        return Batch(await with_images(selection.rows, self._store), metrics, selection.dropped)
+        try:
+            return Batch(await with_images(selection.rows, self._store), metrics, selection.dropped)
+        except ImageNotFound:
+            if self._drop_missing(entries, await asyncio.to_thread(self._load, entries)):
+                return None
+            raise
+
+    def _drop_missing(self, entries: list[IndexEntry], table: pa.Table) -> bool:
+        """Let go of the rollouts that have no rows any more, and return whether there were any."""
+        missing = {entry.session_id for entry in entries}.difference(table["session_id"].to_pylist())
+        for session_id in missing:
+            key = self._group_of.pop(session_id)
+            del self._groups[key][session_id]
+            if left := [entry for entry in self._waiting.get(key, ()) if entry.session_id != session_id]:
+                self._waiting[key] = left
+            else:
+                self._waiting.pop(key, None)
+        return bool(missing)
 
 
 def _sample_rewards(entries: list[IndexEntry]) -> list[float]:

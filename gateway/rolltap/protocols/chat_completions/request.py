@@ -14,6 +14,7 @@ from rolltap.protocols.parameters import (
     checked_sampling,
     checked_tool_choice,
     continuing,
+    users_named,
     with_arguments,
 )
 from rolltap.sampling import Sampling
@@ -83,6 +84,8 @@ class _StreamOptions(Struct):
 class _Request(_Refused, kw_only=True):
     messages: list[Raw]
     model: str | None = None
+    user: Any = None
+    safety_identifier: Any = None
     tools: Raw = Raw(b"null")
     tool_choice: Literal["auto", "none", "required"] | _NamedTool | None = None
     parallel_tool_calls: bool | None = None
@@ -139,6 +142,7 @@ def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, bool]:
         n=wire.n or 1,
         logprobs=(wire.top_logprobs or 0) if wire.logprobs else None,
         stream=bool(wire.stream),
+        users=users_named(wire.user, wire.safety_identifier),
     )
     if wire.continue_final_message:
         request = continuing(request, "continue_final_message")

@@ -15,6 +15,7 @@ from rolltap.protocols.parameters import (
     continuing,
     function_tool,
     refuse,
+    users_named,
     with_arguments,
 )
 from rolltap.utils.json import Json
@@ -77,6 +78,7 @@ class _Request(Struct):
     context_management: _ContextManagement | None = None
     chat_template_kwargs: Json | None = None
     stream: bool | None = None
+    metadata: Any = None
     stop_sequences: list[Annotated[str, Meta(min_length=1)]] | None = None
     # Sampling checks the ranges of these.
     max_tokens: int | None = None
@@ -123,6 +125,7 @@ def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, bool]:
         tool_choice=_tool_choice(wire.tool_choice or _ToolChoice(), inputs),
         reasoning_effort=effort,
         stream=bool(wire.stream),
+        users=users_named(wire.metadata.get("user_id")) if isinstance(wire.metadata, dict) else (),
     )
     if request.messages[-1].role == "assistant":
         request = continuing(request, "messages")

@@ -15,6 +15,7 @@ from rolltap.protocols.parameters import (
     continuing,
     refuse,
     results_in_order,
+    users_named,
     with_arguments,
 )
 from rolltap.protocols.responses.items import after_response, decode_input
@@ -68,6 +69,8 @@ class _Request(Struct):
     include: list[str] | None = None
     truncation: str | None = None
     metadata: Json | None = None
+    user: Any = None
+    safety_identifier: Any = None
     stream: bool | None = None
     max_output_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
     # Sampling checks the ranges of these. From `top_k` on they are not OpenAI's, but vLLM's.
@@ -114,6 +117,7 @@ def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, ToolSet,
             wire.reasoning.effort if wire.reasoning else None, "reasoning.effort"
         ),
         stream=bool(wire.stream),
+        users=users_named(wire.user, wire.safety_identifier),
     )
     if wire.continue_final_message:
         request = continuing(request, "continue_final_message")
