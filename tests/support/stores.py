@@ -32,12 +32,14 @@ class Producer:
         self.store = StoreWriter(store, Provenance("model", "tokenizer", "template"), **options)
         self.recovered = {session.id: session for session in self.store.recover(Session)}
 
-    def open(self, name, **spec):
-        session = Session(Opened(name, msgspec.json.encode(SessionSpec(**spec)), time.time(), False))
+    def open(self, name, opened_at=None, **spec):
+        session = Session(
+            Opened(name, msgspec.json.encode(SessionSpec(**spec)), opened_at or time.time(), False)
+        )
         self.store.append(session.opened)
         return session
 
-    def turn(self, session, tokens=4, images=()):
+    def turn(self, session, tokens=4, images=(), users=()):
         index, digests = len(session.nodes), [write_image(self.store.path, data) for data in images]
         turn = Turn(
             index=index,
@@ -62,7 +64,7 @@ class Producer:
             request=b"",
             images=tuple(ImageSpan(digest, 0, 1) for digest in digests),
         )
-        self._record(session, Recorded(session.id, [turn]))
+        self._record(session, Recorded(session.id, [turn], users))
         return session
 
     def seal(self, session, at=None):

@@ -9,6 +9,7 @@ Each step is safe to repeat, so another try finishes one that was killed.
 """
 
 import logging
+import secrets
 import threading
 import time
 from collections.abc import Callable
@@ -30,7 +31,7 @@ from rolltap.store.pruning import Rule, delete_images, delete_shards, prune_unde
 from rolltap.store.releases import ReleaseLog, version_number
 from rolltap.store.reward_log import erase_rewards
 from rolltap.store.shards import Shard
-from rolltap.store.tombstones import FOLDER, Round, Tombstone, Tombstones, folder_name, journal_key
+from rolltap.store.tombstones import CLOCK, FOLDER, Round, Tombstone, Tombstones, folder_name, journal_key
 from rolltap.store.upkeep_lock import UpkeepBusy, upkeep_lock
 from rolltap.store.users import KEY, UserKey
 from rolltap.utils.files import sync
@@ -41,7 +42,6 @@ logger = logging.getLogger("rolltap")
 # This is how long a round waits for gateways.
 WAIT_SECONDS = 30
 _OWN_FOLDER = "store"
-_CLOCK = f"{FOLDER}/clock"
 
 
 def forget(
@@ -63,7 +63,7 @@ def forget(
     if journal is not None:
         check_journal(journal, catalog)
     objects = catalog.objects
-    with purging(objects.url), upkeep_lock(objects) as confirm:
+    with purging(objects.url), upkeep_lock(objects, stopping) as confirm:
         key = UserKey.of_store(objects)
         name = key.hash(user) if user else session_digest(session_id or "")
         wanted = Tombstone(name, time.time(), name if user else None, session_id)
@@ -95,7 +95,8 @@ def retain(catalog: Catalog, seconds: float, every: float, stopping: threading.E
     with purging(objects.url), suppress(UpkeepBusy):
         if not is_due():
             return
-        with upkeep_lock(objects, wait=False) as confirm:
+        with upkeep_lock(objects, stopping) as confirm:
+            # Another worker may have held the lock for this very pass.
             if not is_due():
                 return
             tombstone = Tombstone("retention", time.time() - seconds)
@@ -161,6 +162,7 @@ class _Purge:
             # Until now, a power cut could have undone a deletion.
             with suppress(FileNotFoundError):
                 sync(Path(objects.url, folder))
+        objects.put(CLOCK, secrets.token_bytes(8))
         return list(dict.fromkeys(remains + later))
 
     def _ask(self, asked: Round) -> list[str]:
@@ -245,14 +247,16 @@ class _Purge:
 
 def _next_tick(objects: Objects) -> float:
     """Return a time by the store's own clock that is later than that of any file so far."""
-    objects.put(_CLOCK, b"")
-    first = objects.modified(_CLOCK)
-    while True:
-        objects.put(_CLOCK, b"")
-        if (now := objects.modified(_CLOCK)) > first:
-            return now
+
+    def read_clock() -> float:
+        objects.put(CLOCK, secrets.token_bytes(8))
+        return objects.modified(CLOCK)
+
+    first = read_clock()
+    while (now := read_clock()) <= first:
         # S3 counts in seconds.
         time.sleep(0.25 if objects.remote else 0.002)
+    return now
 
 
 def _recorded(objects: Objects, tombstone: Tombstone) -> Forgotten:

@@ -52,15 +52,15 @@ def purge_folder(folder: Path, tombstones: Tombstones, asked: Round) -> list[str
             _claims(folder).free_discarded(tombstone.found)
         else:
             _claims(folder).give_up(tombstone.found, for_good=True)
-        if (local := Folder(folder)).url != tombstones.objects.url:
-            before = min([began_at, *(answer.at for answer in _answers(folder, asked))])
-            delete_images(local, images_in_use(folder, asked), before)
-        runs = [] if tombstone.is_by_age else Run.all(folder)
-        return [
+        remains = [
             f"the logs of the run {run.id}, which is going on. Stop it, or let it end"
-            for run in runs
+            for run in ([] if tombstone.is_by_age else Run.all(folder))
             if not _purge_run(run, tombstone.session_ids)
         ]
+        if not remains and (local := Folder(folder)).url != tombstones.objects.url:
+            before = min([began_at, *(answer.at for answer in _answers(folder, asked))])
+            delete_images(local, images_in_use(folder, asked), before)
+        return remains
 
 
 def images_in_use(folder: Path, asked: Round) -> set[str]:

@@ -4,6 +4,7 @@ forgetting/tombstones/NAME.json     the tombstone, with the sessions that have b
 forgetting/rounds/NAME.TOKEN.N      empty: every journal must obey that tombstone now
 forgetting/journals/FOLDER.json     where a --journal folder of this store is
 forgetting/answers/ROUND.FOLDER     empty: that folder has obeyed in that round
+forgetting/clock                    random bytes, which change whenever files have been purged
 """
 
 import secrets
@@ -26,6 +27,7 @@ FOLDER = "forgetting"
 _TOMBSTONES, _ROUNDS, _JOURNALS, _ANSWERS = (
     f"{FOLDER}/{part}" for part in ("tombstones", "rounds", "journals", "answers")
 )
+CLOCK = f"{FOLDER}/clock"
 _FOLDER_NAME = "folder.txt"
 
 

@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from itertools import repeat
 from pathlib import Path
 
 import msgspec
@@ -19,7 +18,7 @@ from rolltap.store.objects import Objects
 from rolltap.utils.files import make_folder
 
 _KEY = "index/upkeep.lock"
-WAIT_SECONDS = 600
+_WAIT_SECONDS = 600
 _POLL_SECONDS = 0.25
 _RENEW_SECONDS = 10
 _EXPIRY_SECONDS = 60
@@ -42,34 +41,36 @@ class _Holder(Struct, frozen=True):
         return not has_died and time.time() - self.renewed_at < _EXPIRY_SECONDS
 
 
-def upkeep_lock(objects: Objects, *, wait: bool = True) -> AbstractContextManager[Callable[[], None]]:
-    """Hold the store's lock, or raise UpkeepBusy.
+def upkeep_lock(
+    objects: Objects, give_up: threading.Event | None = None
+) -> AbstractContextManager[Callable[[], None]]:
+    """Hold the store's lock. Raise UpkeepBusy if it is still taken after a long wait, or at `give_up`.
 
     It gives a function to call before each write of a shard, which raises if the lock has been lost.
     """
-    return (_leased if objects.remote else _locked)(objects, time.monotonic() + WAIT_SECONDS * wait)
+    return (_leased if objects.remote else _locked)(objects, give_up or threading.Event())
 
 
-def _take(attempt: Callable[[], None], url: str, deadline: float) -> None:
-    for delay in repeat(_POLL_SECONDS):
+def _take(attempt: Callable[[], None], url: str, give_up: threading.Event) -> None:
+    deadline = time.monotonic() + _WAIT_SECONDS
+    while True:
         with suppress(BlockingIOError, UpkeepBusy):
             return attempt()
-        if time.monotonic() >= deadline:
+        if give_up.wait(_POLL_SECONDS) or time.monotonic() >= deadline:
             raise UpkeepBusy(url)
-        time.sleep(delay)
 
 
 @contextmanager
-def _locked(objects: Objects, deadline: float) -> Iterator[Callable[[], None]]:
+def _locked(objects: Objects, give_up: threading.Event) -> Iterator[Callable[[], None]]:
     path = Path(objects.url, _KEY)
     make_folder(path.parent)
     with path.open("w") as file:
-        _take(lambda: fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB), objects.url, deadline)
+        _take(lambda: fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB), objects.url, give_up)
         yield lambda: None
 
 
 @contextmanager
-def _leased(objects: Objects, deadline: float) -> Iterator[Callable[[], None]]:
+def _leased(objects: Objects, give_up: threading.Event) -> Iterator[Callable[[], None]]:
     token = secrets.token_hex(8)
     ending = threading.Event()
 
@@ -89,7 +90,7 @@ def _leased(objects: Objects, deadline: float) -> Iterator[Callable[[], None]]:
             with suppress(StoreUnavailable):
                 write()
 
-    _take(lambda: write(is_first=True), objects.url, deadline)
+    _take(lambda: write(is_first=True), objects.url, give_up)
     keeper = threading.Thread(target=keep, name="rolltap-upkeep", daemon=True)
     keeper.start()
     try:

@@ -143,6 +143,8 @@ class Images:
         return await keep(xxh3_128_digest(image.url.encode()), lambda: image_files.from_data_url(image.url))
 
     async def _hold(self, key: bytes, read: Callable[[], bytes]) -> str:
+        if (digest := self._digests.get(key)) and renew_image(self._store, digest):
+            return digest
         data = await asyncio.to_thread(lambda: image_files.plain(read()))
         self._unstored[digest := digest_of(data)] = data
         return digest
