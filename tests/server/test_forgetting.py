@@ -234,7 +234,7 @@ def test_an_unrecorded_call_is_answered_and_leaves_nothing(rig, stream):
     say(rig, "s1", "Hello.")
     for key in ("s1", "EMPTY", "new"):
         reply = say(rig, key, headers=UNRECORDED, user=ADA, stream=stream)
-        assert "Noted" in reply.text and reply.headers["X-Rolltap-Record"] == "false"
+        assert '"finish_reason":"stop"' in reply.text and reply.headers["X-Rolltap-Record"] == "false"
     assert rig.ledger[1].request["sampling_params"]["temperature"] == 0.25
     assert rig.summary()["turns"] == 1 and rig.http.get("/sessions/new").status_code == 404
     rig.stop()
