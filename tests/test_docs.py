@@ -68,6 +68,19 @@ async def test_the_first_tutorial(rig, here, capsys):
     assert "reward: 1.0 turns: 2" in capsys.readouterr().out
 
 
+async def test_the_apps_tutorial(make_rig, here, monkeypatch):
+    monkeypatch.setenv("APP", "the-app")
+    monkeypatch.setenv("ADMIN", "the-admin")
+    rig = make_rig(admin_key="the-admin", app_key="the-app")
+    rig.say(*["7"] * 10)
+    await run(rig, blocks("docs/tutorials/app.md", "python")[0].replace("range(1000)", "range(10)"))
+    rig.stop()
+    assert rolltap.read(rig.store)["ratings"].to_pylist() == [[0]] * 10
+    assert "Forgot 1 conversation" in invoke(
+        *shlex.split(blocks("docs/tutorials/app.md", "sh")[-1].splitlines()[-1])[1:]
+    )
+
+
 def test_the_second_tutorial(rig, here, tmp_path):
     write_tasks, agent = blocks("docs/tutorials/evaluate.md", "python")
     exec(write_tasks, {})

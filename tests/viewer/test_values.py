@@ -15,6 +15,7 @@ from rolltap.store.shards import ShardFile, write_shard
 from rolltap.viewer import details, inventory, overview, queries, releases, worker
 from rolltap.viewer.inventory import Inventory
 from tests.support import stores
+from tests.support.commands import invoke
 from tests.support.processes import ROOT
 from tests.support.rig import user
 from tests.viewer.support import converse, finish, listed, log_releases, record
@@ -293,3 +294,13 @@ def test_a_rewritten_or_deleted_journal_is_dropped(tmp_path, produce, known, cha
     else:
         path.unlink()
     assert listed(known) == {"shortened": ["kept"], "replaced": ["later", "kept"], "deleted": []}[change]
+
+
+async def test_a_forgotten_session_leaves_a_viewer_that_has_shown_it(tmp_path, produce, known):
+    producer = produce(tmp_path)
+    await producer.shard("kept", "forgotten")
+    await producer.store.reward("forgotten", Reward(5, reason="Private."))
+    assert listed(known, q="private", deep=True) == ["forgotten"]
+    producer.close()
+    invoke("forget", tmp_path, "--session", "forgotten")
+    assert listed(known) == ["kept"] and listed(known, q="private", deep=True) == []

@@ -1,4 +1,4 @@
-"""Lets one trainer at a time follow a store, and tells gateways whether one does."""
+"""Gives one process at a time a role in a store, such as following it, whichever machines share it."""
 
 import secrets
 import socket
@@ -12,12 +12,15 @@ from msgspec import Struct, structs
 
 from rolltap.errors import SetupError, StoreUnavailable
 from rolltap.store.objects import Objects
-from rolltap.store.releases import FOLDER
 
-_KEY = f"{FOLDER}/follower.json"
+FOLLOWER = "releases/follower.json"
 _RENEW_SECONDS = 10
 # Clocks are taken to agree to well within this.
 _EXPIRY_SECONDS = 60
+
+
+class LeaseTaken(SetupError):
+    """Another process has the role."""
 
 
 class _Holder(Struct, frozen=True):
@@ -45,17 +48,19 @@ class _Holder(Struct, frozen=True):
 def is_followed(objects: Objects) -> bool:
     """Say whether a trainer has lately shown that it is following the store."""
     try:
-        holder = _decode(objects.get(_KEY))
+        holder = _decode(objects.get(FOLLOWER))
     except FileNotFoundError:
         return False
     return holder is not None and holder.is_fresh
 
 
 class Lease:
-    """Holds a store for this trainer, from when it is made until it is closed."""
+    """Holds the role that `key` stands for, from when it is made until it is closed."""
 
-    def __init__(self, objects: Objects) -> None:
+    def __init__(self, objects: Objects, key: str = FOLLOWER, rival: str = "trainer follows") -> None:
         self._objects = objects
+        self._key = key
+        self._rival = rival
         process = psutil.Process()
         self._holder = _Holder(
             secrets.token_hex(8), socket.gethostname(), process.pid, process.create_time(), time.time()
@@ -68,19 +73,21 @@ class Lease:
         self._thread.start()
 
     def renew(self) -> None:
-        """Show that this trainer is running. Raise SetupError if another one has the store."""
+        """Show that this process is running. Raise LeaseTaken if another one has the role."""
 
         def change(old: bytes | None) -> bytes:
             other = _decode(old)
             if other and other.token != self._holder.token and (self._is_taken or other.is_running):
-                raise SetupError(
-                    f"Another trainer follows {self._objects.url}: process {other.pid} on {other.host}. Stop "
+                raise LeaseTaken(
+                    f"Another {self._rival} {self._objects.url}: process {other.pid} on {other.host}. Stop "
                     f"it first. If its machine is down, the store is free after {_EXPIRY_SECONDS} s."
                 )
+            if self._is_taken and other is None:
+                raise LeaseTaken(f"Another process has had {self._objects.url} meanwhile. Run this again.")
             return msgspec.json.encode(structs.replace(self._holder, renewed_at=time.time()))
 
         try:
-            self._objects.update(_KEY, change)
+            self._objects.update(self._key, change)
         except OSError as error:
             raise StoreUnavailable(f"Cannot write to {self._objects.url}: {error}.") from None
 
@@ -94,11 +101,11 @@ class Lease:
 
         # A lease that cannot be given back expires.
         with suppress(OSError, StoreUnavailable):
-            self._objects.update(_KEY, free)
+            self._objects.update(self._key, free)
 
     def _keep(self) -> None:
         while not self._closing.wait(_RENEW_SECONDS):
-            # The trainer renews it before each change to the log, and meets the error there.
+            # The holder renews it before each change that it makes, and meets the error there.
             with suppress(StoreUnavailable, SetupError):
                 self.renew()
 

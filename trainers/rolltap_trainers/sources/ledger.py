@@ -1,8 +1,6 @@
 """Keeps account of the lessons that a run's weights have learned."""
 
-import msgspec
-
-from rolltap.store.lessons import Lesson, session_digest
+from rolltap.store.lessons import Lesson, decode_lessons
 from rolltap.store.runs import Run
 from rolltap.utils.json_lines import JsonLines
 
@@ -16,7 +14,7 @@ class Ledger:
     """
 
     def __init__(self, run: Run, steps: int, learned: list[Lesson] | None) -> None:
-        self._log = JsonLines(run.folder / "learned.jsonl", _decode_line)
+        self._log = JsonLines(run.folder / "learned.jsonl", decode_lessons)
         lines = self._log.read()[:steps]
         self._log.replace(lines)
         self.lessons: list[Lesson] = []
@@ -38,12 +36,3 @@ class Ledger:
         self.lessons += lessons
         for lesson in lessons:
             self._latest[lesson.session, lesson.turn] = (lesson, self.passes(lesson) + 1)
-
-
-def _decode_line(line: bytes) -> list[Lesson]:
-    """Decode a step's lessons. Earlier releases wrote pairs of a session's ID and its rewards."""
-    try:
-        return msgspec.json.decode(line, type=list[Lesson])
-    except msgspec.ValidationError:
-        pairs = msgspec.json.decode(line, type=list[tuple[str, tuple[float | None, ...]]])
-        return [Lesson(session_digest(session_id), None, rewards) for session_id, rewards in pairs]
