@@ -21,7 +21,7 @@ from tests.support import sglang
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FLAGS = (
     "--lora-rank 8 --learning-rate 3e-4 --groups 4 --group-size 16 --refill 3 --temperature 1.3 "
-    "--max-tokens 8 --val-size 100 --val-every 30"
+    "--max-tokens 8 --val-size 100 --val-every 36"
 )
 _ONE_TURN = "--evaluator bench.learn_tasks:larger"
 # Each set-up's flags, and how many seeds it gets.
@@ -48,7 +48,7 @@ class Curve(NamedTuple):
 def main(
     setups: Annotated[list[str] | None, typer.Argument(help=", ".join(_SETUPS))] = None,
     seeds: Annotated[int, typer.Option(help="At most this many for each set-up.")] = 5,
-    steps: int = 30,
+    steps: int = 36,
     loss: Annotated[str | None, typer.Option(help="Use this loss, not the default.")] = None,
     jobs: Annotated[int, typer.Option(help="Runs at once, with one thread each.")] = 2,
     folder: Annotated[Path | None, typer.Option(help="Keep the runs here, and go on from them.")] = None,
@@ -70,7 +70,8 @@ def main(
 def _train(folder: Path, setup: str, seed: int, steps: int, loss: str | None) -> Curve:
     store = folder.absolute() / f"{setup}-{seed}"
     store.mkdir(parents=True, exist_ok=True)
-    if not (store / "runs/learn/model/adapter_config.json").exists():
+    run = rolltap.Run(store, "learn")
+    if not any(line["step"] == steps for line in run.metrics):
         tasks = store / "tasks.jsonl"
         tasks.write_text("".join(json.dumps(fields) + "\n" for fields in learn_tasks.tasks(1100)))
         if setup == "sglang":
@@ -90,9 +91,8 @@ def _train(folder: Path, setup: str, seed: int, steps: int, loss: str | None) ->
         ]
         variables = {"OMP_NUM_THREADS": "1", "PATH": f"{store}:{os.environ['PATH']}"}
         subprocess.run([*command, *flags], env=os.environ | variables, check=True)
-    lines = (store / "runs/learn/metrics.jsonl").read_text().splitlines()
     last = rolltap.read(store, run_id="learn", step=steps)["reward"].to_pylist()
-    return Curve(setup, seed, [json.loads(line) for line in lines], fmean(reward == 1 for reward in last))
+    return Curve(setup, seed, run.metrics, fmean(reward == 1 for reward in last))
 
 
 def _plot(curves: list[Curve], path: Path) -> None:

@@ -212,7 +212,7 @@ async def test_forgetting_waits_for_a_merge_that_has_read_the_rows(request, tmp_
     is_waiting = threading.Event()
 
     def write_late(*arguments):
-        monkeypatch.setattr(upkeep_lock, "_take", lambda *given: (is_waiting.set(), busy(*given)))
+        monkeypatch.setattr(upkeep_lock, "_take", lambda *given: is_waiting.set() or busy(*given))
         started.append(pool.submit(forget, Catalog(store), session_id="secret"))
         assert is_waiting.wait(20)
         with (

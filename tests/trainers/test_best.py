@@ -215,3 +215,41 @@ def test_a_server_with_later_weights_does_not_pass_for_the_result(command, tiny_
         assert "The engine still holds step 2" in train(2)
         assert (output / "model.safetensors").read_bytes() == first
         assert server.version == "2" and asyncio.run(described(server, output)).mismatch
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("error", [ValueError, rolltap.Unavailable])
+def test_a_step_does_not_win_by_the_tasks_that_it_has_no_score_for(fake_train, learner, error):
+    def reward(task, result):
+        if not task["prompt"].startswith("New"):
+            return checksum(task, result)
+        if (len(learner.weights), task["prompt"]) == (2, "New and hard"):
+            raise error("No.")
+        return {"New": -1, "New and hard": -5 + len(learner.weights)}[task["prompt"]]
+
+    held_out = [{"prompt": "New"}, {"prompt": "New and hard"}]
+    run = fake_train(
+        TASKS, evaluator=reward, steps=3, groups=1, val_tasks=held_out, val_every=1, max_excluded=1
+    )
+    assert [line["val_reward"] for line in run.metrics if "val_reward" in line] == [-3, -2.5, -1, -1.5]
+    assert result_step(run) == 3
+
+
+@pytest.mark.real
+def test_a_validation_of_a_restarted_engines_own_weights_is_done_again(train, learner):
+    def restart_once(version):
+        if learner.published == ["0", "1"]:
+            learner.engine.version = "default"
+
+    learner.on_publish = restart_once
+    train(0, 1)
+    assert learner.published == ["0", "1", "1"]
+
+
+@pytest.mark.real
+def test_a_run_whose_best_weights_are_gone_does_not_replace_its_result(train):
+    run = train(0, 5, 1)
+    shutil.rmtree(run.folder / "best")
+    with pytest.raises(SetupError, match="of step 1, are gone"):
+        train(0, 5, 1, 2)
+    assert result_step(run) == 1

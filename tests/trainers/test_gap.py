@@ -63,8 +63,17 @@ def test_a_growing_gap_warns_once_and_then_stops(caplog):
     for mean in (0.12, 0.18):
         check.check(5, rows(500), gaps(mean, 3.0))
     assert caplog.text.count("high for rounding") == 1
-    with pytest.raises(SetupError, match=r"step 5 is 0\.28 with no stale token"):
+    with pytest.raises(SetupError, match=r"step 5 is 0\.280 with no stale token"):
         check.check(5, rows(500), gaps(0.28, 3.0))
+
+
+def test_an_engine_that_began_exact_is_held_to_a_lower_limit():
+    exact, rounding = checker(), checker()
+    exact.check(5, rows(500), gaps(3e-7, 2e-5))
+    for mean in (0.001, 0.02):
+        rounding.check(5, rows(500), gaps(mean, 0.1))
+    with pytest.raises(SetupError, match=r"at most 0\.005"):
+        exact.check(5, rows(500), gaps(0.02, 0.1))
 
 
 def test_a_stale_gap_is_explained_once_a_fresh_step_agrees():

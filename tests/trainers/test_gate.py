@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from rolltap.store.evidence import Evidence, Measure, Observation
+from rolltap.store.evidence import Evidence, HeldOut, Measure, Observation
+from rolltap.store.releases import Version
 from rolltap_trainers.gate import judge_trial, judge_validation
 
 
@@ -18,20 +19,34 @@ def evidence(count, reward, malformed=0, cut_off=0, unrated=0):
     )
 
 
+def validated(number, held_out, **faults):
+    return Version(
+        number, "released", validations={"v": evidence(100, 0.5, **faults)}, held_out={"v": held_out}
+    )
+
+
 @pytest.mark.parametrize(
-    ("candidate", "reward", "is_released"),
+    ("candidate", "faults", "best", "is_released"),
     [
-        (evidence(100, 0.5), 0.5, True),
-        (evidence(100, 0.49), 0.49, False),
-        # It would pass without the rollouts that were excluded.
-        (evidence(100, 0.51, unrated=0.03), 0.495, False),
-        (evidence(100, 0.9, malformed=0.1), 0.9, False),
-        (evidence(100, 0.9, cut_off=0.1), 0.9, False),
-        (evidence(100, 0.9, cut_off=0.01), 0.9, True),
+        (HeldOut(0.5), {}, HeldOut(0.5), True),
+        (HeldOut(0.49), {}, HeldOut(0.5), False),
+        (HeldOut(0.51, excluded=0.03), {}, HeldOut(0.5), False),
+        (HeldOut(0.49), {}, HeldOut(0.5, excluded=0.05), False),
+        # With rewards below 0, a candidate that always fails has a mean of 0.
+        (HeldOut(0, failed=1), {}, HeldOut(-2, penalty=-3), False),
+        (HeldOut(-2, penalty=-3), {}, HeldOut(0, failed=1), True),
+        (HeldOut(0.9), {"malformed": 0.1}, HeldOut(0.5), False),
+        (HeldOut(0.9), {"cut_off": 0.1}, HeldOut(0.5), False),
+        (HeldOut(0.9), {"cut_off": 0.01}, HeldOut(0.5), True),
     ],
 )
-def test_a_validated_candidate_must_be_no_worse(candidate, reward, is_released):
-    assert judge_validation(candidate, reward, evidence(100, 0.5), "v1").is_released == is_released
+def test_a_validated_candidate_must_be_no_worse(candidate, faults, best, is_released):
+    verdict, _ = judge_validation(validated(2, candidate, **faults), [validated(1, best)], "v")
+    assert verdict.is_released == is_released
+
+
+def test_one_fault_in_a_small_trial_is_no_rise():
+    assert judge_trial(evidence(15, 0.5, malformed=1 / 15), evidence(300, 0.5), "v1") is None
 
 
 @pytest.mark.parametrize(
@@ -46,7 +61,7 @@ def test_a_validated_candidate_must_be_no_worse(candidate, reward, is_released):
         # Its few ratings are perfect, since it has learned to go unrated.
         (evidence(60, 1, unrated=0.9), False),
         (evidence(30, 1, unrated=1), False),
-        (evidence(30, 1, malformed=0.2), False),
+        (evidence(30, 1, malformed=0.3), False),
     ],
 )
 def test_a_trial_ends_when_it_is_clear_or_long_enough(candidate, expected):

@@ -230,6 +230,7 @@ def test_a_dry_run_needs_only_the_config_and_writes_nothing(command, tmp_path, m
         ("--gpu-memory 80 --dry-run --backend verl", "cannot honour --gpu-memory"),
         ("--gpu-memory 80 --dry-run --engine 'sglang --tp-size 2'", "ask for 2 GPUs, and it has 1"),
         ("--dry-run --engine 'sglang --tp-size two'", "Cannot read the flags"),
+        ("--gpu-memory 80 --dry-run --gpus 3 --engine 'sglang --tp-size 3'", "must divide"),
         ("--dry-run --engine 'sglang --dp-size 0'", "1 or more"),
         ("--gpu-memory 1 --dry-run", "does not fit"),
     ],

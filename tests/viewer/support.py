@@ -9,7 +9,7 @@ from rolltap.chat import Message
 from rolltap.sampling import VersionSpan
 from rolltap.sessions.records import Recorded, Rewarded, RewardRecord, Sealed, Turn, packed
 from rolltap.store.catalog import Catalog
-from rolltap.store.evidence import Evidence, Observation
+from rolltap.store.evidence import Evidence, HeldOut, Observation
 from rolltap.store.releases import Judged, Proposed, ReleaseLog, RolledBack, Validated
 from rolltap.viewer import queries
 
@@ -75,8 +75,8 @@ def log_releases(store):
 
     events = [
         proposed(1, share=0),
-        Validated(version=0, validation="0a1b2c3d", evidence=evidence(41)),
-        Validated(version=1, validation="0a1b2c3d", evidence=evidence(62)),
+        Validated(version=0, validation="0a1b2c3d", evidence=evidence(41), held_out=HeldOut(0.41)),
+        Validated(version=1, validation="0a1b2c3d", evidence=evidence(62), held_out=HeldOut(0.62)),
         judged(1, "released", "Its held-out reward is 0.620, and v0 has 0.410.", 62, 0, 41),
         proposed(2),
         judged(2, "refused", "Its mean rating is 0.300, and v1 has 0.600.", 30, 1, 60),

@@ -11,7 +11,9 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct, structs
 
+from rolltap.errors import SetupError
 from rolltap.rollouts.identity import identify
+from rolltap.store.evidence import HeldOut
 from rolltap.tasks.task import Task
 from rolltap.utils.files import sync
 from rolltap_trainers.rows import Row
@@ -64,6 +66,13 @@ class BestWeights:
         self._export = export
         self._log = run.log("best", _Record)
         self._record = self._log.first() or _Record(validation)
+        step = self._record.step
+        if step is not None and self._record.validation == validation and not self._folder(step).is_dir():
+            raise SetupError(
+                f"The best weights so far, of step {step}, are gone from {self._folder(step)}, and worse "
+                "ones might replace the result. Copy them there, or to go on without them, delete "
+                f"{self._log.path}."
+            )
 
     def note_validation(self, step: int) -> None:
         """Start the comparison afresh at this step, if the run has resumed with another validation."""
@@ -122,23 +131,28 @@ class BestWeights:
     def _scores(self) -> dict[int, _Score]:
         """Return each comparable validation's score by its step: its reward, or else minus its loss."""
         lines = [line for line in self._run.metrics if line["step"] >= self._record.since]
-        for name, sign, form in (("reward", 1, ".3f"), ("loss", -1, ".4f")):
-            scores = {
-                line["step"]: _Score(sign * value, f"held-out {name} {value:{form}}")
-                for line in lines
-                if (value := line.get(f"val_{name}")) is not None
-            }
-            if scores:
-                break
-        return scores
+        rewards = {line["step"]: HeldOut.of(line) for line in lines if line.get("val_reward") is not None}
+        penalty = min((held_out.penalty for held_out in rewards.values()), default=0)
+        return {step: _reward_score(held_out, penalty) for step, held_out in rewards.items()} or {
+            line["step"]: _Score(-loss, f"held-out loss {loss:.4f}")
+            for line in lines
+            if (loss := line.get("val_loss")) is not None
+        }
 
     def _kept(self, scores: dict[int, _Score]) -> int | None:
-        """Return the step of the kept weights, unless they or their score are gone."""
+        """Return the step of the kept weights, unless their score is gone."""
         step = self._record.step
-        return step if step is not None and step in scores and self._folder(step).is_dir() else None
+        return step if step in scores else None
 
     def _folder(self, step: int) -> Path:
         return self._run.folder / "best" / f"step-{step:06d}"
+
+
+def _reward_score(held_out: HeldOut, penalty: float) -> _Score:
+    reward = held_out.at_worst(penalty)
+    lost = 1 - (1 - held_out.failed) * (1 - held_out.excluded)
+    counting = f", counting {penalty:g} for the {lost:.0%} that failed or were excluded" if lost else ""
+    return _Score(reward, f"held-out reward {reward:.3f}{counting}")
 
 
 def _notes(scores: dict[int, _Score], step: int, last_step: int) -> list[str]:

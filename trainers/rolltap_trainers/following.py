@@ -16,7 +16,7 @@ from rolltap.errors import SetupError
 from rolltap.rollouts.attempts import RolloutSummary
 from rolltap.rollouts.identity import identify
 from rolltap.store.catalog import Catalog
-from rolltap.store.evidence import AppTraffic, Evidence, Observation
+from rolltap.store.evidence import AppTraffic, Evidence, HeldOut, Observation
 from rolltap.store.lease import Lease
 from rolltap.store.lessons import Lesson
 from rolltap.store.releases import Event, History, Judged, Proposed, ReleaseLog, Validated, Version
@@ -238,19 +238,16 @@ class FollowLoop(Loop):
         return store.history.candidate
 
     async def _validate_candidate(self, candidate: Version) -> None:
-        # The live release has been scored, so there is a best.
-        scores = [
-            (version, version.validations[self._validation])
-            for version in reversed(self.store.history.releases())
-            if self._validation in version.validations
-        ]
-        best, theirs = max(scores, key=lambda score: score[1].reward.mean)
-        evidence, reward = await self._score(candidate)
-        verdict = judge_validation(evidence, reward, theirs, best.name)
-        await self._settle(candidate, verdict, evidence, best, theirs)
+        await self._score(candidate)
+        history, validation = self.store.history, self._validation
+        # After a rollback, there may be no release that has been scored.
+        if history.candidate:
+            verdict, best = judge_validation(history.candidate, history.releases(), validation)
+            ours, theirs = history.candidate.validations[validation], best.validations[validation]
+            await self._settle(history.candidate, verdict, ours, best, theirs)
 
-    async def _score(self, version: Version) -> tuple[Evidence, float]:
-        """Validate the learner's weights, which are this version's. Return the evidence and the reward."""
+    async def _score(self, version: Version) -> None:
+        """Validate the learner's weights, which are this version's, and add the result to the log."""
         assert self.sampler is not None
         self._is_validating = True
         try:
@@ -260,10 +257,13 @@ class FollowLoop(Loop):
             self._is_validating = False
         self.reporter.record(self.step, metrics | {"version": version.name})
         evidence = Evidence.of(map(_observation, self.sampler.validated))
-        event = Validated(version=version.number, validation=self._validation, evidence=evidence)
+        event = Validated(
+            version=version.number,
+            validation=self._validation,
+            evidence=evidence,
+            held_out=HeldOut.of(metrics),
+        )
         await self.store.add(lambda _: [event])
-        with_exclusions = metrics["val_reward_with_exclusions"]
-        return evidence, evidence.reward.mean if with_exclusions is None else float(with_exclusions)
 
     async def _settle(
         self, candidate: Version, verdict: Verdict, evidence: Evidence, rival: Version, theirs: Evidence

@@ -12,6 +12,9 @@ logger = logging.getLogger("rolltap")
 
 # With 16-bit weights the mean gap is a few hundredths, and more where rounding changes a token's experts.
 MAX_ROUNDING_GAP = 0.2
+# If no token of the first step is off by this much, both sides use float32, and a lower limit holds.
+_FLOAT32_LARGEST_GAP = 1e-3
+_MAX_FLOAT32_GAP = 0.005
 
 
 class GapCheck:
@@ -24,7 +27,9 @@ class GapCheck:
     def __init__(self, config: TrainConfig[Any]) -> None:
         self._config = config
         # Dividing the logits by a low temperature multiplies their errors.
-        self._rounding = MAX_ROUNDING_GAP / min(config.sampling.temperature, 1)
+        self._scale = 1 / min(config.sampling.temperature, 1)
+        self._rounding = MAX_ROUNDING_GAP * self._scale
+        self._has_had_fresh_step = False
         self._explained = self._rounding
         self._in_doubt = 0.0
         self._has_warned = False
@@ -44,16 +49,19 @@ class GapCheck:
             if gap > self._explained:
                 self._in_doubt = max(self._in_doubt, gap)
             return
+        if not self._has_had_fresh_step and largest < _FLOAT32_LARGEST_GAP:
+            self._rounding = _MAX_FLOAT32_GAP * self._scale
+        self._has_had_fresh_step = True
         if gap > self._rounding:
             self.has_failed = True
             raise SetupError(
-                f"The logprob gap of step {step} is {mean:.2f} with no stale token, and rounding explains at "
-                f"most {self._rounding:.2f}. That update is not kept. {self._advice(step)}"
+                f"The logprob gap of step {step} is {mean:.3f} with no stale token, and rounding explains at "
+                f"most {self._rounding:.3f}. That update is not kept. {self._advice(step)}"
             )
         if gap > self._rounding / 2 and not self._has_warned:
             self._has_warned = True
             logger.warning(
-                "The logprob gap of step %d is %.2f, which is high for rounding. %s",
+                "The logprob gap of step %d is %.3f, which is high for rounding. %s",
                 step,
                 mean,
                 self._advice(step),

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from rolltap.store.evidence import Evidence
+from rolltap.store.releases import Version
 
 # A trial ends when each side has this many rated conversations, unless its result is clear sooner.
 TRIAL_CONVERSATIONS = 100
@@ -19,15 +20,21 @@ class Verdict(NamedTuple):
     reason: str
 
 
-def judge_validation(candidate: Evidence, reward: float, best: Evidence, best_name: str) -> Verdict:
-    """Compare a candidate with the best release. `reward` counts its excluded rollouts as failures."""
-    if rise := _rise(candidate, best, best_name, _CLEAR):
-        return Verdict(False, rise)
-    # The same rewards in another order may differ by rounding.
-    is_released = reward >= best.reward.mean - 1e-9
-    return Verdict(
-        is_released, f"Its held-out reward is {reward:.3f}, and {best_name} has {best.reward.mean:.3f}."
+def judge_validation(candidate: Version, releases: list[Version], validation: str) -> tuple[Verdict, Version]:
+    """Compare a candidate with the best of the releases that had this validation, and return that too."""
+    rivals = [version for version in reversed(releases) if validation in version.held_out]
+    penalty = min(version.held_out[validation].penalty for version in (candidate, *rivals))
+    best = max(rivals, key=lambda version: version.held_out[validation].with_penalty(penalty))
+    if rise := _rise(candidate.validations[validation], best.validations[validation], best.name, _CLEAR):
+        return Verdict(False, rise), best
+    ours, theirs = (
+        candidate.held_out[validation].at_worst(penalty),
+        best.held_out[validation].with_penalty(penalty),
     )
+    # The same rewards in another order may differ by rounding.
+    return Verdict(
+        ours >= theirs - 1e-9, f"Its held-out reward is {ours:.3f}, and {best.name} has {theirs:.3f}."
+    ), best
 
 
 def judge_trial(candidate: Evidence, live: Evidence, live_name: str) -> Verdict | None:

@@ -40,6 +40,7 @@ _FORMATS_UNLESS_ZERO = {
 # Metrics with these prefixes count problems, and are printed by name unless they are 0.
 _PROBLEM_PREFIXES = (
     "val_excluded",
+    "val_failed",
     "rows_cut",
     "skipped_updates",
     "dropped/too_long",

@@ -2,9 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -43,7 +43,7 @@ class Measure(Struct, frozen=True):
         return cls(len(values), float(np.mean(values)), float(np.var(values))) if values else cls()
 
     def lead_over(self, other: "Measure") -> float:
-        """Return by how many standard errors this mean is higher, if both samples had one source."""
+        """Return by how many standard errors this mean is higher."""
         if not (self.count and other.count):
             return 0
         gap, total = self.mean - other.mean, self.count + other.count
@@ -52,7 +52,9 @@ class Measure(Struct, frozen=True):
         # Means of equal values may differ by rounding.
         if math.isclose(self.mean, other.mean) or not pooled:
             return 0
-        return gap / math.sqrt(pooled * (1 / self.count + 1 / other.count))
+        # Pooled, one rare fault in a small sample would look certain. Apart, so would a sample with none.
+        apart = self.variance / self.count + other.variance / other.count
+        return gap / math.sqrt(max(pooled * (1 / self.count + 1 / other.count), apart))
 
 
 class Evidence(Struct, frozen=True):
@@ -69,6 +71,33 @@ class Evidence(Struct, frozen=True):
     @property
     def faults(self) -> dict[str, Measure]:
         return {"malformed": self.malformed, "cut-off": self.cut_off, "unrated": self.unrated}
+
+
+class HeldOut(Struct, frozen=True):
+    """A validation's result, in a form that compares fairly with another's."""
+
+    # The mean over the rollouts that were scored.
+    reward: float
+    # The share of those that failed, and what each of them got: at most the lowest reward that was earned.
+    failed: float = 0
+    penalty: float = 0
+    # The share of all the rollouts that were excluded.
+    excluded: float = 0
+
+    def with_penalty(self, penalty: float) -> float:
+        """Return the reward if failures got this, since failing must not beat another validation's worst."""
+        return self.reward + self.failed * (penalty - self.penalty)
+
+    def at_worst(self, penalty: float) -> float:
+        """Return `with_penalty`, with the excluded rollouts counted as failures too."""
+        return (1 - self.excluded) * self.with_penalty(penalty) + self.excluded * penalty
+
+    @classmethod
+    def of(cls, metrics: Mapping[str, Any]) -> "HeldOut":
+        """Read a validation's metrics. Those of stored runs may have only the reward."""
+        scored, excluded = metrics.get("val_scored") or 1, metrics.get("val_excluded", 0)
+        failed, penalty = metrics.get("val_failed", 0), metrics.get("val_failure_reward", 0)
+        return cls(metrics["val_reward"], failed / scored, penalty, excluded / (scored + excluded))
 
 
 def served_version(receipt: Receipt) -> str | None:

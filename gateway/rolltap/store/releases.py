@@ -17,7 +17,7 @@ import msgspec
 from msgspec import Struct
 
 from rolltap.errors import SetupError
-from rolltap.store.evidence import Evidence
+from rolltap.store.evidence import Evidence, HeldOut
 from rolltap.store.lessons import Lesson, session_digest
 from rolltap.store.objects import Objects
 from rolltap.utils.files import atomic_write, make_folder, sync
@@ -51,6 +51,7 @@ class Validated(_Event, frozen=True, kw_only=True, tag="validated"):
     # A digest of the tasks and of their scoring. Only results with the same one can be compared.
     validation: str
     evidence: Evidence
+    held_out: HeldOut
 
 
 class Judged(_Event, frozen=True, kw_only=True, tag="judged"):
@@ -79,6 +80,7 @@ class Version:
     proposed: Proposed | None = None
     judged: Judged | None = None
     validations: dict[str, Evidence] = field(default_factory=dict)
+    held_out: dict[str, HeldOut] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -143,6 +145,7 @@ class History:
         match event:
             case Validated():
                 version.validations[event.validation] = event.evidence
+                version.held_out[event.validation] = event.held_out
             case Judged():
                 version.state, version.judged, self.candidate = event.state, event, None
                 self.live = version if event.state == "released" else self.live

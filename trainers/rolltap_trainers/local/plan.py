@@ -25,6 +25,7 @@ _QUANTISED_FRACTION = 0.4
 # A refusal suggests no more than these.
 _MOST_GPUS = 8
 _MOST_GB = 300
+_SUGGESTED_RANKS = (DEFAULT_LORA_RANK, 8, 4)
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ def make_plan(
     heading = f"Memory plan for {config.model} on {_cards(cards.count, cards.memory)}"
     if sglang:
         server_count(cards.count, config.backend.gpus, sglang)
+        if shape.heads % sglang.tp_size and not sglang.enable_dp_attention:
+            raise SetupError(f"SGLang's --tp-size must divide the model's {shape.heads} attention heads.")
     if shape.is_quantised or (sglang and sglang.quantization and budget.is_shared):
         summary = f"{heading}: the size of quantised weights is not estimated. Gradient checkpointing is on."
         return Plan(
@@ -147,6 +150,8 @@ def _refusal(config: TrainConfig[Local], budget: Budget, tokens: int) -> str:
     if budget.sglang:
         server = budget.server_weights + budget.server_overhead + tokens * budget.cache_bytes
         needs += f", and SGLang {_gb(server)}{' more' if budget.is_shared else ' of each of its own'}"
+        if fraction := budget.sglang.mem_fraction_static:
+            needs += f", but --mem-fraction-static gives it {_gb(int(fraction * cards.memory))}"
     # This process's own CUDA context is too small to mention.
     if (held := cards.memory - budget.free) > GB:
         needs += f". {'The teacher and other' if budget.teacher_bytes else 'Other'} programs hold {_gb(held)}"
@@ -165,10 +170,10 @@ def _remedies(model: str, budget: Budget, tokens: int) -> Iterator[str]:
     cards, learner, sglang = budget.cards, budget.learner, budget.sglang
     if shorter := max(layout.most_tokens(checkpointing=True) for layout in budget.layouts):
         yield f"--max-length {shorter}"
+    ranks = {rank: replace(budget, learner=replace(learner, lora_rank=rank)) for rank in _SUGGESTED_RANKS}
+    if rank := next((rank for rank, changed in ranks.items() if changed.can_fit(tokens)), None):
+        yield f"--lora-rank {rank}"
     changes = {
-        f"--lora-rank {DEFAULT_LORA_RANK}": replace(
-            budget, learner=replace(learner, lora_rank=DEFAULT_LORA_RANK)
-        ),
         "--max-staleness 0": replace(budget, overlaps=False),
         "A --teacher on another machine": replace(budget, teacher_bytes=0),
         "Stopping the other programs on the first GPU": replace(budget, cards=replace(cards, taken=0)),

@@ -21,7 +21,7 @@ from rolltap.errors import EngineError, EngineUnavailable, SetupError
 from rolltap.sampling import VersionSpan
 from rolltap.utils.adapters import base_model
 from rolltap.utils.retry import through_outages
-from rolltap_trainers.local.families import check_family, served_modules
+from rolltap_trainers.local.families import served_modules
 
 Export = Callable[[Path], Awaitable[object]]
 
@@ -131,8 +131,6 @@ class Servers:
     """
 
     def __init__(self, config: GatewayConfig, lora_rank: int, run_folder: Path, export: Export) -> None:
-        if config.model:
-            check_family(config, lora_rank)
         self._servers = [_Server(config, url, lora_rank) for url in config.engine]
         # The servers are checked at the start. From then on the policy is what this run publishes.
         engine = remote_engines(config.update(model="", engine_model=None))

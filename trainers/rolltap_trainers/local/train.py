@@ -25,6 +25,7 @@ from rolltap.utils.adapters import adapter_config
 from rolltap.utils.plugins import absolute_spec
 from rolltap_trainers.local import loss, sglang_process
 from rolltap_trainers.local.engine_cache import EngineCache
+from rolltap_trainers.local.families import check_family
 from rolltap_trainers.local.loading import lora_rank
 from rolltap_trainers.local.placement import Cards
 from rolltap_trainers.local.plan import make_plan
@@ -61,6 +62,7 @@ class LocalLearner:
             raise SetupError("vLLM is given adapters only. Give a --lora-rank above 0, or use SGLang.")
         if server.engine:
             check_servable(config.model, server.engine_type, merged=not self._lora_rank)
+            check_family(server, self._lora_rank)
         if config.backend.gpus > 1:
             # The other ranks load the loss by its name, so refuse one that they could not find.
             absolute_spec(config.loss)

@@ -10,19 +10,20 @@ from typing import Any
 import numpy as np
 
 from rolltap.config import NO_ESTIMATOR
-from rolltap.errors import SetupError
-from rolltap.rollouts.attempts import Attempt, RolloutSummary, in_groups
+from rolltap.errors import SetupError, TooManyExclusions
+from rolltap.rollouts.attempts import Attempt, RolloutSummary, in_groups, lowest_reward
 from rolltap.rollouts.progress import Exclusions
 from rolltap.rollouts.report import Report, require_calls, summarize_rollouts
 from rolltap.rollouts.runner import Runner
 from rolltap.sampling import ON_POLICY
+from rolltap.sessions.records import Reward
 from rolltap.tasks.task import Task, TrainingTasks
 from rolltap.templates.loading import check_tokenizer
 from rolltap.train_config import TrainConfig
 from rolltap_trainers.groups import Rollout, rollouts_of
 from rolltap_trainers.metrics import Metrics, sampling_metrics
 from rolltap_trainers.reporter import Reporter
-from rolltap_trainers.rows import with_images
+from rolltap_trainers.rows import rows_of, with_images
 from rolltap_trainers.runs import TrainingRun
 from rolltap_trainers.selection import Objective, Selection, weigh
 from rolltap_trainers.sources.base import Batch
@@ -93,12 +94,25 @@ class RolloutSource:
         if not attempts:
             return {}
         self.reporter.phase("validating", len(attempts))
-        summaries = await self.runner.driver.run(attempts, lambda _: self.reporter.advance())
+        summaries, rows = await self.runner.batch(attempts, lambda _: self.reporter.advance())
+        if any(row.is_older_than(step) for row in await asyncio.to_thread(rows_of, rows)):
+            raise TooManyExclusions(
+                f"The engine validated other weights than those of step {step}, as it does after a restart. "
+                "Check that it stays up, and that nothing else updates it.",
+                "engine_restarted",
+            )
         report = self._report(summaries)
+        penalty = self.config.driver.failure_reward
+        if penalty is None:
+            penalty = (lowest_reward(summaries) or Reward(0.0)).reward or 0.0
         self.validated = summaries
         return {
             "val_reward": report.mean_reward,
             "val_scored": report.scored,
+            "val_failed": sum(
+                summary.status == "failed" and summary.reward == penalty for summary in summaries
+            ),
+            "val_failure_reward": penalty,
             "val_excluded": report.excluded,
             "val_reward_with_exclusions": report.mean_reward_with_exclusions if report.excluded else None,
         }
