@@ -12,14 +12,16 @@ from rolltap.errors import SetupError
 from rolltap.server import releases as serving
 from rolltap.store import lease
 from rolltap.store.catalog import Catalog
+from rolltap.store.evidence import AppTraffic
 from rolltap.store.lessons import Lesson, session_digest
 from tests.support import models, stores
+from tests.support import rig as rigs
 from tests.support.commands import invoke
 from tests.support.releases import judge, log_of, propose, release
 from tests.support.rig import assistant, user, wait_until
 from tests.support.scripted import Say
 
-s3 = stores.s3
+s3, quick_ticks = stores.s3, rigs.quick_ticks
 MODEL = models.SMOLLM3
 SGLANG = {"engine": {"admin_key": "a", "model_path": MODEL}, "engine_admin_key": "a"}
 VLLM = {"engine_type": "vllm", "engine": {"model_path": MODEL, "flags": {"runtime_lora_updating": True}}}
@@ -245,3 +247,12 @@ def test_serve_overrides_an_apps_sampling_and_not_a_rollouts(make_rig):
     assert [entry.params["top_p"] for entry in rig.ledger] == [0.5, 1]
     with pytest.raises(SetupError, match="--sampling-overrides must be"):
         make_rig(sampling_overrides='{"top-p": 1}')
+
+
+def test_a_conversation_that_expires_counts_as_unrated(make_rig, quick_ticks):
+    rig = make_rig(**SGLANG, idle_timeout=0.01)
+    rig.say("Yes.")
+    rig.chat([user("Hello")])
+    wait_until(lambda: rig.summary()["status"] == "expired")
+    rig.shard_rows()
+    assert AppTraffic(Catalog(rig.store)).evidence()["default"].unrated.mean == 1

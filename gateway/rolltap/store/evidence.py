@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from rolltap.sessions.records import SCORED, SessionSummary
+from rolltap.sessions.records import SessionSummary
 from rolltap.store.catalog import Catalog, Position
 from rolltap.store.cursor import Cursor
 from rolltap.store.reward_log import LateRewards
@@ -103,7 +103,8 @@ class HeldOut(Struct, frozen=True):
 def served_version(receipt: Receipt) -> str | None:
     """Return the one version that answered an app's conversation, or None if it says nothing about one."""
     summary = receipt.summary
-    counts = summary.status in SCORED and not receipt.is_rollout and len(summary.versions) == 1
+    # One that has expired was never rated, which counts against its version.
+    counts = summary.status != "excluded" and not receipt.is_rollout and len(summary.versions) == 1
     return summary.versions[0] if counts else None
 
 
