@@ -8,7 +8,6 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import fmean
 from typing import Annotated, Any, NamedTuple
 
 import typer
@@ -21,15 +20,17 @@ from tests.support import sglang
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _FLAGS = (
     "--lora-rank 8 --learning-rate 3e-4 --groups 4 --group-size 16 --refill 3 --temperature 1.3 "
-    "--max-tokens 8 --val-size 100 --val-every 36"
+    "--max-tokens 8 --val-size 100 --val-every 30"
 )
 _ONE_TURN = "--evaluator bench.learn_tasks:larger"
+_TWO_TURNS = "--agent bench.learn_tasks:with_feedback"
+_TASKS, _FRESH_TASKS = 1100, 200
 # Each set-up's flags, and how many seeds it gets.
 _SETUPS = {
     "synchronous": (_ONE_TURN, 5),
     "asynchronous": (f"{_ONE_TURN} --max-staleness 2", 5),
     "sglang": (f"{_ONE_TURN} {shlex.join(['--engine', sglang.ON_CPU, '--model', sglang.MODEL])}", 1),
-    "two-turns": ("--agent bench.learn_tasks:with_feedback", 1),
+    "two-turns": (_TWO_TURNS, 1),
 }
 
 
@@ -37,8 +38,8 @@ class Curve(NamedTuple):
     setup: str
     seed: int
     metrics: list[dict[str, Any]]
-    # The share of the last validation's rollouts with the full reward.
-    perfect: float
+    # The reward of the run's result on tasks that played no part in training it or in choosing it.
+    fresh: float
 
     def points(self, name: str) -> tuple[list[int], list[float]]:
         lines = [line for line in self.metrics if line.get(name) is not None]
@@ -58,11 +59,11 @@ def main(
     with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(jobs) as pool:
         kept = (folder or Path(temporary)) / (loss or "default")
         curves = list(pool.map(lambda run: _train(kept, run[0], run[1], steps, loss), runs))
-    print(f"\n{'set-up':<14} seed  held-out before  after  perfect  largest logprob gap")
+    print(f"\n{'set-up':<14} seed  held-out before   last  result on fresh tasks  largest logprob gap")
     for curve in curves:
         held_out = curve.points("val_reward")[1]
         gap = max(curve.points("logprob_gap_max")[1], default=0)
-        figures = f"{held_out[0]:>15.1%} {held_out[-1]:>6.1%} {curve.perfect:>8.0%} {gap:>20.1e}"
+        figures = f"{held_out[0]:>15.1%} {held_out[-1]:>6.1%} {curve.fresh:>22.1%} {gap:>20.1e}"
         print(f"{curve.setup:<14} {curve.seed:>4}  {figures}")
     _plot(curves, plot)
 
@@ -73,7 +74,7 @@ def _train(folder: Path, setup: str, seed: int, steps: int, loss: str | None) ->
     run = rolltap.Run(store, "learn")
     if not any(line["step"] == steps for line in run.metrics):
         tasks = store / "tasks.jsonl"
-        tasks.write_text("".join(json.dumps(fields) + "\n" for fields in learn_tasks.tasks(1100)))
+        tasks.write_text("".join(json.dumps(fields) + "\n" for fields in learn_tasks.tasks(_TASKS)))
         if setup == "sglang":
             sglang.write_command(store)
         flags = shlex.split(f"{_FLAGS} {_SETUPS[setup][0]} --seed {seed} --steps {steps} --run-id learn")
@@ -91,8 +92,14 @@ def _train(folder: Path, setup: str, seed: int, steps: int, loss: str | None) ->
         ]
         variables = {"OMP_NUM_THREADS": "1", "PATH": f"{store}:{os.environ['PATH']}"}
         subprocess.run([*command, *flags], env=os.environ | variables, check=True)
-    last = rolltap.read(store, run_id="learn", step=steps)["reward"].to_pylist()
-    return Curve(setup, seed, run.metrics, fmean(reward == 1 for reward in last))
+    used = {frozenset((task["a"], task["b"])) for task in learn_tasks.tasks(_TASKS)}
+    fresh = [task for task in learn_tasks.tasks(4000) if frozenset((task["a"], task["b"])) not in used]
+    (store / "fresh.jsonl").write_text("".join(json.dumps(task) + "\n" for task in fresh[:_FRESH_TASKS]))
+    command = [sys.executable, "-m", "rolltap", "eval", str(store / "fresh.jsonl"), "--store", str(store)]
+    command += ["--model", str(run.folder / "model"), "--temperature", "0", "--max-tokens", "8", "--json"]
+    command += _TWO_TURNS.split() if setup == "two-turns" else _ONE_TURN.split()
+    report = json.loads(subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"}))
+    return Curve(setup, seed, run.metrics, report["mean_reward"])
 
 
 def _plot(curves: list[Curve], path: Path) -> None:

@@ -2,18 +2,21 @@
 
 import itertools
 import json
-from contextlib import closing
+from contextlib import aclosing, closing
 
 import openai
 import pytest
 
 import rolltap
+from rolltap.config import GatewayConfig
 from rolltap.errors import SetupError
 from rolltap.server import releases as serving
 from rolltap.store import lease
 from rolltap.store.catalog import Catalog
 from rolltap.store.evidence import AppTraffic
 from rolltap.store.lessons import Lesson, session_digest
+from rolltap.store.trial_calls import unanswered_shares
+from rolltap_trainers.local.servers import Servers
 from tests.support import models, stores
 from tests.support import rig as rigs
 from tests.support.commands import invoke
@@ -256,3 +259,83 @@ def test_a_conversation_that_expires_counts_as_unrated(make_rig, quick_ticks):
     wait_until(lambda: rig.summary()["status"] == "expired")
     rig.shard_rows()
     assert AppTraffic(Catalog(rig.store)).evidence()["default"].unrated.mean == 1
+
+
+def test_a_trial_counts_failed_and_stopped_calls_and_keeps_earlier_ratings(make_rig):
+    rig = make_rig(**SGLANG, disconnect_grace=0)
+    objects = Catalog(rig.store).objects
+    number = propose(rig.store, MODEL, share=1)
+    adapter = log_of(rig.store).read().versions[number].proposed.adapter
+    with closing(lease.Lease(objects)):
+        wait_until(lambda: version_of(rig) == "v1" and unanswered_shares(objects, adapter))
+        rig.say("Yes.")
+        reply_id = rig.post({"messages": [user("Hello")]}, "rated").json()["id"]
+        rig.http.post(f"/sessions/{reply_id}/reward", json={"reward": -1}).raise_for_status()
+        for key in ("rated", "EMPTY"):
+            rig.say(Say("Yes.", tamper=lambda output: output["meta_info"].pop("output_token_logprobs")))
+            assert rig.post({"messages": [user("Again")]}, key).status_code == 502
+        rig.say(Say("On and on and on", hold_after=2))
+        with rig.client("EMPTY").chat.completions.create(
+            model="m", messages=[user("Hi")], stream=True
+        ) as stream:
+            next(iter(stream))
+
+        def unanswered():
+            share = unanswered_shares(objects, adapter)["v1"]
+            return round(share.mean * share.count)
+
+        wait_until(lambda: unanswered() == 3)
+    assert rig.http.post("/sessions/rated/finish").json()["status"] == "excluded"
+    rig.shard_rows()
+    assert AppTraffic(Catalog(rig.store)).evidence()["v1"].reward.mean == -1
+
+
+def test_a_keyless_chat_keeps_its_version_after_its_session_has_ended(make_rig, quick_ticks):
+    rig = make_rig(**SGLANG, conversation_timeout=0.01)
+    release(rig.store, MODEL)
+    until_live(rig, "v1")
+    rig.say("Yes.", "Still.", "New.")
+    rig.chat([user("Hello")], "EMPTY")
+    wait_until(rig.shard_rows)
+    release(rig.store, MODEL)
+    until_live(rig, "v2")
+    rig.chat([user("Hello"), assistant("Yes."), user("And?")], "EMPTY")
+    rig.chat([user("Hello")], "EMPTY")
+    assert [entry.request["lora_path"].split("-")[2] for entry in rig.ledger] == ["v1", "v1", "v2"]
+
+
+def test_users_whose_chats_began_alike_keep_their_own_sessions(rig):
+    def session_of(name, messages):
+        rig.say("Hello.")
+        return rig.post({"messages": messages, "user": name}, "EMPTY").headers["X-Rolltap-Session"]
+
+    first = [session_of(name, [user("Hi")]) for name in "ab"]
+    assert [session_of(name, [user("Hi"), assistant("Hello."), user(name)]) for name in "ab"] == first
+
+
+@pytest.mark.real
+def test_a_new_gateway_answers_nothing_until_it_has_read_the_log_on_s3(s3, make_rig, tmp_path):
+    rig = make_rig(**SGLANG)
+    rig.stop()
+    rig.settings |= {"store": s3.new_store(), "journal": tmp_path / "journal"}
+    release(rig.settings["store"], MODEL)
+    with s3.down():
+        rig.start()
+        assert (
+            rig.post({"messages": [user("Hello")]}).status_code == rig.http.get("/readyz").status_code == 503
+        )
+    until_live(rig, "v1")
+    rig.stop()
+    with s3.down():
+        rig.start()
+        assert version_of(rig) == "v1"
+
+
+@pytest.mark.real
+async def test_full_weights_are_not_trained_on_an_engine_that_serves_a_release(app, tmp_path):
+    release(app.store, MODEL)
+    until_live(app, "v1")
+    config = GatewayConfig(model=MODEL, engine=(app.engine.url,), engine_admin_key="a")
+    async with aclosing(Servers(config, 0, tmp_path, None)) as servers:
+        with pytest.raises(SetupError, match="serves an app's releases"):
+            await servers.start()

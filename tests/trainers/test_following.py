@@ -7,16 +7,21 @@ from contextlib import closing
 
 import pytest
 
-from rolltap.errors import SetupError
+import rolltap
+from rolltap.errors import EngineError, SetupError
 from rolltap.server import releases as serving
 from rolltap.store.catalog import Catalog
 from rolltap.store.lease import Lease
 from rolltap_trainers import following, gate
 from rolltap_trainers.sources import recorded
 from tests.support import models
+from tests.support.commands import invoke
 from tests.support.fake_learner import weights_in
 from tests.support.releases import log_of, release
 from tests.support.rig import user, wait_until
+
+# A follower that is wrong waits for ratings without end.
+pytestmark = [pytest.mark.real, pytest.mark.timeout(120)]
 
 MODEL = models.SMOLLM2
 
@@ -132,10 +137,11 @@ def test_a_trial_is_decided_by_its_own_conversations_ratings(app, follow, monkey
     assert judged.evidence.reward.count == app.seen.count("v1")
 
 
-def test_a_run_that_has_a_checkpoint_and_no_release_offers_that(app, follow, learner):
+def test_a_run_that_has_a_checkpoint_and_no_release_offers_that(app, follow, learner, tmp_path):
     app.chat(4)
     follow([0, 1, 1], steps=1, run_id="old")
     (app.rig.store / "releases/log.jsonl").unlink()
+    (tmp_path / "run/runs/old/checkpoints/step-000001/followed").unlink()
     follow([0, 1, 1], steps=2, run_id="old")
     assert app.states == ["released", "released"] and len(app.weights(2)) == 2
     assert len(learner.updates) == 2
@@ -151,3 +157,48 @@ def test_a_second_follower_and_another_model_are_refused(app, follow, tmp_path):
     with pytest.raises(SetupError, match="releases adapters"):
         follow(lora_rank=0)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_weights_that_learned_from_a_forgotten_session_are_never_released(app, follow, learner, restarts):
+    def forget_once():
+        if len(learner.updates) == 1:
+            assert "none will" in invoke("forget", app.rig.store, "--session", "chat-7")
+            if restarts:
+                signal.raise_signal(signal.SIGINT)
+
+    app.chat(8)
+    learner.on_update = forget_once
+    if restarts:
+        with pytest.raises(KeyboardInterrupt):
+            follow([0, 1, 1], val_every=3, run_id="r")
+    follow([0, 1, 1], steps=3, val_every=3, run_id="r")
+    assert "chat-7" in {row.session_id for row in learner.updates[0]}
+    assert app.states == ["released"] and "chat-7" not in itertools.chain(*app.weights(1))
+
+
+def test_a_candidate_that_cannot_be_sampled_is_refused(app, follow, learner):
+    app.chat(4)
+    learner.on_publish = lambda version: setattr(
+        learner.engine, "generate", fail if version == "1" else works
+    )
+    works = learner.engine.generate
+
+    def fail(generation):
+        raise EngineError("NaN")
+
+    follow([0, 1, 1], steps=2)
+    assert app.states == ["refused", "released"]
+
+
+def test_an_outage_of_the_evaluator_gives_no_verdict(app, follow, learner):
+    def score(task, result):
+        if len(learner.weights) == 1:
+            raise rolltap.Unavailable("The judge is down.")
+        return len(learner.weights)
+
+    app.chat(4)
+    follow([0], steps=2, evaluator=score)
+    assert app.states == ["dropped", "released"]
+    log = log_of(app.rig.store)
+    assert len(log.lessons(log.read().live)) == 4

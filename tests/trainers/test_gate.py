@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from msgspec import structs
 
 from rolltap.store.evidence import Evidence, HeldOut, Measure, Observation
 from rolltap.store.releases import Version
@@ -92,4 +93,14 @@ def test_how_often_a_trial_errs():
     """docs/releases.md gives these figures."""
     assert [released_share(liked) for liked in (0.4, 0.45, 0.55, 0.6)] == pytest.approx(
         [0.03, 0.17, 0.83, 0.97], abs=0.04
+    )
+
+
+@pytest.mark.parametrize("answered", [Evidence(), evidence(100, 1)])
+def test_a_candidate_whose_calls_fail_or_are_stopped_is_refused(answered):
+    candidate = structs.replace(answered, unanswered=Measure(40, 0.5, 0.25))
+    live = structs.replace(evidence(900, 0.5), unanswered=Measure(900, 0, 0))
+    assert judge_trial(candidate, live, "v1") == (
+        False,
+        "50% of its replies are failed or stopped, and 0% of those of v1.",
     )

@@ -10,22 +10,25 @@ from pathlib import Path
 from typing import Protocol, TypeVar
 
 import msgspec
+from msgspec import structs
 
 from rolltap.engines import model_files
-from rolltap.errors import SetupError
+from rolltap.errors import SetupError, TooManyExclusions
 from rolltap.rollouts.attempts import RolloutSummary
 from rolltap.rollouts.identity import identify
 from rolltap.store.catalog import Catalog
 from rolltap.store.evidence import AppTraffic, Evidence, HeldOut, Observation
 from rolltap.store.lease import Lease
-from rolltap.store.lessons import Lesson
+from rolltap.store.lessons import ForgottenSessions, Lesson
 from rolltap.store.releases import Event, History, Judged, Proposed, ReleaseLog, Validated, Version
+from rolltap.store.trial_calls import unanswered_shares
 from rolltap.train_config import FromStore
 from rolltap.utils.interrupts import uninterrupted
 from rolltap.utils.retry import through_outages
 from rolltap.utils.settings import UsedBy
 from rolltap_trainers.best import Result
 from rolltap_trainers.gate import TRIAL_CONVERSATIONS, Verdict, judge_trial, judge_validation
+from rolltap_trainers.metrics import Metrics
 from rolltap_trainers.recipes import model_path
 from rolltap_trainers.runs import writing_to
 from rolltap_trainers.sources.base import Batch
@@ -37,6 +40,8 @@ T = TypeVar("T")
 _POLL_SECONDS = 1.0
 # After this many refusals in a row, the learner goes back to the live release.
 _MAX_REFUSALS = 2
+# This file marks a follower's checkpoint, which no later follower goes on from.
+_FOLLOWED = "followed"
 
 
 class FollowingLearner(Learner, Protocol):
@@ -61,6 +66,7 @@ class FollowedStore:
                 f"The live release, {live.name}, was trained from {live.proposed.model}. Give that as "
                 f"--model. To start again from another model, first run: rolltap rollback {source.path} v0"
             )
+        self.forgotten = ForgottenSessions(self.catalog.objects)
         self._lease = Lease(self.catalog.objects)
 
     async def refresh(self) -> None:
@@ -75,15 +81,25 @@ class FollowedStore:
 
         self.history = await self.retrying(add)
 
-    async def learned(self) -> list[Lesson] | None:
-        """Return the lessons of the candidates that were judged, or None if there has been none."""
+    async def learned(self, checkpoint: Path | None) -> list[Lesson] | None:
+        """Return the lessons of the candidates that were judged, or None to go on from the checkpoint.
+
+        That is for a run that has learned without a log of releases, as long as nothing has been judged.
+        """
         judged = [version for version in self.history.versions.values() if version.state != "dropped"][1:]
         parts = await self.retrying(lambda: list(self.catalog.objects.map(self.log.lessons, judged)))
-        return [lesson for part in parts for lesson in part] if judged else None
+        if checkpoint and not judged and not (checkpoint / _FOLLOWED).exists():
+            return None
+        return [lesson for part in parts for lesson in part]
 
-    async def drop_candidate(self) -> None:
-        """End the trial of a trainer that has stopped. Its lessons are learned again."""
-        await self.add(_dropping)
+    async def drop_candidate(self, reason: str = "Its trainer stopped first.") -> None:
+        """End any trial without a verdict. The next start learns that candidate's lessons again."""
+
+        def drop(history: History) -> list[Event]:
+            candidate = history.candidate
+            return [Judged(version=candidate.number, state="dropped", reason=reason)] if candidate else []
+
+        await self.add(drop)
 
     async def retrying(self, work: Callable[[], T]) -> T:
         def reported() -> T:
@@ -97,12 +113,6 @@ class FollowedStore:
         self._lease.close()
 
 
-def _dropping(history: History) -> list[Event]:
-    if history.candidate is None:
-        return []
-    return [Judged(version=history.candidate.number, state="dropped", reason="Its trainer stopped first.")]
-
-
 @dataclass
 class FollowLoop(Loop):
     """Takes a step whenever there are ratings for one, and has at most one candidate at a time."""
@@ -110,7 +120,7 @@ class FollowLoop(Loop):
     learner: FollowingLearner
     source: StoreSource
     store: FollowedStore
-    # The run's own checkpoint, if no candidate in the store has been judged yet.
+    # A checkpoint from before the run had a log of releases, which becomes its first candidate.
     checkpoint: Path | None
 
     def __post_init__(self) -> None:
@@ -124,6 +134,9 @@ class FollowLoop(Loop):
         # The source's lessons up to these counts are in candidates, and have been learned.
         self._offered = 0 if self.checkpoint else len(self.source.lessons)
         self._learned = len(self.source.lessons)
+        # The weights hold these lessons, and no release does. The first so many are in the candidate too.
+        self._unreleased: list[Lesson] = []
+        self._in_candidate = 0
         self._trial: AppTraffic | None = None
         self._validation = self._validation_digest()
         self._is_validating = False
@@ -143,13 +156,15 @@ class FollowLoop(Loop):
         self.reporter.say(f"{self.store.history.live.name} is live. New weights are {self._how_checked()}.")
         if self.checkpoint:
             await self.learner.start_from(self.checkpoint)
-            self._is_ahead = True
+            self._is_ahead, self._unreleased = True, self.source.lessons
+            await self._review()
             await self._offer()
         while self.step < config.steps:
             began = time.monotonic()
             batch = await self._next_batch()
             earlier_steps = self.learner.optimizer_steps
             await self._learn(batch, began)
+            self._unreleased += self.source.lessons[self._learned :]
             self._learned = len(self.source.lessons)
             self._is_ahead |= self.learner.optimizer_steps > earlier_steps
             if self.step % config.save_every == 0:
@@ -188,8 +203,14 @@ class FollowLoop(Loop):
         if history.rollbacks != self._rollbacks:
             self.reporter.say(f"{history.live.name} was made live, and the learner goes on from it.")
             await self._go_back()
-        if self._trial and history.candidate:
+        await self._leave_forgotten()
+        if self._trial and history.candidate and history.candidate.proposed:
             evidence = await self.store.retrying(self._trial.evidence)
+            objects, adapter = self.store.catalog.objects, history.candidate.proposed.adapter
+            for name, share in (
+                await self.store.retrying(lambda: unanswered_shares(objects, adapter))
+            ).items():
+                evidence[name] = structs.replace(evidence.get(name, Evidence()), unanswered=share)
             ours, theirs = (evidence.get(side.name, Evidence()) for side in (history.candidate, history.live))
             if verdict := judge_trial(ours, theirs, history.live.name):
                 await self._settle(history.candidate, verdict, ours, history.live, theirs)
@@ -200,15 +221,35 @@ class FollowLoop(Loop):
         if not self.sampler:
             await self._offer()
 
+    async def _leave_forgotten(self) -> bool:
+        """Go back to the live release if the weights have since learned from a forgotten conversation."""
+        lessons = self._unreleased
+        has_forgotten = await self.store.retrying(lambda: self.store.forgotten.include(lessons))
+        if not has_forgotten:
+            return False
+        await self.store.drop_candidate(
+            "Its trainer had learned from a conversation that was then forgotten."
+        )
+        self.reporter.say(
+            f"A conversation was forgotten, so the learner goes back to {self.store.history.live.name}."
+        )
+        await self._go_back()
+        return True
+
     async def _offer(self) -> None:
         """Add the weights to the log as a candidate if they are new, and validate it or start its trial."""
         if self._trial or not self._is_ahead:
             return
+        before = self._parent, self._offered
         candidate = await self._propose()
         if candidate is None:
             return
         if self.sampler:
-            await self._validate_candidate(candidate)
+            try:
+                await self._validate_candidate(candidate)
+            except TooManyExclusions as error:
+                await self.sampler.start_at(self.step)
+                await self._end_unvalidated(candidate, error, before)
         else:
             self.reporter.say(
                 f"{candidate.name} gets {self.store.source.canary_share:.0%} of new conversations."
@@ -234,6 +275,7 @@ class FollowLoop(Loop):
         await store.add(lambda history: [event] if history.rollbacks == self._rollbacks else [])
         if store.history.candidate:
             self._parent, self._is_ahead, self._offered = number, False, self._learned
+            self._in_candidate = len(self._unreleased)
             self._trial = None if self.sampler else AppTraffic(store.catalog, position, event.at)
         return store.history.candidate
 
@@ -246,13 +288,27 @@ class FollowLoop(Loop):
             ours, theirs = history.candidate.validations[validation], best.validations[validation]
             await self._settle(history.candidate, verdict, ours, best, theirs)
 
+    async def _end_unvalidated(
+        self, candidate: Version, error: TooManyExclusions, before: tuple[int, int]
+    ) -> None:
+        """Refuse a candidate that its engine takes and cannot sample. Any other outage is not its fault."""
+        if (error.cause or "").startswith("engine_"):
+            verdict = Verdict(False, f"Its validation kept failing, with {error.cause}.")
+            await self._settle(candidate, verdict, Evidence(), self.store.history.live, Evidence())
+            return
+        await self.store.drop_candidate(f"An outage spoiled its validation: {error.cause}.")
+        self.reporter.say(
+            f"{candidate.name} could not be validated, and the next one takes its place. {error}"
+        )
+        (self._parent, self._offered), self._is_ahead = before, True
+
     async def _score(self, version: Version) -> None:
         """Validate the learner's weights, which are this version's, and add the result to the log."""
         assert self.sampler is not None
         self._is_validating = True
         try:
             await self._publish()
-            metrics = await self._through_engine_outages(self.sampler.validate)
+            metrics = await self._through_engine_outages(self._validate_whole)
         finally:
             self._is_validating = False
         self.reporter.record(self.step, metrics | {"version": version.name})
@@ -265,9 +321,23 @@ class FollowLoop(Loop):
         )
         await self.store.add(lambda _: [event])
 
+    async def _validate_whole(self, step: int) -> Metrics:
+        """Validate, and raise if so much is excluded that the result says little, however few the tasks."""
+        assert self.sampler is not None
+        metrics = await self.sampler.validate(step)
+        unscored = [rollout for rollout in self.sampler.validated if not rollout.is_scored]
+        if metrics["val_reward"] is None or len(unscored) > self.config.driver.max_excluded * len(
+            self.sampler.validated
+        ):
+            message = f"{len(unscored)} of the validation's rollouts have no score. {unscored[0].error or ''}"
+            raise TooManyExclusions(message, unscored[0].cause)
+        return metrics
+
     async def _settle(
         self, candidate: Version, verdict: Verdict, evidence: Evidence, rival: Version, theirs: Evidence
     ) -> None:
+        if await self._leave_forgotten():
+            return
         event = Judged(
             version=candidate.number,
             state="released" if verdict.is_released else "refused",
@@ -282,6 +352,8 @@ class FollowLoop(Loop):
         if self.store.history.rollbacks != self._rollbacks:
             return
         self.reporter.say(f"{candidate.name} is {event.state}. {verdict.reason}")
+        if verdict.is_released:
+            del self._unreleased[: self._in_candidate]
         self._refusals = 0 if verdict.is_released else self._refusals + 1
         if self._refusals >= _MAX_REFUSALS:
             live = self.store.history.live
@@ -297,6 +369,7 @@ class FollowLoop(Loop):
             folder = await store.retrying(lambda: store.log.adapter_folder(proposed.adapter, local))
         await self.learner.start_from(folder)
         self._parent, self._is_ahead = live.number, False
+        self._unreleased = []
         self._rollbacks, self._refusals, self._trial = history.rollbacks, 0, None
         if self.sampler and self._validation not in live.validations:
             await self._score(live)
@@ -304,6 +377,10 @@ class FollowLoop(Loop):
     async def _export(self, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         await self.learner.export_adapter(folder)
+
+    async def _write_checkpoint(self, folder: Path) -> None:
+        await super()._write_checkpoint(folder)
+        (folder / _FOLLOWED).touch()
 
     def _announce_stop(self) -> None:
         self.reporter.say(f"{self.store.history.live.name} stays live, and the next start goes on from it.")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from rolltap.store.evidence import Evidence
+from rolltap.store.evidence import Evidence, Measure
 from rolltap.store.releases import Version
 
 # A trial ends when each side has this many rated conversations, unless its result is clear sooner.
@@ -39,9 +39,7 @@ def judge_validation(candidate: Version, releases: list[Version], validation: st
 
 def judge_trial(candidate: Evidence, live: Evidence, live_name: str) -> Verdict | None:
     """Compare a candidate with the live release on the conversations of one period. None means to wait."""
-    if min(candidate.unrated.count, live.unrated.count) < _FEWEST_CONVERSATIONS:
-        return None
-    if rise := _rise(candidate, live, live_name, _CLEAR_EARLY):
+    if rise := _rise(candidate, live, live_name, _CLEAR_EARLY, _FEWEST_CONVERSATIONS):
         return Verdict(False, rise)
     ours, theirs = candidate.reward, live.reward
     rated = min(ours.count, theirs.count)
@@ -58,11 +56,14 @@ def judge_trial(candidate: Evidence, live: Evidence, live_name: str) -> Verdict 
     )
 
 
-def _rise(candidate: Evidence, rival: Evidence, rival_name: str, errors: float) -> str | None:
+def _rise(
+    candidate: Evidence, rival: Evidence, rival_name: str, errors: float, fewest: int = 1
+) -> str | None:
     """Name a fault that the candidate has more often than chance explains."""
     for name, ours in candidate.faults.items():
-        theirs = rival.faults[name]
-        if ours.mean - theirs.mean >= _SMALLEST_RISE and ours.lead_over(theirs) >= errors:
+        theirs = rival.faults.get(name, Measure())
+        is_enough = min(ours.count, theirs.count) >= fewest
+        if is_enough and ours.mean - theirs.mean >= _SMALLEST_RISE and ours.lead_over(theirs) >= errors:
             return (
                 f"{ours.mean:.0%} of its replies are {name}, and {theirs.mean:.0%} of those of {rival_name}."
             )

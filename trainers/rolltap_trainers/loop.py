@@ -45,7 +45,7 @@ async def train(config: TrainConfig[Any], tasks: TrainingTasks, learner: Learner
         learned = None
         if followed:
             await followed.drop_candidate()
-            learned = await followed.learned()
+            learned = await followed.learned(checkpoint)
         if isinstance(config.source, FromExamples):
             records = await ExampleSource(config, config.source, reporter).start()
         elif isinstance(config.source, FromStore):

@@ -240,8 +240,11 @@ class Loop:
     async def _save(self) -> None:
         if self._has_trained and self.step > self._saved_step:
             with self.training_run.new_checkpoint(self.step) as folder:
-                await self.learner.save(folder)
+                await self._write_checkpoint(folder)
             self._saved_step = self.step
+
+    async def _write_checkpoint(self, folder: Path) -> None:
+        await self.learner.save(folder)
 
     async def _save_before_stopping(self) -> None:
         if self.sampler:

@@ -96,4 +96,4 @@ def forget(
             f"that. `rolltap releases {store}` lists the earlier ones, to roll back to."
         )
     elif done.sessions:
-        print("No release so far has learned from them.")
+        print("No release has learned from them, and none will.")

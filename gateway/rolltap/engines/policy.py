@@ -13,9 +13,10 @@ from rolltap.utils.adapters import base_model, is_adapter
 # SGLang and vLLM give this version to the weights that they started with.
 FIRST_VERSION = "default"
 # This begins the name of every adapter that Rolltap loads.
-OWN_PREFIX = "rolltap-"
+_OWN_PREFIX = "rolltap-"
+RELEASE_PREFIX = f"{_OWN_PREFIX}release-"
 # Rolltap names an adapter that it loads by its content, so new weights in an old folder get a new name.
-_LOADED_PREFIX = f"{OWN_PREFIX}adapter-"
+_LOADED_PREFIX = f"{_OWN_PREFIX}adapter-"
 _MOST_COMPARISONS = 256
 
 # This takes an adapter's name and folder, and returns the engine's objection, or None on success.
@@ -169,7 +170,7 @@ class PolicyFinder:
                 "it on every worker and pass its name as --engine-model, or give each worker as an --engine."
             )
         for name, path in holdings.adapters.items():
-            if not path or name.startswith(OWN_PREFIX):
+            if not path or name.startswith(_OWN_PREFIX):
                 continue
             if await self._compare(folder, path, holdings) == "same":
                 return name
@@ -204,7 +205,7 @@ class PolicyFinder:
 
     def _unused_adapters(self, holdings: Holdings) -> tuple[str, ...]:
         """Return a warning if the engine has adapters and the user has named none of them."""
-        names = [name for name in holdings.adapters or () if not name.startswith(OWN_PREFIX)]
+        names = [name for name in holdings.adapters or () if not name.startswith(_OWN_PREFIX)]
         if not names or self._policy.served_name:
             return ()
         return (

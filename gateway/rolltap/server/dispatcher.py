@@ -126,7 +126,7 @@ class Dispatcher(Backend):
         engine = limits.engine
         names = {"engine_model": engine.model, "engine_version": engine.version, "mismatch": engine.mismatch}
         if self._releases:
-            await self._releases.check()
+            await self._releases.check(engine.mismatch)
             names["release"] = self._releases.live_name
         return {"max_context": limits.window} | {name: value for name, value in names.items() if value}
 
@@ -155,7 +155,7 @@ class Dispatcher(Backend):
         if not request.is_recorded:
             session = self._stand_in(caller, request)
         elif caller.session_id is None:
-            session = self.registry.unnamed(request, caller.retry_of)
+            session = self.registry.unnamed(request, caller.retry_of, users)
         else:
             session = self.registry.named(caller.session_id)
         session.add_users(users)
@@ -300,6 +300,8 @@ class Dispatcher(Backend):
             self._fail(session, call, error or GatewayStopping())
         if call.state == "answered" and call.disconnected:
             self._note_delivery(session, call, delivered=False)
+        if self._releases:
+            self._releases.note_call(session, is_answered=call.state == "answered" and not call.disconnected)
         if call.state == "abandoned" and call.streamed_tokens:
             session.charge_budget(call)
         # An identical call may have been answered meanwhile. A retry of this one must not get that reply.

@@ -134,13 +134,15 @@ class SessionRegistry:
         """Return the session that an agent's key names. Without an admin key, it opens on first use."""
         return self.usable(session_id) or self._start(session_id, SessionSpec(), anonymous=False)
 
-    def unnamed(self, request: ChatRequest, retry_of: bytes | str | None) -> LiveSession:
+    def unnamed(
+        self, request: ChatRequest, retry_of: bytes | str | None, users: tuple[str, ...] = ()
+    ) -> LiveSession:
         """Return the session of a request's conversation, or a new session.
 
         `retry_of` is the request digest or reply ID of a call that this one may repeat.
         """
         session = self.conversations.answered(retry_of) if retry_of else None
-        session = session or self.conversations.continued(request.messages, request.inputs)
+        session = session or self.conversations.continued(request.messages, request.inputs, users)
         if session:
             return self._open[session.id]
         return self._start(self._slot.new_session_id(), SessionSpec(), anonymous=True)

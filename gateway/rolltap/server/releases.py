@@ -11,10 +11,11 @@ from cachetools import TTLCache
 from msgspec import structs
 from xxhash import xxh3_64_intdigest
 
+from rolltap.chat import Message
 from rolltap.config import GatewayConfig
 from rolltap.engines import model_files
 from rolltap.engines.base import Engine, Generation
-from rolltap.engines.policy import OWN_PREFIX
+from rolltap.engines.policy import RELEASE_PREFIX
 from rolltap.engines.releasing import ReleasingEngine
 from rolltap.errors import EngineError, EngineUnavailable, RolltapError, SetupError, StoreUnavailable
 from rolltap.server.calls import LiveSession
@@ -22,6 +23,7 @@ from rolltap.store.catalog import Catalog
 from rolltap.store.lease import is_followed
 from rolltap.store.objects import local_folder
 from rolltap.store.releases import LOG, History, ReleaseLog, Version, version_number
+from rolltap.store.trial_calls import TrialCalls
 from rolltap.utils.files import atomic_write, make_folder
 
 logger = logging.getLogger("rolltap")
@@ -31,7 +33,8 @@ _POLL_SECONDS = 1.0
 _IDLE_SECONDS = 600
 _LOAD_SECONDS = 60
 _UNLOAD_SECONDS = 2
-_PREFIX = f"{OWN_PREFIX}release-"
+_EXCHANGES_KEPT = 100_000
+_EXCHANGE_SECONDS = 24 * 3600
 
 
 class ServedReleases:
@@ -46,7 +49,12 @@ class ServedReleases:
         self._used_at: dict[str, float] = {}
         self._same_models: dict[str, bool] = {}
         self._logged: TTLCache[str, bool] = TTLCache(64, ttl=60)
-        self._text = self._first_text()
+        self._trial_calls: TrialCalls | None = None
+        # The versions of keyless conversations, by their latest exchange, since those outlive their sessions.
+        self._exchanges: TTLCache[int, int] = TTLCache(_EXCHANGES_KEPT, _EXCHANGE_SECONDS)
+        first_text = self._first_text()
+        self._is_known = first_text is not None
+        self._text = first_text or b""
         self._history = History.decode(self._text, f"{self._objects.url}/{LOG}")
         self._live = self._history.live
         self._canary: Version | None = None
@@ -62,12 +70,15 @@ class ServedReleases:
         self._engines.append(ReleasingEngine(engine, self._config, url, self._folder_of))
         return self._engines[-1]
 
-    def assign(self, session: LiveSession, generation: Generation) -> Generation:
+    def assign(self, session: LiveSession, messages: list[Message], generation: Generation) -> Generation:
         """Give a generation its conversation's version, which changes only if that version is taken back."""
         if not self._text:
+            self._require_log()
             return generation
         if session.release is None and session.nodes:
             session.release = version_number(session.nodes[-1].turn.versions[-1].version) or 0
+        elif session.release is None and session.opened.anonymous:
+            session.release = self._exchanges.get(_latest_exchange(messages))
         version = None if session.release is None else self._history.versions.get(session.release)
         if version is None:
             version = self._for_new(session)
@@ -78,8 +89,25 @@ class ServedReleases:
             self._used_at[adapter] = time.monotonic()
         return structs.replace(generation, adapter=adapter, version=version.name)
 
-    async def check(self) -> None:
-        """Raise if an engine that is up cannot serve the live release."""
+    def note_reply(self, session: LiveSession, messages: list[Message], reply: Message) -> None:
+        if session.opened.anonymous and session.is_recorded and self._text and messages:
+            self._exchanges[_latest_exchange([*messages[-1:], reply])] = session.release or 0
+
+    def note_call(self, session: LiveSession, *, is_answered: bool) -> None:
+        """Count a call that has ended towards the trial, if there is one."""
+        if (
+            self._trial_calls
+            and session.release is not None
+            and session.is_recorded
+            and not session.spec.is_rollout
+        ):
+            self._trial_calls.add(f"v{session.release}", is_answered=is_answered)
+
+    async def check(self, mismatch: str | None) -> None:
+        """Raise if an engine that is up cannot serve the live release. `mismatch` is what the engines say."""
+        self._require_log()
+        if mismatch and self._live.number:
+            raise EngineError(f"{self._live.name} is not served on its own base model. {mismatch}")
         try:
             await self._load(self._live)
         except SetupError as error:
@@ -100,6 +128,7 @@ class ServedReleases:
         text = self._text
         try:
             text = await asyncio.to_thread(self._read)
+            self._is_known |= not text
         except (StoreUnavailable, OSError) as error:
             self._complain(f"Cannot read the log of releases, so users stay on {self._live.name}. {error}")
         if not text:
@@ -110,7 +139,7 @@ class ServedReleases:
             return
         history = self._history if text == self._text else History.decode(text, f"{self._objects.url}/{LOG}")
         live, canary = history.live, history.candidate
-        if not await self._is_ready(live):
+        if not await self._is_ready(live) and (self._is_known or self._obstacle(live)):
             # A release that was rolled back must not be served, even if calls fail for it.
             still = history.versions.get(self._live.number)
             if still and (still.state == "released" or self._obstacle(live)):
@@ -120,10 +149,26 @@ class ServedReleases:
         # A withdrawal must not wait for the next candidate to load.
         serving = self._canary and canary and self._canary.number == canary.number
         self._text, self._history, self._live, self._canary = text, history, live, canary if serving else None
+        self._is_known = True
         # With no trainer to watch its ratings, a candidate gets no users.
         is_tried = canary and canary.proposed and canary.proposed.share and await self._is_watched()
         self._canary = canary if canary and is_tried and await self._is_ready(canary) else None
+        await self._share_counts()
         await self._unload_idle()
+
+    async def _share_counts(self) -> None:
+        candidate = self._history.candidate
+        adapter = candidate.proposed.adapter if candidate and candidate.proposed else None
+        if self._trial_calls and self._trial_calls.adapter == adapter:
+            await asyncio.to_thread(self._trial_calls.write, self._objects)
+        else:
+            self._trial_calls = TrialCalls(adapter) if adapter and self._canary else None
+
+    def _require_log(self) -> None:
+        if not self._is_known:
+            raise StoreUnavailable(
+                f"Cannot read which release is live in {self._config.store}. Retry once it is up."
+            )
 
     async def _is_watched(self) -> bool:
         with suppress(StoreUnavailable, OSError):
@@ -190,25 +235,27 @@ class ServedReleases:
         return None
 
     async def _folder_of(self, name: str) -> Path:
-        return await asyncio.to_thread(self._log.adapter_folder, name.removeprefix(_PREFIX), self._local)
+        return await asyncio.to_thread(
+            self._log.adapter_folder, name.removeprefix(RELEASE_PREFIX), self._local
+        )
 
     def _read(self) -> bytes:
         text = self._log.text()
         copy = self._local / LOG
-        if self._objects.remote and text and not (copy.exists() and copy.read_bytes() == text):
+        if self._objects.remote and not (copy.exists() and copy.read_bytes() == text):
             make_folder(self._local, private=True)
             make_folder(copy.parent)
             with atomic_write(copy) as draft:
                 draft.write_bytes(text)
         return text
 
-    def _first_text(self) -> bytes:
-        """Read the log before any call is answered. While S3 is down, the last copy stands in."""
+    def _first_text(self) -> bytes | None:
+        """Read the log before any call is answered. While S3 is down, the last copy stands in, if any."""
         try:
             return self._read()
         except StoreUnavailable:
             copy = self._local / LOG
-            return copy.read_bytes() if copy.exists() else b""
+            return copy.read_bytes() if copy.exists() else None
         except NotADirectoryError:
             # The store's writer says what is wrong with that path.
             return b""
@@ -221,6 +268,14 @@ class ServedReleases:
             logger.error("%s", message)
 
 
+def _latest_exchange(messages: list[Message]) -> int:
+    """Return a hash of the last reply and of the message before it, or 0 if there is no reply."""
+    for index in range(len(messages) - 1, 0, -1):
+        if messages[index].role == "assistant":
+            return hash((messages[index - 1].content, messages[index].content.strip()))
+    return 0
+
+
 def adapter_name(version: Version) -> str | None:
     """Return the name that engines know a version by, or None for the model as it was given."""
-    return _PREFIX + version.proposed.adapter if version.proposed else None
+    return RELEASE_PREFIX + version.proposed.adapter if version.proposed else None

@@ -141,6 +141,9 @@ class TurnRunner:
             for choice, answer in enumerate(answers)
         ]
         self._registry.record(session, Recorded(session.id, turns))
+        if self._releases:
+            for turn in turns:
+                self._releases.note_reply(session, request.messages, turn.reply)
         self.deliver(call, request, session.nodes[-len(turns) :], streamed=True)
         self._metrics.recorded(
             turns, len(generation.prompt), time.perf_counter() - call.received_at, in_engine
@@ -238,7 +241,7 @@ class TurnRunner:
         max_tokens = call.max_tokens = await session.reserve(call, request.n, wanted)
         generation = structs.replace(generation, sampling=structs.replace(sampling, max_tokens=max_tokens))
         if self._releases:
-            generation = self._releases.assign(session, generation)
+            generation = self._releases.assign(session, request.messages, generation)
         return constrain(self._template, generation, request)
 
     async def _with_images(self, generation: Generation, spans: tuple[ImageSpan, ...]) -> Generation:

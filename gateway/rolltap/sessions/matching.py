@@ -131,7 +131,9 @@ class Conversations:
     def answered_as(self, reply_id: str) -> Session | None:
         return next(iter(self._turns.get(reply_id, {}).values()), None)
 
-    def continued(self, messages: list[Message], inputs: TemplateInputs) -> Session | None:
+    def continued(
+        self, messages: list[Message], inputs: TemplateInputs, users: tuple[str, ...] = ()
+    ) -> Session | None:
         """Find the session that gave the latest of these replies.
 
         Its earlier history may have been edited.
@@ -147,7 +149,8 @@ class Conversations:
             sessions = issuers or [
                 session for node, session in turns.items() if _has_all(node, messages[:index])
             ]
-            if sessions:
+            # Two users' conversations may have begun alike.
+            if sessions := [session for session in sessions if session.users.intersection(users)] or sessions:
                 return max(
                     reversed(sessions), key=lambda session: find_parent(session, messages, inputs).rank()
                 )

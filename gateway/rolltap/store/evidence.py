@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from rolltap.sessions.records import SessionSummary
+from rolltap.sessions.records import SCORED, SessionSummary
 from rolltap.store.catalog import Catalog, Position
 from rolltap.store.cursor import Cursor
 from rolltap.store.reward_log import LateRewards
@@ -28,7 +28,9 @@ class Observation(NamedTuple):
     def of(cls, summary: SessionSummary) -> "Observation":
         """Count a conversation once, however many of its replies were rated."""
         turns, ratings = summary.turns, summary.ratings
-        reward = fmean(ratings.values()) if ratings else summary.reward
+        outcome = summary.reward if summary.status in SCORED else None
+        # A later failure takes nothing from the ratings of the replies that did arrive.
+        reward = fmean(ratings.values()) if ratings else outcome
         unrated = 1 - len(ratings) / turns if ratings else float(reward is None)
         return cls(reward, summary.malformed_turns / turns, summary.truncated_turns / turns, unrated)
 
@@ -62,6 +64,8 @@ class Evidence(Struct, frozen=True):
     malformed: Measure = Measure()
     cut_off: Measure = Measure()
     unrated: Measure = Measure()
+    # The share of calls that failed or that their users stopped. Only a trial counts these.
+    unanswered: Measure = Measure()
 
     @classmethod
     def of(cls, observations: Iterable[Observation]) -> "Evidence":
@@ -70,7 +74,8 @@ class Evidence(Struct, frozen=True):
 
     @property
     def faults(self) -> dict[str, Measure]:
-        return {"malformed": self.malformed, "cut-off": self.cut_off, "unrated": self.unrated}
+        of_replies = {"malformed": self.malformed, "cut-off": self.cut_off, "unrated": self.unrated}
+        return ({"failed or stopped": self.unanswered} if self.unanswered.count else {}) | of_replies
 
 
 class HeldOut(Struct, frozen=True):
@@ -103,8 +108,7 @@ class HeldOut(Struct, frozen=True):
 def served_version(receipt: Receipt) -> str | None:
     """Return the one version that answered an app's conversation, or None if it says nothing about one."""
     summary = receipt.summary
-    # One that has expired was never rated, which counts against its version.
-    counts = summary.status != "excluded" and not receipt.is_rollout and len(summary.versions) == 1
+    counts = summary.status != "open" and not receipt.is_rollout and len(summary.versions) == 1
     return summary.versions[0] if counts else None
 
 
@@ -135,10 +139,6 @@ class AppTraffic:
         self._changed |= self._late.refresh(self._since)
         for session_id in self._changed & self._receipts.keys():
             receipt = self._receipts[session_id].rewarded(self._late.of(session_id))
-            observed = self._observed[receipt.summary.versions[0] or ""]
-            if served_version(receipt):
-                observed[session_id] = Observation.of(receipt.summary)
-            else:
-                observed.pop(session_id, None)
+            self._observed[receipt.summary.versions[0] or ""][session_id] = Observation.of(receipt.summary)
         self._changed.clear()
         return {version: Evidence.of(observed.values()) for version, observed in self._observed.items()}

@@ -23,7 +23,7 @@ from rolltap.errors import ForgettingIncomplete, InvalidRequest, SetupError
 from rolltap.sessions.records import Forgotten
 from rolltap.store.catalog import Catalog, images_of, key_of, steps_of, unabandon
 from rolltap.store.claims import check_journal, is_journal_of
-from rolltap.store.lessons import session_digest
+from rolltap.store.lessons import note_forgotten, session_digest
 from rolltap.store.local_purge import images_in_use, purge_folder, purging
 from rolltap.store.merging import tidy
 from rolltap.store.objects import DRAFTS, Objects
@@ -267,6 +267,8 @@ def _recorded(objects: Objects, tombstone: Tombstone) -> Forgotten:
         earlier = msgspec.json.decode(objects.get(key), type=Forgotten)
     if not tombstone.found:
         return Forgotten(0, earlier.first_release)
+    # This comes first, so that no release can slip in after the log has been read.
+    note_forgotten(objects, tombstone.found)
     try:
         version = ReleaseLog(objects).first_to_learn(tombstone.found)
     except FileNotFoundError as error:

@@ -1,9 +1,15 @@
 """Names what a learner has learned from, in a form that does not show whose conversation it was."""
 
 import hashlib
+import secrets
+from collections.abc import Collection, Iterable
 
 import msgspec
 from msgspec import Struct
+
+from rolltap.store.objects import Objects
+
+_FORGOTTEN = "forgetting/sessions"
 
 
 class Lesson(Struct, frozen=True, array_like=True):
@@ -28,3 +34,26 @@ def decode_lessons(line: bytes) -> list[Lesson]:
     except msgspec.ValidationError:
         pairs = msgspec.json.decode(line, type=list[tuple[str, tuple[float | None, ...]]])
         return [Lesson(session_digest(session_id), None, rewards) for session_id, rewards in pairs]
+
+
+def note_forgotten(objects: Objects, session_ids: Collection[str]) -> None:
+    """Tell a follower that it must not release weights that have learned from these sessions."""
+    digests = sorted(map(session_digest, session_ids))
+    objects.put(f"{_FORGOTTEN}/{secrets.token_hex(8)}.json", msgspec.json.encode(digests))
+
+
+class ForgottenSessions:
+    """Follows the digests of the sessions that have been forgotten."""
+
+    def __init__(self, objects: Objects) -> None:
+        self._objects = objects
+        self._read: set[str] = set()
+        self._digests: set[str] = set()
+
+    def include(self, lessons: Iterable[Lesson]) -> bool:
+        for name in set(self._objects.names(_FORGOTTEN)) - self._read:
+            self._digests.update(
+                msgspec.json.decode(self._objects.get(f"{_FORGOTTEN}/{name}"), type=list[str])
+            )
+            self._read.add(name)
+        return any(lesson.session in self._digests for lesson in lessons)

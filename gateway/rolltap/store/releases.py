@@ -17,6 +17,7 @@ import msgspec
 from msgspec import Struct
 
 from rolltap.errors import SetupError
+from rolltap.store import trial_calls
 from rolltap.store.evidence import Evidence, HeldOut
 from rolltap.store.lessons import Lesson, session_digest
 from rolltap.store.objects import Objects
@@ -182,6 +183,8 @@ class ReleaseLog:
             if not (written and old and old.startswith(written)):
                 events = choose(History.decode(old or b"", self._where))
                 written = (old or b"") + msgspec.json.Encoder().encode_lines(events)
+                # A log that cannot be read would stop every gateway from starting.
+                History.decode(written, self._where)
                 return written
             return old
 
@@ -212,12 +215,14 @@ class ReleaseLog:
         return folder
 
     def delete_unreleased(self, history: History) -> None:
-        """Delete the adapters that no user will get, also those of a trainer that was killed."""
+        """Delete ended trials' counts, and the adapters that no user will get, also a killed trainer's."""
         kept = {
             version.proposed.adapter
             for version in history.versions.values()
             if version.proposed and (version.was_released or version is history.candidate)
         }
+        if history.candidate is None:
+            self._objects.delete(list(self._objects.entries(trial_calls.FOLDER)))
         for name in set(self._objects.names(FOLDER)) - kept:
             if version_number(name.partition("-")[0]):
                 self._objects.delete(list(self._objects.entries(f"{FOLDER}/{name}")))

@@ -15,6 +15,7 @@ from msgspec import structs
 from rolltap.config import GatewayConfig
 from rolltap.engines.admin import EngineAdmin, lora_flags, start_advice
 from rolltap.engines.base import Chunk, Engine, EngineInfo, Generation
+from rolltap.engines.policy import RELEASE_PREFIX
 from rolltap.engines.pool import remote_engine, remote_engines
 from rolltap.engines.sglang_info import ServerInfo
 from rolltap.errors import EngineError, EngineUnavailable, SetupError
@@ -45,6 +46,11 @@ class _Server(EngineAdmin):
     async def check(self) -> None:
         if not self._is_vllm:
             await self._check_flags()
+        if not self._lora_rank and any(name.startswith(RELEASE_PREFIX) for name in await self.adapters()):
+            raise SetupError(
+                f"{self.client.name} serves an app's releases, and full weights would replace their base. "
+                "Train on another engine, or train a LoRA."
+            )
         base = self._config.update(model=base_model(self._config.model))
         async with aclosing(remote_engine(base, self._url)) as engine:
             try:
