@@ -113,11 +113,13 @@ def test_following_waits_for_rewards_and_learns_each_once_across_a_restart(
 
     monkeypatch.setattr(recorded, "_POLL_SECONDS", 0)
     monkeypatch.setattr(Reporter, "phase", rate_another_reply)
-    settings = {"from_": tmp_path / "app", "follow": True, "engine": dead_url, "groups": 1} | VALIDATED
+    settings = {"from_": tmp_path / "app", "follow": True, "engine": dead_url, "groups": 1, "val_every": 1}
+    settings |= VALIDATED
     learner.on_update = lambda: len(learner.weights) == 1 and signal.raise_signal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         fake_train(**settings)
-    run = fake_train(**settings, steps=3)
+    # The second step was in no candidate, so it is taken again.
+    run = fake_train(**settings, steps=4)
 
     assert shown == [(0, 2), (1, 2)] * 3
     assert weights_in(run.folder / "model") == [sorted(sessions[first : first + 2]) for first in (0, 2, 4)]
