@@ -115,7 +115,7 @@ def test_following_waits_for_rewards_and_learns_each_once_across_a_restart(
     monkeypatch.setattr(Reporter, "phase", rate_another_reply)
     settings = {"from_": tmp_path / "app", "follow": True, "engine": dead_url, "groups": 1, "val_every": 1}
     settings |= VALIDATED
-    learner.on_update = lambda: len(learner.weights) == 1 and signal.raise_signal(signal.SIGINT)
+    learner.on_update = lambda: len(learner.updates) == 1 and signal.raise_signal(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         fake_train(**settings)
     # The second step was in no candidate, so it is taken again.
