@@ -44,7 +44,7 @@ _FLAGS = "--follow --groups 4 --lora-rank 8 --max-tokens 8"
 _SETUPS = {
     "improving": "--learning-rate 3e-4 --steps 16 --canary-share 0.5",
     "poisoned": "--learning-rate 3e-4 --steps 16 --val-every 4 --evaluator bench.follow:is_right",
-    "harmful": "--learning-rate 3e-2 --steps 1",
+    "harmful": "--learning-rate 1 --steps 1",
 }
 
 
