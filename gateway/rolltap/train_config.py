@@ -214,6 +214,7 @@ class TrainConfig(Config, Generic[B_co]):
     val_temperature: float = _progress(0.0, "Validate at this temperature. 0 is greedy.", min=0, max=100)
     save_every: int = _progress(10, "The number of steps between checkpoints.", min=1)
     tensorboard: bool = _progress(False, "Also log to TensorBoard.")
+    mlflow: str | None = _progress(None, "Also log to this MLflow experiment.")
     wandb_project: str | None = _progress(None, "Also log to this W&B project.")
 
     def __post_init__(self) -> None:
