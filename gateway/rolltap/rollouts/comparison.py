@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from rolltap.errors import SetupError
 from rolltap.rollouts.attempts import RolloutSummary
-from rolltap.rollouts.report import bootstrap_interval
+from rolltap.rollouts.estimates import bootstrap_interval
 from rolltap.rollouts.results import Saved
 from rolltap.rollouts.run_log import logged_rollouts, result_step
 from rolltap.rollouts.stored_sessions import StoredSessions
@@ -105,7 +105,7 @@ def compare_runs(a: RunRewards, b: RunRewards) -> Comparison:
         mean_a=fmean(pair.a for pair in pairs),
         mean_b=fmean(pair.b for pair in pairs),
         difference=float(differences.mean()),
-        interval_95=bootstrap_interval(differences) if len(shared) > 1 else None,
+        interval_95=bootstrap_interval(dict(zip(shared, differences, strict=True)), {}),
         changed=sorted((pair for pair in pairs if pair.a != pair.b), key=lambda pair: pair.b - pair.a),
         only_in_a=len(a.means) - len(shared),
         only_in_b=len(b.means) - len(shared),

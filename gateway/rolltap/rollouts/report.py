@@ -1,25 +1,22 @@
-"""Sums up a set of rollouts: mean reward, confidence interval, pass@k and statuses."""
+"""Sums up a set of rollouts: mean reward, confidence interval, pass@k, pass^k and statuses."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
 import msgspec
-import numpy as np
 from msgspec import Struct, structs
 
 from rolltap.errors import SetupError
 from rolltap.rewards.grading import graders_used
+from rolltap.rollouts import estimates
 from rolltap.rollouts.attempts import RolloutSummary, lowest_reward
 from rolltap.sessions.records import NO_MODEL_CALL, SCORED, Reward
 from rolltap.store.runs import Run
-from rolltap.tasks.task import Task, TaskSet
+from rolltap.tasks.task import MixedSet, Task, TaskSet, by_set
 from rolltap.utils.json import Json
 
-_Z_95 = 1.959964
-_RESAMPLES = 2000
 _SILENT_CAUSES = (NO_MODEL_CALL, "model_unreachable")
 
 
@@ -40,6 +37,23 @@ class TaskResult(Struct):
     rollouts: list[RolloutSummary]
     # These are what the agent returned. None stands for a failure, or a result that is not plain JSON.
     outputs: list[object]
+    # This names the task's set, in a run that has several.
+    set: str | None = None
+
+
+class SetReport(Struct):
+    """A set's report holds the figures of one of a run's several task sets."""
+
+    weight: float
+    tasks: int
+    rollouts: int
+    scored: int
+    excluded: int
+    mean_reward: float | None
+    interval_95: tuple[float, float] | None
+    pass_at_k: dict[int, float]
+    pass_hat_k: dict[int, float]
+    graders: dict[str, int] = {}
 
 
 class Report(Struct):
@@ -49,6 +63,7 @@ class Report(Struct):
     rollouts: int
     scored: int
     # This is the mean over tasks of each task's mean, so that exclusions do not weight the tasks.
+    # Several sets count by their weights.
     mean_reward: float | None
     interval_95: tuple[float, float] | None
     pass_at_k: dict[int, float]
@@ -67,6 +82,10 @@ class Report(Struct):
     mean_reward_with_exclusions: float | None = None
     # This many attempts were run a second time, because their first rollout was excluded.
     retried: int = 0
+    # This is pass^k, the chance that all of k attempts pass.
+    pass_hat_k: dict[int, float] = {}
+    # A run with several task sets has each one's figures here, by its name.
+    sets: dict[str, SetReport] = {}
     # The rest are set for an evaluation, and not for a training step.
     run_id: str | None = None
     store: str | None = None
@@ -81,9 +100,18 @@ class Report(Struct):
     results: list[TaskResult] = []
 
     def as_json(self) -> str:
-        """Return the figures, without each task's results."""
+        """Return the figures and each task's results, without the tasks' fields and the agents' outputs."""
         fields = structs.asdict(self)
-        del fields["run"], fields["results"]
+        del fields["run"]
+        fields["results"] = [
+            {
+                "task_id": result.task_id,
+                "set": result.set,
+                "mean_reward": result.mean_reward,
+                "rollouts": list(map(structs.asdict, result.rollouts)),
+            }
+            for result in self.results
+        ]
         return msgspec.json.encode({"run_id": self.run_id} | fields).decode()
 
     def __repr__(self) -> str:
@@ -100,7 +128,9 @@ def task_results(tasks: list[Task], rollouts: list[RolloutSummary], outputs: Jso
         group = by_task[task.id]
         rewards = [rollout.reward or 0 for rollout in group if rollout.is_scored]
         returned = [outputs.get(rollout.session_id) for rollout in group]
-        results.append(TaskResult(task.id, task.fields, fmean(rewards) if rewards else None, group, returned))
+        mean = fmean(rewards) if rewards else None
+        set_name = task.set.name if task.set else None
+        results.append(TaskResult(task.id, task.fields, mean, group, returned, set_name))
     return results
 
 
@@ -108,17 +138,23 @@ def count_graders(tasks: TaskSet, evaluators: Sequence[str], results: list[TaskR
     """Count the tasks by what scores them. A task's own grader is not used if the agent gives the reward."""
     if evaluators:
         return {str(name): count for spec in evaluators for name, count in graders_used(tasks, spec).items()}
-    graded = [
-        task
-        for task, result in zip(tasks.tasks, results, strict=True)
-        if not any(isinstance(output, Mapping) and "reward" in output for output in result.outputs)
-    ]
+    rewarded = {
+        result.task_id
+        for result in results
+        if any(isinstance(output, Mapping) and "reward" in output for output in result.outputs)
+    }
+    graded = [task for task in tasks.tasks if task.id not in rewarded]
     return graders_used(replace(tasks, tasks=graded), None)
 
 
 def summarize_rollouts(
-    rollouts: Sequence[RolloutSummary], pass_threshold: float = 1.0, failure_reward: float | None = None
+    rollouts: Sequence[RolloutSummary],
+    pass_threshold: float = 1.0,
+    failure_reward: float | None = None,
+    tasks: Sequence[Task] = (),
 ) -> Report:
+    """Return the rollouts' figures. If their `tasks` are of several sets, each counts by its weight."""
+    sets = {task.id: task.set for task in tasks if task.set}
     by_task: dict[str, list[float]] = defaultdict(list)
     by_cause: dict[tuple[str, str], list[RolloutSummary]] = defaultdict(list)
     for rollout in rollouts:
@@ -126,17 +162,17 @@ def summarize_rollouts(
             by_task[rollout.task_id].append(rollout.reward)
         if rollout.status != "completed":
             by_cause[rollout.status, rollout.cause or "max_tokens"].append(rollout)
-    groups = list(by_task.values())
     silent = [rollout for rollout in rollouts if rollout.turns == 0 and rollout.cause in _SILENT_CAUSES]
     with_tokens = [rollout for rollout in rollouts if rollout.sampled_tokens is not None]
     turns = sum(rollout.turns or 0 for rollout in with_tokens)
     return Report(
         tasks=len({rollout.task_id for rollout in rollouts}),
         rollouts=len(rollouts),
-        scored=sum(map(len, groups)),
-        mean_reward=float(np.mean([np.mean(group) for group in groups])) if groups else None,
-        interval_95=_interval(groups),
-        pass_at_k=_pass_at_k(groups, pass_threshold),
+        scored=sum(map(len, by_task.values())),
+        mean_reward=estimates.overall(estimates.task_means(by_task), sets) if by_task else None,
+        interval_95=estimates.interval_95(by_task, sets),
+        pass_at_k=estimates.pass_at_k(by_task, pass_threshold, sets),
+        pass_hat_k=estimates.pass_hat_k(by_task, pass_threshold, sets),
         sampled_tokens=sum(rollout.sampled_tokens or 0 for rollout in with_tokens) if with_tokens else None,
         total_tokens=sum(rollout.total_tokens or 0 for rollout in with_tokens) if with_tokens else None,
         problems=[Problem(*key, len(alike), alike[0].error) for key, alike in sorted(by_cause.items())],
@@ -145,9 +181,19 @@ def summarize_rollouts(
         unused_labels=dict(Counter(label for rollout in rollouts for label in rollout.unused_labels)),
         malformed_share=sum(rollout.malformed_turns for rollout in with_tokens) / turns if turns else None,
         excluded=sum(rollout.status not in SCORED for rollout in rollouts),
-        mean_reward_with_exclusions=_mean_with_exclusions(rollouts, failure_reward),
+        mean_reward_with_exclusions=_mean_with_exclusions(rollouts, failure_reward, sets),
         retried=sum(rollout.is_retry for rollout in rollouts),
+        sets={
+            part.name: _set_report(part, [r for r in rollouts if sets[r.task_id] == part], pass_threshold)
+            for part in by_set(tasks)
+            if part
+        },
     )
+
+
+def _set_report(part: MixedSet, rollouts: list[RolloutSummary], pass_threshold: float) -> SetReport:
+    figures = structs.asdict(summarize_rollouts(rollouts, pass_threshold)) | {"weight": part.weight}
+    return SetReport(**{name: figures[name] for name in SetReport.__struct_fields__})
 
 
 def require_calls(report: Report) -> None:
@@ -168,49 +214,16 @@ def likely_reason(rollout: RolloutSummary) -> str:
     )
 
 
-def _mean_with_exclusions(rollouts: Sequence[RolloutSummary], failure_reward: float | None) -> float | None:
+def _mean_with_exclusions(
+    rollouts: Sequence[RolloutSummary], failure_reward: float | None, sets: estimates.Sets
+) -> float | None:
     groups: dict[str, list[RolloutSummary]] = defaultdict(list)
     for rollout in rollouts:
         if rollout.is_scored or rollout.status not in SCORED:
             groups[rollout.task_id].append(rollout)
     overall = lowest_reward(rollouts) or Reward(0.0)
-    means = []
-    for group in groups.values():
+    means = {}
+    for task_id, group in groups.items():
         penalty = (lowest_reward(group) or overall).reward if failure_reward is None else failure_reward
-        means.append(fmean((rollout.reward if rollout.is_scored else penalty) or 0 for rollout in group))
-    return fmean(means) if means else None
-
-
-def _interval(groups: list[list[float]]) -> tuple[float, float] | None:
-    """Return the mean's 95% interval over tasks, since the attempts at one task are not independent."""
-    count = len(groups)
-    means = np.array([np.mean(group) for group in groups])
-    if count < 2:
-        return None
-    if all(reward in (0, 1) for group in groups for reward in group):
-        # Wilson's interval, unlike a bootstrap, keeps its width at 0% and at 100%.
-        mean = float(means.mean())
-        weight = _Z_95**2 / count
-        spread = math.sqrt(weight * mean * (1 - mean) + weight**2 / 4)
-        low, high = ((mean + weight / 2 + sign * spread) / (1 + weight) for sign in (-1, 1))
-        return max(low, 0.0), min(high, 1.0)
-    return bootstrap_interval(means)
-
-
-def bootstrap_interval(values: np.ndarray) -> tuple[float, float]:
-    """Return the 95% interval of the values' mean."""
-    random = np.random.default_rng(0)
-    low, high = np.quantile(
-        [random.choice(values, len(values)).mean() for _ in range(_RESAMPLES)], [0.025, 0.975]
-    )
-    return float(low), float(high)
-
-
-def _pass_at_k(groups: list[list[float]], threshold: float) -> dict[int, float]:
-    """Estimate the chance that one of k attempts passes, over the tasks with k or more scored attempts."""
-    most = max(map(len, groups), default=0)
-    misses = [(len(group), sum(reward < threshold for reward in group)) for group in groups]
-    return {
-        k: float(np.mean([1 - math.comb(missed, k) / math.comb(n, k) for n, missed in misses if n >= k]))
-        for k in sorted({*(2**power for power in range(most.bit_length())), most} - {0})
-    }
+        means[task_id] = fmean((rollout.reward if rollout.is_scored else penalty) or 0 for rollout in group)
+    return estimates.overall(means, sets) if means else None

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from rolltap.tasks.fields import located
@@ -18,6 +18,17 @@ logger = logging.getLogger("rolltap")
 
 
 @dataclass(frozen=True)
+class MixedSet:
+    """This describes one of the several task sets in a run."""
+
+    name: str
+    weight: float
+    """Beside the others' weights, this gives the set's share of the draws and of the overall score."""
+    grader: str | None = None
+    from_file: bool = False
+
+
+@dataclass(frozen=True)
 class Task:
     id: str
     fields: Json
@@ -26,6 +37,8 @@ class Task:
     """The origin says where a person finds the task, such as "tasks.csv, line 7"."""
     padded: Json = field(default_factory=dict, compare=False, repr=False)
     """These fields were stored with Arrow's nulls. The stored form decides which tasks are held out."""
+    set: MixedSet | None = None
+    """The task belongs to this set, in a run that has several. Its ID then starts with the set's name."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +51,32 @@ class TaskSet:
     from_file: bool = False
     """The tasks are the user's own, so their answers are checked for a spreadsheet's damage."""
 
+    def parts(self) -> list["TaskSet"]:
+        """Return each of the sets that were mixed into this one, or else only this one."""
+        return [
+            TaskSet(part.name, self.split, tasks, part.grader, part.from_file)
+            if part
+            else replace(self, tasks=tasks)
+            for part, tasks in by_set(self.tasks).items()
+        ] or [self]
+
 
 class TrainingTasks(NamedTuple):
     train: TaskSet
     validation: TaskSet
+
+
+def by_set(tasks: Sequence[Task]) -> dict[MixedSet | None, list[Task]]:
+    """Sort tasks by their set, in order. The tasks of a run with only one set are all under None."""
+    sets: dict[MixedSet | None, list[Task]] = {}
+    for task in tasks:
+        sets.setdefault(task.set, []).append(task)
+    return sets
+
+
+def id_in_mix(set_name: str, task_id: str) -> str:
+    """Return the ID that a task has in a run with several sets."""
+    return f"{set_name}/{task_id}"
 
 
 def prompt_messages(task: Task) -> list[Json]:
