@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote, unquote
@@ -74,9 +74,15 @@ class Run:
     def create(self) -> None:
         self.write_files({})
 
-    def write_config(self, tasks: str | None, settings: Iterable[Setting]) -> None:
-        """Write the settings to `config.json`, without secret keys or the passwords in URLs."""
+    def write_config(
+        self, tasks: str | None, settings: Iterable[Setting], sets: Mapping[str, float] | None = None
+    ) -> None:
+        """Write the settings to `config.json`, without secret keys or the passwords in URLs.
+
+        `sets` has the weight of each task set by its name, in a run that has several.
+        """
         values = {setting.key: setting.value for setting in settings if not setting.definition.secret}
+        values |= {"sets": sets} if sets else {}
         if command := values.get("agent_command"):
             values["agent_command"] = without_credentials(command, is_command=True)
         text = msgspec.json.encode({"tasks": tasks} | values, enc_hook=str).decode()
