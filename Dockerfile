@@ -2,6 +2,7 @@ FROM python:3.12-slim AS build
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
 COPY agent agent
+COPY examples examples
 COPY gateway gateway
 COPY trainers trainers
 RUN python -m venv /opt/rolltap \

@@ -10,6 +10,7 @@ import zipfile
 import pytest
 
 from rolltap.api.given import Given
+from rolltap.cli.init import Template
 from rolltap.errors import SetupError
 from tests.support.commands import invoke
 from tests.support.processes import ROOT, run_cli
@@ -61,6 +62,29 @@ def test_nothing_is_overwritten(tmp_path):
     assert [path.read_text() for path in (tmp_path / "mine").iterdir()] == ["mine"]
 
 
+@pytest.fixture
+def own_example(tmp_path, monkeypatch):
+    """A folder that stands in for each example's."""
+    (folder := tmp_path / "example").mkdir()
+    monkeypatch.setattr("rolltap.cli.init._source_of", lambda template: folder)
+    return folder
+
+
+def test_keys_and_rollouts_in_an_example_are_not_copied(own_example, tmp_path):
+    for name in ("rolltap.toml", ".env", "rolltap-store/rows", "__pycache__/agent.pyc"):
+        (own_example / name).parent.mkdir(exist_ok=True)
+        (own_example / name).touch()
+    invoke("init", "mine", "--template", "finance")
+    assert sorted(path.name for path in (tmp_path / "mine").iterdir()) == [".gitignore", "rolltap.toml"]
+
+
+def test_a_generator_that_fails_leaves_no_project(own_example, tmp_path):
+    (own_example / "make_tasks.py").write_text("raise OSError('No space left')")
+    with pytest.raises(SetupError, match=r"make_tasks\.py failed with OSError: No space left$"):
+        invoke("init", "mine", "--template", "finance")
+    assert not (tmp_path / "mine").exists()
+
+
 def wheel_of(source, folder):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=source, check=True
@@ -68,11 +92,18 @@ def wheel_of(source, folder):
     return zipfile.ZipFile(next(folder.glob("*.whl")))
 
 
-def test_a_wheel_with_no_checkout_vendors_a_buildable_agent(tmp_path):
+@pytest.mark.real
+def test_a_wheel_with_no_checkout_has_the_examples_and_a_buildable_agent(tmp_path):
     with wheel_of(ROOT, tmp_path / "rolltap") as wheel:
         wheel.extractall(tmp_path / "site")
-    done = run_cli("init", "fresh", cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
+    installed = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    done = run_cli("init", "fresh", cwd=tmp_path, env=installed)
     assert (done.returncode, done.stderr) == (0, "")
+    done = run_cli("init", "coder", "--template", "coding", cwd=tmp_path, env=installed)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert (tmp_path / "coder/tasks/add/tests/check.py").is_file()
+    shipped = {path.name for path in (tmp_path / "site/rolltap/_examples").iterdir()}
+    assert shipped == {name for name in Template if (ROOT / "examples" / name).is_dir()}
     vendored = (tmp_path / "fresh/requirements.txt").read_text().split()[0]
     with wheel_of(tmp_path / "fresh" / vendored, tmp_path / "agent") as wheel:
         built = {name for name in wheel.namelist() if name.startswith("rolltap_agent/")}
