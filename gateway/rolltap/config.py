@@ -246,16 +246,24 @@ class DriverConfig(Config):
         None, "The variable that holds the provider's key.", UsedBy.EVAL, may_change=True
     )
     model_id: str | None = _model(None, "What agents are told that the model is called.", UsedBy.SHIM)
-    turn_budget: int | None = _model(None, "The most model calls in one rollout.", min=1)
+    turn_budget: int | None = _model(
+        None, "The most model calls in one rollout. The built-in agent has 30 by default.", min=1
+    )
     run_id: str | None = setting(None, "Names the run. An existing one is resumed.", may_change=True)
 
     agent: str | None = _agent(
         None,
-        "module:function, harbor:NAME, a URL or an AgentCore ARN. By default, a one-turn agent.",
+        "module:function, harbor:NAME, a URL or an AgentCore ARN. By default, the built-in agent.",
         refers_to="code",
     )
     agent_command: str | None = _agent(
         None, "A program to run for each rollout, in place of --agent.", refers_to="command"
+    )
+    tools: tuple[str, ...] = _agent(
+        (),
+        "Tools for the built-in agent: a .py file of functions, file.py:name, or a .json file of MCP servers. "
+        "Repeat it for more.",
+        refers_to="tools",
     )
     agent_env: tuple[str, ...] = _agent(
         (),
@@ -327,8 +335,9 @@ class DriverConfig(Config):
     def __post_init__(self) -> None:
         super().__post_init__()
         # A lone name would otherwise be read letter by letter.
-        if isinstance(evaluator := vars(self)["evaluator"], str):
-            object.__setattr__(self, "evaluator", (evaluator,))
+        for name in ("evaluator", "tools"):
+            if isinstance(value := vars(self)[name], str):
+                object.__setattr__(self, name, (value,))
 
     def absolute(self) -> Self:
         weighted = map(split_weight, self.evaluator)
@@ -343,7 +352,7 @@ class DriverConfig(Config):
         for name, value in keys.items():
             if name not in types:
                 raise SetupError(f"{source}: unknown field `{name}`. The keys are {', '.join(types)}.")
-            if name == "evaluator" and isinstance(value, str | None):
+            if name in ("evaluator", "tools") and isinstance(value, str | None):
                 value = [value] if value else []
             if name == "chat_template_kwargs":
                 value = template_kwargs_text(value)

@@ -16,7 +16,7 @@ import pytest
 import rolltap
 from rolltap.errors import TooManyExclusions
 from rolltap.rewards import judge_model
-from rolltap.rollouts.agents import builtin
+from rolltap.rollouts.agents import policy_calls
 from tests.support import evals
 from tests.support.provider import Raw, provider, refusal
 from tests.support.rig import user
@@ -89,7 +89,7 @@ HOSTS = {
 @pytest.fixture(autouse=True)
 def _in_a_project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(builtin, "_FIRST_DELAY", 0)
+    monkeypatch.setattr(policy_calls, "_FIRST_DELAY", 0)
     monkeypatch.setattr(judge_model, "_FIRST_DELAY", 0)
     monkeypatch.setenv("OPENAI_API_KEY", "made-up")
     monkeypatch.setenv("ANTHROPIC_API_KEY", "made-up")

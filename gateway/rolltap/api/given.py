@@ -114,6 +114,8 @@ class Given:
 def _convert(value: Any, setting: Setting) -> Any:
     if setting.name == "evaluator":
         return tuple(map(_evaluator, value if isinstance(value, list | tuple) else [value]))
+    if setting.name == "tools":
+        return tuple(map(_tools, value if isinstance(value, list | tuple) else [value]))
     if setting.name == "chat_template_kwargs":
         return template_kwargs_text(value)
     if callable(value) and setting.definition.refers_to == "code":
@@ -135,6 +137,12 @@ def _evaluator(entry: Any) -> str:
     return with_weight(FunctionSpec.of(code) if callable(code) else code, float(weight))
 
 
+def _tools(entry: Any) -> str:
+    if not (callable(entry) or isinstance(entry, str | os.PathLike)):
+        raise msgspec.ValidationError("Give a file, a function, a class, or a list of those")
+    return FunctionSpec.of(entry) if callable(entry) else os.fspath(entry)
+
+
 def _variable(setting: Setting) -> str | list[str] | None:
     value = os.environ.get(f"ROLLTAP_{setting.key.upper()}")
     if value and setting.key == "port" and value.startswith("tcp://"):
@@ -144,7 +152,7 @@ def _variable(setting: Setting) -> str | list[str] | None:
     if value and setting.type is bool:
         return _TRUTH_VALUES.get(value.lower(), value)
     # The path to a function may hold a space.
-    is_list = get_origin(setting.type) is tuple and setting.name != "evaluator"
+    is_list = get_origin(setting.type) is tuple and setting.name not in ("evaluator", "tools")
     return value.split() if value and is_list else value or None
 
 

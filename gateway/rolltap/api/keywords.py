@@ -34,6 +34,7 @@ class _SharedKeywords(TypedDict, total=False):
     run_id: str
     agent: Code
     agent_command: str
+    tools: Code | PathName | Sequence[Code | PathName]
     agent_env: str | Sequence[str]
     policy_name: str | Sequence[str]
     evaluator: Code | Sequence[Code | tuple[Code, float]]

@@ -16,7 +16,7 @@ from rolltap.config import DEFAULT_TIMEOUT
 from rolltap.errors import SetupError
 from rolltap.rollouts.agents.keys import is_function, load_agent
 from rolltap.tasks.task import Task
-from rolltap.utils.plugins import FunctionSpec, load_object, script_of
+from rolltap.utils.plugins import FunctionSpec, is_file_spec, load_module, load_object, script_of
 from rolltap.utils.settings import Setting
 from rolltap.utils.user_modules import is_current, users_file
 from rolltap.utils.weights import unweighted
@@ -49,8 +49,9 @@ class Identity(Struct, tag="run", omit_defaults=True):
 
     def migrated_parts(self) -> dict[str, str]:
         """Return the parts in today's form. Release 0.1 recorded some defaults that are now unset."""
-        # A run from before this flag had none, and must not resume with one.
-        parts = {"--chat-template-kwargs": _digest(None)} | self.parts if self.parts else {}
+        # A run from before these flags had none of them, and must not resume with one.
+        later = {"--chat-template-kwargs": None, "--tools": (), "--user-model": None}
+        parts = {flag: _digest(value) for flag, value in later.items()} | self.parts if self.parts else {}
         if "--policy-name" in parts:
             return parts
         defaults: dict[str, object] = {"--failure-reward": 0.0, "--timeout": DEFAULT_TIMEOUT}
@@ -81,6 +82,8 @@ def identify(tasks: list[Task], settings: Iterable[Setting]) -> Identity:
         parts[f"--{setting.flag}"] = _digest(value)
         if definition.refers_to == "code":
             _add_code(identity, name, [spec for spec in specs if spec and is_function(spec)])
+        if value and definition.refers_to == "tools":
+            parts["the tools"] = _digest([_tools_digest(spec, identity) for spec in value])
         if value and definition.refers_to == "command" and (script := script_of(value)):
             parts["the agent's code"] = _digest(Path(script).read_bytes())
     return identity
@@ -94,23 +97,32 @@ def _add_code(identity: Identity, name: str, specs: list[str]) -> None:
             identity.is_complete = False
         else:
             (load_agent if name == "agent" else load_object)(spec)
-            digests.append(_code_digest(spec, identity))
+            digests.append(_code_digest(spec.rpartition(":")[0], identity))
     if digests:
         digest = digests[0] if len(digests) == 1 else _digest(digests)
         identity.parts[f"the {name.replace('_', ' ')}'s code"] = digest
+
+
+def _tools_digest(spec: str, identity: Identity) -> str | None:
+    if isinstance(spec, FunctionSpec) and not spec.is_in_a_file:
+        identity.is_complete = False
+        return None
+    source = spec if is_file_spec(spec) else spec.rpartition(":")[0]
+    if not isinstance(spec, FunctionSpec):
+        load_module(source)
+    return _code_digest(source, identity)
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="sorted", enc_hook=str)).hexdigest()
 
 
-def _code_digest(spec: str, identity: Identity) -> str:
-    """Return a digest of a function's module, and of the user's modules that it imports at its top.
+def _code_digest(source: str, identity: Identity) -> str:
+    """Return a digest of a module, and of the user's modules that it imports at its top.
 
     Comments and layout do not count. A file that may have been edited since its import makes the identity
     incomplete.
     """
-    source = spec.rpartition(":")[0]
     modules = [sys.modules[Path(source).stem if source.endswith(".py") else source]]
     trees = {}
     for module in modules:

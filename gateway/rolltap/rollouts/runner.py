@@ -18,7 +18,7 @@ from rolltap.rewards.evaluators import choose_evaluators
 from rolltap.rewards.grading import require_gradable, sandboxes_for
 from rolltap.rollouts.agents import check_tasks, choose_agent
 from rolltap.rollouts.agents.base import Place, Placed
-from rolltap.rollouts.agents.builtin import OneTurnAgent
+from rolltap.rollouts.agents.builtin import BuiltinAgent
 from rolltap.rollouts.attempts import Attempt, RolloutSummary
 from rolltap.rollouts.driver import Driver
 from rolltap.rollouts.gateways import open_gateway
@@ -78,7 +78,10 @@ class Runner:
                 )
             run_command = command_runner(await stack.enter_async_context(sandboxes)) if sandboxes else None
             agent = choose_agent(config, tasks, sandboxes if config.sandbox else None)
-            check_tasks(agent, tasks.tasks)
+            # Until the driver takes the agent over, a failure here must close it.
+            unowned = await stack.enter_async_context(AsyncExitStack())
+            unowned.push_async_callback(agent.aclose)
+            await check_tasks(agent, tasks.tasks)
             self.scoring = Scoring(
                 choose_evaluators(tasks, config.evaluator, run_command, config.judge),
                 bool(config.evaluator),
@@ -86,7 +89,11 @@ class Runner:
                 needs_reward=needs_reward,
                 timeout=timeout,
             )
-            if isinstance(agent, OneTurnAgent) and needs_reward and not config.evaluator:
+            if (
+                isinstance(agent, BuiltinAgent)
+                and needs_reward
+                and not (config.evaluator or agent.gives_rewards)
+            ):
                 require_gradable(tasks)
             place = agent.place if isinstance(agent, Placed) else "here"
             self.gateway = await stack.enter_async_context(open_gateway(config, engine, place))
@@ -104,6 +111,7 @@ class Runner:
                 timeout=timeout,
                 log=log,
             )
+            unowned.pop_all()
             await stack.enter_async_context(aclosing(self.driver))
             self._stack = stack.pop_all()
         return self

@@ -17,6 +17,8 @@ from rolltap.utils.plugins import ignore_result
 
 # After the event loop was blocked, an agent's own timeouts are distrusted for this many seconds.
 _HARMFUL_STALL = 1
+# A job that holds off its deadline is looked at again after this many seconds.
+_HELD_SECONDS = 0.1
 _FULL_DISK_BYTES = 1 << 20
 
 
@@ -59,7 +61,8 @@ class Supervisor:
             if job.began is None:
                 return job.timeout
             held_up = max(self._stalls.seconds() - stalled_before - job.blocked, 0)
-            return job.timeout - (time.monotonic() - job.began - paused - held_up)
+            left = job.timeout - (time.monotonic() - job.began - paused - held_up)
+            return max(left, _HELD_SECONDS) if job.holds else left
 
         running = asyncio.create_task(self._as_job(work, job))
         running.add_done_callback(ignore_result)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self
 
 from rolltap.errors import SetupError
@@ -56,18 +57,31 @@ def load_object(spec: str) -> object:
     source, _, name = spec.rpartition(":")
     if not source or not name:
         raise SetupError(f"{spec!r} names no function. Write it as module:function or file.py:function.")
+    if source.endswith(".py") and not Path(source).is_file():
+        raise SetupError(f"There is no file {source}, which {spec!r} refers to.")
+    module = load_module(source)
+    if not hasattr(module, name):
+        raise SetupError(f"{source} has nothing called {name!r}.")
+    return getattr(module, name)
+
+
+def load_module(source: str) -> ModuleType:
+    """Import a module by its name, or by the path of its file."""
     path = Path(source).resolve() if source.endswith(".py") else None
     if path and not path.is_file():
-        raise SetupError(f"There is no file {source}, which {spec!r} refers to.")
+        raise SetupError(f"There is no file {source}.")
     try:
         module = import_from(path.parent, path.stem) if path else import_from(Path.cwd(), source)
     except Exception as error:  # The boundary with the user's program, which may raise anything.
         raise SetupError(f"Cannot import {source}: {type(error).__name__}: {error}") from error
     if path and not (module.__file__ and os.path.samefile(module.__file__, path)):  # noqa: PTH121
         raise SetupError(f"Another module is already called {path.stem!r}. Rename {source}.")
-    if not hasattr(module, name):
-        raise SetupError(f"{source} has nothing called {name!r}.")
-    return getattr(module, name)
+    return module
+
+
+def is_file_spec(spec: str) -> bool:
+    """Say whether a value of `--tools` is a whole file, and not one function or class."""
+    return not isinstance(spec, FunctionSpec) and spec.endswith((".py", ".json"))
 
 
 def absolute_spec(spec: str) -> str:

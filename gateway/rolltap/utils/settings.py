@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, get_args, get_origin
 
 from rolltap.errors import SetupError
-from rolltap.utils.plugins import absolute_command, absolute_spec
+from rolltap.utils.plugins import absolute_command, absolute_spec, is_file_spec
 
 
 class UsedBy(Flag):
@@ -35,8 +35,9 @@ class Definition:
     positive: bool = False
     # Whether a run may resume with another value, because its results do not depend on the setting.
     may_change: bool = False
-    # What the value names: a file or folder, the user's code as `module:name`, or a command line.
-    refers_to: Literal["path", "code", "command"] | None = None
+    # What the value names: a file or folder, the user's code as `module:name`, a command line, or
+    # several files and functions of tools.
+    refers_to: Literal["path", "code", "command", "tools"] | None = None
     secret: bool = False
 
 
@@ -124,10 +125,15 @@ class Config:
 
     def absolute(self) -> Self:
         """Return a copy with absolute paths, for a process that starts in another folder."""
-        changes = {}
+        changes: dict[str, object] = {}
         for name, _, value, definition in self.settings():
             if value and definition.refers_to == "code":
                 changes[name] = absolute_spec(value)
+            elif value and definition.refers_to == "tools":
+                changes[name] = tuple(
+                    str(Path(spec).absolute()) if is_file_spec(spec) else absolute_spec(spec)
+                    for spec in value
+                )
             elif value and definition.refers_to == "command":
                 changes[name] = absolute_command(value)
             elif value and definition.refers_to == "path" and "://" not in value:

@@ -11,15 +11,18 @@ from rolltap.config import DriverConfig
 from rolltap.errors import SetupError
 from rolltap.rewards.grading import without_answers
 from rolltap.rollouts.agents.base import Agent
-from rolltap.rollouts.agents.builtin import OneTurnAgent
+from rolltap.rollouts.agents.builtin import BuiltinAgent
 from rolltap.rollouts.agents.command import CommandAgent
 from rolltap.rollouts.agents.function import FunctionAgent
 from rolltap.rollouts.agents.keys import load_agent
 from rolltap.rollouts.agents.remote import RESERVED_FIELDS, RemoteAgent
+from rolltap.rollouts.agents.tools import tool_sources
 from rolltap.store.objects import local_folder
 from rolltap.tasks.harbor import HARBOR_PREFIX, are_harbor_tasks, require_harbor
-from rolltap.tasks.task import Task, TaskSet, check_questions
+from rolltap.tasks.task import Task, TaskSet
 from rolltap.utils.weights import unweighted
+
+_NO_BUCKET = "--s3-bucket is for agents given by ARN or URL. Leave it out."
 
 
 def open_agent(
@@ -33,9 +36,9 @@ def open_agent(
     if isinstance(spec, str) and is_remote(spec):
         return RemoteAgent(RuntimeClient(open_endpoint(spec), rates or Rates()), s3_bucket)
     if s3_bucket is not None:
-        raise SetupError("--s3-bucket is for agents given by ARN or URL. Leave it out.")
+        raise SetupError(_NO_BUCKET)
     if spec is None:
-        return OneTurnAgent()
+        return BuiltinAgent()
     function: Any = load_agent(spec) if isinstance(spec, str) else spec
     return FunctionAgent(function, sandboxes, policy_names)
 
@@ -46,6 +49,11 @@ def choose_agent(config: DriverConfig, task_set: TaskSet, sandboxes: SandboxClie
     store = local_folder(config.server.store, config.server.journal).absolute()
     if config.agent and config.agent_command:
         raise SetupError("Give only one of --agent and --agent-command.")
+    is_builtin = not (config.agent or config.agent_command is not None or are_harbor_tasks(tasks))
+    if is_builtin:
+        return _builtin_agent(config, task_set)
+    if config.tools:
+        raise SetupError("--tools is for the built-in agent, and this run has another. Leave it out.")
     if are_harbor_tasks(tasks):
         require_harbor()
         from rolltap.rollouts.harbor.trials import HarborAgent
@@ -62,10 +70,17 @@ def choose_agent(config: DriverConfig, task_set: TaskSet, sandboxes: SandboxClie
     return open_agent(config.agent, rates, config.s3_bucket, sandboxes, config.policy_names)
 
 
-def check_tasks(agent: Agent, tasks: Sequence[Task]) -> None:
+def _builtin_agent(config: DriverConfig, task_set: TaskSet) -> BuiltinAgent:
+    if config.s3_bucket is not None:
+        raise SetupError(_NO_BUCKET)
+    sources = tool_sources(config.tools, unweighted(config.evaluator))
+    return BuiltinAgent(sources, config.turn_budget)
+
+
+async def check_tasks(agent: Agent, tasks: Sequence[Task]) -> None:
     """Refuse a task that this agent cannot take, before any rollout starts."""
-    if isinstance(agent, OneTurnAgent):
-        check_questions(tasks)
+    if isinstance(agent, BuiltinAgent):
+        await agent.prepare(tasks)
     for task in tasks:
         if isinstance(agent, RemoteAgent) and (reserved := RESERVED_FIELDS.intersection(task.fields)):
             raise SetupError(

@@ -1,7 +1,8 @@
 """The interface that an agent host implements."""
 
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, Protocol, cast, runtime_checkable
@@ -67,9 +68,30 @@ class Job:
     blocked: float = 0
     # An outage of its sandbox or of another model, which stands even if the agent hides it.
     outage: RolloutFailure | None = None
+    # While this is above zero, the deadline does not end the job.
+    holds: int = 0
 
     def begin(self) -> None:
         self.began = time.monotonic()
+
+    @contextmanager
+    def uncut(self) -> Iterator[None]:
+        """Let work that has a time limit of its own finish, even past the deadline. Its time still counts."""
+        self.holds += 1
+        try:
+            yield
+        finally:
+            self.holds -= 1
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """Stop the deadline for work that is not the policy's. That work needs a time limit of its own."""
+        since, began = time.monotonic(), self.began
+        try:
+            with self.uncut():
+                yield
+        finally:
+            self.began = None if began is None else began + time.monotonic() - since
 
     def add_blocked(self, seconds: float) -> None:
         self.blocked += seconds

@@ -1,87 +1,170 @@
-"""The built-in agent sends a task's prompt, and answers with the model's one reply."""
+"""The built-in agent: one loop for all tools and environments. Without any, it makes a single call."""
 
 import asyncio
-from itertools import islice
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from typing import Any
 
-import httpx
+import msgspec
 
-from rolltap.errors import AgentFailure, InfrastructureFailure, SetupError, UnsupportedParameter
-from rolltap.protocols.faults import fault_of
+from rolltap.errors import AgentFailure, BudgetSpent, SetupError
+from rolltap.rewards.values import as_text
 from rolltap.rollouts.agents.base import Job
-from rolltap.sessions.records import MODEL_UNAVAILABLE
-from rolltap.tasks.task import Task, prompt_messages
-from rolltap.utils.http import Connections, retry_after
-from rolltap.utils.retry import backoff
+from rolltap.rollouts.agents.environment import Environment, EnvironmentSource, Step
+from rolltap.rollouts.agents.policy_calls import PolicyCalls, Reply, ToolCall
+from rolltap.tasks import chats, fields, references
+from rolltap.tasks.task import Task, check_questions, prompt_messages
+from rolltap.utils.json import Json
 
-_ATTEMPTS = 5
-_FIRST_DELAY = 1.0
-_LONGEST_WAIT = 120
-
-
-class _TryAgain(InfrastructureFailure):
-    def __init__(self, message: str, wait: float = 0) -> None:
-        super().__init__(MODEL_UNAVAILABLE, message)
-        self.wait = wait
+DEFAULT_TURN_BUDGET = 30
+MAX_OBSERVATION_CHARACTERS = 20_000
+_MALFORMED = (
+    "Error: your tool call could not be read, so nothing was run. Write it again, in the right format."
+)
+_CLOSE_SECONDS = 30
 
 
-class OneTurnAgent:
-    def __init__(self) -> None:
-        self._connections: Connections | None = None
+class BuiltinAgent:
+    """Asks the policy, runs its calls in the environments, and goes on until it or they are done.
+
+    Args:
+        sources: Each gives every rollout an environment. Their tools are offered together.
+        turn_budget: A rollout that needs more calls to the policy than this has failed.
+    """
+
+    def __init__(self, sources: Sequence[EnvironmentSource] = (), turn_budget: int | None = None) -> None:
+        self._sources = sources
+        self._turn_budget = turn_budget or DEFAULT_TURN_BUDGET
+        self._policy = PolicyCalls()
+        self._running: dict[str, asyncio.Task[Any]] = {}
+
+    @property
+    def gives_rewards(self) -> bool:
+        return any(source.gives_rewards for source in self._sources)
+
+    async def prepare(self, tasks: Sequence[Task]) -> None:
+        """Refuse tasks that cannot be asked and tools that cannot be offered, before any rollout starts."""
+        if self._sources:
+            # Environments read other fields of the task, which are not meant to be sent.
+            for task in tasks:
+                self._task_messages(task)
+        else:
+            check_questions(tasks)
+        names = Counter([name for source in self._sources for name in await source.prepare(tasks)])
+        if clashes := [name for name, count in names.items() if count > 1]:
+            raise SetupError(f"More than one tool is called `{clashes[0]}`. Rename one, or leave it out.")
 
     async def run(self, job: Job) -> object:
         job.accepted = True
         job.begin()
-        for delay in islice(backoff(_FIRST_DELAY, 20), _ATTEMPTS - 1):
-            try:
-                return await self._ask(job)
-            except _TryAgain as outage:
-                await asyncio.sleep(max(delay, min(outage.wait, _LONGEST_WAIT)))
-        return await self._ask(job)
+        if self._sources and (running := asyncio.current_task()):
+            self._running[job.id] = running
+        async with AsyncExitStack() as stack:
+            with job.off_the_clock():
+                environments = [await stack.enter_async_context(source.open(job)) for source in self._sources]
+            result = await self._converse(job, environments)
+            # The policy has finished in time, however long its environments take to close.
+            with job.off_the_clock():
+                await stack.aclose()
+            return result
 
     async def stop(self, job_id: str, *, leftover: bool = False) -> None:
-        """Do nothing: a job holds only its connection, and cancelling `run` closes that."""
+        """Wait for a job that was cancelled to close its environments."""
+        if running := self._running.pop(job_id, None):
+            await asyncio.wait([running], timeout=_CLOSE_SECONDS)
 
     async def aclose(self) -> None:
-        if self._connections:
-            await self._connections.aclose()
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._policy.aclose)
+            for source in self._sources:
+                stack.push_async_callback(source.aclose)
 
-    async def _ask(self, job: Job) -> object:
-        config = job.config
-        self._connections = self._connections or Connections(config.base_url)
-        url = f"{config.base_url.rstrip('/')}/chat/completions"
-        body = {"model": config.model_id, "messages": prompt_messages(Task(job.id, job.payload, "the task"))}
-        headers = {"Authorization": f"Bearer {config.api_key}", "Idempotency-Key": job.id}
-        request = httpx.Request("POST", url, json=body, headers=headers)
-        try:
-            response = await self._connections.send(request, read_timeout=None)
-        except httpx.RequestError as error:
-            raise _TryAgain(f"Cannot reach {url}: {error!r}") from None
-        fault = fault_of(response.status_code, response.content)
-        if fault is None:
-            return {"answer": _content(response)}
-        # This is no fault of the policy's, since every task with an image would fail alike.
-        if message := _images_refused(response):
-            raise SetupError(message)
-        problem = f"The model answered {fault.message}"
-        if fault.kind == "outage":
-            raise _TryAgain(problem, retry_after(response) or 0)
-        # If the provider's set-up caused the refusal, the gateway overrules this failure.
-        raise AgentFailure("request_refused", problem)
+    async def _converse(self, job: Job, environments: list[Environment]) -> Json:
+        messages = self._task_messages(Task(job.id, job.payload, "the task"))
+        for environment in environments:
+            messages = await environment.opening(messages)
+        tools = [tool for environment in environments for tool in environment.tools]
+        turn_rewards: list[float | None] = []
+        for turn in range(self._turn_budget):
+            reply = await self._policy.ask(
+                job.config, f"{job.id}-{turn}" if turn else job.id, messages, tools
+            )
+            messages.append(reply.message)
+            steps = await _respond(reply, environments, messages)
+            rewards = [step.reward for step in steps if step.reward is not None]
+            turn_rewards.append(sum(rewards) if rewards else None)
+            if not steps or steps[-1].done:
+                return await _result(reply, turn_rewards, environments)
+        # The state is not scored, or going on for ever could beat giving a wrong answer.
+        raise AgentFailure(
+            BudgetSpent.code, f"The model had not finished after {self._turn_budget} turns (--turn-budget)."
+        )
+
+    def _task_messages(self, task: Task) -> list[Json]:
+        with fields.located(task.origin):
+            if not any(source.opens(task.fields) for source in self._sources) or _has_prompt(task.fields):
+                return list(prompt_messages(task))
+            system = fields.find_text(task.fields, fields.SYSTEM)
+        return [{"role": "system", "content": system}] if system else []
 
 
-def _images_refused(response: httpx.Response) -> str | None:
+def _has_prompt(task: Json) -> bool:
+    task = references.standard_fields(task)
+    return fields.has(task, (*fields.PROMPT, *fields.MESSAGES)) or chats.find_chat(task) is not None
+
+
+async def _respond(reply: Reply, environments: list[Environment], messages: list[Json]) -> list[Step]:
+    """Return the environments' steps for a reply, and add their observations to the messages."""
+    owners = {tool["function"]["name"]: owner for owner in environments for tool in owner.tools}
+    steps = []
+    if owners and reply.calls:
+        for call in reply.calls:
+            steps.append(step := await _call(call, owners))
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": _shown(step.observation)})
+            if step.done:
+                break
+    elif answer := Step(_MALFORMED) if owners and reply.is_malformed else await _answer(reply, environments):
+        steps.append(answer)
+        messages.append({"role": "user", "content": _shown(answer.observation)})
+    return steps
+
+
+async def _call(call: ToolCall, owners: dict[str, Environment]) -> Step:
+    if call.name not in owners:
+        return Step(f"Error: there is no tool called {call.name!r:.80}. The tools are {', '.join(owners)}.")
     try:
-        error = response.json()["error"]
-        refused = (error["code"], error["param"]) == (UnsupportedParameter.code, "image")
-        return f"The tasks have images, and the gateway says: {error['message']}" if refused else None
-    except (ValueError, LookupError, TypeError):
-        return None
+        arguments = msgspec.json.decode(call.arguments.strip() or "{}", type=Json)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        return Step(f"Error: the arguments must be a JSON object. {error}.")
+    return await owners[call.name].call(call.name, arguments)
 
 
-def _content(response: httpx.Response) -> str:
-    try:
-        return str(response.json()["choices"][0]["message"].get("content") or "")
-    except (ValueError, LookupError, TypeError, AttributeError):
-        raise InfrastructureFailure(
-            "protocol_error", f"Not a chat completion: {response.text[:200]}"
-        ) from None
+async def _answer(reply: Reply, environments: list[Environment]) -> Step | None:
+    for environment in environments:
+        if step := await environment.answer(reply.text):
+            return step
+    return None
+
+
+def _shown(observation: str) -> str:
+    """Return an observation as valid text, without its middle if it is too long."""
+    if (excess := len(observation) - MAX_OBSERVATION_CHARACTERS) > 0:
+        half = MAX_OBSERVATION_CHARACTERS // 2
+        observation = f"{observation[:half]}\n[{excess:,} characters are left out.]\n{observation[-half:]}"
+    return as_text(observation)
+
+
+async def _result(reply: Reply, turn_rewards: list[float | None], environments: list[Environment]) -> Json:
+    result: Json = {"answer": reply.text}
+    if any(reward is not None for reward in turn_rewards):
+        result["turn_rewards"] = turn_rewards
+    for environment in environments:
+        for name, value in (await environment.finish()).items():
+            earlier = result.get(name)
+            if isinstance(earlier, dict) and isinstance(value, dict):
+                if clashes := earlier.keys() & value.keys():
+                    raise SetupError(f"Two sets of tools have `{min(clashes)}` in their {name}. Rename one.")
+                value = earlier | value
+            result[name] = value
+    return result
