@@ -261,8 +261,8 @@ class DriverConfig(Config):
     )
     tools: tuple[str, ...] = _agent(
         (),
-        "Tools for the built-in agent: a .py file of functions, file.py:name, or a .json file of MCP servers. "
-        "Repeat it for more.",
+        "Tools for the built-in agent: a .py file of functions, file.py:name, or a .json file of MCP "
+        "servers. Repeat it for more.",
         refers_to="tools",
     )
     agent_env: tuple[str, ...] = _agent(
@@ -374,9 +374,11 @@ class EvalConfig(Config):
     attempts: int = setting(1, "Rollouts of each task.", min=1)
     split: str | None = setting(None, "A benchmark's split, and the rows' `split`.")
     # A run that resumes compares the tasks themselves, and not how they were chosen.
-    limit: int | None = setting(None, "Take only this many tasks.", min=1, may_change=True)
+    limit: int | None = setting(None, "Take only this many tasks of each set.", min=1, may_change=True)
     seed: int = setting(0, "For generated and shuffled tasks.", may_change=True)
-    pass_threshold: float = setting(1.0, "The reward that counts as a pass in pass@k.", may_change=True)
+    pass_threshold: float = setting(
+        1.0, "The reward that counts as a pass in pass@k and pass^k.", may_change=True
+    )
     as_json: bool = setting(False, "Print the report as JSON.", flag="json", may_change=True)
 
 

@@ -105,6 +105,7 @@ class TrainKeywords(_SharedKeywords, total=False):
     save_every: int
     tensorboard: bool
     wandb_project: str
+    mlflow: str
     from_: PathName
     from_run: str | Sequence[str]
     from_split: str | Sequence[str]

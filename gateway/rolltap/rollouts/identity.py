@@ -21,6 +21,9 @@ from rolltap.utils.settings import Setting
 from rolltap.utils.user_modules import is_current, users_file
 from rolltap.utils.weights import unweighted
 
+# These are parts only of the runs that use them, so that other runs keep the identity that is stored.
+_OPTIONAL = ("--tools", "--user-model", "the sets' weights")
+
 
 class Identity(Struct, tag="run", omit_defaults=True):
     # Each thing that decides the run's results has a digest here. The oldest stored runs have none.
@@ -38,7 +41,8 @@ class Identity(Struct, tag="run", omit_defaults=True):
         losses = (parts.get("--loss"), self.parts.get("--loss"))
         if "--policy-name" not in earlier.parts and losses == (_digest("ppo"), _digest("tis")):
             del parts["--loss"]
-        return [name for name, digest in self.parts.items() if parts.get(name, digest) != digest]
+        changed = [name for name, digest in self.parts.items() if parts.get(name, digest) != digest]
+        return changed + [name for name in _OPTIONAL if parts and (name in parts) != (name in self.parts)]
 
     def require_same(self, earlier: "Identity", run_id: str) -> None:
         if changes := self.changes_from(earlier):
@@ -49,9 +53,8 @@ class Identity(Struct, tag="run", omit_defaults=True):
 
     def migrated_parts(self) -> dict[str, str]:
         """Return the parts in today's form. Release 0.1 recorded some defaults that are now unset."""
-        # A run from before these flags had none of them, and must not resume with one.
-        later = {"--chat-template-kwargs": None, "--tools": (), "--user-model": None}
-        parts = {flag: _digest(value) for flag, value in later.items()} | self.parts if self.parts else {}
+        # A run from before this flag had none, and must not resume with one.
+        parts = {"--chat-template-kwargs": _digest(None)} | self.parts if self.parts else {}
         if "--policy-name" in parts:
             return parts
         defaults: dict[str, object] = {"--failure-reward": 0.0, "--timeout": DEFAULT_TIMEOUT}
@@ -65,9 +68,11 @@ def identify(tasks: list[Task], settings: Iterable[Setting]) -> Identity:
     """Return an identity with a part for the tasks, and for each setting that can change a result."""
     identity = Identity({"the tasks": _digest([(task.id, task.fields) for task in tasks])})
     parts = identity.parts
+    if weights := {task.set.name: task.set.weight for task in tasks if task.set}:
+        parts["the sets' weights"] = _digest(weights)
     for setting in settings:
         name, _, value, definition = setting
-        if definition.may_change:
+        if definition.may_change or (f"--{setting.flag}" in _OPTIONAL and not value):
             continue
         if value and definition.refers_to == "path":
             if not Path(value).is_file():

@@ -14,6 +14,7 @@ from rolltap.rollouts.agents.base import Job
 from rolltap.rollouts.agents.environment import Environment, EnvironmentSource, Step
 from rolltap.rollouts.agents.policy_calls import PolicyCalls, Reply, ToolCall
 from rolltap.tasks import chats, fields, references
+from rolltap.tasks.calls import offered_tools
 from rolltap.tasks.task import Task, check_questions, prompt_messages
 from rolltap.utils.json import Json
 
@@ -49,6 +50,9 @@ class BuiltinAgent:
             # Environments read other fields of the task, which are not meant to be sent.
             for task in tasks:
                 self._task_messages(task)
+                with fields.located(task.origin):
+                    if offered_tools(task.fields):
+                        raise fields.BadField("it brings its own tools, so run it without --tools or a user.")
         else:
             check_questions(tasks)
         names = Counter([name for source in self._sources for name in await source.prepare(tasks)])
@@ -84,7 +88,10 @@ class BuiltinAgent:
         messages = self._task_messages(Task(job.id, job.payload, "the task"))
         for environment in environments:
             messages = await environment.opening(messages)
-        tools = [tool for environment in environments for tool in environment.tools]
+        # A task that expects certain calls offers its own tools, which are graded and never run.
+        tools = [tool for environment in environments for tool in environment.tools] or offered_tools(
+            job.payload
+        )
         turn_rewards: list[float | None] = []
         for turn in range(self._turn_budget):
             reply = await self._policy.ask(

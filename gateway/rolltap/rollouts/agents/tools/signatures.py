@@ -79,7 +79,7 @@ class Signature:
 
 
 def simplified(schema: Json) -> Json:
-    """Return a JSON schema without titles, references or nullable unions, which chat templates do not show."""
+    """Return a JSON schema without titles, references or nullable unions, which templates may not show."""
     definitions = schema.get("$defs", {})
     is_recursive = False
 
