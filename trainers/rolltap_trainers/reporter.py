@@ -1,8 +1,8 @@
-"""Shows a run's progress, and writes its metrics to the store, and to TensorBoard or W&B if asked."""
+"""Shows a run's progress, and writes its metrics to the store, and to TensorBoard, W&B or MLflow if asked."""
 
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 from rich.console import Console
@@ -11,6 +11,7 @@ from rolltap.errors import SetupError
 from rolltap.train_config import UNLIMITED, TrainConfig
 from rolltap.utils.terminal import printable, progress_bar
 from rolltap_trainers.metrics import Metrics
+from rolltap_trainers.mlflow_tracker import MlflowTracker
 from rolltap_trainers.runs import TrainingRun
 
 _Sink = Callable[[int, dict[str, float]], None]
@@ -71,6 +72,9 @@ class Reporter:
         with ExitStack() as stack:
             self._sinks = [_tensorboard(stack, run, first_step)] if config.tensorboard else []
             self._sinks += [_wandb(stack, run, config.wandb_project)] if config.wandb_project else []
+            self._mlflow = None
+            if config.mlflow:
+                self._mlflow = stack.enter_context(closing(MlflowTracker(run, config.mlflow)))
             self._progress = progress_bar(self._console, transient=True)
             stack.callback(self._progress.stop)
             self._stack = stack.pop_all()
@@ -93,7 +97,10 @@ class Reporter:
         self._progress.advance(self._phase_bar)
 
     def record(self, step: int, metrics: Metrics) -> None:
-        self._log.append({"step": step, "time": time.time(), **metrics})
+        line = {"step": step, "time": time.time(), **metrics}
+        self._log.append(line)
+        if self._mlflow:
+            self._mlflow.send(line)
         for sink in self._sinks:
             sink(step, {name: value for name, value in metrics.items() if isinstance(value, int | float)})
         parts = [

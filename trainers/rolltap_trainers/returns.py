@@ -7,6 +7,7 @@ from statistics import mean
 import numpy as np
 
 from rolltap.sessions.records import MAIN_LABEL
+from rolltap.sessions.rewards import RewardedTurn, turn_returns
 from rolltap_trainers.estimators import Estimator, Floats, estimate, exact_mean
 from rolltap_trainers.groups import Group, Rollout, Sample
 from rolltap_trainers.rows import Row
@@ -31,31 +32,22 @@ class RunningBaseline:
 
 
 def returns_of(rollout: Rollout, discount: float, penalties: dict[str, float]) -> dict[str, ByTurn]:
-    """Return the returns of a rollout's trained turns, by label.
-
-    A return is the turn's reward, plus `discount` times the mean return of the turns that continue it under
-    its label. A last turn's return is its reward plus the outcome's. A rating adds to its own turn's return
-    alone. A turn with no rating, and no reward at or after it, has no return. `penalties` are taken off the
-    outcome's reward, by label.
-    """
+    """Return the returns of a rollout's trained turns, by label. `penalties` are taken off the outcome."""
     rows = [row for row in rollout.rows if not row.skip_reason]
-    returns: dict[str, ByTurn] = {row.label: {} for row in rows}
-    child_returns: dict[tuple[str, int | None], list[float | None]] = defaultdict(list)
-    turns = [(turn, row) for row in rows for turn in row.trained_turns()]
-    # A turn's number is above its parent's, so this order visits children first.
-    for turn, row in sorted(turns, key=lambda pair: -pair[0].number):
-        outcome = row.outcome_reward
-        future_return = None if outcome is None else outcome - penalties.get(row.label, 0)
-        if children := child_returns.get((row.label, turn.number)):
-            scored = [value for value in children if value is not None]
-            future_return = discount * mean(scored) if scored else None
-        if turn.reward is not None or future_return is not None:
-            returns[row.label][turn.number] = (turn.reward or 0.0) + (future_return or 0.0)
-        child_returns[row.label, turn.parent].append(returns[row.label].get(turn.number))
-        if turn.rating is not None:
-            returns[row.label][turn.number] = returns[row.label].get(turn.number, 0.0) + turn.rating
+    turns = []
     for row in rows:
-        returns[row.label] = returns[row.label] or {None: row.outcome_reward or 0.0}
+        outcome = None if row.outcome_reward is None else row.outcome_reward - penalties.get(row.label, 0)
+        turns += [
+            RewardedTurn(turn.number, turn.parent, row.label, turn.reward, turn.rating, outcome)
+            for turn in row.trained_turns()
+        ]
+    by_label = turn_returns(turns, discount)
+    returns: dict[str, ByTurn] = {}
+    for row in rows:
+        if row.label not in returns:
+            returns[row.label] = dict(by_label.get(row.label, {}).items()) or {
+                None: row.outcome_reward or 0.0
+            }
     # A rollout with no row to train still has its reward in the baseline.
     return returns or {MAIN_LABEL: {None: rollout.reward or 0.0}}
 

@@ -6,6 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import compress
+from statistics import mean
 from typing import NamedTuple
 
 from msgspec import structs
@@ -132,6 +133,41 @@ def outcome_reward(row: Json) -> float | None:
 def unrated_reward(row: Json) -> float | None:
     """Return the reward that a row would have if none of its replies were rated."""
     return total(outcome_reward(row), (reply["reward"] for reply in row.get("replies") or ()))
+
+
+class RewardedTurn(NamedTuple):
+    """A turn's place in its session, and all that its return is made of."""
+
+    number: int
+    parent: int | None
+    label: str
+    reward: float | None
+    rating: float | None
+    outcome_reward: float | None
+
+
+def turn_returns(turns: Iterable[RewardedTurn], discount: float = 1.0) -> dict[str, dict[int, float]]:
+    """Return the returns of one session's turns, by label and by number.
+
+    A return is the turn's reward, plus `discount` times the mean return of the turns that continue it under
+    its label. A last turn's return is its reward plus the outcome's. A rating adds to its own turn's return
+    alone. A turn with no rating, and no reward at or after it, has no return.
+    """
+    by_label: dict[str, dict[int, float]] = {}
+    child_returns: dict[tuple[str, int | None], list[float | None]] = defaultdict(list)
+    # A turn's number is above its parent's, so this order visits children first.
+    for turn in sorted(turns, key=lambda turn: -turn.number):
+        returns = by_label.setdefault(turn.label, {})
+        future_return = turn.outcome_reward
+        if children := child_returns.get((turn.label, turn.number)):
+            scored = [value for value in children if value is not None]
+            future_return = discount * mean(scored) if scored else None
+        if turn.reward is not None or future_return is not None:
+            returns[turn.number] = (turn.reward or 0.0) + (future_return or 0.0)
+        child_returns[turn.label, turn.parent].append(returns.get(turn.number))
+        if turn.rating is not None:
+            returns[turn.number] = returns.get(turn.number, 0.0) + turn.rating
+    return by_label
 
 
 def rewarded_row(row: Json, record: RewardRecord, trained: Sequence[bool]) -> Json:

@@ -71,6 +71,16 @@ class RowFilter:
         ends = [row["turns"][-1]["finish_reason"] if row["turns"] else None for row in self._rows]
         self._keep("without a whole last reply", [end in ("stop", "tool_calls") for end in ends])
 
+    def not_excluded(self) -> None:
+        """Keep the rollouts whose rewards say something about the policy."""
+        self._keep("excluded or expired", [row["status"] in SCORED for row in self._rows])
+
+    def with_replies(self) -> None:
+        """Keep the rows that say which of their messages were sampled. The oldest shards do not."""
+        has_column = "replies" in self.table.column_names
+        verdicts = [has_column and self.table["replies"][index].is_valid for index in self.indices]
+        self._keep("recorded without the places of their replies", verdicts)
+
     def at_least(self, reward: float) -> None:
         self._scored()
         self._keep("below the minimum reward", self._judge(lambda row, turn, score: score >= reward))
@@ -146,7 +156,7 @@ class RowFilter:
         return labels
 
     def _scored(self) -> None:
-        self._keep("excluded or expired", [row["status"] in SCORED for row in self._rows])
+        self.not_excluded()
         self._keep("unscored", [row["reward"] is not None for row in self._rows])
         for row in self._rows:
             if "scores" not in row:
@@ -198,7 +208,7 @@ def write_parquet(row_filter: RowFilter, path: Path) -> None:
     has_images = "images" in table.column_names and table["images"].null_count < table.num_rows
     schema = table.schema.append(_IMAGE_FILES) if has_images else table.schema
     size = _BATCH_ROWS_WITH_IMAGES if has_images else _BATCH_ROWS
-    with _output_file(path) as draft, pq.ParquetWriter(draft, schema, compression="zstd") as writer:
+    with output_file(path) as draft, pq.ParquetWriter(draft, schema, compression="zstd") as writer:
         # The table is memory-mapped and may be larger than memory, so write a slice at a time.
         for start in range(0, len(wanted), size):
             if rows := table.slice(start, size).filter(wanted.slice(start, size)):
@@ -209,7 +219,7 @@ def write_chats(
     row_filter: RowFilter, path: Path, shape: Callable[[Json], Json], untrained: Collection[str]
 ) -> None:
     """Write each row as a chat. Its context, and a reply with an `untrained` label, gets a weight of 0."""
-    with _output_file(path) as draft, draft.open("wb") as file:
+    with output_file(path) as draft, draft.open("wb") as file:
         for index in row_filter.indices:
             chat = row_filter.chat(index)
             context = row_filter.context(index).values()
@@ -243,7 +253,7 @@ def _digest(chat: Json) -> bytes:
 
 
 @contextmanager
-def _output_file(path: Path) -> Iterator[Path]:
+def output_file(path: Path) -> Iterator[Path]:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path, durable=False) as draft:
