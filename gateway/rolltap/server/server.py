@@ -1,7 +1,6 @@
 """Puts a gateway together from its config, and serves it on a socket."""
 
 import asyncio
-import ctypes
 import gc
 import signal
 import socket
@@ -30,6 +29,7 @@ from rolltap.server.sockets import BACKLOG, listen, listen_privately, remove_pri
 from rolltap.server.upstream import Provider
 from rolltap.sessions.ids import ALONE, Slot
 from rolltap.templates.loading import load_template
+from rolltap.utils.memory import release_free_memory
 
 DRAIN_SECONDS = 20
 
@@ -97,9 +97,7 @@ class Server(uvicorn.Server):
         # The event loop waits this long for the GIL after each system call, while a thread is busy.
         sys.setswitchinterval(0.0005)
         gc.collect()
-        # Loading a tokenizer leaves over 100 MB free, which glibc keeps unless it is asked.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
+        release_free_memory()
         # A collection stalls every call, and only failed calls leave cycles. It waits for much net growth.
         gc.freeze()
         gc.set_threshold(500_000, 1, 20)
@@ -145,7 +143,7 @@ def _backend(
     template = load_template(config.model, config.chat_template, config.tool_format)
     if engine is not None:
         # Beside a model in this process, encoding is too small a part of a turn to matter.
-        template.vocabulary.accelerate()
+        template.vocabulary.accelerate_when_busy()
     return Dispatcher(config, template, engine or _embedded(config.model), slot, releases, for_run=for_run)
 
 

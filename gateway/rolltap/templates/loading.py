@@ -2,8 +2,9 @@
 
 import os
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import pyarrow as pa
@@ -13,34 +14,25 @@ from rolltap.templates import formats
 from rolltap.templates.jinja import Jinja
 from rolltap.templates.output_format import shipped_reader
 from rolltap.templates.template import Template
+from rolltap.templates.tokenizer_cache import ChatSettings, ModelTokenizer, cached
 from rolltap.templates.vocabulary import Vocabulary
 from rolltap.utils.adapters import base_model, holder_of
-from rolltap.utils.json import Json
 from rolltap.utils.text import read_text
 
-
-class _Tokenizer(NamedTuple):
-    vocabulary: Vocabulary
-    chat_template: str | dict[str, str] | None
-    special_tokens: dict[str, str]
-    eos_ids: frozenset[int]
-    response_template: Json | None
+# This keeps transformers from warning that torch is missing, since the gateway does not need it.
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
 
 def load_template(
     model: str, chat_template: str | Path | None = None, tool_format: str | None = None
 ) -> Template:
     forced = formats.tool_format(tool_format) if tool_format else None
-    loaded = load_tokenizer(model)
-    jinja = Jinja(_source(model, loaded.chat_template, chat_template), loaded.special_tokens)
-    return Template(
-        jinja, loaded.vocabulary, loaded.eos_ids, forced, shipped_reader(loaded.response_template)
-    )
+    vocabulary, chat = load_tokenizer(model)
+    jinja = Jinja(_source(model, chat.template, chat_template), chat.special_tokens)
+    return Template(jinja, vocabulary, chat.eos_ids, forced, shipped_reader(chat.response_template))
 
 
 def transformers_tokenizer(model: str) -> Any:
-    # This keeps transformers from warning that torch is missing, since the gateway does not need it.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     from transformers import AutoTokenizer
 
     try:
@@ -55,7 +47,11 @@ def transformers_tokenizer(model: str) -> Any:
         ) from None
 
 
-def load_tokenizer(model: str) -> _Tokenizer:
+def load_tokenizer(model: str) -> ModelTokenizer:
+    return cached(model, _from_transformers)
+
+
+def _from_transformers(model: str) -> ModelTokenizer:
     tokenizer = transformers_tokenizer(model)
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise SetupError(f"The model {model!r} has no tokenizer.json, which Rolltap needs.")
@@ -64,13 +60,12 @@ def load_tokenizer(model: str) -> _Tokenizer:
     }
     vocabulary = Vocabulary(tokenizer.backend_tokenizer)
     response_template = getattr(tokenizer, "response_template", None)
-    return _Tokenizer(
-        vocabulary,
-        tokenizer.chat_template or _processors_template(model),
-        special_tokens,
-        _eos_ids(model, tokenizer),
-        response_template,
-    )
+    # Older releases of transformers cannot run a response template.
+    if response_template and not find_spec("transformers.utils.chat_parsing"):
+        response_template = None
+    template = tokenizer.chat_template or _processors_template(model)
+    chat = ChatSettings(template, special_tokens, _eos_ids(model, tokenizer), response_template)
+    return ModelTokenizer(vocabulary, chat)
 
 
 def _processors_template(model: str) -> str | None:

@@ -175,14 +175,18 @@ class _Parsed(msgspec.Struct):
 
 
 def shipped_reader(response_template: Json | None) -> ShippedReader | None:
-    """Return a reader for a tokenizer's `response_template`, if it has one and transformers can run it."""
+    """Return a reader for a tokenizer's `response_template`, if it has one."""
     if not response_template:
         return None
-    try:
+
+    def read(text: str, prompt: str, tools: list[Json]) -> Json:
+        # The import takes seconds, and most templates have a format that Rolltap reads itself.
         from transformers.utils.chat_parsing import parse_response
-    except ImportError:
-        return None
-    return lambda text, prompt, tools: parse_response(text, response_template, prefix=prompt, tools=tools)
+
+        parsed: Json = parse_response(text, response_template, prefix=prompt, tools=tools)
+        return parsed
+
+    return read
 
 
 def read_shipped(

@@ -3,17 +3,22 @@
 import hashlib
 import logging
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 
 import msgspec
 from tokenizers import AddedToken, Tokenizer
 
 from rolltap.errors import SetupError
+from rolltap.utils.memory import release_free_memory
 
 _ANCHOR = "\U0010fffd\U0010fffc"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 _SAMPLE = "a naïve 🧭 test,\n  日本語"
+# Loading the faster encoder takes seconds and over 100 MB, which less text than this would never repay.
+BUSY_CHARACTERS = 1_000_000
 logger = logging.getLogger("rolltap")
 
 Encode = Callable[[str], list[int]]
@@ -67,6 +72,9 @@ class Vocabulary:
         tokenizer.no_padding()
         self._tokenizer = tokenizer
         self._fast: Encode | None = None
+        self._slow_characters = 0
+        # This holds the thread that will load the faster encoder, until that is started.
+        self._accelerators: list[threading.Thread] = []
         self._added_tokens: dict[int, AddedToken] = tokenizer.get_added_tokens_decoder()
         self.added = {token.content: token_id for token_id, token in self._added_tokens.items()}
         self.special = frozenset(token_id for token_id, token in self._added_tokens.items() if token.special)
@@ -88,11 +96,32 @@ class Vocabulary:
 
     def accelerate(self) -> bool:
         """Encode with a faster library from now on, if it passes a check. Loading it takes seconds."""
-        self._fast = self._fast or fast_encoder(self._tokenizer.to_str(), self._encode, self.added)
+        self._fast = self._fast or fast_encoder(self.to_json(), self._encode, self.added)
+        release_free_memory()
         return self._fast is not None
 
+    def accelerate_when_busy(self) -> None:
+        """Have `accelerate` run on a thread, once enough text has been encoded to make it worthwhile."""
+        # It is no daemon, since the interpreter must not end while the library is building its tables.
+        self._accelerators = [threading.Thread(target=self.accelerate, name="rolltap-encoder", daemon=False)]
+
     def encode(self, text: str) -> list[int]:
-        return (self._fast or self._encode)(text)
+        if self._fast:
+            return self._fast(text)
+        self._slow_characters += len(text)
+        if self._slow_characters >= BUSY_CHARACTERS:
+            # Several threads encode, and only one of them can pop it.
+            with suppress(IndexError):
+                self._accelerators.pop().start()
+        return self._encode(text)
+
+    def sample_ids(self) -> list[int]:
+        """Encode awkward texts and every added token. Two vocabularies that differ here are not alike."""
+        return [token_id for text in _samples(self.added) for token_id in self._encode(text)]
+
+    def to_json(self) -> str:
+        source: str = self._tokenizer.to_str()
+        return source
 
     def _encode(self, text: str) -> list[int]:
         # The batch call skips offsets and releases the GIL; the plain one does neither.
@@ -147,6 +176,11 @@ class Vocabulary:
         return hashlib.sha256(msgspec.json.encode(self._tokenizer.get_vocab(), order="sorted")).hexdigest()
 
 
+def _samples(added_tokens: Iterable[str]) -> list[str]:
+    around_added = "".join(f"{token}a {token} \n{token}{token}" for token in sorted(added_tokens))
+    return [*_SAMPLES, "".join(_SAMPLES), around_added]
+
+
 def fast_encoder(tokenizer_json: str, reference: Encode, added_tokens: Iterable[str]) -> Encode | None:
     """Return a faster encoder, if one is installed and gives the reference's IDs on every sample."""
     try:
@@ -165,8 +199,7 @@ def fast_encoder(tokenizer_json: str, reference: Encode, added_tokens: Iterable[
             return reference(text)
         return ids
 
-    around_added = "".join(f"{token}a {token} \n{token}{token}" for token in added_tokens)
-    if all(encode(text) == reference(text) for text in (*_SAMPLES, "".join(_SAMPLES), around_added)):
+    if all(encode(text) == reference(text) for text in _samples(added_tokens)):
         return encode
     logger.debug("fastokens gives other IDs than tokenizers does, and is not used")
     return None
