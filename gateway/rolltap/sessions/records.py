@@ -1,9 +1,10 @@
 """The records of a session. These types are the journal's format: fields may be added, never changed."""
 
 import struct
-from collections.abc import Iterable
-from typing import Annotated, Literal, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Literal, TypedDict, TypeVar
 
+import numpy as np
 import xxhash
 from msgspec import Meta, Struct, field, structs
 
@@ -249,6 +250,21 @@ def packed(kind: Literal["i", "f"], values: list[int] | list[float]) -> bytes:
     return struct.pack(f"<{len(values)}{kind}", *values)
 
 
+class PackedExperts(TypedDict, total=False):
+    experts: bytes
+    narrow_experts: bytes
+
+
+def packed_experts(parts: Sequence[np.ndarray]) -> PackedExperts:
+    """Return the field of a turn that holds this routing in the narrowest type."""
+    if not parts:
+        return {}
+    # A negative number, or one above 255, sets a bit beyond the lowest eight.
+    if all(0 <= np.bitwise_or.reduce(part, None) <= 255 for part in parts):
+        return {"narrow_experts": b"".join(part.astype(np.uint8, "C").data for part in parts)}
+    return {"experts": b"".join(part.astype("<i2", "C").data for part in parts)}
+
+
 class Turn(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """One sampled reply, holding only what it adds to its parent. Arrays are little-endian."""
 
@@ -287,6 +303,15 @@ class Turn(Struct, frozen=True, omit_defaults=True, kw_only=True):
     # How many characters of the reply's content, and of its reasoning, the request gave as a prefill.
     given: tuple[int, int] = (0, 0)
     masks: PackedMasks | None = None
+    # uint8, in place of `experts` if every expert's number fits.
+    narrow_experts: bytes = b""
+
+    @property
+    def routing(self) -> np.ndarray:
+        """The routed experts as a flat array, which is empty if none were recorded."""
+        if self.narrow_experts:
+            return np.frombuffer(self.narrow_experts, np.uint8)
+        return np.frombuffer(self.experts, "<i2")
 
     @property
     def sampled_count(self) -> int:

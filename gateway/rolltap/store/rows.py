@@ -267,9 +267,9 @@ def _sequence(branch: Branch) -> Json:
         )
         for span in turn.versions:
             versions.append({"start": start + span.start, "end": start + span.end, "version": span.version})
-    routed = [node.turn.experts for node in branch.nodes]
+    routed = [node.turn.routing for node in branch.nodes]
     return {
-        "routed_experts": np.frombuffer(b"".join(routed), "<i2") if all(routed) else None,
+        "routed_experts": np.concatenate(routed, dtype="<i2") if all(map(len, routed)) else None,
         "sampling_masks": _masks(branch),
         "images": [msgspec.structs.asdict(span) for span in last.images] or None,
         "processor": next((node.turn.processor for node in branch.nodes if node.turn.processor), None),
