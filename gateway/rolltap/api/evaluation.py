@@ -26,8 +26,9 @@ from rolltap.rollouts.runner import Runner
 from rolltap.sessions.records import SCORING_OUTAGES
 from rolltap.store.objects import local_folder
 from rolltap.store.runs import Run
-from rolltap.tasks.loading import TaskSource, load_tasks
-from rolltap.tasks.task import TaskSet
+from rolltap.tasks.mixing import load_sets
+from rolltap.tasks.sources import TaskSources
+from rolltap.tasks.task import TaskSet, set_weights
 from rolltap.utils.files import raise_file_limit
 from rolltap.utils.interrupts import run_to_the_end
 from rolltap.utils.settings import UsedBy
@@ -38,11 +39,12 @@ from rolltap.utils.weights import unweighted
 _MODEL_NAMES = ("model", "engine_model", "engine_version")
 
 
-def evaluate(tasks: TaskSource | None = None, **settings: Unpack[EvalKeywords]) -> Report:
+def evaluate(tasks: TaskSources | None = None, **settings: Unpack[EvalKeywords]) -> Report:
     """Run an agent on tasks, as `rolltap eval` does, and return the report. It also works in a notebook.
 
     Args:
-        tasks: A list of dicts, a task file, a benchmark's name or a folder of Harbor tasks.
+        tasks: A list of dicts, a task file, a benchmark's name or a folder of Harbor tasks. For several
+            sets, give a list of those, each alone or in a pair with its weight, or a dict of weights.
         settings: The command's flags, with underscores. `agent` and `evaluator` may be functions.
             `evaluator` may also be a list of evaluators, each alone or in a pair with its weight.
 
@@ -57,13 +59,13 @@ def evaluate(tasks: TaskSource | None = None, **settings: Unpack[EvalKeywords]) 
 
 
 def evaluate_given(
-    tasks: TaskSource | None, given: Given, on_report: Callable[[Report], None] = lambda report: None
+    tasks: TaskSources | None, given: Given, on_report: Callable[[Report], None] = lambda report: None
 ) -> Report:
     """Run an evaluation, and raise if its report cannot be trusted. `on_report` gets the report first."""
     config = _config(given)
     if (tasks := given.argument if tasks is None else tasks) is None:
         raise SetupError("Say what to evaluate on: a task file, or a name from `rolltap benchmarks`.")
-    task_set = load_tasks(tasks, split=config.split, limit=config.limit, seed=config.seed)
+    task_set = load_sets(tasks, split=config.split, limit=config.limit, seed=config.seed)
     raise_file_limit()
     report = run_to_the_end(run_evaluation(config, task_set))
     on_report(report)
@@ -87,7 +89,7 @@ async def run_evaluation(config: EvalConfig, tasks: TaskSet) -> Report:
         identity = identify(tasks.tasks, settings)
         run = run_to_start(folder, driver.run_id, identity, "eval")
         log = stack.enter_context(closing(RunLog(run, identity)))
-        run.write_config(tasks.name, settings)
+        run.write_config(tasks.name, settings, set_weights(tasks.tasks))
         return log
 
     async with stack, aclosing(await Runner.start(driver, tasks, None, open_log, concurrency=64)) as runner:
@@ -99,8 +101,11 @@ async def run_evaluation(config: EvalConfig, tasks: TaskSet) -> Report:
         rollouts = await _run_attempts(runner.driver, log, attempts, driver.max_excluded)
         await runner.access.flush()
     results = task_results(tasks.tasks, rollouts, Saved.of(log.run).results)
+    report = summarize_rollouts(rollouts, config.pass_threshold, driver.failure_reward, tasks.tasks)
+    for part in tasks.parts() if report.sets else ():
+        report.sets[part.name].graders = count_graders(part, unweighted(driver.evaluator), results)
     return structs.replace(
-        summarize_rollouts(rollouts, config.pass_threshold, driver.failure_reward),
+        report,
         run_id=log.run.id,
         store=driver.server.store,
         run=log.run,

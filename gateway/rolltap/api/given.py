@@ -25,6 +25,7 @@ logger = logging.getLogger("rolltap")
 PROJECT_FILE = Path("rolltap.toml")
 # These commands read the project's file. Each is listed with the key of its argument.
 _IN_PROJECT_FILE = {"eval": "tasks", "train": "tasks", "score": "store", "compare": "store"}
+_TASK_SETS = ("tasks", "val_tasks")
 _TRUTH_VALUES = {"yes": "true", "on": "true", "y": "true", "no": "false", "off": "false", "n": "false"}
 
 
@@ -59,7 +60,7 @@ class Given:
         self._flags = {setting.name: f"--{setting.flag}" for setting in self._settings.values()}
         in_file = _project_defaults(command) if command in _IN_PROJECT_FILE else {}
         # The file may also give the command's argument.
-        self.argument: str | None = in_file.get(_IN_PROJECT_FILE.get(command, ""))
+        self.argument: Any = in_file.get(_IN_PROJECT_FILE.get(command, ""))
         self.explicit = self._converted(explicit, f"rolltap {command}")
         variables = {
             key: _variable(setting) for key, setting in self._settings.items() if explicit.get(key) is None
@@ -116,6 +117,8 @@ def _convert(value: Any, setting: Setting) -> Any:
         return tuple(map(_evaluator, value if isinstance(value, list | tuple) else [value]))
     if setting.name == "tools":
         return tuple(map(_tools, value if isinstance(value, list | tuple) else [value]))
+    if setting.name in _TASK_SETS and isinstance(value, Mapping):
+        value = [f"{name}={weight}" for name, weight in value.items()]
     if setting.name == "chat_template_kwargs":
         return template_kwargs_text(value)
     if callable(value) and setting.definition.refers_to == "code":
@@ -151,8 +154,8 @@ def _variable(setting: Setting) -> str | list[str] | None:
         return None
     if value and setting.type is bool:
         return _TRUTH_VALUES.get(value.lower(), value)
-    # The path to a function may hold a space.
-    is_list = get_origin(setting.type) is tuple and setting.name not in ("evaluator", "tools")
+    # A path or a function's name may hold a space.
+    is_list = get_origin(setting.type) is tuple and setting.name not in ("evaluator", "tools", *_TASK_SETS)
     return value.split() if value and is_list else value or None
 
 

@@ -1,6 +1,7 @@
 """Implements `rolltap.train`, and what the `train` command shares with it."""
 
 import logging
+import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,8 +16,9 @@ from rolltap.errors import SetupError, missing_extra
 from rolltap.store.catalog import Catalog
 from rolltap.store.objects import local_folder
 from rolltap.store.runs import Run, new_run_id
-from rolltap.tasks.loading import TaskSource, training_tasks, validation_tasks
-from rolltap.tasks.task import TaskSet, TrainingTasks
+from rolltap.tasks.mixing import training_sets, validation_sets
+from rolltap.tasks.sources import TaskSources, weighted_sources
+from rolltap.tasks.task import TaskSet, TrainingTasks, by_set
 from rolltap.train_config import (
     BACKENDS,
     UNLIMITED,
@@ -39,13 +41,14 @@ logger = logging.getLogger("rolltap")
 _REWARD_SETTINGS = {"estimator", "discount", "by_label", "keep_uniform", "clip", "clip_high"}
 
 
-def train(tasks: TaskSource | None = None, **settings: Unpack[TrainKeywords]) -> Run:
+def train(tasks: TaskSources | None = None, **settings: Unpack[TrainKeywords]) -> Run:
     """Train a model, as `rolltap train` does, and return the run. It also works in a notebook.
 
     Args:
-        tasks: A list of dicts, a task file, a benchmark's name or a folder of Harbor tasks.
+        tasks: A list of dicts, a task file, a benchmark's name or a folder of Harbor tasks. For several
+            sets, give a list of those, each alone or in a pair with its weight, or a dict of weights.
         settings: The command's flags, with underscores, and `from_` for --from. `agent`, `evaluator`,
-            `estimator` and `loss` may be functions, and `val_tasks` may be a list.
+            `estimator` and `loss` may be functions, and `val_tasks` takes what `tasks` does.
 
     Raises:
         SetupError: A setting, a task or the agent cannot be used as it is.
@@ -60,9 +63,9 @@ def train(tasks: TaskSource | None = None, **settings: Unpack[TrainKeywords]) ->
 
 
 def train_given(
-    tasks: TaskSource | None,
+    tasks: TaskSources | None,
     given: Given,
-    val_tasks: TaskSource | None = None,
+    val_tasks: TaskSources | None = None,
     launch: Callable[[list[str]], object] | None = None,
 ) -> Run:
     """Train with the settings that a user gave, and return the run.
@@ -81,13 +84,9 @@ def train_given(
         raise missing_extra(name, f"Training with --backend {name}") from None
     estimators.resolve(config.estimator)
     tasks = given.argument if tasks is None else tasks
-    task_sets = _load(config, tasks, config.val_tasks if val_tasks is None else val_tasks)
-    if isinstance(config.source, FromTasks) and config.groups > (count := len(task_sets.train.tasks)):
-        if "groups" in given.values:
-            raise SetupError(
-                f"A step takes {config.groups} tasks, and there are {count} to train on. Lower --groups."
-            )
-        config = config.update(groups=count)
+    task_sets = _load(config, tasks, (config.val_tasks or None) if val_tasks is None else val_tasks)
+    if isinstance(config.source, FromTasks):
+        config = config.update(groups=_groups(config.groups, task_sets.train, "groups" in given.values))
     raise_file_limit()
     if isinstance(config.backend, RecipeBackend):
         return recipes.launch(config, task_sets, backend.recipe, launch)
@@ -168,13 +167,49 @@ def _from_records(given: Given) -> Source:
     return FromStore()
 
 
-def _load(config: TrainConfig[Any], tasks: TaskSource | None, val_tasks: TaskSource | None) -> TrainingTasks:
+def _groups(groups: int, tasks: TaskSet, is_chosen: bool) -> int:
+    """Return how many tasks a step takes. It takes none twice, so the default is lowered for a small set."""
+    sets = by_set(tasks.tasks)
+    total = sum(part.weight for part in sets if part)
+    for part, members in sets.items():
+        # The margin keeps a rounding error from costing a whole task.
+        most = math.floor(len(members) * total / part.weight + 1e-9) if part else len(members)
+        if groups > most and is_chosen and part:
+            raise SetupError(
+                f"A step takes {groups * part.weight / total:.3g} tasks of {part.name}, which has "
+                f"{len(members)} to train on. Lower --groups to {most}, or that set's weight."
+            )
+        if groups > most and is_chosen:
+            raise SetupError(
+                f"A step takes {groups} tasks, and there are {most} to train on. Lower --groups."
+            )
+        groups = min(groups, most)
+    return groups
+
+
+def _refuse_several(config: TrainConfig[Any], *sources: TaskSources | None) -> None:
+    """Refuse several sets where their weights would not be honoured."""
+    if all(source is None or len(weighted_sources(source)) == 1 for source in sources):
+        return
+    if isinstance(config.backend, RecipeBackend):
+        raise SetupError(
+            f"{config.backend.backend_name} draws its own tasks, and cannot weigh several sets. "
+            "Put the tasks into one file, or use --backend local or tinker."
+        )
+    if config.follows:
+        raise SetupError("With --follow, a release is judged on one set. Give --val-tasks once.")
+
+
+def _load(
+    config: TrainConfig[Any], tasks: TaskSources | None, val_tasks: TaskSources | None
+) -> TrainingTasks:
     """Load the tasks to train and to validate on. A run that learns from records has none to train on."""
+    _refuse_several(config, tasks, val_tasks)
     if isinstance(config.source, FromTasks):
         if tasks is None:
             raise SetupError("Say what to learn from: TASKS, or a store with --from.")
-        return training_tasks(tasks, val_tasks, config.val_size, config.source.limit, config.seed)
+        return training_sets(tasks, val_tasks, config.val_size, config.source.limit, config.seed)
     validation = TaskSet("", "validation", [], None)
     if val_tasks is not None:
-        validation = validation_tasks(val_tasks, config.val_size, config.seed)
+        validation = validation_sets(val_tasks, config.val_size, config.seed)
     return TrainingTasks(replace(validation, tasks=[]), validation)

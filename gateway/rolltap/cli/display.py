@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rolltap.rollouts.report import Report
+from rolltap.rollouts.report import Report, SetReport
 from rolltap.templates.vocabulary import Vocabulary
 from rolltap.utils.json import Json
 from rolltap.utils.terminal import printable
@@ -43,6 +43,13 @@ def print_rows(console: Console, rows: list[Json], vocabulary: Vocabulary) -> No
         )
 
 
+def _mean_reward(report: Report | SetReport) -> str:
+    if report.mean_reward is None:
+        return "no reward"
+    interval = " (95% interval {:.3f} to {:.3f})".format(*report.interval_95) if report.interval_95 else ""
+    return f"{report.mean_reward:.3f}{interval}"
+
+
 def print_report(console: Console, report: Report) -> None:
     assert report.run is not None
     names = {"model": report.model, "engine model": report.engine_model, "version": report.engine_version}
@@ -55,15 +62,21 @@ def print_report(console: Console, report: Report) -> None:
             name if count == report.tasks else f"{name} ({count})" for name, count in report.graders.items()
         )
     if report.mean_reward is not None:
-        interval = (
-            " (95% interval {:.3f} to {:.3f})".format(*report.interval_95) if report.interval_95 else ""
+        lines["mean reward"] = _mean_reward(report) + (", with the sets weighted" if report.sets else "")
+    total_weight = sum(part.weight for part in report.sets.values())
+    for name, part in report.sets.items():
+        graders = f", graded by {', '.join(part.graders)}" if part.graders else ""
+        lines[f"set {name}"] = (
+            f"{_mean_reward(part)}, {part.weight / total_weight:.0%} of the weight, "
+            f"{part.scored} scored of {part.rollouts}{graders}"
         )
-        lines["mean reward"] = f"{report.mean_reward:.3f}{interval}"
     if report.excluded and report.mean_reward_with_exclusions is not None:
         lines["with exclusions as failures"] = f"{report.mean_reward_with_exclusions:.3f}"
     if report.retried:
         lines["run twice"] = f"{report.retried}, after an exclusion"
     lines |= {f"pass@{k}": f"{share:.3f}" for k, share in report.pass_at_k.items()}
+    # pass^1 is pass@1.
+    lines |= {f"pass^{k}": f"{share:.3f}" for k, share in report.pass_hat_k.items() if k > 1}
     if report.sampled_tokens is not None:
         lines["tokens"] = f"{report.sampled_tokens:,} sampled, {report.total_tokens:,} in all"
     if report.malformed_share:

@@ -29,7 +29,7 @@ def evaluate(given: Given, tasks: Tasks = None) -> None:
         else:
             print_report(Console(highlight=False, markup=False), report)
 
-    evaluate_given(tasks, given, show)
+    evaluate_given(tasks or None, given, show)
 
 
 def benchmarks(

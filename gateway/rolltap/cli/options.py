@@ -14,8 +14,11 @@ Command = Callable[..., None]
 STORE_HELP = "The store: a folder, or s3://bucket/prefix."
 ExistingStore = Annotated[str, typer.Argument(help=STORE_HELP)]
 Tasks = Annotated[
-    str | None,
-    typer.Argument(help="A task file, a name from `rolltap benchmarks`, a Harbor folder or harbor:DATASET."),
+    list[str] | None,
+    typer.Argument(
+        help="A task file, a name from `rolltap benchmarks`, a Harbor folder or harbor:DATASET. "
+        "Give several to mix them, each with an optional =WEIGHT."
+    ),
 ]
 
 

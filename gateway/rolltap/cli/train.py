@@ -23,7 +23,7 @@ def train(given: Given, tasks: Tasks = None) -> None:
     """Train a model on an agent's rollouts, or on a store's. An interrupted run resumes."""
     from rolltap.api.training import train_given
 
-    train_given(tasks, given, launch=_replace_process)
+    train_given(tasks or None, given, launch=_replace_process)
 
 
 def _replace_process(command: list[str]) -> None:

@@ -53,15 +53,16 @@ def built_in_grader(
     """
     if name != BY_TASK:
         _require_grader(name, sandbox)
-    if not _come_one_by_one(tasks, name):
-        _check_tasks(tasks, name, sandbox)
+    is_unchecked = _come_one_by_one(tasks, name)
+    for part in () if is_unchecked else tasks.parts():
+        _check_tasks(part, name, sandbox)
 
     async def grade(task: Json, result: object, cut_off: Sequence[str] | None = None) -> float:
         chosen = name
         try:
             if name == BY_TASK:
                 chosen = _fitting(task, sandbox)
-            check = _make_check(task, chosen, sandbox, as_saved=name == BY_TASK)
+            check = _make_check(task, chosen, sandbox, as_saved=is_unchecked)
             if (reply := _reply_in(result)) is None:
                 return 0.0
             # An answer that the agent's own code took out of such a reply stands as it is.
@@ -88,7 +89,7 @@ def require_gradable(tasks: TaskSet) -> None:
         try:
             if name is None:
                 raise BadField(_why_ungradable(task.fields))
-            if tasks.from_file:
+            if task.set.from_file if task.set else tasks.from_file:
                 fitting.check_as_saved(references.standard_fields(task.fields), name)
         except BadField as error:
             problems.append(f"{task.origin}: nothing could score this task: {error}")
@@ -123,7 +124,7 @@ def without_answers(graders: Collection[str | None], task: Json) -> Json:
 
 def _come_one_by_one(tasks: TaskSet, name: str | None) -> bool:
     """Say whether these are only a trainer's first task, which must not decide whether the run starts."""
-    return name == BY_TASK and not tasks.from_file
+    return name == BY_TASK and not tasks.from_file and not any(task.set for task in tasks.tasks)
 
 
 def _graders(tasks: TaskSet, name: str | None) -> list[str | None]:

@@ -4,20 +4,22 @@ from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean
+from types import MappingProxyType
 from typing import NamedTuple
 
-import numpy as np
 from msgspec import Struct
 
 from rolltap.errors import SetupError
 from rolltap.rollouts.attempts import RolloutSummary
-from rolltap.rollouts.estimates import bootstrap_interval
+from rolltap.rollouts.estimates import Sets, bootstrap_interval, overall
 from rolltap.rollouts.results import Saved
 from rolltap.rollouts.run_log import logged_rollouts, result_step
 from rolltap.rollouts.stored_sessions import StoredSessions
 from rolltap.sessions.records import SCORED, SessionSummary
 from rolltap.store.catalog import Catalog
 from rolltap.store.runs import Run
+from rolltap.tasks.mixing import sets_by_id
+from rolltap.tasks.task import id_in_mix
 from rolltap.utils.json import Json
 
 
@@ -26,6 +28,26 @@ class RunRewards(NamedTuple):
     means: dict[str, float]
     # Each task's fields, where the run saved them.
     tasks: dict[str, Json]
+    # Each task's set, in a run that has several.
+    sets: Sets = MappingProxyType({})
+    # The name of the tasks, in a run that has one set.
+    name: str = ""
+
+    def as_set_of(self, other: "RunRewards") -> "RunRewards":
+        """Return the rewards of a single set under the IDs that its tasks have in a run with several."""
+        if self.sets or not other.sets:
+            return self
+        # A training run does not record the name of its --val-tasks, so the tasks themselves must tell.
+        names = sorted({part.name for part in other.sets.values()}, key=lambda name: name != self.name)
+        matches = [
+            name for name in names if any(id_in_mix(name, task_id) in other.means for task_id in self.means)
+        ]
+        if not matches:
+            return self
+        return RunRewards(
+            {id_in_mix(matches[0], task_id): mean for task_id, mean in self.means.items()},
+            {id_in_mix(matches[0], task_id): fields for task_id, fields in self.tasks.items()},
+        )
 
 
 class Change(Struct):
@@ -47,6 +69,8 @@ class Comparison(Struct):
     changed: list[Change]
     only_in_a: int
     only_in_b: int
+    # Runs with several task sets have each one's comparison here. The figures above weigh those.
+    sets: dict[str, "Comparison"] = {}
 
 
 def run_rewards(store: str, journal: str | None, run_id: str) -> RunRewards:
@@ -86,27 +110,49 @@ def run_rewards(store: str, journal: str | None, run_id: str) -> RunRewards:
     tasks = {
         name: fields for (split, name), fields in Saved.of(run).tasks.items() if split in splits or not splits
     }
-    return RunRewards({name: fmean(values) for name, values in by_task.items()}, tasks)
+    config = run.config
+    sets = sets_by_id(by_task, config.get("val_sets") or config.get("sets") or {})
+    means = {name: fmean(values) for name, values in by_task.items()}
+    return RunRewards(means, tasks, sets, config.get("tasks") or "")
 
 
 def compare_runs(a: RunRewards, b: RunRewards) -> Comparison:
+    a, b = a.as_set_of(b), b.as_set_of(a)
     shared = sorted(a.means.keys() & b.means.keys())
     if not shared:
         raise SetupError("The runs have no scored task in common. Evaluate both on the same tasks.")
     for name in shared:
-        if name in a.tasks and name in b.tasks and a.tasks[name] != b.tasks[name]:
+        if name in a.tasks and name in b.tasks and _as_asked(a.tasks[name]) != _as_asked(b.tasks[name]):
             raise SetupError(
                 f"The task {name!r} is not the same in both runs. Evaluate both on the same tasks."
             )
-    pairs = [Change(name, a.means[name], b.means[name]) for name in shared]
-    differences = np.array([pair.b - pair.a for pair in pairs])
+    # Both runs are weighed alike, by A's weights, so that a change of weights is not taken for a gain.
+    sets = {**b.sets, **a.sets}
+    comparison = _paired(a.means, b.means, sets)
+    for set_name in dict.fromkeys(sets[name].name for name in shared if name in sets):
+        in_a, in_b = (
+            {name: mean for name, mean in run.means.items() if name in sets and sets[name].name == set_name}
+            for run in (a, b)
+        )
+        comparison.sets[set_name] = _paired(in_a, in_b, {})
+    return comparison
+
+
+def _paired(a: dict[str, float], b: dict[str, float], sets: Sets) -> Comparison:
+    pairs = [Change(name, a[name], b[name]) for name in sorted(a.keys() & b.keys())]
+    differences = {pair.task_id: pair.b - pair.a for pair in pairs}
     return Comparison(
-        tasks=len(shared),
-        mean_a=fmean(pair.a for pair in pairs),
-        mean_b=fmean(pair.b for pair in pairs),
-        difference=float(differences.mean()),
-        interval_95=bootstrap_interval(dict(zip(shared, differences, strict=True)), {}),
+        tasks=len(pairs),
+        mean_a=overall({pair.task_id: pair.a for pair in pairs}, sets),
+        mean_b=overall({pair.task_id: pair.b for pair in pairs}, sets),
+        difference=overall(differences, sets),
+        interval_95=bootstrap_interval(differences, sets),
         changed=sorted((pair for pair in pairs if pair.a != pair.b), key=lambda pair: pair.b - pair.a),
-        only_in_a=len(a.means) - len(shared),
-        only_in_b=len(b.means) - len(shared),
+        only_in_a=len(a) - len(pairs),
+        only_in_b=len(b) - len(pairs),
     )
+
+
+def _as_asked(task: Json) -> Json:
+    """Return a task without the grader's name, which a run with several sets adds."""
+    return {name: value for name, value in task.items() if name != "grader"}

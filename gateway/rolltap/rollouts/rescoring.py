@@ -26,8 +26,8 @@ from rolltap.sessions.rewards import REASON
 from rolltap.sessions.session import awaits_reward
 from rolltap.store.rows import group_key
 from rolltap.store.runs import Run
-from rolltap.tasks.loading import load_tasks
-from rolltap.tasks.task import Task, TaskSet
+from rolltap.tasks.mixing import load_sets, sets_by_id
+from rolltap.tasks.task import MixedSet, Task, TaskSet
 from rolltap.utils.json import Json
 from rolltap.utils.weights import unweighted
 
@@ -66,7 +66,8 @@ class Rescoring:
         self._store = store
         self._config = config
         self._tasks_from_flag = cache(self._load_tasks)
-        self._failure_reward_of = cache(self._load_failure_reward)
+        self._tasks_name = " ".join([config.tasks] if isinstance(config.tasks, str) else config.tasks or ())
+        self._settings_of = cache(self._load_settings)
         self._outage_streak = 0
         self.counts = Rescored()
 
@@ -188,12 +189,17 @@ class Rescoring:
             self.counts.last_error = broken[0].error or ""
         lowest = lowest_reward(rollout for group in groups for rollout in group.as_stored())
         for group in groups:
-            run_default = self._failure_reward_of(group.sessions[0].names["run_id"])
+            run_default = self._settings_of(group.sessions[0].names["run_id"]).get("failure_reward")
             await late.penalise(group.rollouts, lowest_reward(group.as_stored()) or lowest, run_default)
 
-    def _load_failure_reward(self, run_id: str | None) -> float | None:
+    def _load_settings(self, run_id: str | None) -> Json:
         folder = Path(self._config.journal or self._store)
-        return Run(folder, run_id).config.get("failure_reward") if run_id else None
+        return Run(folder, run_id).config if run_id else {}
+
+    def _set_of(self, session: StoredSession) -> MixedSet | None:
+        settings, task_id = self._settings_of(session.names["run_id"]), session.names["task_id"] or ""
+        weights = (settings.get("sets") or {}) | (settings.get("val_sets") or {})
+        return sets_by_id([task_id], weights).get(task_id)
 
     def _task_set(self, groups: list[list[StoredSession]]) -> TaskSet:
         """Return the tasks to be scored, so that they are checked against the evaluator before any write."""
@@ -202,7 +208,9 @@ class Rescoring:
             if self._is_due(session) and session.can_be_scored:
                 fields, session_id = self._task(session), session.summary.session_id
                 # The attempts at a task share one dict.
-                tasks[id(fields)] = Task(session_id, fields, f"The session {session_id}")
+                tasks[id(fields)] = Task(
+                    session_id, fields, f"The session {session_id}", set=self._set_of(session)
+                )
         return TaskSet("", "", list(tasks.values()), None)
 
     def _task(self, session: StoredSession) -> Json:
@@ -210,7 +218,7 @@ class Rescoring:
         task_id = session.names["task_id"]
         if (fields := session.saved.tasks.get((session.names["split"], task_id))) is not None:
             return fields
-        if self._config.tasks is None or task_id is None:
+        if not self._config.tasks or task_id is None:
             metadata = msgspec.json.decode(session.rows["metadata"][0].as_py())
             return {
                 name: value for name, value in metadata.items() if name not in (REASON, "metrics", "error")
@@ -218,12 +226,12 @@ class Rescoring:
         tasks = self._tasks_from_flag(session.names["split"] == "test")
         if task_id not in tasks:
             raise SetupError(
-                f"{self._config.tasks} has no task {task_id!r}. Choose its rollouts with --run-id."
+                f"{self._tasks_name} has no task {task_id!r}. Choose its rollouts with --run-id."
             )
         return tasks[task_id]
 
     def _load_tasks(self, is_test: bool) -> dict[str, Json]:
-        tasks = load_tasks(self._config.tasks or "", split="test" if is_test else "train").tasks
+        tasks = load_sets(self._config.tasks or "", split="test" if is_test else "train").tasks
         return {task.id: task.fields for task in tasks}
 
 

@@ -20,7 +20,7 @@ logger = logging.getLogger("rolltap")
 
 def hold_out(tasks: TaskSet, size: int | None) -> TrainingTasks:
     """Hold out `size` different tasks, or else a tenth. Their copies are not trained on either."""
-    contents = [_content(task) for task in tasks.tasks]
+    contents = [content_of(task) for task in tasks.tasks]
     distinct = dict(zip(contents, tasks.tasks, strict=True))
     if size is None:
         size = min(len(distinct) // 10, DEFAULT_VAL_SIZE)
@@ -44,8 +44,8 @@ def hold_out(tasks: TaskSet, size: int | None) -> TrainingTasks:
 
 def keep_apart(tasks: TaskSet, validation: TaskSet) -> TrainingTasks:
     """Pair two sets, and leave out of training the tasks that both have."""
-    taken = {_content(task) for task in validation.tasks}
-    kept = [task for task in tasks.tasks if _content(task) not in taken]
+    taken = {content_of(task) for task in validation.tasks}
+    kept = [task for task in tasks.tasks if content_of(task) not in taken]
     if not kept:
         raise SetupError(
             "Every task is held out for validation. Lower --val-size, or give other --val-tasks."
@@ -72,7 +72,7 @@ def _shared_grader(tasks: TaskSet, validation: TaskSet) -> str | None:
     return BY_TASK
 
 
-def _content(task: Task) -> bytes:
+def content_of(task: Task) -> bytes:
     """Return a digest that a task's copies share, however they are numbered."""
     row = _without(task.fields, _NAMES)
     # Without a question, a number may be all that tells an agent which task it has.

@@ -74,6 +74,11 @@ def by_set(tasks: Sequence[Task]) -> dict[MixedSet | None, list[Task]]:
     return sets
 
 
+def set_weights(tasks: Sequence[Task]) -> dict[str, float]:
+    """Return the weight of each of the tasks' sets by its name. It is empty for a run with one set."""
+    return {task.set.name: task.set.weight for task in tasks if task.set}
+
+
 def id_in_mix(set_name: str, task_id: str) -> str:
     """Return the ID that a task has in a run with several sets."""
     return f"{set_name}/{task_id}"
