@@ -82,9 +82,10 @@ def test_a_tracker_that_fails_loses_neither_the_run_nor_a_metric(train, learner,
     assert only_run(client).info.status == "FINISHED"
 
 
-def test_a_run_that_fails_is_marked_so(train, client):
-    with pytest.raises(SetupError, match="Nothing was trained"):
-        invoke(*train, "--max-length", 5)
+def test_a_run_that_fails_is_marked_so(train, learner, client):
+    learner.on_update = mock.Mock(side_effect=SetupError("Out of memory."))
+    with pytest.raises(SetupError, match="Out of memory"):
+        invoke(*train)
     assert only_run(client).info.status == "FAILED"
 
 
@@ -93,6 +94,7 @@ def test_no_tracker_is_one_line_before_any_rollout(train, dead_url, tmp_path, mo
     os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"
     printed, error = invoke_failing(*train)
     assert str(error).startswith(f"Cannot log to MLflow at {dead_url}: ") and "\n" not in str(error)
+    assert "Connection refused. Set MLFLOW_TRACKING_URI" in str(error)
     assert "made-up-secret" not in printed + str(error)
     monkeypatch.setitem(sys.modules, "mlflow", None)
     with pytest.raises(SetupError, match="pip install mlflow-skinny"):
@@ -104,7 +106,7 @@ def test_any_name_of_a_metric_arrives_in_the_run_that_the_platform_names(client,
     run_id = os.environ["MLFLOW_RUN_ID"] = client.create_run("0").info.run_id
     run = Run(tmp_path, "r")
     run.create()
-    names = ["pass@2", "pass^2", "agent/../x", "agent//y/", "agent/é (%)", "a/" * 200]
+    names = ["reward", "reward/set", "pass@2", "pass^2", "agent/../x", "agent//y/", "agent/é (%)", "a/" * 200]
     tracker = MlflowTracker(run, "pears")
     tracker.send({"step": 0, "time": 1.0, "skipped": "a text"} | {name: len(name) + 0.5 for name in names})
     tracker.close()

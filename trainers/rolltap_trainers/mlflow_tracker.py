@@ -3,10 +3,12 @@
 import logging
 import os
 import re
+import socket
 import sys
 import threading
 from collections import deque
 from queue import SimpleQueue
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -167,9 +169,11 @@ class MlflowTracker:
     def _log_line(self, line: Json) -> None:
         from mlflow.entities import Metric
 
+        # A store in a folder makes a file of each name, so it could not hold both `reward` and `reward/NAME`.
+        separator = "." if urlsplit(self._client.tracking_uri).scheme in ("", "file") else "/"
         milliseconds = round(line["time"] * 1000)
         metrics = [
-            Metric(_metric_name(name), float(value), milliseconds, line["step"])
+            Metric(_metric_name(name, separator), float(value), milliseconds, line["step"])
             for name, value in line.items()
             if name not in ("step", "time") and isinstance(value, int | float)
         ]
@@ -180,14 +184,19 @@ class MlflowTracker:
             draft.write_bytes(msgspec.json.encode(self._progress))
 
 
-def _metric_name(name: str) -> str:
+def _metric_name(name: str, separator: str) -> str:
     """Spell a name as MLflow takes it. Agents name metrics, and one bad name would fail a whole line."""
     name = name.replace("@", "_at_")
     name = re.sub(r"[^\w./ -]", lambda match: f"_{ord(match[0]):x}_", name)[: _MAX_NAME_LENGTH - 1]
     # A name must also be a path in its normal form.
     parts = (part if part.strip(".") else "_" * (len(part) or 1) for part in name.split("/"))
-    return "/".join(parts)[:_MAX_NAME_LENGTH]
+    return separator.join(parts)[:_MAX_NAME_LENGTH]
 
 
-def _reason(error: Exception) -> str:
+def _reason(error: BaseException) -> str:
+    # MLflow, requests and urllib3 each wrap a failed connection in a longer message.
+    cause: BaseException | None = error
+    while cause := cause and (cause.__cause__ or cause.__context__):
+        if isinstance(cause, ConnectionError | TimeoutError | socket.gaierror):
+            error = cause
     return without_credentials(" ".join(str(error).split())).rstrip(".")

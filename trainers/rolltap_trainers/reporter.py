@@ -18,6 +18,7 @@ _Sink = Callable[[int, dict[str, float]], None]
 
 _FORMATS = {
     "reward": "reward {:.3f}",
+    "drawn_reward": "(drawn tasks {:.3f})",
     "reward_with_exclusions": "({:.3f} with exclusions as failures)",
     "val_reward": "held-out {:.3f}",
     "val_reward_with_exclusions": "({:.3f} with exclusions as failures)",
@@ -31,6 +32,8 @@ _FORMATS = {
     "kl": "KL {:.4f}",
     "skipped": "skipped, no usable group: {}",
 }
+# The task sets' rewards, which have these prefixes, are printed after the last figure of the overall reward.
+_SETS_AFTER = {"reward_with_exclusions": "reward/", "val_reward_with_exclusions": "val_reward/"}
 _FORMATS_UNLESS_ZERO = {
     "uniform_share": "uniform {:.0%}",
     "truncated_share": "truncated {:.0%}",
@@ -103,11 +106,12 @@ class Reporter:
             self._mlflow.send(line)
         for sink in self._sinks:
             sink(step, {name: value for name, value in metrics.items() if isinstance(value, int | float)})
-        parts = [
-            form.format(metrics[name])
-            for name, form in self._formats.items()
-            if metrics.get(name) is not None
-        ]
+        parts = []
+        for name, form in self._formats.items():
+            if metrics.get(name) is not None:
+                parts.append(form.format(metrics[name]))
+            if name in _SETS_AFTER:
+                parts += _set_rewards(metrics, _SETS_AFTER[name])
         parts += [
             form.format(metrics[name]) for name, form in _FORMATS_UNLESS_ZERO.items() if metrics.get(name)
         ]
@@ -124,6 +128,14 @@ class Reporter:
 
     def close(self) -> None:
         self._stack.close()
+
+
+def _set_rewards(metrics: Metrics, prefix: str) -> list[str]:
+    return [
+        f"{name.removeprefix(prefix)} {value:.3f}"
+        for name, value in metrics.items()
+        if name.startswith(prefix) and value is not None
+    ]
 
 
 def _tensorboard(stack: ExitStack, run: TrainingRun, first_step: int) -> _Sink:
