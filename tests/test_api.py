@@ -28,7 +28,7 @@ from rolltap.api.keywords import EvalKeywords, TrainKeywords
 from rolltap.cli import app
 from rolltap.config import DriverConfig
 from rolltap.errors import without_credentials
-from rolltap.rewards import judge_model
+from rolltap.rewards import chat_client
 from rolltap.rollouts.identity import identify
 from rolltap.utils.plugins import FunctionSpec
 from tests.support import cheats
@@ -223,7 +223,7 @@ def test_a_function_whose_file_may_have_changed_since_its_import_resumes_only_by
 
 
 def test_no_password_or_key_reaches_a_runs_files_or_an_error(monkeypatch):
-    monkeypatch.setattr(judge_model, "_FIRST_DELAY", 0)
+    monkeypatch.setattr(chat_client, "_FIRST_DELAY", 0)
     Path("rubric.toml").write_text('[[criteria]]\nname = "right"\ntext = "Is it right?"')
     program = Path(cheats.__file__)
     with provider(lambda body: 503 if body["model"] == "judge" else "7") as served:

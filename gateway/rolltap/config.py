@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import msgspec
@@ -40,6 +41,7 @@ _model = partial(setting, panel="Model")
 _server = partial(setting, panel="Gateway and store", may_change=True)
 _agent = partial(setting, panel="Agent and reward")
 _judge = partial(setting, panel="The judge of --evaluator rubric and ranking")
+_user = partial(setting, panel="The simulated user of tasks with a scenario")
 _pace = partial(setting, panel="Pace", may_change=True)
 _learning = partial(setting, panel="Learning")
 
@@ -230,6 +232,13 @@ class JudgeConfig(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
+class UserConfig(Config):
+    user_model: str | None = _user(None, "The model that plays the user. Without --user-url, it runs here.")
+    user_url: str | None = _user(None, "An OpenAI-compatible API that serves it.", may_change=True)
+    user_key_env: str | None = _user(None, "The variable that holds that API's key.", may_change=True)
+
+
+@dataclass(frozen=True, kw_only=True)
 class DriverConfig(Config):
     # The gateway that the driver starts, unless it is given `gateway` or `base_url`.
     server: GatewayConfig = GatewayConfig(port=0)
@@ -309,6 +318,7 @@ class DriverConfig(Config):
     )
 
     judge: JudgeConfig = JudgeConfig()
+    user: UserConfig = UserConfig()
 
     skip_labels: tuple[str, ...] = _learning(
         (), "A label whose rows are not trained. Repeat it for more.", _TRAINERS, flag="skip-label"
@@ -342,7 +352,10 @@ class DriverConfig(Config):
     def absolute(self) -> Self:
         weighted = map(split_weight, self.evaluator)
         evaluators = tuple(with_weight(absolute_spec(name), weight) for name, weight in weighted)
-        return replace(Config.absolute(replace(self, evaluator=())), evaluator=evaluators)
+        config = replace(Config.absolute(replace(self, evaluator=())), evaluator=evaluators)
+        if (model := self.user.user_model) and not self.user.user_url and Path(model).is_dir():
+            return config.update(user_model=str(Path(model).absolute()))
+        return config
 
     @classmethod
     def from_shim_keys(cls, keys: Mapping[str, Any], source: str = "The shim's keys") -> Self:
@@ -388,8 +401,8 @@ class ScoreConfig(Config):
     run_id: tuple[str, ...] = setting((), "Only this run. Repeat it for more.")
     all_runs: bool = setting(False, "Every run, and the conversations that users have rated.", flag="all")
     unscored: bool = setting(False, "Only the rollouts that have no reward, or their groups.")
-    tasks: str | None = setting(
-        None, "A task file or a benchmark, for rollouts whose run is not in the store."
+    tasks: tuple[str, ...] = setting(
+        (), "A task file or a benchmark, for rollouts whose run is not in the store. Repeat it for more."
     )
     journal: str | None = setting(None, _RUNS_FOLDER)
     sandbox: str | None = setting(

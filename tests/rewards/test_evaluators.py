@@ -9,7 +9,7 @@ import pytest
 
 import rolltap
 from rolltap.errors import SetupError
-from rolltap.rewards import judge_model
+from rolltap.rewards import chat_client
 from rolltap_trainers import select
 from tests.support import models
 from tests.support.commands import invoke
@@ -38,7 +38,7 @@ def here(name):
 def evaluate(rig, tmp_path, monkeypatch):
     """Runs `rolltap eval` one rollout at a time, and returns the report."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(judge_model, "_FIRST_DELAY", 0)
+    monkeypatch.setattr(chat_client, "_FIRST_DELAY", 0)
     seen.clear()
     Path("tasks.jsonl").write_text(
         '{"id": "a", "prompt": "2+2?", "answer": 4}\n{"id": "b", "prompt": "3+3?", "answer": 6}\n'

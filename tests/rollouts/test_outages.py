@@ -15,7 +15,7 @@ import pytest
 
 import rolltap
 from rolltap.errors import TooManyExclusions
-from rolltap.rewards import judge_model
+from rolltap.rewards import chat_client
 from rolltap.rollouts.agents import policy_calls
 from tests.support import evals
 from tests.support.provider import Raw, provider, refusal
@@ -90,7 +90,7 @@ HOSTS = {
 def _in_a_project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(policy_calls, "_FIRST_DELAY", 0)
-    monkeypatch.setattr(judge_model, "_FIRST_DELAY", 0)
+    monkeypatch.setattr(chat_client, "_FIRST_DELAY", 0)
     monkeypatch.setenv("OPENAI_API_KEY", "made-up")
     monkeypatch.setenv("ANTHROPIC_API_KEY", "made-up")
 
@@ -219,8 +219,8 @@ def test_a_judge_waits_as_it_is_told_and_gets_only_what_it_takes(monkeypatch):
             return refusal(429, headers={"Retry-After": "20"})
         return refusal(400, "Only 1 is supported.", param="temperature") if "temperature" in body else VERDICT
 
-    monkeypatch.setattr(judge_model, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(judge_model, "asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(chat_client, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(chat_client, "asyncio", SimpleNamespace(sleep=sleep))
     with provider(reply) as judge:
         assert judged("rubric", judge).report["mean_reward"] == 1
     assert (clock.now, [body.get("temperature") for body in judge.requests]) == (200, [0] * 11 + [None] * 2)

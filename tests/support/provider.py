@@ -24,6 +24,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(body)
         self.server.keys.append(self.headers["Authorization"])
+        self.server.headers = self.headers
         reply = self.server.reply(body)
         if isinstance(reply, int):
             reply = refusal(reply)

@@ -144,7 +144,7 @@ def compare(
 
 def _config(given: Given) -> EvalConfig:
     """Return the config, and refuse settings that have no effect with this engine, gateway or provider."""
-    given.choose("agent", "agent_command")
+    given.choose_agent()
     add_saved_model(given.values, for_training=False)
     source = given.choose("engine", "gateway", "base_url")
     if not given.values.get("model") and source != "gateway":
@@ -157,9 +157,10 @@ def _config(given: Given) -> EvalConfig:
     if source == "gateway":
         given.leave_out(of_gateway - {"admin_key", "history"} | {"api_key_env"}, "with --gateway")
     elif source == "base_url":
-        given.leave_out(
-            of_gateway - {"model", "host", "port", "admin_key"} | {"turn_budget"}, "with --base-url"
-        )
+        given.leave_out(of_gateway - {"model", "host", "port", "admin_key"}, "with --base-url")
+        # The built-in agent counts its own turns.
+        if given.values.get("agent") or given.values.get("agent_command"):
+            given.leave_out(["turn_budget"], "with --base-url")
     else:
         given.leave_out(["api_key_env"], "without --base-url")
     return EvalConfig().picking(given.values)

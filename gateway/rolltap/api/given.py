@@ -11,7 +11,14 @@ from typing import Any, get_origin
 
 import msgspec
 
-from rolltap.config import CompareConfig, EvalConfig, GatewayConfig, ScoreConfig, template_kwargs_text
+from rolltap.config import (
+    CompareConfig,
+    EvalConfig,
+    GatewayConfig,
+    ScoreConfig,
+    UserConfig,
+    template_kwargs_text,
+)
 from rolltap.errors import SetupError
 from rolltap.train_config import BACKENDS, FromExamples, FromStore, Local, TrainConfig
 from rolltap.utils.json import Json
@@ -96,6 +103,17 @@ class Given:
         for name in set(names) - set(chosen):
             self.values.pop(name, None)
         return next(iter(chosen), None)
+
+    def choose_agent(self) -> None:
+        """Keep one agent. A flag outranks the project's default, be that an agent, tools or a user."""
+        built_in = {"tools", *UserConfig().names()}
+        if not (chosen := self.choose("agent", "agent_command")):
+            return
+        if chosen in self.explicit:
+            for name in built_in - self.explicit.keys():
+                self.values.pop(name, None)
+        elif built_in & self.explicit.keys():
+            del self.values[chosen]
 
     def _converted(self, values: Mapping[str, Any], origin: str) -> Json:
         converted = {}

@@ -49,6 +49,9 @@ class _SharedKeywords(TypedDict, total=False):
     judge_url: str
     judge_model: str
     judge_key_env: str
+    user_model: PathName
+    user_url: str
+    user_key_env: str
     concurrency: int
     start_rate: float
     poll_rate: float

@@ -101,7 +101,7 @@ def train_given(
 def train_config(given: Given, *, has_tasks: bool) -> TrainConfig[Any]:
     """Choose the source and the backend, and refuse the settings that belong to another."""
     values = given.values
-    given.choose("agent", "agent_command")
+    given.choose_agent()
     add_saved_model(values, for_training=True)
     if not values.get("model"):
         raise SetupError(

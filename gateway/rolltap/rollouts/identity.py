@@ -15,6 +15,7 @@ from msgspec import Struct
 from rolltap.config import DEFAULT_TIMEOUT
 from rolltap.errors import SetupError
 from rolltap.rollouts.agents.keys import is_function, load_agent
+from rolltap.rollouts.agents.tools.mcp_config import McpConfig
 from rolltap.tasks.task import Task
 from rolltap.utils.plugins import FunctionSpec, is_file_spec, load_module, load_object, script_of
 from rolltap.utils.settings import Setting
@@ -112,6 +113,9 @@ def _tools_digest(spec: str, identity: Identity) -> str | None:
     if isinstance(spec, FunctionSpec) and not spec.is_in_a_file:
         identity.is_complete = False
         return None
+    if spec.endswith(".json"):
+        config = McpConfig(spec)
+        return _digest([config.servers, [script.read_bytes() for script in config.scripts()]])
     source = spec if is_file_spec(spec) else spec.rpartition(":")[0]
     if not isinstance(spec, FunctionSpec):
         load_module(source)

@@ -88,6 +88,7 @@ class Runner:
                 failure_reward=config.failure_reward,
                 needs_reward=needs_reward,
                 timeout=timeout,
+                trusts_reports=isinstance(agent, BuiltinAgent),
             )
             if (
                 isinstance(agent, BuiltinAgent)
@@ -95,6 +96,8 @@ class Runner:
                 and not (config.evaluator or agent.gives_rewards)
             ):
                 require_gradable(tasks)
+            if config.base_url and config.turn_budget and not isinstance(agent, BuiltinAgent):
+                raise SetupError("--turn-budget has no effect on this agent with --base-url. Leave it out.")
             place = agent.place if isinstance(agent, Placed) else "here"
             self.gateway = await stack.enter_async_context(open_gateway(config, engine, place))
             self.access = await GatewayAccess.connect(

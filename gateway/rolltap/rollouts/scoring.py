@@ -56,6 +56,7 @@ class Scoring:
         failure_reward: A failure gets this. None stands for the lower of 0 and its group's lowest reward.
         needs_reward: This is False where a teacher gives the signal.
         timeout: An evaluator of the user's may take this many seconds.
+        trusts_reports: The agent never takes its report from a reply, so replies are not searched for it.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class Scoring:
         failure_reward: float | None = None,
         needs_reward: bool = True,
         timeout: float = DEFAULT_TIMEOUT,
+        trusts_reports: bool = False,
     ) -> None:
         self.evaluator = evaluator
         self.failure_reward = failure_reward
@@ -75,6 +77,7 @@ class Scoring:
         self.has_worked = False
         self._outranks = outranks
         self._timeout = timeout
+        self._trusts_reports = trusts_reports
         self._threads = asyncio.Semaphore(plugins.THREADS)
         self._last_success: dict[Evaluator, _Inputs] = {}
 
@@ -88,11 +91,11 @@ class Scoring:
         with _unreadable_as_invalid():
             result = AgentResult.parse(submission.value, is_graded=is_graded, is_outranked=self._outranks)
         report = result.report
-        ceiling = None
-        if result.claims_something and result.is_quoted_from(replies_of(await submission.rows())):
+        quoted = None
+        may_be_forged = result.claims_something and not self._trusts_reports
+        if may_be_forged and result.is_quoted_from(replies_of(await submission.rows())):
             # The agent's own code may have given the same number, so quoting it must gain nothing.
-            ceiling = total_of(report)
-            report = Reward()
+            quoted, report = report, Reward()
             if not is_graded:
                 raise RewardError("The agent's reward or status was written by the model, and so is none.")
         if report.status or self.by_group:
@@ -107,7 +110,7 @@ class Scoring:
         if report.reward is None and self.needs_reward:
             raise RewardError(NO_REWARD)
         self.has_worked = True
-        return report if ceiling is None else structs.replace(report, reward=min(report.reward or 0, ceiling))
+        return report if quoted is None else _capped(report, quoted)
 
     async def of_group(self, task: Json, submissions: list[Submission]) -> list[Reward | RolloutFailure]:
         """Score rollouts of one task. Each gets its reward, or the reason why it has none."""
@@ -241,6 +244,14 @@ class Scoring:
         if running.cancelled():
             raise RewardError("The evaluator raised CancelledError.")
         return running.result()
+
+
+def _capped(grade: Reward, quoted: Reward) -> Reward:
+    """Return a grade that is nowhere above the report that it replaces, for the whole or for a label."""
+    ceiling = total_of(quoted)
+    reward = grade.reward if ceiling is None else min(grade.reward or 0, ceiling)
+    lower = {label: value for label, value in (quoted.rewards or {}).items() if value < (reward or 0)}
+    return structs.replace(grade, reward=reward, rewards=(grade.rewards or {}) | lower or None)
 
 
 def _none_applies() -> RewardError:

@@ -7,7 +7,7 @@ from typing import Any
 from rolltap.agentcore.client import RuntimeClient, is_remote, open_endpoint
 from rolltap.agentcore.rate_limits import Rates
 from rolltap.agentcore.sandbox import SandboxClient
-from rolltap.config import DriverConfig
+from rolltap.config import DriverConfig, UserConfig
 from rolltap.errors import SetupError
 from rolltap.rewards.grading import without_answers
 from rolltap.rollouts.agents.base import Agent
@@ -16,6 +16,7 @@ from rolltap.rollouts.agents.command import CommandAgent
 from rolltap.rollouts.agents.function import FunctionAgent
 from rolltap.rollouts.agents.keys import load_agent
 from rolltap.rollouts.agents.remote import RESERVED_FIELDS, RemoteAgent
+from rolltap.rollouts.agents.simulated_user import SimulatedUser
 from rolltap.rollouts.agents.tools import tool_sources
 from rolltap.store.objects import local_folder
 from rolltap.tasks.harbor import HARBOR_PREFIX, are_harbor_tasks, require_harbor
@@ -52,8 +53,9 @@ def choose_agent(config: DriverConfig, task_set: TaskSet, sandboxes: SandboxClie
     is_builtin = not (config.agent or config.agent_command is not None or are_harbor_tasks(tasks))
     if is_builtin:
         return _builtin_agent(config, task_set)
-    if config.tools:
-        raise SetupError("--tools is for the built-in agent, and this run has another. Leave it out.")
+    for flag, is_given in {"--tools": config.tools, "--user-model": config.user != UserConfig()}.items():
+        if is_given:
+            raise SetupError(f"{flag} is for the built-in agent, and this run has another. Leave it out.")
     if are_harbor_tasks(tasks):
         require_harbor()
         from rolltap.rollouts.harbor.trials import HarborAgent
@@ -74,6 +76,8 @@ def _builtin_agent(config: DriverConfig, task_set: TaskSet) -> BuiltinAgent:
     if config.s3_bucket is not None:
         raise SetupError(_NO_BUCKET)
     sources = tool_sources(config.tools, unweighted(config.evaluator))
+    if config.user != UserConfig():
+        sources.append(SimulatedUser(config.user))
     return BuiltinAgent(sources, config.turn_budget)
 
 

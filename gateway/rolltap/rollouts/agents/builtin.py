@@ -13,6 +13,7 @@ from rolltap.rewards.values import as_text
 from rolltap.rollouts.agents.base import Job
 from rolltap.rollouts.agents.environment import Environment, EnvironmentSource, Step
 from rolltap.rollouts.agents.policy_calls import PolicyCalls, Reply, ToolCall
+from rolltap.rollouts.agents.simulated_user import SimulatedUser, refuse_scenarios
 from rolltap.tasks import chats, fields, references
 from rolltap.tasks.calls import offered_tools
 from rolltap.tasks.task import Task, check_questions, prompt_messages
@@ -37,6 +38,7 @@ class BuiltinAgent:
     def __init__(self, sources: Sequence[EnvironmentSource] = (), turn_budget: int | None = None) -> None:
         self._sources = sources
         self._turn_budget = turn_budget or DEFAULT_TURN_BUDGET
+        self._has_user = any(isinstance(source, SimulatedUser) for source in sources)
         self._policy = PolicyCalls()
         self._running: dict[str, asyncio.Task[Any]] = {}
 
@@ -46,6 +48,8 @@ class BuiltinAgent:
 
     async def prepare(self, tasks: Sequence[Task]) -> None:
         """Refuse tasks that cannot be asked and tools that cannot be offered, before any rollout starts."""
+        if not self._has_user:
+            refuse_scenarios(tasks)
         if self._sources:
             # Environments read other fields of the task, which are not meant to be sent.
             for task in tasks:
@@ -77,6 +81,8 @@ class BuiltinAgent:
         """Wait for a job that was cancelled to close its environments."""
         if running := self._running.pop(job_id, None):
             await asyncio.wait([running], timeout=_CLOSE_SECONDS)
+        for source in self._sources if leftover else ():
+            await source.clean_up(job_id)
 
     async def aclose(self) -> None:
         async with AsyncExitStack() as stack:
@@ -85,7 +91,11 @@ class BuiltinAgent:
                 stack.push_async_callback(source.aclose)
 
     async def _converse(self, job: Job, environments: list[Environment]) -> Json:
-        messages = self._task_messages(Task(job.id, job.payload, "the task"))
+        task = Task(job.id, job.payload, "the task")
+        # A shim's tasks come one by one, so only its first has been checked.
+        if not self._has_user:
+            refuse_scenarios([task])
+        messages = self._task_messages(task)
         for environment in environments:
             messages = await environment.opening(messages)
         # A task that expects certain calls offers its own tools, which are graded and never run.

@@ -72,7 +72,7 @@ class CommandAgent:
         self._store = store
         self._shown = shown
         self._model_name = model_name
-        self._inherited = _inherited(variables)
+        self._inherited = inherited_variables(variables)
         self._running: dict[str, tuple[asyncio.Task[_Report], asyncio.Event]] = {}
         if operators := _SHELL_OPERATORS.intersection(self._words):
             raise SetupError(
@@ -168,7 +168,8 @@ class CommandAgent:
         }
 
 
-def _inherited(named: Collection[str]) -> dict[str, str]:
+def inherited_variables(named: Collection[str]) -> dict[str, str]:
+    """Return the variables of this process that a program gets: the usual few, and those that are named."""
     for name in named:
         if name in (*_KEY_VARIABLES, *_ADDRESS_VARIABLES, *_MODEL_VARIABLES):
             raise SetupError(

@@ -68,6 +68,10 @@ class EnvironmentSource(Protocol):
     def open(self, job: Job) -> AbstractAsyncContextManager[Environment]:
         """Return a rollout's environment. One task enters and leaves it, however the rollout ends."""
 
+    async def clean_up(self, job_id: str) -> None:
+        """End what a job of an earlier process, which was killed, may have left running."""
+        return
+
     async def aclose(self) -> None:
         """Release what its environments share."""
         return
