@@ -1,14 +1,18 @@
 """Preference pairs and thumbs, from conversations that a real gateway recorded."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 
 from rolltap.errors import SetupError
 from tests.support import conformance
 from tests.support.commands import invoke
+from tests.support.processes import ROOT
+from tests.support.provider import provider
 from tests.support.ratings import rate, regenerated
-from tests.support.rig import WEIGH, assistant, call_text, result, user
+from tests.support.rig import WEIGH, assistant, call_text, result, think, user
 from tests.support.vision import expand_as_qwen, noise, parts
 
 pytestmark = pytest.mark.real
@@ -119,6 +123,53 @@ def test_rollouts_are_paired_where_the_policy_parts_them(rig):
     weigh(rig, "nut", "2", "Worse.", group="i", reward=0, turn_rewards=[9, 0])
     weigh(rig, "nut", "2", "Better.", group="i", reward=0, turn_rewards=[0, 1])
     assert pairs(rig) == [("fig", "plum"), ("Three.", "Four."), ("Better.", "Worse.")]
+
+
+def test_a_failure_is_not_preferred_to_a_wrong_answer_that_follows_partial_credit(rig):
+    weigh(rig, "pear", "3", "Four.", reward=-0.5, turn_rewards=[1, 0])
+    weigh(rig, "pear", "3", "Crash.", reward=0, status="failed")
+    with pytest.raises(SetupError, match="2 tied"):
+        export(rig, "pairs")
+
+
+def test_turns_that_the_template_puts_in_rows_of_their_own_are_still_one_rollout(make_rig):
+    rig = make_rig(history="template")
+    for key, last, reward in (("s1", "Madrid.", 1), ("s2", "Lisbon.", 0)):
+        rig.open(key, group_id="g")
+        rig.say(think("Greet.", "Hello."), think("Recall.", last))
+        rig.chat([user("Hi."), rig.chat([user("Hi.")], key), user("Spain's capital?")], key)
+        assert len(rig.finish(key, reward=reward)) == 2
+    [pair], _ = export(rig, "pairs")
+    assert [message["content"] for message in pair["prompt"]] == ["Hi.", "Hello.", "Spain's capital?"]
+    assert pair["chosen"] == [assistant("Madrid.") | {"reasoning_content": "Recall."}]
+
+
+def test_an_evaluation_of_a_providers_model_gives_pairs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("tasks.jsonl").write_text('{"question": "6 x 7?", "answer": "42"}')
+    replies = ["41", "42"]
+    with provider(lambda body: replies.pop()) as server:
+        invoke(
+            "eval",
+            "tasks.jsonl",
+            "--model",
+            "m",
+            "--base-url",
+            server.url,
+            "--attempts",
+            2,
+            "--split",
+            "train",
+        )
+    invoke("export", "rolltap-store", "pairs.jsonl", "--format", "pairs")
+    pair = json.loads(Path("pairs.jsonl").read_text())
+    assert (said(pair["chosen"]), said(pair["rejected"])) == ("42", "41")
+
+
+def test_rows_that_do_not_say_which_messages_were_sampled_are_left_out(tmp_path):
+    store = shutil.copytree(ROOT / "tests/stores/v1/store", tmp_path / "store")
+    with pytest.raises(SetupError, match="recorded without the places of their replies"):
+        invoke("export", store, tmp_path / "pairs.jsonl", "--format", "pairs")
 
 
 def test_a_simulated_users_turn_is_only_ever_a_prompt(rig):

@@ -5,6 +5,7 @@ and everything before it, tool results and earlier replies included, is the prom
 """
 
 import hashlib
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from itertools import chain, compress
@@ -20,7 +21,7 @@ from rolltap.store.export import RowFilter, output_file
 from rolltap.store.rows import group_key
 from rolltap.utils.json import Json
 
-_COLUMNS = ["session_id", "group_id", "run_id", "split", "label", "turns", "replies"]
+_COLUMNS = ["session_id", "group_id", "run_id", "split", "label", "status", "turns", "replies"]
 _REWARD_COLUMNS = ["reward", "outcome_reward", "ratings"]
 _NOT_WHOLE = "cut off or never received"
 _NOT_ONE_REPLY = "with parallel calls that the template cannot write in one reply"
@@ -37,6 +38,7 @@ class _Reply(NamedTuple):
     turn_return: float | None
     rating: float | None
     is_whole: bool
+    has_failed: bool
 
 
 class Preferences:
@@ -62,12 +64,11 @@ class Preferences:
         they part, if it is the policy that parts them.
         """
         replies = self._keep("unscored", list(self._replies()), lambda reply: reply.turn_return is not None)
-        prompts: dict[Hashable, dict[bytes, list[_Reply]]] = defaultdict(lambda: defaultdict(list))
+        prompts: dict[Hashable, list[_Reply]] = defaultdict(list)
         for reply in self._whole(replies):
-            prompts[reply.contest, reply.prompt_digest][reply.digest].append(reply)
+            prompts[reply.contest, reply.prompt_digest].append(reply)
         written: set[tuple[bytes, ...]] = set()
-        for alike in prompts.values():
-            ranked = sorted(alike.values(), key=_mean_return, reverse=True)
+        for ranked in map(_ranked, prompts.values()):
             if len(ranked) == 1:
                 self.left_out["with no other reply to the same prompt in its group"] += len(ranked[0])
                 continue
@@ -187,6 +188,7 @@ class Preferences:
                 returns[turn.label].get(turn.number),
                 turn.rating,
                 is_whole[turn.number],
+                rows[index]["status"] == "failed",
             )
 
     def _openings(self, rows: dict[int, Json]) -> dict[int, bytes]:
@@ -217,6 +219,19 @@ def write_examples(examples: Iterator[Json], path: Path) -> int:
             file.write(msgspec.json.encode(example) + b"\n")
             count += 1
     return count
+
+
+def _ranked(replies: list[_Reply]) -> list[list[_Reply]]:
+    """Gather the equal replies to one prompt, and sort them from the best mean return to the worst."""
+    returns = (reply.turn_return for reply in replies if not reply.has_failed)
+    lowest = min((value for value in returns if value is not None), default=math.inf)
+    alike = defaultdict(list)
+    for reply in replies:
+        assert reply.turn_return is not None
+        # A failure has its group's lowest total, which after partial credit can be above another's return.
+        is_capped = reply.has_failed and reply.rating is None and reply.turn_return > lowest
+        alike[reply.digest].append(reply._replace(turn_return=lowest) if is_capped else reply)
+    return sorted(alike.values(), key=_mean_return, reverse=True)
 
 
 def _mean_return(replies: list[_Reply]) -> float:
