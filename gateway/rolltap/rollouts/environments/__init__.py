@@ -1,0 +1,1 @@
+"""Hosts for the environments of other ecosystems: OpenEnv and verifiers."""

@@ -1,0 +1,50 @@
+"""Sends each task to the host of its environment, so that one run can have tasks of several kinds."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+
+from rolltap.config import DriverConfig
+from rolltap.errors import SetupError
+from rolltap.rollouts.agents.base import Job
+from rolltap.rollouts.agents.builtin import BuiltinAgent
+from rolltap.rollouts.agents.environment import EnvironmentSource
+from rolltap.rollouts.environments.openenv import OpenEnvSource
+from rolltap.rollouts.environments.verifiers import VerifiersAgent
+from rolltap.tasks.environments import OPENENV, VERIFIERS, environment_of
+from rolltap.tasks.task import Task
+
+
+class EnvironmentRouter:
+    """`builtin` makes the built-in agent with these environments, beside those that the settings give it."""
+
+    def __init__(
+        self, config: DriverConfig, builtin: Callable[[Sequence[EnvironmentSource]], BuiltinAgent]
+    ) -> None:
+        self._has_tools = bool(config.tools)
+        self._hosts: dict[str | None, BuiltinAgent | VerifiersAgent] = {
+            None: builtin([]),
+            OPENENV: builtin([OpenEnvSource()]),
+            VERIFIERS: VerifiersAgent(config),
+        }
+
+    async def prepare(self, tasks: Sequence[Task]) -> None:
+        by_kind = defaultdict(list)
+        for task in tasks:
+            by_kind[environment_of(task.fields)].append(task)
+        if self._has_tools and by_kind.keys() == {VERIFIERS}:
+            raise SetupError("A verifiers environment brings its own tools. Leave out --tools.")
+        for kind, own in by_kind.items():
+            await self._hosts[kind].prepare(own)
+
+    async def run(self, job: Job) -> object:
+        return await self._hosts[environment_of(job.payload)].run(job)
+
+    async def stop(self, job_id: str, *, leftover: bool = False) -> None:
+        for host in self._hosts.values():
+            await host.stop(job_id, leftover=leftover)
+
+    async def aclose(self) -> None:
+        async with AsyncExitStack() as stack:
+            for host in self._hosts.values():
+                stack.push_async_callback(host.aclose)
