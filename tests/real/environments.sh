@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
-# Installs a trainer, Ray or Harbor beside Rolltap, for tests on a CPU, unless it is there already. Needs x86_64.
+# Installs a trainer, Ray, Harbor or an environment library beside Rolltap, for tests on a CPU, unless it is there already. Needs x86_64.
 #   verl    verl 0.9.1
 #   skyrl   SkyRL 0.5.0 with its Tinker server on JAX, and the Tinker SDK that it asks for. Needs Python 3.12.
 #   slime   what slime's and Megatron's checkouts import, with the SGLang that slime pins and PyPI's router
 #   ray     Ray Serve
 #   harbor  Harbor, and the `aws` extra. Needs Python 3.12.
-# Usage: environments.sh verl|skyrl|slime|ray|harbor DIR
+#   openenv    OpenEnv's server, without its web page, and Gymnasium. It needs mcp<2, and no Rolltap.
+#   verifiers  the `verifiers` extra
+# Usage: environments.sh verl|skyrl|slime|ray|harbor|openenv|verifiers DIR
 set -euo pipefail
 root=$(cd "$(dirname "$0")/../.." && pwd)
 kind=$1 dir=$2
@@ -48,6 +50,13 @@ ray)
 harbor)
   install harbor==0.26.0 --editable "${root}[harbor,aws]" pytest pytest-asyncio
   ;;
-*) echo "usage: $0 verl|skyrl|slime|ray|harbor DIR" >&2 && exit 2 ;;
+openenv)
+  install --no-deps openenv==0.10.0
+  install --no-warn-conflicts fastapi 'fastmcp>=3,<4' gymnasium requests uvicorn websockets
+  ;;
+verifiers)
+  install verifiers==0.4.0 --editable "${root}[verifiers]" pytest pytest-asyncio pytest-timeout
+  ;;
+*) echo "usage: $0 verl|skyrl|slime|ray|harbor|openenv|verifiers DIR" >&2 && exit 2 ;;
 esac
 echo "$stamp" >"$dir/installed"

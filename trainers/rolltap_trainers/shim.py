@@ -24,6 +24,7 @@ from rolltap.rollouts.runner import Runner
 from rolltap.sampling import ON_POLICY, Sampling
 from rolltap.sessions.records import MAIN_LABEL, untrained_labels
 from rolltap.store.runs import new_run_id
+from rolltap.tasks.environments import environment_of
 from rolltap.tasks.task import Task, TaskSet
 from rolltap.utils.http import is_loopback_url
 from rolltap.utils.json import Json
@@ -133,6 +134,7 @@ class Shim:
         )
         self._exclusions = Exclusions(config.max_excluded)
         self._runner: asyncio.Task[Runner] | None = None
+        self._plays_episodes = False
         # A trainer that resumes reuses group numbers, so each start puts its own ID in front of them.
         self._start_id = new_run_id("train")
         self._loop = asyncio.new_event_loop()
@@ -164,9 +166,16 @@ class Shim:
         self._loop.close()
 
     async def _run_rollout(self, attempt: Attempt) -> RolloutResult:
+        is_episode = environment_of(attempt.task.fields) is not None
         if self._runner is None:
+            self._plays_episodes = is_episode
             tasks = TaskSet("tasks", attempt.split, [attempt.task], BY_TASK)
             self._runner = asyncio.create_task(Runner.start(self.config, tasks, self._engine))
+        if is_episode != self._plays_episodes:
+            raise SetupError(
+                "In this trainer, either all tasks belong to environments or none does. "
+                f"Run them separately, or {_USE_ROLLTAP_TRAIN}."
+            )
         runner = await asyncio.shield(self._runner)
         if runner.scoring.by_group:
             raise SetupError(
@@ -183,7 +192,11 @@ class Shim:
         rollouts = rollouts_of(table)
         rows = weigh(rollouts, self._objective)
         trained_rows = [row for row in rows if not row.skip_reason]
-        if any(row.has_turn_rewards for row in trained_rows):
+        has_turn_rewards = any(row.has_turn_rewards for row in trained_rows)
+        if has_turn_rewards and is_episode:
+            # These trainers take one reward, which is the episode's return.
+            trained_rows = [replace(row, reward=rollout.reward) for row in trained_rows]
+        elif has_turn_rewards:
             raise SetupError(
                 f"This trainer takes no rewards for turns. Give their sum, or {_USE_ROLLTAP_TRAIN}."
             )

@@ -20,7 +20,11 @@ ENDLESS_TEST_SIZE = 100
 
 def environment_of(task: Json) -> str | None:
     """Return `OPENENV` or `VERIFIERS`, or None for a task that belongs to no environment."""
-    return next((kind for kind in (OPENENV, VERIFIERS) if task.get(kind) is not None), None)
+    if isinstance(task.get(OPENENV), str):
+        return OPENENV
+    # Other data sets have a field of this name too.
+    settings = task.get(VERIFIERS)
+    return VERIFIERS if isinstance(settings, dict) and isinstance(settings.get("taskset"), dict) else None
 
 
 def endless_size(split: str | None, limit: int | None) -> int:

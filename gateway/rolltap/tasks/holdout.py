@@ -8,6 +8,7 @@ import orjson
 
 from rolltap.errors import SetupError
 from rolltap.tasks import chats, fields, harbor
+from rolltap.tasks.environments import VERIFIERS, environment_of
 from rolltap.tasks.fitting import BY_TASK, graders_of
 from rolltap.tasks.task import Task, TaskSet, TrainingTasks
 from rolltap.utils.json import Json
@@ -75,6 +76,9 @@ def _shared_grader(tasks: TaskSet, validation: TaskSet) -> str | None:
 def content_of(task: Task) -> bytes:
     """Return a digest that a task's copies share, however they are numbered."""
     row = _without(task.fields, _NAMES)
+    if environment_of(row) == VERIFIERS:
+        # Two splits of a taskset differ in their settings, and may still share a task.
+        row[VERIFIERS] = row[VERIFIERS]["taskset"].get("id")
     # Without a question, a number may be all that tells an agent which task it has.
     if fields.has(row, chats.CHAT_FIELDS):
         row = _without(row, _NUMBERING)

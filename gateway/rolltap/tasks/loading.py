@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from rolltap.errors import SetupError
-from rolltap.tasks import fields, harbor, holdout
+from rolltap.tasks import fields, harbor, holdout, openenv, verifiers
 from rolltap.tasks.benchmarks import BENCHMARKS
 from rolltap.tasks.files import SUFFIXES, is_parquet, stored_rows
 from rolltap.tasks.fitting import fitting_grader
@@ -48,6 +48,10 @@ def load_tasks(
         return BENCHMARKS[_NAMES[fields.fold(source)]].load(split or "test", limit, seed)
     if source.startswith(harbor.HARBOR_PREFIX):
         return _harbor_set(source, split, harbor.download(source, limit), limit)
+    if source.startswith(openenv.PREFIX):
+        return openenv.load(source, split, limit, seed)
+    if source.startswith(verifiers.PREFIX):
+        return verifiers.load(source, split, limit)
     path = Path(source).expanduser()
     if path.exists() or path.suffix.lower() in SUFFIXES:
         return _path_set(path, split, limit)
@@ -67,7 +71,7 @@ def training_tasks(
         return holdout.keep_apart(tasks, validation_tasks(val_source, val_size, seed))
     if val_size == 0:
         return TrainingTasks(tasks, replace(tasks, tasks=[]))
-    if not is_benchmark(source):
+    if not (is_benchmark(source) or openenv.has_test_split(source)):
         return holdout.hold_out(tasks, val_size)
     if val_size is None:
         return holdout.keep_apart(tasks, load_tasks(source, limit=holdout.DEFAULT_VAL_SIZE, seed=seed))

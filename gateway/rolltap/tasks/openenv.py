@@ -74,8 +74,10 @@ def load(source: str, split: str | None, limit: int | None, seed: int) -> TaskSe
     return TaskSet(source, split or "test", tasks, None)
 
 
-def has_test_split(source: str) -> bool:
-    """Say whether the server has tasks to validate on, apart from those that it trains on."""
+def has_test_split(source: object) -> bool:
+    """Say whether a source is a server that has tasks to validate on, apart from those for training."""
+    if not (isinstance(source, str) and source.startswith(PREFIX)):
+        return False
     dataset = _dataset(_parse(source)[0])
     return dataset is None or _choose_split(dataset, None) != _choose_split(dataset, "train")
 

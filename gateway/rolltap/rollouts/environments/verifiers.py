@@ -144,11 +144,12 @@ class VerifiersAgent:
                 job.begin()
             else:
                 episode.has_ended = True
-                return _outcome(event)
-        message = f"The process of an episode of {worker.plan.name} ended without a result."
-        if await job.has_called():
-            raise AgentFailure(AGENT_ERROR, message)
-        raise InfrastructureFailure(ENVIRONMENT_UNAVAILABLE, message)
+                break
+        event = event or Event("failure", "The episode's process ended without a result.", AGENT_ERROR)
+        is_early = event.kind in ("failure", "unscorable") and event.cause != "request_refused"
+        if is_early and not await job.has_called():
+            raise InfrastructureFailure(ENVIRONMENT_UNAVAILABLE, event.message)
+        return _outcome(event)
 
     async def stop(self, job_id: str, *, leftover: bool = False) -> None:
         if not (episode := self._episodes.pop(job_id, None)):

@@ -73,7 +73,7 @@ async def play(
     if down := await _stopped_tool(shared_tools):
         return Event("outage", f"The shared tool server {down} has stopped.", TOOLS_UNAVAILABLE)
     if errors:
-        return await _blame(errors, own, roles, config.base_url)
+        return await _blame(errors, roles, config.base_url)
     if late := next((trace for trace in traces if trace.is_timeout), None):
         return _of_timeout(late, roles)
     if not episode.ok:
@@ -147,9 +147,9 @@ async def _stopped_tool(shared_tools: dict[str, Any]) -> str | None:
     return None
 
 
-async def _blame(errors: list[tuple[Any, Exception]], own: list[Any], roles: list[str], base_url: str) -> Event:
+async def _blame(errors: list[tuple[Any, Exception]], roles: list[str], base_url: str) -> Event:
     """Return how an episode with errors ends. It is the policy's failure unless there is other evidence."""
-    from verifiers.v1.errors import ProviderError, SandboxError, TaskError
+    from verifiers.v1.errors import HarnessError, ProviderError, SandboxError, TaskError, ToolsetError
 
     for trace, error in errors:
         if evidence.model_status(error, NO_HOSTED_MODEL) is not None:
@@ -163,8 +163,10 @@ async def _blame(errors: list[tuple[Any, Exception]], own: list[Any], roles: lis
             return Event("outage", _describe(error), "unavailable")
     trace, error = errors[0]
     if isinstance(error, ProviderError) and trace and trace.agent.name in roles:
-        return Event("failure", _describe(error), "request_refused", model_status=error.status_code)
-    if not any(trace.num_turns for trace in own) or (trace and not trace.timing.agent.start):
+        # verifiers makes up a 502 for a reply that it cannot read, so only the request's own status counts.
+        status = evidence.model_status(error, base_url)
+        return Event("failure", _describe(error), "request_refused", model_status=status)
+    if isinstance(error, HarnessError | ToolsetError) and trace and not trace.timing.agent.start:
         return Event("outage", _describe(error), ENVIRONMENT_UNAVAILABLE)
     if isinstance(error, SandboxError) and trace:
         if await _starts(trace.agent.config.runtime):
