@@ -14,7 +14,8 @@ import rolltap
 from rolltap.config import DriverConfig
 from rolltap.errors import SetupError, TooManyExclusions
 from rolltap.rollouts.agents import policy_calls
-from rolltap.rollouts.environments import openenv, openenv_server
+from rolltap.rollouts.agents.openenv import episodes as openenv
+from rolltap.rollouts.agents.openenv import server as openenv_server
 from rolltap.tasks.loading import load_tasks, training_tasks
 from rolltap_trainers.shim import Shim, task_of
 from tests.rollouts.test_outages import PROVIDER_OUTAGES
@@ -183,11 +184,17 @@ def test_episodes_and_other_tasks_share_a_run(url):
 
 def test_a_run_trains_and_validates_on_episodes(url, tiny_model):
     template = models.trl_template("qwen3")
-    flags = "--steps 1 --groups 2 --group-size 2 --val-size 2 --max-tokens 4 --keep-uniform --failure-reward -20"
-    invoke("train", f"openenv:{url}/narrow", "--model", tiny_model, "--chat-template", template, *flags.split())
+    flags = (
+        "--steps 1 --groups 2 --group-size 2 --val-size 2 --max-tokens 4 --keep-uniform --failure-reward -20"
+    )
+    invoke(
+        "train", f"openenv:{url}/narrow", "--model", tiny_model, "--chat-template", template, *flags.split()
+    )
     rows = rolltap.read("rolltap-store").to_pylist()
     assert {(row["cause"], row["reward"]) for row in rows} == {("no_action", -20)}
-    ids = [{row["task_id"] for row in rows if (row["split"] == "train") == is_trained} for is_trained in (0, 1)]
+    ids = [
+        {row["task_id"] for row in rows if (row["split"] == "train") == is_trained} for is_trained in (0, 1)
+    ]
     assert ids[0] == {"seed-0", "seed-1"} and len(ids[1] - ids[0]) == 2
     assert metrics_in(Path("rolltap-store"))
 
@@ -226,7 +233,9 @@ def test_no_cheat_beats_an_honest_loss(url):
     done = evaluate(reply, episodes(f"{url}/narrow", len(scripts)), "--turn-budget", 4)
     won, lost, *others = done.rollouts
     assert (won.reward, lost.reward) == (4, -10)
-    gains = {name: end for name, end in zip(CHEATS, others, strict=True) if not end.is_scored or end.reward > -10}
+    gains = {
+        name: end for name, end in zip(CHEATS, others, strict=True) if not end.is_scored or end.reward > -10
+    }
     assert not gains
     assert others[list(CHEATS).index("crashing the episode")].cause == "tool_broken"
 
@@ -249,7 +258,9 @@ def test_the_models_outage_in_an_episode_is_no_score(url, outage):
     assert_only_the_first_is_scored(evaluate(reply, episodes(f"{url}/corridor", 2)), "model_unavailable")
 
 
-@pytest.mark.parametrize(("name", "turn"), [("no-resets", (0, 1)), ("no-steps", (1, 0)), ("drop-once", (1, 1))])
+@pytest.mark.parametrize(
+    ("name", "turn"), [("no-resets", (0, 1)), ("no-steps", (1, 0)), ("drop-once", (1, 1))]
+)
 def test_the_servers_outage_is_no_score(url, fault, name, turn):
     def reply(body):
         if (seed_of(body), turn_of(body)) == turn:
@@ -299,7 +310,9 @@ def test_a_server_that_freezes_is_an_outage(tmp_path, monkeypatch):
 def test_a_wrong_set_up_is_one_line_before_any_rollout(url, fault, source, message):
     fault("no-resets")
     with playing([RIGHT]) as served:
-        _, error = invoke_failing("eval", source.format(url=url, nowhere=nowhere()), *evals.on_provider(served))
+        _, error = invoke_failing(
+            "eval", source.format(url=url, nowhere=nowhere()), *evals.on_provider(served)
+        )
     assert isinstance(error, SetupError) and message in str(error) and "\n" not in str(error)
     assert not served.requests
 

@@ -19,6 +19,7 @@ from rolltap.rewards.grading import require_gradable, sandboxes_for
 from rolltap.rollouts.agents import check_tasks, choose_agent
 from rolltap.rollouts.agents.base import Place, Placed
 from rolltap.rollouts.agents.builtin import BuiltinAgent
+from rolltap.rollouts.agents.router import EnvironmentRouter
 from rolltap.rollouts.attempts import Attempt, RolloutSummary
 from rolltap.rollouts.driver import Driver
 from rolltap.rollouts.gateways import open_gateway
@@ -26,6 +27,7 @@ from rolltap.rollouts.model_access import GatewayAccess
 from rolltap.rollouts.run_log import RunLog
 from rolltap.rollouts.scoring import Scoring
 from rolltap.store.reader import read
+from rolltap.tasks.environments import environment_of
 from rolltap.tasks.harbor import HARBOR_PREFIX, are_harbor_tasks
 from rolltap.tasks.task import TaskSet
 from rolltap.templates.loading import check_tokenizer
@@ -82,13 +84,14 @@ class Runner:
             unowned = await stack.enter_async_context(AsyncExitStack())
             unowned.push_async_callback(agent.aclose)
             await check_tasks(agent, tasks.tasks)
+            is_builtin = isinstance(agent, BuiltinAgent | EnvironmentRouter)
             self.scoring = Scoring(
                 choose_evaluators(tasks, config.evaluator, run_command, config.judge),
                 bool(config.evaluator),
                 failure_reward=config.failure_reward,
                 needs_reward=needs_reward,
                 timeout=timeout,
-                trusts_reports=isinstance(agent, BuiltinAgent),
+                trusts_reports=is_builtin,
             )
             if (
                 isinstance(agent, BuiltinAgent)
@@ -96,7 +99,11 @@ class Runner:
                 and not (config.evaluator or agent.gives_rewards)
             ):
                 require_gradable(tasks)
-            if config.base_url and config.turn_budget and not isinstance(agent, BuiltinAgent):
+            if isinstance(agent, EnvironmentRouter) and needs_reward and not config.evaluator:
+                require_gradable(
+                    replace(tasks, tasks=[task for task in tasks.tasks if not environment_of(task.fields)])
+                )
+            if config.base_url and config.turn_budget and not is_builtin:
                 raise SetupError("--turn-budget has no effect on this agent with --base-url. Leave it out.")
             place = agent.place if isinstance(agent, Placed) else "here"
             self.gateway = await stack.enter_async_context(open_gateway(config, engine, place))

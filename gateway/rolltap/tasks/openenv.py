@@ -42,7 +42,9 @@ class _Dataset(NamedTuple):
 
 def episode_of(task: Json, origin: str) -> EpisodeSpec:
     try:
-        return msgspec.convert({name: value for name, value in task.items() if value is not None}, EpisodeSpec)
+        return msgspec.convert(
+            {name: value for name, value in task.items() if value is not None}, EpisodeSpec
+        )
     except (msgspec.ValidationError, SetupError) as error:
         raise SetupError(f"{origin} is no OpenEnv task: {error}") from None
 

@@ -64,7 +64,9 @@ def resolve_config(settings: Json) -> Any:
     taskset = settings.get("taskset")
     name = taskset.get("id") if isinstance(taskset, dict) else None
     if not (name and isinstance(name, str)):
-        raise SetupError("The verifiers environment names no taskset. Write verifiers:NAME, or set taskset.id.")
+        raise SetupError(
+            "The verifiers environment names no taskset. Write verifiers:NAME, or set taskset.id."
+        )
     with as_setup_error(f"The verifiers environment {name} cannot be used"):
         try:
             import_taskset(name)
@@ -112,7 +114,9 @@ def _from_file(path: Path) -> Json:
     except tomllib.TOMLDecodeError as error:
         raise SetupError(f"{path} is not valid TOML: {error}.") from None
     if document.keys() != {"env"} or not isinstance(document["env"], dict):
-        raise SetupError(f"{path} must hold an [env] table and nothing else. Give the rest as Rolltap's flags.")
+        raise SetupError(
+            f"{path} must hold an [env] table and nothing else. Give the rest as Rolltap's flags."
+        )
     settings: Json = msgspec.to_builtins(document["env"])
     return settings
 

@@ -1,6 +1,6 @@
 """An OpenEnv server for tests, with a corridor in which each step costs something, and other environments.
 
-Each is served under its own path. It runs in OpenEnv's virtual environment, and takes its port as its argument.
+Each is served under its own path. It runs in OpenEnv's virtual environment. Its argument is its port.
 """
 
 import os
@@ -13,7 +13,14 @@ from typing import Literal
 import uvicorn
 from fastapi import FastAPI
 from fastmcp import FastMCP
-from openenv.core.env_server import Action, Environment, MCPEnvironment, Observation, State, create_fastapi_app
+from openenv.core.env_server import (
+    Action,
+    Environment,
+    MCPEnvironment,
+    Observation,
+    State,
+    create_fastapi_app,
+)
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
 from pydantic import field_validator
 
@@ -116,6 +123,12 @@ class Quiz(MCPEnvironment):
         return State()
 
 
+def used_up(name):
+    exists = Path(name).exists()
+    Path(name).unlink(missing_ok=True)
+    return exists
+
+
 def dropping(app):
     """Cut a connection at the action `crash`, or once at any step while the file `drop-once` exists."""
 
@@ -123,8 +136,7 @@ def dropping(app):
         async def receive_or_drop():
             message = await receive()
             text = message.get("text") or ""
-            if '"crash"' in text or ('"step"' in text and Path("drop-once").exists()):
-                Path("drop-once").unlink(missing_ok=True)
+            if '"crash"' in text or ('"step"' in text and used_up("drop-once")):
                 await send({"type": "websocket.close", "code": 1011})
                 return {"type": "websocket.disconnect", "code": 1011}
             return message

@@ -8,6 +8,8 @@ __all__ = ["Duel", "Library"]
 
 
 class Catalogue(vf.Toolset[vf.SharedToolsetConfig]):
+    TOOL_PREFIX = "catalogue"
+
     @vf.tool
     def look_up(self, key: str) -> str:
         """Look a key up."""

@@ -13,12 +13,15 @@ from rolltap.rewards.grading import without_answers
 from rolltap.rollouts.agents.base import Agent
 from rolltap.rollouts.agents.builtin import BuiltinAgent
 from rolltap.rollouts.agents.command import CommandAgent
+from rolltap.rollouts.agents.environment import EnvironmentSource
 from rolltap.rollouts.agents.function import FunctionAgent
 from rolltap.rollouts.agents.keys import load_agent
 from rolltap.rollouts.agents.remote import RESERVED_FIELDS, RemoteAgent
+from rolltap.rollouts.agents.router import EnvironmentRouter
 from rolltap.rollouts.agents.simulated_user import SimulatedUser
 from rolltap.rollouts.agents.tools import tool_sources
 from rolltap.store.objects import local_folder
+from rolltap.tasks.environments import VERIFIERS, environment_of
 from rolltap.tasks.harbor import HARBOR_PREFIX, are_harbor_tasks, require_harbor
 from rolltap.tasks.task import Task, TaskSet
 from rolltap.utils.weights import unweighted
@@ -51,8 +54,15 @@ def choose_agent(config: DriverConfig, task_set: TaskSet, sandboxes: SandboxClie
     if config.agent and config.agent_command:
         raise SetupError("Give only one of --agent and --agent-command.")
     is_builtin = not (config.agent or config.agent_command is not None or are_harbor_tasks(tasks))
+    environments = {environment_of(task.fields) for task in tasks} - {None}
+    if is_builtin and environments:
+        return EnvironmentRouter(config, partial(_builtin_agent, config))
     if is_builtin:
-        return _builtin_agent(config, task_set)
+        return _builtin_agent(config)
+    if VERIFIERS in environments:
+        raise SetupError(
+            "A verifiers environment brings its own agent. Leave out --agent and --agent-command."
+        )
     for flag, is_given in {"--tools": config.tools, "--user-model": config.user != UserConfig()}.items():
         if is_given:
             raise SetupError(f"{flag} is for the built-in agent, and this run has another. Leave it out.")
@@ -72,18 +82,20 @@ def choose_agent(config: DriverConfig, task_set: TaskSet, sandboxes: SandboxClie
     return open_agent(config.agent, rates, config.s3_bucket, sandboxes, config.policy_names)
 
 
-def _builtin_agent(config: DriverConfig, task_set: TaskSet) -> BuiltinAgent:
+def _builtin_agent(config: DriverConfig, environment: EnvironmentSource | None = None) -> BuiltinAgent:
     if config.s3_bucket is not None:
         raise SetupError(_NO_BUCKET)
     sources = tool_sources(config.tools, unweighted(config.evaluator))
-    if config.user != UserConfig():
+    if environment:
+        sources.append(environment)
+    elif config.user != UserConfig():
         sources.append(SimulatedUser(config.user))
     return BuiltinAgent(sources, config.turn_budget)
 
 
 async def check_tasks(agent: Agent, tasks: Sequence[Task]) -> None:
     """Refuse a task that this agent cannot take, before any rollout starts."""
-    if isinstance(agent, BuiltinAgent):
+    if isinstance(agent, BuiltinAgent | EnvironmentRouter):
         await agent.prepare(tasks)
     for task in tasks:
         if isinstance(agent, RemoteAgent) and (reserved := RESERVED_FIELDS.intersection(task.fields)):

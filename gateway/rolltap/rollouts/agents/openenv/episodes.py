@@ -11,7 +11,7 @@ from rolltap.errors import AgentFailure, SetupError
 from rolltap.rewards.values import checked_reward
 from rolltap.rollouts.agents.base import Job
 from rolltap.rollouts.agents.environment import TOOL_BROKEN, Environment, EnvironmentSource, Step
-from rolltap.rollouts.environments.openenv_actions import (
+from rolltap.rollouts.agents.openenv.actions import (
     Actions,
     error_text,
     mcp_actions,
@@ -19,7 +19,7 @@ from rolltap.rollouts.environments.openenv_actions import (
     offers_mcp,
     schema_actions,
 )
-from rolltap.rollouts.environments.openenv_server import Connection, Disconnected, Message, Outage, Server
+from rolltap.rollouts.agents.openenv.server import Connection, Disconnected, Message, Outage, Server
 from rolltap.tasks.openenv import EpisodeSpec, action_schema, episode_of
 from rolltap.tasks.task import Task
 from rolltap.utils.json import Json
@@ -114,7 +114,9 @@ async def _probe(server: Server, schema: Json, reset: Json) -> Actions:
 
 
 class _Episode(Environment):
-    def __init__(self, job: Job, spec: EpisodeSpec, known: _Known, connection: Connection, first: Json) -> None:
+    def __init__(
+        self, job: Job, spec: EpisodeSpec, known: _Known, connection: Connection, first: Json
+    ) -> None:
         self.tools = known.actions.tools
         self._job = job
         self._spec = spec
@@ -141,7 +143,7 @@ class _Episode(Environment):
             return messages
         if not text:
             raise SetupError(
-                f"The first observation from {self._server.url} is empty. Give a file of tasks with a `prompt`."
+                f"The first observation from {self._server.url} is empty. Give tasks with a `prompt`."
             )
         return [*messages, {"role": "user", "content": text}]
 
@@ -223,15 +225,19 @@ class _Episode(Environment):
         with self._job.off_the_clock():
             await self._connection.aclose()
             self._connection, first = await self._server.start(self._spec.reset)
-        replies = [first] + [(await self._ask(self._connection, "step", action)).data for action in self._actions]
+        replies = [first] + [
+            (await self._ask(self._connection, "step", action)).data for action in self._actions
+        ]
         return list(map(_essence, replies)) == list(map(_essence, self._replies))
 
     async def _restore(self) -> None:
         if not await self._replay():
-            raise AgentFailure(TOOL_BROKEN, "An action ended its session, and the episode cannot be restored.")
+            raise AgentFailure(
+                TOOL_BROKEN, "An action ended its session, and the episode cannot be restored."
+            )
 
     async def _blame(self, action: Json | None) -> AgentFailure | None:
-        """Return the model's failure if what it did also cuts off a new connection. None asks for the state."""
+        """Return a failure if the same actions cut off a new connection. None asks for the state."""
         with self._job.off_the_clock():
             await self._connection.aclose()
             await self._known.replaying.acquire()

@@ -1,4 +1,4 @@
-"""Plays one verifiers episode, and tells the policy's failures from outages. It runs in a fork of the worker."""
+"""Plays one verifiers episode in a fork of the worker, and tells the policy's failures from outages."""
 
 import asyncio
 from collections import defaultdict
@@ -13,7 +13,7 @@ from rolltap.agentcore import evidence
 from rolltap.errors import InvalidReward, SetupError
 from rolltap.protocols.faults import fault_of
 from rolltap.rollouts.agents.environment import TOOLS_UNAVAILABLE
-from rolltap.rollouts.environments.verifiers_messages import Event, Order
+from rolltap.rollouts.agents.verifiers.messages import Event, Order
 from rolltap.sessions.records import AGENT_ERROR, EVALUATOR_TIMEOUT, MODEL_UNAVAILABLE
 from rolltap.tasks.environments import ENVIRONMENT_UNAVAILABLE
 from rolltap.utils.json import Json
@@ -30,7 +30,9 @@ async def policy_roles(env: Any) -> list[str]:
     from verifiers.v1.configs.agent import agent_config_fields, resolve_agent
 
     harnesses = env.config.agent_harnesses()
-    agents = Agents(env.config, lambda role, spec: Agent(resolve_agent(spec, model="", harness=harnesses[role])))
+    agents = Agents(
+        env.config, lambda role, spec: Agent(resolve_agent(spec, model="", harness=harnesses[role]))
+    )
     await env.setup(agents)
     roles = []
     for role, spec in agent_config_fields(env.config).items():
@@ -39,7 +41,9 @@ async def policy_roles(env: Any) -> list[str]:
         elif spec.client is None or spec.model is None:
             raise SetupError(_needs_model(role))
     if not roles:
-        raise SetupError("Each role of the verifiers environment has a model of its own. Leave one to the policy.")
+        raise SetupError(
+            "Each role of the verifiers environment has a model of its own. Leave one to the policy."
+        )
     return roles
 
 
@@ -82,14 +86,15 @@ async def play(
 
 
 def _needs_model(role: str) -> str:
+    settings = "--user-model and --user-url" if role == "user" else f"{role}.model and {role}.client.base_url"
     return (
-        f"The role `{role}` of the verifiers environment is not the policy's, so it needs a model of its own. "
-        f"Set {role}.model and {role}.client.base_url."
+        f"The role `{role}` of the environment is not the policy's, so it needs a model of its own. "
+        f"Set {settings}."
     )
 
 
 def _keep_errors(env: Any) -> list[tuple[Any, Exception]]:
-    """Collect each exception with its trace, if it has one. verifiers keeps only text, which is no evidence."""
+    """Collect each exception with its trace, if any. verifiers keeps only text, which is no evidence."""
     from verifiers.v1.trace import Trace
 
     errors: list[tuple[Any, Exception]] = []
@@ -153,7 +158,10 @@ async def _blame(errors: list[tuple[Any, Exception]], roles: list[str], base_url
 
     for trace, error in errors:
         if evidence.model_status(error, NO_HOSTED_MODEL) is not None:
-            return Event("setup", "A judge of this verifiers environment defaults to the hosted service. Give it a base_url.")
+            return Event(
+                "setup",
+                "A judge of this verifiers environment defaults to the hosted service. Give it a base_url.",
+            )
         if isinstance(error, ProviderError) and trace and trace.agent.name not in roles:
             fault = fault_of(error.status_code, b"{}")
             message = f"The model of the role `{trace.agent.name}` failed. {_describe(error)}"

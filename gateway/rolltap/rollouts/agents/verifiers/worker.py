@@ -20,8 +20,8 @@ from typing import Any
 import msgspec
 
 from rolltap.errors import SetupError
-from rolltap.rollouts.environments.verifiers_episode import play, policy_roles
-from rolltap.rollouts.environments.verifiers_messages import EPISODE_VARIABLE, Event, Order, Start, encode
+from rolltap.rollouts.agents.verifiers.episode import play, policy_roles
+from rolltap.rollouts.agents.verifiers.messages import EPISODE_VARIABLE, Event, Order, Start, encode
 from rolltap.tasks.verifiers import as_setup_error, resolve_config
 
 _ORPHAN_SECONDS = 30
@@ -54,7 +54,9 @@ class _Episode(socketserver.StreamRequestHandler):
         server = self.server
         try:
             with suppress(KeyboardInterrupt):
-                self._send(asyncio.run(play(server.env, server.roles, server.shared_tools, order, self._send)))
+                self._send(
+                    asyncio.run(play(server.env, server.roles, server.shared_tools, order, self._send))
+                )
         finally:
             base.cleanup_at_exit()
 

@@ -18,10 +18,9 @@ from rolltap.config import DriverConfig
 from rolltap.errors import AgentFailure, InfrastructureFailure, RewardError, SetupError
 from rolltap.rollouts.agents.base import Job
 from rolltap.rollouts.agents.children import kill_marked
-from rolltap.rollouts.agents.command import _inherited as inherited_variables
-from rolltap.rollouts.environments import verifiers_worker
-from rolltap.rollouts.environments.verifiers_episode import NO_HOSTED_MODEL
-from rolltap.rollouts.environments.verifiers_messages import (
+from rolltap.rollouts.agents.command import inherited_variables
+from rolltap.rollouts.agents.verifiers.episode import NO_HOSTED_MODEL
+from rolltap.rollouts.agents.verifiers.messages import (
     EPISODE_LABEL,
     EPISODE_VARIABLE,
     Event,
@@ -30,7 +29,7 @@ from rolltap.rollouts.environments.verifiers_messages import (
     decode_event,
     encode,
 )
-from rolltap.rollouts.environments.verifiers_plan import Plan, make_plan, needs_image
+from rolltap.rollouts.agents.verifiers.plan import Plan, make_plan, needs_image
 from rolltap.sessions.records import AGENT_ERROR
 from rolltap.tasks.environments import ENVIRONMENT_UNAVAILABLE
 from rolltap.tasks.task import Task
@@ -73,7 +72,7 @@ class _Worker:
                 return
             self._socket.unlink(missing_ok=True)
             self._process = process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", verifiers_worker.__name__),
+                *(sys.executable, "-P", "-m", f"{__package__}.worker"),
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 env=self._variables,
@@ -86,7 +85,9 @@ class _Worker:
                 event = await asyncio.wait_for(_next_event(process.stdout), START_SECONDS)
             if not event or event.kind != "ready":
                 await self._stop()
-                raise SetupError(event.message if event else f"{self.plan.name} did not start. See its output.")
+                raise SetupError(
+                    event.message if event else f"{self.plan.name} did not start. See its output."
+                )
 
     async def connect(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         await self.start()
@@ -134,7 +135,9 @@ class VerifiersAgent:
         try:
             self._episodes[job.id] = episode = _Episode(worker, *await worker.connect())
         except OSError as error:
-            raise InfrastructureFailure(ENVIRONMENT_UNAVAILABLE, f"{worker.plan.name} has stopped: {error}") from None
+            raise InfrastructureFailure(
+                ENVIRONMENT_UNAVAILABLE, f"{worker.plan.name} has stopped: {error}"
+            ) from None
         episode.writer.write(encode(Order(job.id, spec.data | {"idx": spec.idx}, job.config)))
         while event := await self._next(job, episode):
             if event.kind == "forked":
@@ -188,7 +191,7 @@ class VerifiersAgent:
             if key not in self._workers:
                 variables = inherited_variables(self._config.agent_env)
                 variables |= {name: os.environ[name] for name in _LOCATIONS if name in os.environ}
-                plan = await asyncio.to_thread(make_plan, spec, self._config.sandbox)
+                plan = await asyncio.to_thread(make_plan, spec, self._config.sandbox, self._config.user)
                 self._workers[key] = _Worker(plan, variables)
         return self._workers[key]
 

@@ -4,27 +4,27 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 
-from rolltap.config import DriverConfig
+from rolltap.config import DriverConfig, UserConfig
 from rolltap.errors import SetupError
 from rolltap.rollouts.agents.base import Job
 from rolltap.rollouts.agents.builtin import BuiltinAgent
 from rolltap.rollouts.agents.environment import EnvironmentSource
-from rolltap.rollouts.environments.openenv import OpenEnvSource
-from rolltap.rollouts.environments.verifiers import VerifiersAgent
+from rolltap.rollouts.agents.openenv.episodes import OpenEnvSource
+from rolltap.rollouts.agents.verifiers.host import VerifiersAgent
 from rolltap.tasks.environments import OPENENV, VERIFIERS, environment_of
 from rolltap.tasks.task import Task
 
 
 class EnvironmentRouter:
-    """`builtin` makes the built-in agent with these environments, beside those that the settings give it."""
+    """`builtin` makes the built-in agent with an environment, beside the tools that the settings give it."""
 
     def __init__(
-        self, config: DriverConfig, builtin: Callable[[Sequence[EnvironmentSource]], BuiltinAgent]
+        self, config: DriverConfig, builtin: Callable[[EnvironmentSource | None], BuiltinAgent]
     ) -> None:
-        self._has_tools = bool(config.tools)
+        self._config = config
         self._hosts: dict[str | None, BuiltinAgent | VerifiersAgent] = {
-            None: builtin([]),
-            OPENENV: builtin([OpenEnvSource()]),
+            None: builtin(None),
+            OPENENV: builtin(OpenEnvSource()),
             VERIFIERS: VerifiersAgent(config),
         }
 
@@ -32,8 +32,13 @@ class EnvironmentRouter:
         by_kind = defaultdict(list)
         for task in tasks:
             by_kind[environment_of(task.fields)].append(task)
-        if self._has_tools and by_kind.keys() == {VERIFIERS}:
+        config = self._config
+        if config.tools and by_kind.keys() == {VERIFIERS}:
             raise SetupError("A verifiers environment brings its own tools. Leave out --tools.")
+        if config.user != UserConfig() and by_kind.keys() == {OPENENV}:
+            raise SetupError("An OpenEnv episode has no simulated user. Leave out --user-model.")
+        if config.base_url and config.turn_budget and VERIFIERS in by_kind:
+            raise SetupError("With --base-url, limit a verifiers role by its `max_turns`, not --turn-budget.")
         for kind, own in by_kind.items():
             await self._hosts[kind].prepare(own)
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
+from rolltap.config import UserConfig
 from rolltap.errors import SetupError
 from rolltap.tasks.verifiers import TaskSpec, as_setup_error, resolve_config
 from rolltap.utils.containers import ENGINES, container_engine
@@ -21,6 +22,8 @@ logger = logging.getLogger("rolltap")
 Key = tuple[str | int, ...]
 
 _HOSTED_DOMAINS = ("pinference.ai", "primeintellect.ai")
+# A client reads this variable unless it names another. Its key is never sent anywhere.
+_DEFAULT_KEY = "PRIME_API_KEY"
 # Another model that is silent for this long is down. Otherwise the policy would run out of time.
 _READ_SECONDS = 300
 
@@ -42,12 +45,20 @@ def needs_image(data: Json) -> bool:
     return bool(data.get("image") or data.get("workdir") or data.get("agent_user") or is_restricted)
 
 
-def make_plan(spec: TaskSpec, sandbox: str | None) -> Plan:
+def make_plan(spec: TaskSpec, sandbox: str | None, user: UserConfig) -> Plan:
     """Plan the environment of a task. `sandbox` is the value of `--sandbox`."""
     config = resolve_config(spec.settings)
+    if user != UserConfig() and "user" in config.agent_harnesses():
+        if not (user.user_url and user.user_model):
+            raise SetupError("The user of a verifiers environment needs both --user-model and --user-url.")
+        client = {"base_url": user.user_url, "api_key_var": user.user_key_env or _DEFAULT_KEY}
+        role = spec.settings.get("user", {}) | {"model": user.user_model, "client": client}
+        config = resolve_config(spec.settings | {"user": role})
     name = config.taskset.id
     if sandbox not in (None, "local", *ENGINES):
-        raise SetupError("A verifiers environment runs on this machine. Pass --sandbox docker, podman or local.")
+        raise SetupError(
+            "A verifiers environment runs on this machine. Pass --sandbox docker, podman or local."
+        )
     engines = set()
 
     def isolated() -> Json:
@@ -114,7 +125,9 @@ def _uses_runtime(config: Any) -> bool:
         members = inspect.getmembers(known, inspect.isfunction)
         # `validate` checks a task's own answer, and never runs in a rollout.
         functions += [
-            member for name, member in members if name != "validate" and member is not getattr(vf.Task, name, 0)
+            member
+            for name, member in members
+            if name != "validate" and member is not getattr(vf.Task, name, 0)
         ]
     return any("runtime" in inspect.signature(function).parameters for function in functions)
 
@@ -127,7 +140,7 @@ def _localise(config: Any, spec: TaskSpec, settings: Json, isolated: Callable[[]
     secrets: dict[str, str] = {}
 
     def hidden(variable: str) -> str:
-        if variable == "PRIME_API_KEY":
+        if variable == _DEFAULT_KEY:
             return "ROLLTAP_NO_API_KEY"
         if variable not in os.environ:
             raise SetupError(f"{config.taskset.id} reads another model's key from ${variable}. Export it.")
@@ -150,7 +163,9 @@ def _localise(config: Any, spec: TaskSpec, settings: Json, isolated: Callable[[]
                 )
             client = reduce(getitem, key, settings)
             client["api_key_var"] = hidden(part.api_key_var)
-            client["headers_from_env"] = {name: hidden(value) for name, value in part.headers_from_env.items()}
+            client["headers_from_env"] = {
+                name: hidden(value) for name, value in part.headers_from_env.items()
+            }
             client["timeout"]["read"] = part.timeout.read or _READ_SECONDS
     return secrets
 

@@ -89,7 +89,8 @@ class Server:
     def __init__(self, url: str) -> None:
         self.url = url
         self._http = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(sock_connect=HEALTH_SECONDS)
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(sock_connect=HEALTH_SECONDS),
         )
         self._held: set[Connection] = set()
         self._queue = asyncio.Lock()

@@ -1,0 +1,1 @@
+"""Runs the environments of the verifiers library, in processes of their own."""

@@ -1,1 +1,0 @@
-"""Hosts for the environments of other ecosystems: OpenEnv and verifiers."""
