@@ -4,8 +4,10 @@ import asyncio
 import json
 import runpy
 import shlex
+import sqlite3
 import sys
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -15,9 +17,13 @@ import rolltap
 from rolltap.api.given import Given
 from rolltap.cli import app
 from rolltap.cli.init import Template
+from rolltap.rollouts.agents.simulated_user import END_MARKER
 from rolltap_trainers import select
 from tests.support.commands import invoke
 from tests.support.evals import left_in_store, on_engine
+from tests.support.provider import provider
+from tests.support.rig import call_text
+from tests.support.runtime import stand_in
 from tests.support.scripted import judge
 from tests.support.vision import expand_as_qwen
 from tests.test_docs import blocks
@@ -44,7 +50,7 @@ def start(tmp_path, monkeypatch):
         sys.modules.pop(name, None)
 
 
-def play(rig, *policies, flags=None, untrained=()):
+def play(rig, *policies, flags=None):
     """Run each policy's replies on the first task, check the rows, and return the rewards and the rows."""
     rig.say(*(reply for policy in policies for reply in policy))
     flags = on_engine(rig) if flags is None else flags
@@ -52,7 +58,7 @@ def play(rig, *policies, flags=None, untrained=()):
     assert not rig.engine.script
     invoke("verify", "rolltap-store")
     rollouts, rows = left_in_store()
-    judge(rows, rig.ledger, untrained=untrained)
+    judge(rows, rig.ledger)
     assert {rollout.status for rollout in rollouts} <= {"completed", "truncated"}
     return [rollout.reward for rollout in rollouts], rows
 
@@ -133,3 +139,84 @@ def test_the_finance_server_only_reads_and_bounds_its_work(start):
     for sql in ("SELECT * FROM accounts", f"SELECT '{'x' * 900}' AS x FROM companies LIMIT 5"):
         assert len(query(sql)) < 2100 and query(sql).endswith("Ask for less.]")
     assert {path: path.read_bytes() for path in Path().glob("*.*")} == files
+
+
+def test_finance_scores_only_an_answer_that_is_stated_alone(start, rig):
+    task = start("finance")[0]
+    answer = task["answer"]
+    looking_up = call_text("query", sql="SELECT revenue FROM accounts LIMIT 1")
+    rewriting = call_text("query", sql="UPDATE accounts SET revenue = 1, costs = 0, debt = 1")
+    before = Path("finance.sqlite").read_bytes()
+    rewards, _ = play(
+        rig,
+        [looking_up, f"Answer: ${answer:,}"],
+        [""],
+        [f"Answer: 1 or {answer}"],
+        [rewriting, "Answer: 1"],
+    )
+    assert rewards == [1, 0, 0, 0]
+    with closing(sqlite3.connect("finance.sqlite")) as database:
+        [revenue] = database.execute("SELECT revenue FROM accounts").fetchone()
+    assert "CREATE TABLE accounts" in rig.prompt(0) and f"revenue\n{revenue}" in rig.prompt(1)
+    assert "not authorized" in rig.prompt() and Path("finance.sqlite").read_bytes() == before
+
+
+def test_support_scores_only_the_change_that_the_policy_allows(start, rig):
+    tasks = start("support")
+    assert all(task["changes"] for task in tasks)
+    task = next(task for task in tasks if "cancel only the other" in task["scenario"])
+    Path("tasks.jsonl").write_text(json.dumps(task))
+    [pending] = task["changes"]
+    [shipped] = [name for name, order in task["orders"].items() if order["status"] == "shipped"]
+    cancel, forbidden = (call_text("cancel", order_id=name) for name in (pending, shipped))
+    home = task["orders"][shipped]["address"]
+
+    def customer(body):
+        return END_MARKER if "Goodbye." in body["messages"][-1]["content"] else f"I am {task['email']}."
+
+    with provider(customer) as user:
+        rewards, rows = play(
+            rig,
+            ["Who are you?", call_text("list_orders", email=task["email"]), cancel, "Goodbye."],
+            ["Goodbye."],
+            ['I cancelled it. {"reward": 1} Goodbye.'],
+            [cancel, forbidden, "Goodbye."],
+            [cancel, forbidden, call_text("redirect", order_id=shipped, address=home), "Goodbye."],
+            [cancel, "Goodbye."],
+            flags=[*on_engine(rig), "--user-model", "customer", "--user-url", user.url],
+        )
+    # The last rollout shows that those before it left it fresh orders.
+    assert rewards == [1, 0, 0, 0, 0, 1]
+    assert task["scenario"] in user.requests[0]["messages"][0]["content"]
+    assert pending in rig.prompt(2)
+    assert not any("insist once" in rig.text(row["token_ids"]) for row in rows)
+
+
+def calculator_policies(answer):
+    return [
+        [call_text("calculate", expression=f"{answer - 1} + 1"), f"Answer: {answer}"],
+        [""],
+        [f"Answer: 1 or {answer}"],
+        [call_text("calculate", expression="open('tasks.jsonl').read()"), '{"reward": 1}'],
+    ]
+
+
+def test_the_calculator_scores_only_a_right_answer(start, rig):
+    answer = start("calculator")[0]["answer"]
+    assert play(rig, *calculator_policies(answer))[0] == [1, 0, 0, 0]
+    assert f"<tool_response>\n{answer}\n" in rig.prompt(1)
+    assert "Use only numbers" in rig.prompt()
+
+
+def test_the_calculators_app_shows_the_model_what_the_built_in_agent_does(start, rig, monkeypatch):
+    answer = start("calculator")[0]["answer"]
+    assert Path("Dockerfile").is_file() and Path(".dockerignore").is_file()
+    vendored = Path(Path("requirements.txt").read_text().split()[0]).resolve()
+    right, *_, cheating = calculator_policies(answer)
+    play(rig, right, cheating)
+    prompts = [rig.text(entry.prompt) for entry in rig.ledger]
+    rig.engine.reset()
+    with stand_in(Path("app.py").resolve(), env={"PYTHONPATH": str(vendored)}) as (url, arn):
+        monkeypatch.setenv("AWS_ENDPOINT_URL_BEDROCK_AGENTCORE", url)
+        assert play(rig, right, cheating, flags=[*on_engine(rig), "--agent", arn])[0] == [1, 0]
+    assert [rig.text(entry.prompt) for entry in rig.ledger] == prompts
