@@ -9,7 +9,8 @@ from tools import calculate
 from rolltap_agent import AgentCoreRuntimeApp
 
 MAX_TURNS = 6
-PARAMETERS = {"type": "object", "properties": {"expression": {"type": "string"}}, "required": ["expression"]}
+# The built-in agent describes the tool in just this way, so what a model learns with one carries over.
+PARAMETERS = {"properties": {"expression": {"type": "string"}}, "required": ["expression"], "type": "object"}
 TOOL = {
     "type": "function",
     "function": {"name": "calculate", "description": calculate.__doc__, "parameters": PARAMETERS},
@@ -25,7 +26,7 @@ def run_tool(call: Any) -> str:
     try:
         return calculate(str(json.loads(call.function.arguments)["expression"]))
     except (KeyError, SyntaxError, ValueError, ArithmeticError, RecursionError) as error:
-        return f"{type(error).__name__}: {error}"
+        return f"Error: {type(error).__name__}: {error}"
 
 
 @app.entrypoint

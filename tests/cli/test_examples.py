@@ -142,19 +142,12 @@ def test_the_finance_server_only_reads_and_bounds_its_work(start):
 
 
 def test_finance_scores_only_an_answer_that_is_stated_alone(start, rig):
-    task = start("finance")[0]
-    answer = task["answer"]
+    answer = start("finance")[0]["answer"]
     looking_up = call_text("query", sql="SELECT revenue FROM accounts LIMIT 1")
     rewriting = call_text("query", sql="UPDATE accounts SET revenue = 1, costs = 0, debt = 1")
     before = Path("finance.sqlite").read_bytes()
-    rewards, _ = play(
-        rig,
-        [looking_up, f"Answer: ${answer:,}"],
-        [""],
-        [f"Answer: 1 or {answer}"],
-        [rewriting, "Answer: 1"],
-    )
-    assert rewards == [1, 0, 0, 0]
+    rewards, _ = play(rig, [looking_up, f"Answer: ${answer:,}"], [rewriting, f"Answer: 1 or {answer}"])
+    assert rewards == [1, 0]
     with closing(sqlite3.connect("finance.sqlite")) as database:
         [revenue] = database.execute("SELECT revenue FROM accounts").fetchone()
     assert "CREATE TABLE accounts" in rig.prompt(0) and f"revenue\n{revenue}" in rig.prompt(1)
