@@ -208,7 +208,9 @@ class TrainConfig(Config, Generic[B_co]):
     )
     minibatches: int = _learning(1, "Split each step's rollouts among this many optimiser steps.", min=1)
 
-    val_tasks: str | None = _progress(None, "Validate on this task file or benchmark.")
+    val_tasks: tuple[str, ...] = _progress(
+        (), "Validate on this task file or benchmark. Repeat it for more, each with an optional =WEIGHT."
+    )
     val_size: int | None = _progress(None, "Validate on this many tasks. 0 turns validation off.", min=0)
     val_every: int = _progress(10, "The number of steps between validations.", min=1)
     val_temperature: float = _progress(0.0, "Validate at this temperature. 0 is greedy.", min=0, max=100)
@@ -237,7 +239,7 @@ class TrainConfig(Config, Generic[B_co]):
     @property
     def samples(self) -> bool:
         """Return whether the run samples rollouts itself, to train or to validate."""
-        return isinstance(self.source, FromTasks) or self.val_tasks is not None
+        return isinstance(self.source, FromTasks) or bool(self.val_tasks)
 
     @property
     def follows(self) -> bool:

@@ -16,7 +16,8 @@ from rolltap.cli.eval import benchmarks
 from rolltap.errors import SetupError
 from rolltap.rewards.evaluators import choose_grader
 from rolltap.tasks.benchmarks import BENCHMARKS
-from rolltap.tasks.loading import load_tasks
+from rolltap.tasks.generated import LEFT_OUT, NAMES
+from rolltap.tasks.loading import load_tasks, training_tasks
 from rolltap.tasks.task import prompt_messages
 from tests.rewards.test_code import run_locally
 from tests.support.vision import noise, opened
@@ -34,6 +35,10 @@ SAMPLES = {
     "gsm8k-platinum": GSM,
     "svamp": ({"Body": "Some pens.", "Question": "Q?", "Answer": 27.0}, "\\boxed{27}"),
     "math-500": ({"problem": "Q?", "answer": "\\left( 3, \\frac{\\pi}{2} \\right)"}, "\\boxed{(3,\\pi/2)}"),
+    "math": (
+        {"problem": "Q?", "level": "Level 1", "solution": "So $x = \\boxed{\\frac{1}{2}}$."},
+        "\\boxed{0.5}",
+    ),
     "aime-2024": ({"Problem": "Q?", "Answer": 33}, "\\boxed{33}"),
     "aime-2025": AIME,
     "aime-2026": AIME,
@@ -80,7 +85,7 @@ def publish(tmp_path, monkeypatch):
         entry = BENCHMARKS[name]
         folder = tmp_path / entry.source
         folder.mkdir(parents=True)
-        sizes = {entry.test: 1} | ({entry.train: 2} if entry.train else {})
+        sizes = ({entry.test: 1} if entry.test else {}) | ({entry.train: 2} if entry.train else {})
         for split, copies in sizes.items():
             pq.write_table(pa.Table.from_pylist(rows * copies, schema), folder / f"{split}.parquet")
         files = [{"split": split, "path": f"{split}.parquet"} for split in sizes]
@@ -104,7 +109,8 @@ async def test_a_hub_benchmark_loads_and_grades(publish, name):
 
 
 def test_every_hub_benchmark_is_tested():
-    assert BENCHMARKS.keys() == {*SAMPLES, *GENERATED, "geometry3k"}
+    bfcl = [name for name in BENCHMARKS if name.startswith("bfcl")]
+    assert BENCHMARKS.keys() == {*SAMPLES, *GENERATED, *bfcl, "geometry3k", "deepscaler", "ifeval"}
 
 
 async def test_the_vision_benchmark_asks_with_its_diagram(publish):
@@ -173,6 +179,75 @@ def test_generated_splits_and_seeds_are_apart():
 
     assert prompts() == prompts(split="test")
     assert len(prompts() | prompts(split="train") | prompts(seed=1) | prompts(seed=1, split="train")) == 80
+
+
+@pytest.mark.real
+def test_a_set_for_training_holds_out_its_own_tasks_and_leaves_out_rows_with_no_answer(publish, caplog):
+    rows = [{"problem": f"Q{n}?", "answer": str(n) if n else "", "solution": ""} for n in range(41)]
+    publish("deepscaler", rows)
+    train, validation = training_tasks("deepscaler", None, None, None, 0)
+    assert (len(train.tasks), len(validation.tasks), train.grader) == (72, 4, "math")
+    assert "2 rows of agentica-org/DeepScaleR-Preview-Dataset have no answer" in caplog.text
+    with pytest.raises(SetupError, match="pass --split train"):
+        load_tasks("deepscaler")
+    publish("math-500", [{"problem": "Q7?", "answer": "7"}])
+    assert len(training_tasks("deepscaler", "math-500", None, None, 0).train.tasks) == 78
+
+
+@pytest.mark.real
+def test_a_limit_samples_a_sorted_set_evenly_and_always_alike(publish):
+    subjects = [name for name in ("Algebra", "Geometry") for _ in range(30)]
+    publish("math", [{"problem": name, "solution": "\\boxed{1}"} for name in subjects])
+    few = load_tasks("MATH", limit=10).tasks
+    assert {task.fields["question"] for task in few} == set(subjects)
+    assert few == load_tasks("math", seed=5).tasks[:10]
+
+
+@pytest.mark.real
+async def test_a_generators_difficulty_is_set_in_its_name():
+    tasks = load_tasks("gym/chain_sum:min_terms=7, max-terms=7,max_digits=1", limit=5)
+    assert tasks.name == "gym/chain_sum:max_digits=1,max_terms=7,min_terms=7"
+    assert {json.loads(task.fields["puzzle"])["num_terms"] for task in tasks.tasks} == {7}
+    assert tasks.tasks[0].id != load_tasks("gym/chain_sum", limit=1).tasks[0].id
+    fields = tasks.tasks[0].fields
+    assert await choose_grader(tasks, None, None)(fields, f"<answer>{fields['answer']}</answer>") == 1
+    products = load_tasks('gym/basic_arithmetic:operators=["*","+"],allow_negation=false', limit=20)
+    assert not any(
+        "-" in task.fields["question"] or "/" in task.fields["question"] for task in products.tasks
+    )
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("gym/chain_sum:max_term=5", "no field `max_term`. Did you mean max_terms.*min_terms=2, "),
+        ("gym/chain_sum:max_terms=many", "`max_terms` cannot be many. Expected `int`"),
+        ("gym/chain_sum:min_terms=9", "cannot make its tasks: max_terms must be >= min_terms"),
+        ("gym/chain_sum:seed=1", "Use --seed"),
+        ("gym/chain_sum:hard", "Cannot read 'hard'"),
+        ("gym/chain_sum:max_terms=3,max_terms=4", "Give each field once"),
+        ("gsm8k:hard=1", "gsm8k takes no options"),
+        ("gym/sudoku:min_empty=3", "gym/sudoku is one of reasoning-gym's generators that are left out"),
+        ("gym/chain_sun:max_terms=3", "Did you mean gym/chain_sum"),
+    ],
+)
+def test_a_wrong_name_or_option_is_explained(name, message):
+    with pytest.raises(SetupError, match=message):
+        load_tasks(name)
+
+
+@pytest.mark.real
+def test_each_generator_is_offered_or_left_out_and_takes_its_defaults_as_they_are_shown():
+    from reasoning_gym.factory import DATASETS
+
+    assert DATASETS.keys() == NAMES | LEFT_OUT and NAMES.isdisjoint(LEFT_OUT)
+    for generator in sorted(NAMES):
+        with pytest.raises(SetupError, match="Its fields are") as error:
+            load_tasks(f"gym/{generator}:nonsense=1")
+        shown = str(error.value).partition("Its fields are ")[2].removesuffix(".")
+        spelled_out, plain = (load_tasks(f"gym/{generator}{end}", limit=1) for end in (f":{shown}", ""))
+        assert spelled_out.tasks[0].fields["prompt"] == plain.tasks[0].fields["prompt"], generator
 
 
 def test_the_command_lists_every_benchmark():

@@ -50,6 +50,22 @@ def cut_off_replies(table: pa.Table) -> list[str]:
     ]
 
 
+class Transcript:
+    """A transcript gives a built-in grader what it needs of a session's rows, and reads only that."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self._table = table
+
+    def cut_off(self) -> list[str]:
+        return cut_off_replies(self._table)
+
+    def replies(self) -> list[Json]:
+        """Return the policy's messages in the main conversation."""
+        conversation = conversation_of(self._table)
+        is_policys = conversation.label not in UNTRAINED_LABELS
+        return [message for message in conversation if "turn" in message and is_policys]
+
+
 def replies_of(table: pa.Table) -> list[str]:
     """Return the texts and tool arguments that the policy wrote in one session's rows."""
     texts = []

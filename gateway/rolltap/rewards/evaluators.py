@@ -17,7 +17,7 @@ from rolltap.config import JudgeConfig
 from rolltap.errors import InfrastructureFailure, RewardError, SetupError, Unavailable
 from rolltap.rewards import judges
 from rolltap.rewards.code import RunCommand
-from rolltap.rewards.conversations import conversation_of, cut_off_replies
+from rolltap.rewards.conversations import Transcript, conversation_of
 from rolltap.rewards.grading import built_in_grader
 from rolltap.rewards.trl_functions import TrlFunction, completion_of, has_trl_signature
 from rolltap.tasks.task import TaskSet
@@ -131,7 +131,7 @@ def _load(tasks: TaskSet, name: str, sandbox: RunCommand | None, judge: JudgeCon
     if ":" in name:
         return _users_function(name, tasks)
     grade, fits = built_in_grader(tasks, name, sandbox)
-    return Evaluator(grade, cut_off_replies, is_built_in=True, fits=fits)
+    return Evaluator(grade, Transcript, is_built_in=True, fits=fits)
 
 
 def _metric_name(spec: str) -> str:

@@ -16,7 +16,7 @@ from rolltap.rewards.choice_reading import Options
 from rolltap.rewards.maths_reading import reference_values, reply_values
 from rolltap.rewards.maths_values import SHORT_WORDS, Value
 from rolltap.rewards.scoring_pool import SCORING_POOL
-from rolltap.tasks import answers, benchmarks, fields
+from rolltap.tasks import answers, fields, generated
 from rolltap.tasks.fields import BadField, as_text, find, find_list, find_text
 from rolltap.utils.json import Json
 
@@ -191,7 +191,7 @@ class Gym:
     def __init__(self, task: Json) -> None:
         self.task = {name: task.get(name) for name in ("generator", "question", "answer", "puzzle")}
         whole = all(isinstance(value, str) for value in self.task.values())
-        if not whole or task["generator"] not in benchmarks.NAMES:
+        if not whole or task["generator"] not in generated.NAMES:
             raise BadField("it is not a task of a gym/ benchmark. Choose another --evaluator.")
 
     @staticmethod

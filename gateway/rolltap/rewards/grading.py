@@ -8,7 +8,10 @@ from rolltap.agentcore.rate_limits import Rates
 from rolltap.agentcore.sandbox import SandboxClient
 from rolltap.errors import RewardError, SetupError
 from rolltap.rewards import graders
+from rolltap.rewards.calls import Calls
 from rolltap.rewards.code import SETUP_FIELDS, TEST_FIELDS, Program, RunCommand
+from rolltap.rewards.conversations import Transcript
+from rolltap.rewards.instructions import INSTRUCTIONS, Instructions
 from rolltap.rewards.results import REPORT_FIELDS
 from rolltap.rewards.scoring_pool import CannotGrade
 from rolltap.tasks import answers, fields, fitting, hiding, references
@@ -41,6 +44,7 @@ _TEXT_GRADERS: dict[str, Callable[[Json], _Check]] = {
     "f1": graders.F1,
     "countdown": graders.Countdown,
     "reasoning-gym": graders.Gym,
+    "ifeval": Instructions,
 }
 
 
@@ -49,7 +53,7 @@ def built_in_grader(
 ) -> tuple[Callable[..., Awaitable[float]], Callable[[Json], bool]]:
     """Return a function that grades a task's result, and one that says whether it can grade a task.
 
-    The first also takes the texts of the rollout's replies that the length limit cut off.
+    The first also takes the rollout's transcript, which has its tool calls and its cut-off replies.
     """
     if name != BY_TASK:
         _require_grader(name, sandbox)
@@ -57,16 +61,20 @@ def built_in_grader(
     for part in () if is_unchecked else tasks.parts():
         _check_tasks(part, name, sandbox)
 
-    async def grade(task: Json, result: object, cut_off: Sequence[str] | None = None) -> float:
+    async def grade(task: Json, result: object, transcript: Transcript | None = None) -> float:
         chosen = name
         try:
             if name == BY_TASK:
                 chosen = _fitting(task, sandbox)
             check = _make_check(task, chosen, sandbox, as_saved=is_unchecked)
-            if (reply := _reply_in(result)) is None:
+            cut_off = transcript.cut_off() if transcript else []
+            if isinstance(check, Calls):
+                return check.score(transcript.replies()) if transcript and not cut_off else 0.0
+            # Instructions concern the whole reply, so no part of a cut-off one counts.
+            if (reply := _reply_in(result)) is None or (cut_off and isinstance(check, Instructions)):
                 return 0.0
             # An answer that the agent's own code took out of such a reply stands as it is.
-            if any(text.strip() and reply.rstrip().endswith(text.strip()) for text in cut_off or ()):
+            if any(text.strip() and reply.rstrip().endswith(text.strip()) for text in cut_off):
                 reply = answers.before_cut(reply)
             return await check.score(answers.without_thinking(reply))
         except (BadField, CannotGrade) as error:
@@ -141,6 +149,8 @@ def _why_ungradable(task: Json) -> str:
     task = references.standard_fields(task)
     if fitting.has_tests(task):
         return "it has tests, which run only if you ask. Pass --evaluator code, or set its `grader` to code."
+    if fields.has(task, INSTRUCTIONS):
+        return "it has IFEval's instructions. Pass --evaluator ifeval, or set its `grader` to ifeval."
     if isinstance(fields.find(task, fields.ANSWER), list | dict):
         return "its answer is a list or an object. Give one `answer`, with any `aliases`, or an --evaluator."
     if references.reference_reply(task) is not None:
@@ -225,10 +235,14 @@ def _require_grader(name: str, sandbox: RunCommand | None) -> None:
         )
     if name == "reasoning-gym":
         graders.Gym.require_library()
+    if name == "ifeval":
+        Instructions.require_library()
 
 
-def _make_check(task: Json, name: str, sandbox: RunCommand | None, *, as_saved: bool) -> _Check:
+def _make_check(task: Json, name: str, sandbox: RunCommand | None, *, as_saved: bool) -> _Check | Calls:
     task = references.standard_fields(task, keep_working=name == "math")
     if as_saved:
         fitting.check_as_saved(task, name)
+    if name == "calls":
+        return Calls(task)
     return Program(task, sandbox) if name == "code" and sandbox else _TEXT_GRADERS[name](task)

@@ -1,91 +1,28 @@
 """Lists the benchmarks by name: data sets on the Hugging Face hub, and reasoning-gym's generators."""
 
-import json
+import difflib
 from collections.abc import Callable
-from dataclasses import dataclass
 from string import ascii_uppercase
 
-from rolltap.errors import SetupError, missing_extra
-from rolltap.tasks import task
+from rolltap.errors import SetupError
+from rolltap.tasks import fields, generated
+from rolltap.tasks.answers import marked
+from rolltap.tasks.bfcl import CATEGORIES, LIVE_CATEGORIES, Bfcl
+from rolltap.tasks.generated import GENERATORS, Generated
 from rolltap.tasks.hub import (
     ChoiceRows,
+    CompetitionRows,
     CountdownRows,
     DiagramRows,
     Hub,
     HumanEvalRows,
+    InstructionRows,
     MathRows,
     MbppRows,
     PassageRows,
     TriviaRows,
 )
-from rolltap.tasks.task import Task, TaskSet
 from rolltap.utils.json import Json
-
-# Named one by one, because some generators must stay out: those whose scorers pass text to eval or to
-# SymPy's parser, accept wrong answers or have no reference answer, and those whose tasks differ from one
-# process to the next or take long to make.
-GENERATORS = {
-    "algebra": "polynomial_equations simple_equations",
-    "algorithms": """
-        base_conversion binary_alternation caesar_cipher count_primes cryptarithm game_of_life jugs
-        letter_counting letter_jumble manipulate_matrix number_filtering palindrome_generation
-        palindrome_partitioning rotate_matrix rotten_oranges sentence_reordering spell_backward
-        string_manipulation string_splitting string_synthesis word_sequence_reversal word_sorting""",
-    "arithmetic": """
-        basic_arithmetic calendar_arithmetic chain_sum coin_flip count_bits decimal_chain_sum dice
-        fraction_simplification gcd lcm leg_counting number_format prime_factorization products
-        time_intervals""",
-    "games": "emoji_mystery kakurasu mahjong_puzzle maze mini_sudoku survo tower_of_hanoi tsumego",
-    "geometry": "simple_geometry",
-    "graphs": "course_schedule family_relationships largest_island path_star shortest_path",
-    "logic": "aiw circuit_logic knights_knaves self_reference syllogism",
-    "patterns": "arc_1d color_cube_rotation modulo_grid needle_haystack rectangle_count",
-}
-NAMES = frozenset(name for names in GENERATORS.values() for name in names.split())
-SIZES = {"test": 200, "train": 2000}
-# Task i is drawn from the seed `first + i`, so each split and seed gets a range of its own.
-SEED_RANGE = 10_000_000
-
-
-@dataclass(frozen=True)
-class Generated:
-    generator: str
-    category: str
-    source = "reasoning-gym"
-    grader = "reasoning-gym"
-    gated = False
-
-    @property
-    def name(self) -> str:
-        return f"gym/{self.generator}"
-
-    @property
-    def splits(self) -> list[str]:
-        return list(SIZES)
-
-    def load(self, split: str, limit: int | None, seed: int) -> TaskSet:
-        size = limit or SIZES[split]
-        if size > SEED_RANGE:
-            raise SetupError(f"{self.name} makes at most {SEED_RANGE:,} tasks for a seed. Lower the limit.")
-        try:
-            import reasoning_gym
-        except ImportError:
-            raise missing_extra("benchmarks", f"The benchmark {self.name}") from None
-        first = (2 * seed + 1 if split == "train" else 2 * seed) * SEED_RANGE
-        entries = reasoning_gym.create_dataset(self.generator, size=size, seed=first)
-        tasks = []
-        for index, entry in enumerate(entries):
-            fields = {
-                "prompt": f"{entry['question'].rstrip()}\n\n{task.TAGGED}",
-                "question": entry["question"],
-                "answer": entry["answer"],
-                "generator": self.generator,
-                # Only the scorer reads it. As text, integers beyond 64 bits survive any JSON library.
-                "puzzle": json.dumps(entry["metadata"]),
-            }
-            name = f"{self.generator}-{split}-{first + index}"
-            tasks.append(Task(name, fields, f"{self.name} ({split}), task {index + 1}"))
-        return TaskSet(self.name, split, tasks, self.grader)
 
 
 def _labelled(row: Json) -> tuple[list[str], int]:
@@ -111,11 +48,23 @@ _SCIQ = ChoiceRows(
 _OPENBOOK = ChoiceRows("question_stem", _labelled)
 _TRIVIA = TriviaRows(lambda row: [row["answer"]["value"], *row["answer"]["aliases"]])
 _NQ = TriviaRows(lambda row: row["answer"])
+_MATH = CompetitionRows(lambda row: marked(row["solution"]))
+_DEEPSCALER = CompetitionRows(lambda row: row["answer"])
 
 _HUB = [
     Hub("gsm8k", "maths", "openai/gsm8k", _GSM, "main", train="train"),
     Hub("gsm8k-platinum", "maths", "madrylab/gsm8k-platinum", _GSM, "main"),
     Hub("svamp", "maths", "ChilleD/SVAMP", MathRows(("Body", "Question"), "Answer"), train="train"),
+    Hub("math", "maths", "DigitalLearningGmbH/MATH-lighteval", _MATH, train="train", is_sorted=True),
+    Hub(
+        "deepscaler",
+        "maths",
+        "agentica-org/DeepScaleR-Preview-Dataset",
+        _DEEPSCALER,
+        test=None,
+        train="train",
+        is_sorted=True,
+    ),
     Hub("math-500", "maths", "HuggingFaceH4/MATH-500", MathRows()),
     Hub("aime-2024", "maths", "Maxwell-Jia/AIME_2024", MathRows(("Problem",), "Answer"), test="train"),
     Hub("aime-2025", "maths", "MathArena/aime_2025", MathRows(), test="train"),
@@ -139,8 +88,41 @@ _HUB = [
     Hub("humaneval", "code", "openai/openai_humaneval", HumanEvalRows()),
     Hub("mbpp", "code", "google-research-datasets/mbpp", MbppRows(), "full", train="train"),
     Hub("geometry3k", "vision", "hiyouga/geometry3k", DiagramRows(), train="train"),
+    Hub("ifeval", "instructions", "google/IFEval", InstructionRows(), test="train"),
+]
+_BFCL = [
+    Bfcl("bfcl", CATEGORIES),
+    *(Bfcl(f"bfcl/{category.replace('_', '-')}", (category,)) for category in CATEGORIES),
+    Bfcl("bfcl-live", LIVE_CATEGORIES),
 ]
 _GENERATED = [Generated(name, category) for category, names in GENERATORS.items() for name in names.split()]
 
-BENCHMARKS: dict[str, Hub | Generated] = {entry.name: entry for entry in _HUB}
-BENCHMARKS.update({entry.name: entry for entry in _GENERATED})
+Benchmark = Hub | Bfcl | Generated
+_ALL: list[Benchmark] = [*_HUB, *_BFCL, *_GENERATED]
+BENCHMARKS = {entry.name: entry for entry in _ALL}
+_BY_FOLDED_NAME = {fields.fold(entry.name): entry for entry in _ALL}
+_LEFT_OUT = set(map(fields.fold, generated.LEFT_OUT))
+
+
+def find_benchmark(text: str) -> Benchmark | None:
+    """Return the benchmark that a text names, with any options after a colon, or None if it names none."""
+    name, colon, options = text.partition(":")
+    benchmark = _BY_FOLDED_NAME.get(fields.fold(name))
+    if benchmark is None or not colon:
+        return benchmark
+    if not isinstance(benchmark, Generated):
+        raise SetupError(f"{benchmark.name} takes no options. Leave out {colon + options!r}.")
+    return benchmark.with_options(options)
+
+
+def no_such_benchmark(text: str) -> SetupError:
+    name = text.partition(":")[0].lower()
+    if name.startswith(generated.PREFIX) and fields.fold(name.removeprefix(generated.PREFIX)) in _LEFT_OUT:
+        return SetupError(
+            f"{name} is one of reasoning-gym's generators that are left out, because their scorers are "
+            "unsafe or pass wrong answers, or their tasks cannot be made quickly and repeatably. "
+            "`rolltap benchmarks` lists the others."
+        )
+    close = difflib.get_close_matches(name, BENCHMARKS, n=3)
+    hint = f"Did you mean {' or '.join(close)}? " if close else ""
+    return SetupError(f"{text!r} is neither a file nor a benchmark. {hint}`rolltap benchmarks` lists them.")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from rolltap.tasks import chats, fields
 from rolltap.tasks.answers import NOT_MATHS, marked, reply_text
+from rolltap.tasks.calls import EXPECTED_CALLS
 from rolltap.tasks.fields import BadField, find, located
 from rolltap.tasks.references import standard_fields
 from rolltap.tasks.task import Task
@@ -12,7 +13,7 @@ from rolltap.utils.json import Json
 
 # This stands in for a grader's name where each task gets the grader that fits it.
 BY_TASK = "fitting"
-GRADERS = ("math", "choice", "exact", "f1", "countdown", "reasoning-gym", "code")
+GRADERS = ("math", "choice", "exact", "f1", "countdown", "reasoning-gym", "code", "ifeval", "calls")
 
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 _CELL_ERROR = re.compile(r"#(?:DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|CALC!|ERROR!|#{2,})|Err:\d{3}")
@@ -96,6 +97,8 @@ def _doubt(answer: str) -> str | None:
 def _grader(task: Json) -> str | None:
     if (named := find(task, fields.GRADER)) is not None:
         return str(named).strip().lower()
+    if fields.has(task, EXPECTED_CALLS):
+        return "calls"
     answer = find(task, fields.ANSWER)
     # A model's code runs only if the user asks for that, and its text cannot be compared.
     if answer is None or isinstance(answer, list | dict) or has_tests(task):

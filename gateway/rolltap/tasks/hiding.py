@@ -10,7 +10,7 @@ SOLUTIONS = (
     *("answer", "answers", "ground_truth", "expected_answer", "final_answer", "correct_answer", "answer_key"),
     *("golden_answers", "aliases", "solution", "solutions", "canonical_solution", "reference_solution"),
     *("reference_answer", "rationale", "explanation", "generations", "chosen", "rejected"),
-    *("gt_answer", "gold_answer", "cot", "chain_of_thought"),
+    *("gt_answer", "gold_answer", "cot", "chain_of_thought", "expected_calls"),
 )
 # These do so beside a task's own fields.
 _LABELS = ("gold", "gt", "label")

@@ -75,7 +75,7 @@ def _shared_grader(tasks: TaskSet, validation: TaskSet) -> str | None:
 
 def content_of(task: Task) -> bytes:
     """Return a digest that a task's copies share, however they are numbered."""
-    row = _without(task.fields, _NAMES)
+    row = _without(task.fields, (*_NAMES, *fields.GRADER))
     if environment_of(row) == VERIFIERS:
         # Two splits of a taskset differ in their settings, and may still share a task.
         row[VERIFIERS] = row[VERIFIERS]["taskset"].get("id")

@@ -1,6 +1,5 @@
 """Loads tasks from a file, a folder, a benchmark's name or a list."""
 
-import difflib
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -9,7 +8,7 @@ from typing import Any, TypeAlias
 
 from rolltap.errors import SetupError
 from rolltap.tasks import fields, harbor, holdout, openenv, verifiers
-from rolltap.tasks.benchmarks import BENCHMARKS
+from rolltap.tasks.benchmarks import find_benchmark, no_such_benchmark
 from rolltap.tasks.files import SUFFIXES, is_parquet, stored_rows
 from rolltap.tasks.fitting import fitting_grader
 from rolltap.tasks.images import inline
@@ -19,11 +18,9 @@ from rolltap.tasks.values import json_row
 
 TaskSource: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
-_NAMES = {fields.fold(name): name for name in BENCHMARKS}
-
 
 def is_benchmark(source: TaskSource) -> bool:
-    return isinstance(source, str) and fields.fold(source) in _NAMES
+    return isinstance(source, str) and find_benchmark(source) is not None
 
 
 def load_tasks(
@@ -42,10 +39,10 @@ def load_tasks(
         if not tasks:
             raise SetupError('There are no tasks. Give at least one, such as [{"prompt": "..."}].')
         return _users_set("tasks", split, tasks, limit, Path())
-    if is_benchmark(source):
+    if benchmark := find_benchmark(source):
         if split not in (None, "test", "train"):
             raise SetupError(f"{source} has no split {split!r}. A benchmark's splits are test and train.")
-        return BENCHMARKS[_NAMES[fields.fold(source)]].load(split or "test", limit, seed)
+        return benchmark.load(split or "test", limit, seed)
     if source.startswith(harbor.HARBOR_PREFIX):
         return _harbor_set(source, split, harbor.download(source, limit), limit)
     if source.startswith(openenv.PREFIX):
@@ -55,9 +52,7 @@ def load_tasks(
     path = Path(source).expanduser()
     if path.exists() or path.suffix.lower() in SUFFIXES:
         return _path_set(path, split, limit)
-    close = difflib.get_close_matches(source.lower(), BENCHMARKS, n=3)
-    hint = f"Did you mean {' or '.join(close)}? " if close else ""
-    raise SetupError(f"{source!r} is neither a file nor a benchmark. {hint}`rolltap benchmarks` lists them.")
+    raise no_such_benchmark(source)
 
 
 def training_tasks(
@@ -71,7 +66,8 @@ def training_tasks(
         return holdout.keep_apart(tasks, validation_tasks(val_source, val_size, seed))
     if val_size == 0:
         return TrainingTasks(tasks, replace(tasks, tasks=[]))
-    if not (is_benchmark(source) or openenv.has_test_split(source)):
+    benchmark = find_benchmark(source) if isinstance(source, str) else None
+    if not ((benchmark and "test" in benchmark.splits) or openenv.has_test_split(source)):
         return holdout.hold_out(tasks, val_size)
     if val_size is None:
         return holdout.keep_apart(tasks, load_tasks(source, limit=holdout.DEFAULT_VAL_SIZE, seed=seed))

@@ -3,7 +3,7 @@
 import re
 from string import ascii_uppercase
 
-from rolltap.tasks import chats, fields, hiding, references
+from rolltap.tasks import calls, chats, fields, hiding, references
 from rolltap.tasks.fields import BadField, find, find_list, find_text
 from rolltap.tasks.images import with_images
 from rolltap.utils.json import Json
@@ -12,6 +12,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 # A question in several fields is joined in this order.
 _PARTS = ("prompt", "instruction", *fields.PASSAGES, "problem", "question", "query", "input")
 _SHORT_INPUT = 20
+_INSTRUCTION_CHECKS = ("key", "instruction_id_list", "kwargs")
 # These fields are used in other ways, or describe a task without being part of its question.
 _NO_QUESTION = (
     *(*fields.ID, *fields.IMAGES, *fields.GRADER, *fields.SYSTEM, *references.REWARD_FIELDS),
@@ -42,6 +43,8 @@ def unsent_fields(task: Json) -> list[str]:
     used = (
         *_NO_QUESTION,
         *(named_chat[:1] if named_chat else ()),
+        *(calls.TOOLS if calls.offered_tools(task) else ()),
+        *(_INSTRUCTION_CHECKS if "instruction_id_list" in task else ()),
         *(() if "target" in task else ("source",)),
     )
     shown = hiding.without_solutions(task)

@@ -95,8 +95,9 @@ def check_questions(tasks: Sequence[Task]) -> None:
     first_origins: dict[str, str] = {}
     for task in tasks:
         prompt_messages(task)
-        for name in unsent_fields(task.fields):
-            first_origins.setdefault(name, task.origin)
+        with located(task.origin):
+            for name in unsent_fields(task.fields):
+                first_origins.setdefault(name, task.origin)
     if first_origins:
         logger.warning(
             "%s: the built-in agent does not send %s. If the model needs that, put it in `prompt`, or pass "
