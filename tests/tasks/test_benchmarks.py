@@ -36,7 +36,7 @@ SAMPLES = {
     "svamp": ({"Body": "Some pens.", "Question": "Q?", "Answer": 27.0}, "\\boxed{27}"),
     "math-500": ({"problem": "Q?", "answer": "\\left( 3, \\frac{\\pi}{2} \\right)"}, "\\boxed{(3,\\pi/2)}"),
     "math": (
-        {"problem": "Q?", "level": "Level 1", "solution": "So $x = \\boxed{\\frac{1}{2}}$."},
+        {"problem": "Q?", "level": "Level 1", "solution": "So $x = \\boxed{\\frac{2}{4}}$ or $\\boxed{\\frac{1}{2}}$."},
         "\\boxed{0.5}",
     ),
     "aime-2024": ({"Problem": "Q?", "Answer": 33}, "\\boxed{33}"),
@@ -211,10 +211,8 @@ async def test_a_generators_difficulty_is_set_in_its_name():
     assert tasks.tasks[0].id != load_tasks("gym/chain_sum", limit=1).tasks[0].id
     fields = tasks.tasks[0].fields
     assert await choose_grader(tasks, None, None)(fields, f"<answer>{fields['answer']}</answer>") == 1
-    products = load_tasks('gym/basic_arithmetic:operators=["*","+"],allow_negation=false', limit=20)
-    assert not any(
-        "-" in task.fields["question"] or "/" in task.fields["question"] for task in products.tasks
-    )
+    sums = load_tasks('gym/basic_arithmetic:operators=["*","+"],allow_parentheses=false', limit=20).tasks
+    assert set("".join(task.fields["question"] for task in sums)) & set("*+/(") == set("*+")
 
 
 @pytest.mark.real

@@ -55,6 +55,12 @@ def marked(text: str) -> str | None:
     return _joined(group) if group else None
 
 
+def last_box(text: str) -> str | None:
+    """Return what the last box holds, which is how MATH's solutions give their answer."""
+    boxes = [statement.text for statement in statements(text) if statement.kind == "box"]
+    return boxes[-1] if boxes else None
+
+
 def is_set_apart(text: str) -> bool:
     """Say whether a text marks its answer, names it, or has it in a block of code."""
     return "```" in text or bool(statements(text))

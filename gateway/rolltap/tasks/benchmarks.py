@@ -6,7 +6,7 @@ from string import ascii_uppercase
 
 from rolltap.errors import SetupError
 from rolltap.tasks import fields, generated
-from rolltap.tasks.answers import marked
+from rolltap.tasks.answers import last_box
 from rolltap.tasks.bfcl import CATEGORIES, LIVE_CATEGORIES, Bfcl
 from rolltap.tasks.generated import GENERATORS, Generated
 from rolltap.tasks.hub import (
@@ -48,7 +48,7 @@ _SCIQ = ChoiceRows(
 _OPENBOOK = ChoiceRows("question_stem", _labelled)
 _TRIVIA = TriviaRows(lambda row: [row["answer"]["value"], *row["answer"]["aliases"]])
 _NQ = TriviaRows(lambda row: row["answer"])
-_MATH = CompetitionRows(lambda row: marked(row["solution"]))
+_MATH = CompetitionRows(lambda row: last_box(row["solution"]))
 _DEEPSCALER = CompetitionRows(lambda row: row["answer"])
 
 _HUB = [
