@@ -36,7 +36,11 @@ SAMPLES = {
     "svamp": ({"Body": "Some pens.", "Question": "Q?", "Answer": 27.0}, "\\boxed{27}"),
     "math-500": ({"problem": "Q?", "answer": "\\left( 3, \\frac{\\pi}{2} \\right)"}, "\\boxed{(3,\\pi/2)}"),
     "math": (
-        {"problem": "Q?", "level": "Level 1", "solution": "So $x = \\boxed{\\frac{2}{4}}$ or $\\boxed{\\frac{1}{2}}$."},
+        {
+            "problem": "Q?",
+            "level": "Level 1",
+            "solution": "So $x = \\boxed{\\frac{2}{4}}$ or $\\boxed{\\frac{1}{2}}$.",
+        },
         "\\boxed{0.5}",
     ),
     "aime-2024": ({"Problem": "Q?", "Answer": 33}, "\\boxed{33}"),

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rolltap.errors import SetupError
+from rolltap.errors import SetupError, without_credentials
 from rolltap.tasks import fields
 from rolltap.tasks.fitting import BY_TASK, graders_of
 from rolltap.tasks.harbor import are_harbor_tasks
@@ -95,6 +95,8 @@ def _names(given: Sequence[Weighted], sets: Sequence[TaskSet]) -> list[str]:
             name = os.path.relpath(source)
         elif uses[name] > 1 and task_set.from_file:
             name = str(source)
+        # The name goes into the IDs, and an environment's is a URL.
+        name = without_credentials(name)
         if name in names:
             raise SetupError(f"{name} is given twice. Give it once, with a weight: {name}=2.")
         names.append(name)
