@@ -17,10 +17,13 @@ import rolltap
 from rolltap.errors import TooManyExclusions
 from rolltap.rewards import chat_client
 from rolltap.rollouts.agents import policy_calls
+from rolltap.rollouts.agents.simulated_user import END_MARKER
+from rolltap.rollouts.agents.tools import mcp_servers
 from tests.support import evals
 from tests.support.provider import Raw, provider, refusal
 from tests.support.rig import user
 from tests.support.scripted import Say
+from tests.support.tool_use import call, notes_at_url, play, playing, relay, turn_of, with_servers
 
 TASKS = [{"id": "a", "prompt": "fine", "answer": 42}, {"id": "b", "prompt": "unlucky", "answer": 42}]
 PROGRAM = """
@@ -425,3 +428,108 @@ def test_a_full_disk_under_the_agent(rig, monkeypatch, flags):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=0))
     rig.say(*["42"] * 3)
     assert_only_the_lucky_is_scored(evals.evaluate(TASKS, *evals.on_engine(rig), *flags), "disk_full")
+
+
+class Database:
+    def __init__(self, task):
+        self.is_down = task["id"] == "b"
+
+    def look_up(self):
+        if self.is_down:
+            raise rolltap.Unavailable("The database is down.")
+
+
+class DatabaseThatDoesNotOpen(Database):
+    def __init__(self, task):
+        super().__init__(task)
+        if self.is_down:
+            raise OSError("The database is down.")
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("tools", "cause"), [("Database", "unavailable"), ("DatabaseThatDoesNotOpen", "tools_unavailable")]
+)
+def test_a_python_tools_outage(tools, cause):
+    done, _ = play([call("look_up"), "42"], TASKS, "--tools", f"{__name__}:{tools}")
+    assert_only_the_lucky_is_scored(done, cause)
+
+
+@pytest.mark.real
+def test_a_providers_outage_between_tool_calls():
+    def reply(body):
+        return (503 if "unlucky" in json.dumps(body) else "42") if turn_of(body) else call("gone")
+
+    with provider(reply) as served:
+        done = evals.evaluate(TASKS, *evals.on_provider(served), "--tools", f"{__name__}:Database")
+    assert_only_the_lucky_is_scored(done, "model_unavailable")
+
+
+@pytest.mark.real
+def test_an_mcp_server_that_ends_and_does_not_start_again():
+    with provider(
+        lambda body: call("act", how="outage") if "unlucky" in json.dumps(body) else "42"
+    ) as served:
+        done = evals.evaluate(TASKS, *evals.on_provider(served), *with_servers())
+    assert_only_the_lucky_is_scored(done, "tools_unavailable")
+    assert "The database is down." in done.rollouts[1].error
+
+
+@pytest.fixture(scope="module")
+def notes_url(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("notes"))
+        with notes_at_url() as url:
+            yield url
+
+
+def through_a_shared_server(url, fault):
+    def noting_the_prompt(body):
+        return "42" if turn_of(body) else call("note", text=body["messages"][0]["content"])
+
+    with relay(url, fault) as shared, provider(noting_the_prompt) as served:
+        return evals.evaluate(TASKS, *evals.on_provider(served), *with_servers(notes={"url": shared.url}))
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("outage", ["429", "500", "503", "a dropped connection"])
+def test_a_shared_mcp_server_that_goes_down(notes_url, monkeypatch, outage):
+    monkeypatch.setattr(mcp_servers, "RESTART_SECONDS", 0)
+    seen = []
+
+    def fault(body):
+        seen.append("unlucky" in json.dumps(body))
+        return any(seen) and PROVIDER_OUTAGES[outage]
+
+    assert_only_the_lucky_is_scored(through_a_shared_server(notes_url, fault), "tools_unavailable")
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("outage", ["500", "a dropped connection"])
+def test_a_shared_mcp_server_is_the_policys_fault_only_if_its_calls_break_it_again(notes_url, outage):
+    for times, outcome in ((1, ("completed", None, 1)), (2, ("failed", "tool_broken", 0))):
+        faults = iter([PROVIDER_OUTAGES[outage]] * times)
+        done = through_a_shared_server(notes_url, lambda body: "unlucky" in str(body) and next(faults, None))  # noqa: B023
+        assert (done.outcomes[1], done.report["retried"]) == (outcome, times == 1)
+
+
+def with_a_simulated_user(failure):
+    tasks = [task | {"scenario": "You want a number."} for task in TASKS]
+    with failing_for_the_unlucky(failure, END_MARKER) as users, playing(["42"]) as served:
+        return evals.evaluate(tasks, *evals.on_provider(served), "--user-model", "u", "--user-url", users.url)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("outage", PROVIDER_OUTAGES)
+def test_a_simulated_users_outage(outage):
+    assert_only_the_lucky_is_scored(with_a_simulated_user(PROVIDER_OUTAGES[outage]), "user_unavailable")
+
+
+@pytest.mark.real
+def test_a_simulated_users_empty_account_stops_the_run():
+    replies = iter([END_MARKER] * 2)
+    tasks = [task | {"scenario": "You want a number."} for task in TASKS]
+    with provider(lambda body: next(replies, 402)) as users:
+        done, _ = play(["42"], tasks, "--user-model", "u", "--user-url", users.url)
+    assert "Check --user-url" in str(done.error)
+    assert [row["reward"] for row in done.rows] == [1, None]

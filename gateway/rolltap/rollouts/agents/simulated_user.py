@@ -31,8 +31,8 @@ _HEADERS = {"X-Rolltap-Label": "user"}
 _ANY_MARKER = re.compile(r"(?i)(?<!#)#{2,} ?STOP\b ?#*")
 _GREETING = "Hello! How can I help you?"
 _ASKED_AT_MOST = 3
-# A small model may never end its turn.
-_LOCAL_SAMPLING = {"temperature": 0.7, "max_tokens": 256}
+# A small model may never end its turn, and thinking would use it up.
+_LOCAL_SAMPLING = {"temperature": 0.7, "max_tokens": 256, "chat_template_kwargs": {"enable_thinking": False}}
 _INSTRUCTIONS = f"""You play a person who is talking to an assistant. This is your situation:
 
 <scenario>
@@ -143,7 +143,6 @@ class SimulatedUser(EnvironmentSource):
                 store=self._stack.enter_context(tempfile.TemporaryDirectory(prefix="rolltap-user-")),
                 admin_key=secrets.token_urlsafe(),
                 app_key=key,
-                chat_template_kwargs={"enable_thinking": False},
                 for_run=True,
             )
         except SetupError as error:
