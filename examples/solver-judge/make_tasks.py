@@ -1,4 +1,4 @@
-"""Writes tasks.jsonl: word problems of two or three steps."""
+"""Writes tasks.jsonl: word problems of two steps."""
 
 import json
 import random
@@ -9,27 +9,25 @@ dice = random.Random(0)
 
 
 def problem() -> tuple[str, int]:
-    few, some, many = dice.randint(3, 9), dice.randint(12, 49), dice.randint(51, 99)
+    """Return a question and its answer. The numbers are small, so that a small model is sometimes right."""
+    few, some, many = dice.randint(2, 5), dice.randint(6, 12), dice.randint(13, 30)
     return dice.choice(
         [
             (
-                f"A hall has {some} rows of {many} seats. {few} rows are closed. How many seats are open?",
-                (some - few) * many,
+                f"A hall has {few} rows of {many} seats, and {some} are taken. How many are free?",
+                few * many - some,
             ),
             (
-                f"A bus ticket costs {some} coins, and a train ticket {many}. "
-                f"How many coins do {few} friends save by taking the bus there and back?",
-                2 * few * (many - some),
+                f"Ida has {many} cards, and buys {few} packs of {some}. How many has she now?",
+                many + few * some,
             ),
             (
-                f"Ida has {few} times as many cards as Joe, and together they have {(few + 1) * some}. "
-                "How many more cards than Joe has Ida?",
-                (few - 1) * some,
+                f"A bus has {many} people. {some} get off and {few} get on. How many are on it?",
+                many - some + few,
             ),
             (
-                f"A tank holds {many} litres. Each minute {some} litres flow in, and {few} leak out. "
-                "How many litres does it hold after a quarter of an hour?",
-                many + 15 * (some - few),
+                f"Joe buys {few} pens at ${some} each, and a bag at ${many}. What does he pay?",
+                few * some + many,
             ),
         ]
     )
