@@ -22,14 +22,18 @@ class ChatRollout:
         self.system = system
         self.messages: list[Any] = [{"role": "user", "content": f"Fix bug {name}."}]
         self._served = served
+        self._base = ""
         self._stream = stream
         self._drop_reasoning = drop_reasoning
 
+    async def open(self, http: aiohttp.ClientSession) -> None:
+        """Make this a driver's rollout. Without that, its key names a session at its first call."""
+        self._base = await self._served.open(http, self.name)
+
     async def turn(self, http: aiohttp.ClientSession, output: str, tools: list[Any] = workload.TOOLS) -> None:
         body = {"model": "m", "stream": self._stream} | self._body(tools)
-        path = f"/sessions/{self.name}{self.path}" if self._served.name == "rllm" else self.path
         headers = {"Authorization": f"Bearer {self.key}"}
-        async with http.post(path, data=orjson.dumps(body), headers=headers) as answer:
+        async with http.post(self._base + self.path, data=orjson.dumps(body), headers=headers) as answer:
             data = await answer.read()
         if tools and self._stream:
             events = [orjson.loads(line[5:]) for line in data.splitlines() if line.startswith(b"data: {")]

@@ -131,13 +131,14 @@ def main(port: int, replies: list[tuple[str, list[int]]]) -> None:
         parsed = msgspec.json.decode(await request.read(), type=_Request)
         limit = parsed.sampling_params.max_new_tokens
         reply = long_reply(limit) if "/long" in request.path or limit == 1 else next(generated)
+        calls["now"] += 1
+        calls["peak"] = max(calls.values())
         if not parsed.stream:
             await _sampling(request, began, reply.count)
+            calls["now"] -= 1
             return _json(reply.output(reply.count, _routing(parsed, reply)))
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
-        calls["now"] += 1
-        calls["peak"] = max(calls.values())
         interval = 1 if "/unasked" in request.path else parsed.sampling_params.stream_interval
         for end in _bursts(reply.count, interval):
             await _sampling(request, began, end)

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import random
 from collections.abc import Callable, Coroutine
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -12,7 +13,8 @@ import typer
 
 from bench import workload
 from bench.agents import ChatRollout, MessagesRollout, ResponsesRollout
-from bench.gateways import NAMES, Served, engine_with
+from bench.gateways import NAMES, Served, engine_with, install_of
+from bench.profiles import profiled
 from bench.report import Figures, Runs, draw, show
 from bench.servers import cpu_seconds, go_offline
 
@@ -31,6 +33,7 @@ async def loops(
     async def play(name: str, turns: int, delay: float) -> ChatRollout:
         rollout = agent(served, name, load.system, **options)
         await asyncio.sleep(delay)
+        await rollout.open(http)
         for _ in range(turns):
             await rollout.turn(http, next(outputs))
         return rollout
@@ -64,6 +67,7 @@ async def memory(served: Served, load: workload.Workload) -> Figures:
     rollouts: list[ChatRollout] = []
 
     async def play(rollout: ChatRollout) -> None:
+        await rollout.open(http)
         for output in random.sample(load.tool_outputs, TURNS):
             # Each session gets text of its own, so that none is shared.
             await rollout.turn(http, f"{rollout.name}: {output}")
@@ -85,6 +89,7 @@ async def short(served: Served, load: workload.Workload) -> Figures:
             # A question of about 200 tokens, and no instructions.
             rollout = ChatRollout(served, f"chat-{number}", "")
             rollout.messages = [{"role": "user", "content": load.replies[number % len(load.replies)][0][8:]}]
+            await rollout.open(http)
             await rollout.turn(http, "", [])
             await rollout.finish(http)
 
@@ -101,6 +106,7 @@ async def growth(served: Served, load: workload.Workload) -> Figures:
     rollouts = [ChatRollout(served, f"long-{index}", load.system) for index in range(GROWTH_SESSIONS)]
     outputs, marks = iter(load.tool_outputs), []
     async with served.client() as http:
+        await asyncio.gather(*(rollout.open(http) for rollout in rollouts))
         for _ in range(LATE.stop + 1):
             marks.append(cpu_seconds(served.process))
             await asyncio.gather(*(rollout.turn(http, next(outputs)) for rollout in rollouts))
@@ -137,16 +143,22 @@ def main(
     only: Annotated[list[str] | None, typer.Option(help=", ".join(NAMES))] = None,
     rounds: Annotated[int, typer.Option(min=1, help="The gateways take turns, as speed drifts.")] = 1,
     plot: Annotated[Path | None, typer.Option(help="Write a chart of each measure here.")] = None,
+    profile: Annotated[bool, typer.Option(help="Show where Rolltap's time goes, which slows it.")] = False,
 ) -> None:
-    go_offline("plain", "peer", "rllm", "openenv")
+    only = ["rolltap"] if profile else only
+    chosen = {title: only or _MEASURES[title].gateways for title in measures or _MEASURES}
+    go_offline(*{install_of(name) for names in chosen.values() for name in names})
     load = workload.build(max((SESSIONS + 1) * TURNS, GROWTH_SESSIONS * (LATE.stop + 1)))
     measured: dict[str, Runs] = {}
     with engine_with(load.replies) as bench:
-        for title in measures or _MEASURES:
-            measure, names, mode = _MEASURES[title]
-            runs = measured[title] = {name: [] for name in only or names}
-            for name in [*runs] * rounds:
-                with bench.gateway(name, mode=mode) as served:
+        for title, names in chosen.items():
+            measure, _, mode = _MEASURES[title]
+            runs = measured[title] = {name: [] for name in names}
+            for name in names * rounds:
+                with (
+                    bench.gateway(name, mode=mode) as served,
+                    profiled(served.process) if profile else nullcontext(),
+                ):
                     runs[name].append(asyncio.run(measure(served, load)))
             show(title, runs)
     if plot:
