@@ -68,6 +68,18 @@ def test_templates_run_in_a_sandbox(code):
         Jinja(f"{{{{ {code} }}}}", {}).render([{"clear": 1}], [], {})
 
 
+def test_an_attribute_that_is_safe_on_one_type_stays_unsafe_on_another():
+    jinja = Jinja("{{ namespace(clear=1).clear }}{{ messages.clear() }}", {})
+    for _ in range(2):
+        with pytest.raises(TemplateRefusal, match="unsafe"):
+            jinja.render([{}], [], {})
+
+
+def test_a_field_is_read_as_jinja_reads_it():
+    source = "{% set m = messages[0] %}{{ m.role }} {{ m.gone is defined }} {{ m.items() | list | length }}"
+    assert Jinja(source, {}).render([{"role": "user", "items": []}], [], {}) == "user False 2"
+
+
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", '{"name": "f", "arguments": {"a": "é"}}']
 FRAGMENTS += ["<", "tool_", "\n", " ", "word", "🧭", "STOP", "ST"]
 
