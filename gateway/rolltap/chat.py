@@ -181,6 +181,8 @@ class ChatRequest(Struct, frozen=True):
     users: tuple[str, ...] = ()
     # If this is false, nothing of the call reaches the disk.
     is_recorded: bool = True
+    # The name by which the request calls the model.
+    model: str | None = None
 
 
 class TokenLogprob(Struct, frozen=True):

@@ -30,7 +30,7 @@ from rolltap.server.forwarding import (
     held_elsewhere,
 )
 from rolltap.server.keys import Keys
-from rolltap.server.other_models import OtherModels, model_named
+from rolltap.server.other_models import OtherModels
 from rolltap.server.recording import RECORD_HEADER, is_recorded
 from rolltap.server.relay import Relay
 from rolltap.utils.json import Json
@@ -111,15 +111,14 @@ class AgentRoutes:
         body = await _body(request)
         received_at = time.perf_counter()
         session = None if session_id is None else self._dispatcher.registry.get(session_id)
-        name = model_named(session, body)
-        if passed_on := self._other_models.pass_on(session, name, request, body):
+        if passed_on := self._other_models.pass_on(session, request, body):
             return passed_on
         context = self._context(request, recall)
         chat, writer = wire.decode(body, context)
         if not is_recorded(request):
             chat = structs.replace(chat, is_recorded=False)
         caller = _caller(request, session_id, body, chat, received_at)
-        self._other_models.require_one(session, name, caller.label)
+        self._other_models.require_one(session, chat.model, caller.label)
         listener = await self._dispatcher.call(caller, chat)
         call = listener.call
         ignored = context.ignored

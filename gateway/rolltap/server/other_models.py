@@ -20,11 +20,6 @@ Api = Literal["openai", "anthropic"]
 Providers = Mapping[Api, Provider]
 
 
-def model_named(session: LiveSession | None, body: bytes) -> str | None:
-    """Return the model that a request names, if its session tells the policy from other models."""
-    return None if session is None or session.spec.policy_names is None else model_in(body)
-
-
 def outage_of(session: LiveSession, fault: Fault, *, final: bool = False) -> CallError:
     """Return the evidence that a provider, and not the policy, failed a call."""
     cause = fault.cause or "request_refused"
@@ -37,11 +32,12 @@ class OtherModels:
         self._backend = backend
         self._upstreams = {api: Upstream(provider) for api, provider in providers.items()}
 
-    def pass_on(
-        self, session: LiveSession | None, name: str | None, request: Request, body: bytes
-    ) -> Response | None:
+    def pass_on(self, session: LiveSession | None, request: Request, body: bytes) -> Response | None:
         """Send a chat request to its own provider, unrecorded. Returns None if it is for the policy."""
-        if not (session and name and session.spec.policy_names) or name in session.spec.policy_names:
+        if not (session and session.spec.policy_names):
+            return None
+        name = model_in(body)
+        if not name or name in session.spec.policy_names:
             return None
         path = next(path for path in PATHS if request.url.path.endswith(path))
         api: Api = "anthropic" if path == "/messages" else "openai"
@@ -56,7 +52,7 @@ class OtherModels:
 
     def require_one(self, session: LiveSession | None, name: str | None, label: str | None) -> None:
         """Refuse a second model, where nobody has said which one is the policy."""
-        if session is None or not name or session.spec.policy_names or label == SIDE_LABEL:
+        if session is None or not name or session.spec.policy_names != [] or label == SIDE_LABEL:
             return
         first = session.model_name = session.model_name or name
         if name != first:

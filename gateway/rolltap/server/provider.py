@@ -16,7 +16,7 @@ from starlette.routing import Route
 from rolltap.chat import Message
 from rolltap.config import GatewayConfig
 from rolltap.errors import ContextOverflow, Forbidden, InvalidRequest, SessionNotFound, StoreUnavailable
-from rolltap.protocols.base import decode_json
+from rolltap.protocols.base import decode_json, model_in
 from rolltap.protocols.exchanges import PATHS, Exchange, Exchanges
 from rolltap.protocols.faults import Fault
 from rolltap.protocols.parameters import users_in
@@ -26,7 +26,7 @@ from rolltap.sampling import Sampling
 from rolltap.server.backend import Backend
 from rolltap.server.calls import LiveSession
 from rolltap.server.keys import Keys
-from rolltap.server.other_models import OtherModels, model_named, outage_of, unrecorded
+from rolltap.server.other_models import OtherModels, outage_of, unrecorded
 from rolltap.server.recording import UNRECORDED_ROLLOUT, is_recorded
 from rolltap.server.stalls import is_stall
 from rolltap.server.upstream import Answer, PassedOn, Provider, Upstream
@@ -205,11 +205,10 @@ class ProviderRoutes:
             raise Forbidden(
                 f"A rollout's key does not open the provider's {path!r:.80}. Use a key of your own."
             )
-        name = model_named(session, body)
-        if passed_on := self._other_models.pass_on(session, name, request, body):
+        if passed_on := self._other_models.pass_on(session, request, body):
             return passed_on
         label = request.headers.get("x-rolltap-label") or declared_label(request.headers)
-        self._other_models.require_one(session, name, label)
+        self._other_models.require_one(session, model_in(body), label)
         if not is_recorded(request):
             raise InvalidRequest(UNRECORDED_ROLLOUT)
         return await self._backend.call(session, request, path, body, label)

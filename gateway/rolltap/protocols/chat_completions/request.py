@@ -143,6 +143,7 @@ def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, bool]:
         logprobs=(wire.top_logprobs or 0) if wire.logprobs else None,
         stream=bool(wire.stream),
         users=users_named(wire.user, wire.safety_identifier),
+        model=wire.model,
     )
     if wire.continue_final_message:
         request = continuing(request, "continue_final_message")

@@ -69,6 +69,7 @@ class _ContextManagement(Struct):
 
 class _Request(Struct):
     messages: list[Raw]
+    model: str | None = None
     system: Raw = Raw(b"null")
     tools: Raw = Raw(b"null")
     tool_choice: _ToolChoice | None = None
@@ -126,6 +127,7 @@ def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, bool]:
         reasoning_effort=effort,
         stream=bool(wire.stream),
         users=users_named(wire.metadata.get("user_id")) if isinstance(wire.metadata, dict) else (),
+        model=wire.model,
     )
     if request.messages[-1].role == "assistant":
         request = continuing(request, "messages")

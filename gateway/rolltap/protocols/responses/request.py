@@ -57,6 +57,7 @@ class _Reasoning(Struct):
 
 class _Request(Struct):
     input: Raw = Raw(b"null")
+    model: str | None = None
     instructions: str | None = None
     previous_response_id: str | None = None
     tools: list[Raw] | None = None
@@ -118,6 +119,7 @@ def decode_request(body: bytes, context: Context) -> tuple[ChatRequest, ToolSet,
         ),
         stream=bool(wire.stream),
         users=users_named(wire.user, wire.safety_identifier),
+        model=wire.model,
     )
     if wire.continue_final_message:
         request = continuing(request, "continue_final_message")
