@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from rolltap.engines import http
 from rolltap.engines.base import Chunk
 from rolltap.engines.http import bursts
+from rolltap.server import relay, turn
 from tests.support.rig import WEIGH, Rig, ask, call_text, think, user, wait_until
 from tests.support.scripted import Say
 
@@ -21,6 +22,7 @@ ENGINES = {
     "vllm": {"engine_type": "vllm", "engine": {"flags": {"enable_scale_out": True}}},
     "vllm 0.24": {"engine_type": "vllm", "engine": {"release": "0.24.0"}},
 }
+ROLLOUT = {"task_id": "t"}
 QUICK = ("cumulative", "incremental", "vllm")
 
 texts = st.lists(
@@ -40,14 +42,14 @@ def shared_rig(request, tmp_path_factory):
     rig.close()
 
 
-def play(rig, say, interval, **options):
+def play(rig, says, spec, **options):
     """The reply, and what is trained of it."""
     name = next(rig.names)
     # The engine samples on for a moment after a stop string that only the gateway knows.
     wait_until(lambda: all(entry.finish for entry in rig.ledger))
     rig.engine.reset()
-    rig.say(say)
-    rig.open(name, stream_interval=interval)
+    rig.say(*says)
+    rig.open(name, **spec)
     [choice] = ask(rig.client(name), [user("go")], tools=[WEIGH], logprobs=True, **options)
     for call in choice["message"].get("tool_calls", ()):
         del call["id"]
@@ -72,13 +74,70 @@ def test_the_reply_and_the_row_are_the_same_at_every_interval(
 ):
     retracted &= "engine_type" not in shared_rig.settings
     say = Say(shared_rig.engine.odd_ids(text), abort_after=abort_after, retracted=retracted)
-    whole = play(shared_rig, say, None, stop=stop, max_tokens=max_tokens)
+    whole = play(shared_rig, [say], {}, stop=stop, max_tokens=max_tokens)
     for interval in (1, *intervals):
-        assert play(shared_rig, say, interval, stop=stop, max_tokens=max_tokens, stream=True) == whole
+        spec = {"stream_interval": interval} | ROLLOUT
+        assert play(shared_rig, [say], spec, stop=stop, max_tokens=max_tokens, stream=True) == whole
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("length", "options", "budgets"),
+    [
+        (7, {}, [8]),
+        (8, {}, [8, 92]),
+        (20, {}, [8, 92]),
+        (20, {"max_tokens": 8}, [8]),
+        (20, {"max_tokens": 9}, [8, 1]),
+    ],
+)
+def test_a_rollouts_long_reply_goes_on_as_a_stream(shared_rig, monkeypatch, length, options, budgets):
+    monkeypatch.setattr(turn, "_UNWATCHED_TOKENS", 8)
+    ids = list(range(1000, 1000 + length))
+    options = {"max_tokens": 100} | options
+    whole = play(shared_rig, [Say(ids)], {}, **options)
+    says = [Say(ids), Say(ids[8:])][: len(budgets)]
+    assert play(shared_rig, says, ROLLOUT, stream=True, **options) == whole
+    asked = [(entry.params["max_new_tokens"], entry.request["stream"]) for entry in shared_rig.ledger]
+    assert asked == list(zip(budgets, (False, True), strict=False))
+
+
+@pytest.mark.real
+def test_a_stop_string_is_found_across_the_end_of_the_first_piece(shared_rig, monkeypatch):
+    ids = shared_rig.tokenizer.encode("one two three four five six")
+    monkeypatch.setattr(turn, "_UNWATCHED_TOKENS", 3)
+    choice, *_ = play(shared_rig, [Say(ids), Say(ids[3:])], ROLLOUT, stream=True, stop="three four")
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("one two ", "stop")
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    "options", [{"seed": 1}, {"presence_penalty": 1}, {"response_format": {"type": "json_object"}}]
+)
+def test_sampling_that_would_start_afresh_is_never_split(rig, options):
+    rig.open(**ROLLOUT)
+    rig.say("{}", "{}")
+    for max_tokens in (2048, 2049):
+        rig.chat([user("go")], stream=True, max_tokens=max_tokens, **options)
+    asked = [(entry.params["max_new_tokens"], entry.params.get("stream_interval")) for entry in rig.ledger]
+    assert asked == [(2048, None), (2049, 512)]
+
+
+@pytest.mark.real
+def test_a_rollouts_stream_is_kept_alive_until_its_first_piece_comes(rig, monkeypatch):
+    monkeypatch.setattr(relay, "KEEP_ALIVE_SECONDS", 0.01)
+    rig.open(**ROLLOUT)
+    held = rig.say(Say("lit", hold_after=1))
+    body = {"messages": [user("go")], "stream": True}
+    with rig.http.stream("POST", "/sessions/s1/v1/chat/completions", json=body) as response:
+        lines = response.iter_lines()
+        assert next(lines) == ": keep-alive"
+        held.release.set()
+        assert '"content":"lit"' in "".join(lines)
 
 
 @pytest.mark.parametrize(
-    ("flag", "own", "asked"), [({}, None, 512), ({"stream_interval": 1}, None, 1), ({}, 5, 5)]
+    ("flag", "own", "asked"), [({}, None, None), ({"stream_interval": 1}, None, 1), ({}, 5, 5)]
 )
 def test_the_flag_and_the_session_set_what_the_engine_is_asked(make_rig, flag, own, asked):
     rig = make_rig(**flag)

@@ -233,12 +233,12 @@ def test_a_trainer_on_another_machine_holds_the_store_until_its_lease_expires(tm
             first.renew()
 
 
-def test_an_apps_stream_has_each_token_and_a_rollouts_has_bursts(rig):
+def test_an_apps_stream_has_each_token_and_a_rollouts_comes_whole(rig):
     rig.open("rollout", task_id="t")
     for key in ("rollout", "named", "EMPTY"):
         rig.say(Say("one two three"))
         rig.chat([user("Hello")], key, stream=True)
-    assert [entry.params["stream_interval"] for entry in rig.ledger] == [512, 1, 1]
+    assert [entry.params.get("stream_interval") for entry in rig.ledger] == [None, 1, 1]
 
 
 def test_serve_overrides_an_apps_sampling_and_not_a_rollouts(make_rig):

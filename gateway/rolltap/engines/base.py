@@ -67,6 +67,8 @@ class Generation(Struct, frozen=True):
     detokenize: Callable[[list[int]], str] | None = None
     # In a stream, the first token comes at once and the rest in bursts of about this many.
     stream_interval: int = 1
+    # Nobody waits for this many of a stream's first tokens, so the sampler may ask for them in one piece.
+    unwatched_tokens: int = 0
     # One of the `stop_ids` that may turn out not to end the reply, just as a stop string may.
     tentative_stop_id: int | None = None
     # The name of a LoRA adapter on the server, which overrides the one that the engine was set up with.
@@ -96,7 +98,7 @@ class Chunk(Struct, frozen=True):
     versions: list[VersionSpan] = []
     # The last chunk has the expert routing, shaped (positions, layers * top-k). It runs from `experts_from`
     # and leaves out the last token, which the model has not read.
-    experts: NDArray[np.int16] | None = None
+    experts: NDArray[np.integer] | None = None
     # There is one mask for each token, or none at all.
     masks: list[SamplingMask] = []
 

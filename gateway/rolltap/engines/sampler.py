@@ -106,7 +106,7 @@ class Sample:
     resumes: int = 0
     # The expert routing from the first generation's `experts_from` on, in parts shaped (positions, layers *
     # top-k).
-    experts: list[NDArray[np.int16]] = field(default_factory=list)
+    experts: list[NDArray[np.integer]] = field(default_factory=list)
 
     @property
     def routed_positions(self) -> int:
@@ -290,6 +290,9 @@ class Sampler:
                 original = structs.replace(
                     original, stop_ids=original.stop_ids - {original.tentative_stop_id}, stream=True
                 )
+            if finish == "length" and not generation.stream and len(sample.ids) == original.unwatched_tokens:
+                # Only the first piece has ended, unless the reply's budget is spent too.
+                finish = None
             spent = len(sample.ids) >= (sample.sampling.max_tokens or 0)
             if finish == "length" or spent or len(original.prompt) + len(sample.ids) > limits.max_prompt:
                 sample.truncated = True
@@ -439,6 +442,8 @@ def _remainder(original: Generation, sample: Sample, *, stop_strings: bool) -> G
         sampling = structs.replace(sampling, stop=None)
         interval = min(original.stream_interval, _INTERVAL_WITH_STOPS)
         original = structs.replace(original, stream=True, stream_interval=interval)
+    elif original.unwatched_tokens and not sample.ids:
+        return _first_piece(structs.replace(original, sampling=sampling))
     if not sample.ids:
         return structs.replace(original, sampling=sampling)
     experts_from = original.experts_from
@@ -449,6 +454,20 @@ def _remainder(original: Generation, sample: Sample, *, stop_strings: bool) -> G
         # The next prefill reports the routing that an abort left out.
         experts_from=None if experts_from is None else experts_from + sample.routed_positions,
     )
+
+
+def _first_piece(stream: Generation) -> Generation:
+    """Return an unstreamed request for a stream's unwatched tokens, which costs less than their events.
+
+    Most replies end within it. A longer one goes on as a stream, so that no silence is very long.
+    """
+    sampling = stream.sampling
+    if (sampling.max_tokens or 0) > stream.unwatched_tokens:
+        # Penalties, a grammar and a seed would start afresh in a second request, and images be read again.
+        if stream.images or sampling.seed is not None or sampling.adjustments("temperature"):
+            return stream
+        sampling = structs.replace(sampling, max_tokens=stream.unwatched_tokens)
+    return structs.replace(stream, sampling=sampling, stream=False)
 
 
 def _up_to_stop(chunk: Chunk, stop_ids: frozenset[int]) -> Chunk:

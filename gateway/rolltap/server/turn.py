@@ -19,7 +19,7 @@ from rolltap.server.metrics import GatewayMetrics
 from rolltap.server.registry import SessionRegistry
 from rolltap.server.releases import ServedReleases
 from rolltap.sessions.matching import Match
-from rolltap.sessions.records import PackedMasks, Recorded, Turn, packed
+from rolltap.sessions.records import PackedMasks, Recorded, Turn, packed, packed_experts
 from rolltap.sessions.session import Node, Session
 from rolltap.templates.template import Prompt, Template
 from rolltap.vision.requests import Images
@@ -32,7 +32,8 @@ _MAX_CHARACTERS_PER_TOKEN = 32
 # A template writes about this many characters around a message or a call.
 _MARKUP_CHARACTERS = 20
 _SPECULATED_TOKENS = 16
-# Nobody watches a rollout's stream, so it comes in bursts, which cost less.
+# Nobody watches a rollout's stream, so its start comes in one piece and the rest in bursts, which cost less.
+_UNWATCHED_TOKENS = 2048
 _BURST_TOKENS = 512
 _PROMPT_TOKENS_AT_ONCE = 2_000_000
 # Each choice's turn keeps its parameters, schema and stop strings included.
@@ -131,12 +132,12 @@ class TurnRunner:
                 request=call.request,
                 reply_id=call.id,
                 rendered=prompt.rendered,
-                experts=b"".join(part.astype("<i2").tobytes() for part in answer.sample.experts),
                 images=images,
                 processor=processor,
                 shares_request=choice > 0,
                 given=answer.prefilled,
                 masks=answer.masks,
+                **packed_experts(answer.sample.experts),
             )
             for choice, answer in enumerate(answers)
         ]
@@ -221,16 +222,17 @@ class TurnRunner:
         if sampling.seed is not None and spec.vary_seed:
             sampling = structs.replace(sampling, seed=session.next_seed(sampling.seed))
         experts_from = max(before - 1, 0) if self._config.routed_experts else None
-        interval = (
-            spec.stream_interval or self._config.stream_interval or (_BURST_TOKENS if spec.is_rollout else 1)
-        )
+        interval = spec.stream_interval or self._config.stream_interval
+        # Only an engine on a server has events to save.
+        is_unwatched = request.stream and spec.is_rollout and not interval and self._config.engine
         generation = Generation(
             session.id,
             ids,
             sampling,
             frozenset(),
             experts_from=experts_from,
-            stream_interval=interval,
+            stream_interval=interval or (_BURST_TOKENS if spec.is_rollout else 1),
+            unwatched_tokens=_UNWATCHED_TOKENS if is_unwatched else 0,
             wants_masks=not spec.is_rollout,
         )
         if shown := (*(parent.images if parent else ()), *(span.moved(before) for span in prompt.images)):
@@ -291,7 +293,9 @@ class TurnRunner:
                 call.stream(Delta(choice, content, reasoning, logprobs))
 
         def consume(chunk: Chunk) -> int | None:
-            self._note_tokens(call)
+            # A first piece counts as the bursts that it stands for, so that a stall is noticed as soon.
+            bursts = len(chunk.ids) / generation.stream_interval if generation.unwatched_tokens else 1
+            self._note_tokens(call, max(bursts, 1))
             count = parser.feed(chunk.ids)
             if request.stream:
                 call.streamed_tokens += count
@@ -325,9 +329,9 @@ class TurnRunner:
         end = self._template.vocabulary.decode(ids[-length:])
         return any(stop in end for stop in stops)
 
-    def _note_tokens(self, call: Call) -> None:
+    def _note_tokens(self, call: Call, bursts: float) -> None:
         now = self._sampler.clock.now()
-        self.longest_wait = max(self.longest_wait, now - (call.waiting_since or now))
+        self.longest_wait = max(self.longest_wait, (now - (call.waiting_since or now)) / bursts)
         call.waiting_since = now
 
     def _logprobs(
@@ -362,13 +366,15 @@ def constrain(template: Template, generation: Generation, request: ChatRequest) 
             escape = calls.opener or calls.begin(None)
     one_call = template.ends_at_one_call(request)
     closer = added.get(calls.closer) if calls and one_call else None
+    # A closing marker that has no token of its own is found by the parser alone.
+    parser_stops = one_call and closer is None
     return structs.replace(
         generation,
         sampling=sampling,
         stop_ids=output.stop_ids if closer is None else output.stop_ids | {closer},
         tentative_stop_id=None if closer in output.stop_ids else closer,
-        # A closing marker that has no token of its own is found by the parser alone.
-        stream=request.stream or (one_call and closer is None),
+        stream=request.stream or parser_stops,
+        unwatched_tokens=0 if parser_stops else generation.unwatched_tokens,
         alternatives=request.logprobs or 0,
         schema_escape=escape,
     )
