@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -252,6 +253,10 @@ def test_markup_stays_text_even_without_the_content_security_policy(make_rig, ne
     )
     page.keyboard.press("t")
     stays_text(".passages")
+    page.keyboard.press("a")
+    stays_text(".card h2", ".kinds tbody th", "td.id", "td.asked")
+    page.locator("[data-item]").click()
+    stays_text(".sides .call > b", "h1", ".facts")
 
     # The check can fail: here the same text, parsed as markup, does run.
     page.evaluate("markup => document.body.insertAdjacentHTML('beforeend', markup)", MARKUP)
@@ -264,6 +269,42 @@ def play(rig, name, reward, said="Done.", status=None, cause=None, **spec):
     rig.chat([user("Go.")], name)
     outcome = {"reward": reward, "status": status, "cause": cause}
     rig.http.post(f"/sessions/{name}/finish", json=outcome).raise_for_status()
+
+
+def test_from_a_runs_tasks_to_an_early_and_a_late_answer(rig, new_page):
+    run = rolltap.Run(Path(rig.store), "r")
+    run.write_config("two", [], {"sums": 1, "words": 1})
+    rewards = {"sums/easy": [1, 1, 1], "sums/learned": [0, 0.5, 1], "words/hard": [0, 0, 0.5]}
+    for task, by_step in rewards.items():
+        for step, reward in enumerate(by_step):
+            spec = {"run_id": "r", "task_id": task, "step": step, "group_id": f"{task}/{step}"}
+            for attempt in range(2):
+                name = f"{task[-4:]}-{step}-{attempt}"
+                play(rig, name, reward, f"Said in {name}.", attempt=attempt, **spec)
+    page = new_page()
+    page.goto(f"{rig.url}/ui/#/tasks")
+    expect(page.locator(".kinds tbody th")).to_have_text(["sums · train", "words · train"])
+    expect(page.locator(".kinds tbody td:not(.shares)")).to_have_text(list("110001"))
+    page.get_by_label("Solved from reward").fill("0.5")
+    expect(page.locator(".kinds tbody td:not(.shares)")).to_have_text(list("110010"))
+    page.get_by_label("Sort by Change").click()
+    expect(page.locator("td.id")).to_have_text(["sums/learned", "words/hard", "sums/easy"])
+    page.locator(".kinds tbody tr").first.locator("td a").last.click()
+    expect(page.locator("td.id")).to_have_text(["sums/learned"])
+
+    page.locator("[data-item]").click()
+    replies = page.locator(".sides [data-role=assistant] > .text")
+    expect(replies).to_have_text(["Said in rned-0-0.", "Said in rned-2-0."])
+    early, late = (side.bounding_box() for side in page.locator(".sides .rollout").all())
+    assert early["y"] == late["y"] and early["x"] + early["width"] < late["x"]
+    page.keyboard.press("]")
+    expect(replies).to_have_text(["Said in rned-0-1.", "Said in rned-2-1."])
+    page.get_by_label("Last step").select_option("1")
+    expect(replies).to_have_text(["Said in rned-0-0.", "Said in rned-1-0."])
+    page.get_by_role("link", name="Its group").last.click()
+    expect(page.locator(".rollouts .reward")).to_have_text(["0.5", "0.5"])
+    page.get_by_role("link", name="sums/learned", exact=True).click()
+    expect(replies).to_have_text(["Said in rned-0-0.", "Said in rned-2-0."])
 
 
 def test_a_click_on_a_chart_that_was_drawn_anew_opens_the_step_pointed_at(rig, new_page):
@@ -460,11 +501,14 @@ def test_releases_lead_to_their_conversations_and_every_page_fits_a_narrow_windo
         live = page.get_by_role("region", name="v1")
         expect(live).to_contain_text("Its held-out reward is 0.620")
         expect(live.locator("td b")).to_have_text(["0.62", "0.41", "0.62", "1"])
+        expect(live.locator("thead th").last).to_have_text("Unanswered")
+        expect(live.locator("tbody td:last-child")).to_have_text(["5%", "5%", "5%", "\N{EN DASH}"])
         live.get_by_role("link", name="Users: 1 conversation").click()
         expect(page.locator("td.id")).to_have_text(["s1"])
 
         places = {"": ".figure", "releases": ".release", "group?group_id=g&run_id=baseline": ".rollout"}
-        places |= {"session?id=rollout": ".how", "sessions": "td.said"}
+        places |= {"session?id=rollout": ".how", "sessions": "td.said", "tasks": "td.asked"}
+        places |= {"task?run_id=baseline&task_id=task": ".sides .rollout"}
         for address, part in places.items():
             page.goto(f"{url}#/{address}")
             expect(page.locator(part).last).to_be_visible()

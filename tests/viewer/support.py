@@ -9,7 +9,7 @@ from rolltap.chat import Message
 from rolltap.sampling import VersionSpan
 from rolltap.sessions.records import Recorded, Rewarded, RewardRecord, Sealed, Turn, packed
 from rolltap.store.catalog import Catalog
-from rolltap.store.evidence import Evidence, HeldOut, Observation
+from rolltap.store.evidence import Evidence, HeldOut, Measure, Observation
 from rolltap.store.releases import Judged, Proposed, ReleaseLog, RolledBack, Validated
 from rolltap.viewer import queries
 
@@ -71,7 +71,8 @@ def log_releases(store):
         )  # fmt: skip
 
     def evidence(ups):
-        return Evidence.of(Observation(float(number < ups), number < 2, 0, 0.25) for number in range(100))
+        rated = Evidence.of(Observation(float(number < ups), number < 2, 0, 0.25) for number in range(100))
+        return msgspec.structs.replace(rated, unanswered=Measure.of([number < 5 for number in range(100)]))
 
     events = [
         proposed(1, share=0),

@@ -48,21 +48,12 @@ class RowName(SessionName):
 def group(inventory: Inventory, name: GroupName) -> Json:
     table = _members(inventory, name.group_id, name.run_id, name.split)
     if not table:
-        raise _missing(inventory, f"group {name.group_id!r}")
+        raise missing(inventory, f"group {name.group_id!r}")
     rewards = table.filter(table["scored"])["reward"]
     pages = -(-table.num_rows // _SIDE_BY_SIDE)
     page = min(name.page, pages)
     rollouts = table.slice((page - 1) * _SIDE_BY_SIDE, _SIDE_BY_SIDE).to_pylist()
     mean = pc.mean(rewards).as_py()
-    for rollout in rollouts:
-        rows = _find(inventory, rollout["session_id"])[1]
-        latest = latest_row(rows)
-        rollout["messages"] = msgspec.json.decode(rows["messages"][latest].as_py())
-        rollout["metadata"] = rows["metadata"][latest].as_py()
-        turns = SessionTurns(rows)
-        rollout["replies"] = turns.replies(latest)
-        rollout["parts"] = _parts(rollout, turns)
-        rollout["above_mean"] = rollout["reward"] - mean if rollout["scored"] else None
     return {
         "store": inventory.state(),
         "total": table.num_rows,
@@ -71,7 +62,21 @@ def group(inventory: Inventory, name: GroupName) -> Json:
         "scored": len(rewards),
         "mean_reward": mean,
         "uniform": len(rewards) > 1 and len(rewards.unique()) == 1,
-        "rollouts": rollouts,
+        "rollouts": [compared(inventory, rollout, mean) for rollout in rollouts],
+    }
+
+
+def compared(inventory: Inventory, summary: Json, mean: float | None) -> Json:
+    """Add to a rollout's summary what is shown of it beside others, whose mean reward is `mean`."""
+    rows = _find(inventory, summary["session_id"])[1]
+    latest = latest_row(rows)
+    turns = SessionTurns(rows)
+    return summary | {
+        "messages": msgspec.json.decode(rows["messages"][latest].as_py()),
+        "metadata": rows["metadata"][latest].as_py(),
+        "replies": turns.replies(latest),
+        "parts": _parts(summary, turns),
+        "above_mean": summary["reward"] - mean if summary["scored"] else None,
     }
 
 
@@ -130,10 +135,10 @@ def _find(inventory: Inventory, session_id: str) -> tuple[Json, pa.Table]:
             return matches[0], rows
         # A merge may just have replaced the session's shard.
         inventory.refresh()
-    raise _missing(inventory, f"session {session_id!r}")
+    raise missing(inventory, f"session {session_id!r}")
 
 
-def _missing(inventory: Inventory, what: str) -> RolltapError:
+def missing(inventory: Inventory, what: str) -> RolltapError:
     if inventory.unread:
         return StillReading(f"Looking for the {what}.")
     return NotInStore(f"This store has no {what}. It may have been moved or deleted.")

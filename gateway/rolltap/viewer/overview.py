@@ -24,6 +24,8 @@ _BINS = 20
 _TIME_SLICES = 40
 _CAUSES = 12
 _MAX_ROWS = 8
+# Metrics with these prefixes are means. The others that have a prefix are counts.
+_MEANS = ("agent/", "reward/", "val_reward/")
 
 
 class Scope(msgspec.Struct, forbid_unknown_fields=True):
@@ -161,7 +163,7 @@ def _metrics(folder: Path, runs: list[str]) -> list[Json]:
             lines = [line for line in stored_run.metrics if _is_step_line(line)]
             # A count such as `failed/timeout` is left out of a step's line when it is zero.
             zeros = {
-                name: 0 for line in lines for name in line if "/" in name and not name.startswith("agent/")
+                name: 0 for line in lines for name in line if "/" in name and not name.startswith(_MEANS)
             }
             for line in lines:
                 step = line.pop("step")

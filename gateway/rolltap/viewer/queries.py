@@ -84,7 +84,7 @@ def sessions(inventory: Inventory, query: Query) -> Json:
         "page": page,
         "pages": pages,
         "sessions": [
-            _line(inventory, summary, found.rows.get(summary["session_id"], [])) for summary in shown
+            with_preview(inventory, summary, found.rows.get(summary["session_id"], [])) for summary in shown
         ],
     }
 
@@ -147,7 +147,7 @@ def _group_names(table: pa.Table) -> pa.ChunkedArray:
     return pc.binary_join_element_wise(*(table[name].fill_null("") for name in summaries.GROUP_KEY), "\0")
 
 
-def _line(inventory: Inventory, summary: Json, found_in: list[int]) -> Json:
+def with_preview(inventory: Inventory, summary: Json, found_in: list[int]) -> Json:
     """Add to a summary the starts of its question and its last reply, and any other `row` to open."""
     # On S3, a page of previews would be a page of downloads.
     if inventory.remote:

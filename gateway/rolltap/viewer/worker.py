@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from rolltap.errors import InvalidRequest, RolltapError
 from rolltap.store.images import read_recent_image
-from rolltap.viewer import details, overview, queries, releases
+from rolltap.viewer import details, overview, queries, releases, tasks
 from rolltap.viewer.inventory import Inventory
 from rolltap.viewer.worker_client import ViewerResponse
 from rolltap.vision.image_files import plain_format
@@ -46,6 +46,8 @@ class _WithoutPandas:
 _PAGES: dict[str, tuple[type, Callable[[Inventory, Any], dict[str, Any]]]] = {
     "overview": (overview.Scope, overview.overview),
     "sessions": (queries.Query, queries.sessions),
+    "tasks": (tasks.TaskQuery, tasks.tasks),
+    "task": (tasks.TaskName, tasks.task),
     "group": (details.GroupName, details.group),
     "session": (details.SessionName, details.session),
     "row": (details.RowName, details.row),

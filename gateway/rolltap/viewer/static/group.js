@@ -4,7 +4,7 @@ import { watch } from "./api.js";
 import { conversation } from "./conversation.js";
 import { fill, h, keeper } from "./dom.js";
 import { count, number, plural, reward, signed } from "./format.js";
-import { sessionLink } from "./links.js";
+import { sessionLink, taskLink } from "./links.js";
 import { earnings, splitMetadata, terms } from "./rewards.js";
 import { breadcrumb, empty, facts, jsonView, longText, pager, pairs, status } from "./widgets.js";
 
@@ -16,7 +16,6 @@ export function groupPage(root) {
   return (parameters, signal) => watch("group", parameters, signal, (data) => {
     const [first] = data.rollouts;
     const shared = sharedStart(data.rollouts.map((member) => member.messages));
-    const start = first.messages.slice(0, shared);
     const { scrollLeft = 0, scrollTop = 0 } = root.querySelector(".rollouts") ?? {};
     fill(root,
       h("div.toolbar",
@@ -27,24 +26,28 @@ export function groupPage(root) {
       facts([
         ["Rollouts", `${count(data.total)}, ${count(data.scored)} scored`],
         ["Mean reward", number(data.mean_reward)],
-        ["Task", first.task_id],
+        ["Task", first.task_id && first.run_id ? h("a", { href: taskLink(first) }, first.task_id) : first.task_id],
         ["Run", first.run_id],
         ["Split", first.split],
         ["Step", first.step],
       ]),
       data.uniform && h("p.notice", "No signal: every scored rollout has the same reward, so none is preferred."),
-      shared > 0 && keep(null, start, () => h("details.card", { open: shared <= 4 },
-        h("summary", `They all start with ${plural(shared, "message")}`),
-        conversation(start, keeper()),
-      )),
-      h("div.rollouts", data.rollouts.map((member) => rollout(member, first, shared, keep(member.session_id, null, keeper)))),
+      sharedCard(first.messages.slice(0, shared), keep),
+      h("div.rollouts", data.rollouts.map((member) => rolloutCard(member, first, shared, keep(member.session_id, null, keeper)))),
     );
     root.querySelector(".rollouts").scrollTo(scrollLeft, scrollTop);
   }, () => fill(root, breadcrumb()));
 }
 
+export function sharedCard(start, keep) {
+  return start.length > 0 && keep(null, start, () => h("details.card", { open: start.length <= 4 },
+    h("summary", `They all start with ${plural(start.length, "message")}`),
+    conversation(start, keeper()),
+  ));
+}
+
 /** Count the messages before the first reply that are the same in every conversation that has any. */
-function sharedStart(all) {
+export function sharedStart(all) {
   const [first, ...others] = all.filter((messages, index) => !index || messages.length);
   const same = (message, index) => others.every((other) => JSON.stringify(other[index]) === JSON.stringify(message));
   return Math.max(0, first.findIndex((message, index) => message.role === "assistant" || !same(message, index)));
@@ -67,7 +70,7 @@ function parting(messages, others) {
   return { index, ours: excerpt(ours), theirs: excerpt(theirs) };
 }
 
-function rollout(member, first, shared, keep) {
+export function rolloutCard(member, first, shared, keep) {
   const parts = member !== first && parting(member.messages, first.messages);
   const note = (index) => [
     earnings(member.replies.find((turn) => turn.message === index + shared) ?? {}),

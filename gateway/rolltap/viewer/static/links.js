@@ -8,6 +8,7 @@ export function query(parameters) {
 export const link = (page, parameters = {}) => `#/${page}${query(parameters)}`;
 export const sessionLink = (id, more = {}) => link("session", { id, ...more });
 export const groupLink = ({ group_id, run_id, split }) => link("group", { group_id, run_id, split });
+export const taskLink = ({ task_id, run_id, split }) => link("task", { task_id, run_id, split });
 
 export function current() {
   const [, page, rest] = /^#?\/?([^?]*)\??(.*)$/s.exec(location.hash);

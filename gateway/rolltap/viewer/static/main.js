@@ -3,16 +3,19 @@
 import { fill, h, hideTip } from "./dom.js";
 import { count, percent, plural } from "./format.js";
 import { groupPage } from "./group.js";
-import { current } from "./links.js";
+import { current, taskLink } from "./links.js";
 import { overviewPage } from "./overview.js";
 import { releasesPage } from "./releases.js";
 import { sessionPage } from "./session.js";
 import { sessionsPage } from "./sessions.js";
+import { taskPage } from "./task.js";
+import { tasksPage } from "./tasks.js";
 import { empty } from "./widgets.js";
 
 // A page fills an element with its frame, and returns what shows it for some parameters until a signal aborts.
 const PAGES = new Map([
   ["", overviewPage], ["sessions", sessionsPage], ["group", groupPage], ["session", sessionPage], ["releases", releasesPage],
+  ["tasks", tasksPage], ["task", taskPage],
 ]);
 const THEME = "rolltap-theme";
 
@@ -35,8 +38,8 @@ function unknownPage(root) {
 
 function route() {
   const { page, parameters } = current();
-  // Another session or group starts afresh, so that nothing of the last one stands under its name.
-  const name = JSON.stringify([page, page === "session" && parameters.id, page === "group" && parameters]);
+  // Another session, group or task starts afresh, so that nothing of the last one stands under its name.
+  const name = JSON.stringify([page, page === "session" && parameters.id, page === "group" && parameters, page === "task" && taskLink(parameters)]);
   places.set(shown.address, { top: scrollY, item: chosenItem().getAttribute("href") });
   placeToRestore = history.state?.visited ? places.get(location.hash) : null;
   history.replaceState({ visited: true }, "");
@@ -50,7 +53,7 @@ function route() {
     main.focus({ preventScroll: true });
     scrollTo(0, 0);
   }
-  const section = page === "session" || page === "group" ? "sessions" : page || "overview";
+  const section = page === "session" || page === "group" ? "sessions" : page === "task" ? "tasks" : page || "overview";
   for (const link of document.querySelectorAll("[data-page]")) {
     link.ariaCurrent = link.dataset.page === section ? "page" : null;
   }

@@ -58,7 +58,7 @@ function curves(data, sessions) {
     : empty("No rewards yet", "Finish a session with ", h("code", 'POST /sessions/ID/finish {"reward": 1}'), ".");
   const noGroups = empty("No groups to show", "A group is two or more scored rollouts with one ", h("code", "group_id"), ".");
   return h("div.columns.wide-first",
-    card("Mean reward", [h("span", "tasks weigh alike", data.runs_left_out > 0 && `; ${plural(data.runs_left_out, "older run")} left out`), legend(rewards)],
+    card("Mean reward", [h("span", data.metrics.some(({ name }) => name === "drawn_reward") ? "of the tasks drawn, which lean to the mixed ones" : "tasks weigh alike", data.runs_left_out > 0 && `; ${plural(data.runs_left_out, "older run")} left out`), legend(rewards)],
       rewards.length ? lineChart("Mean reward", rewards, axis, { noun: "scored", open: opener({ status: "scored" }) }) : noReward),
     ratings.length > 0 && card("Mean rating", "conversations weigh alike",
       lineChart("Mean rating", ratings, axis, { noun: "rated", open: opener({ status: "rated" }) })),

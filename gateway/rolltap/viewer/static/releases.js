@@ -6,7 +6,7 @@ import { count, number, percent, plural, time } from "./format.js";
 import { link } from "./links.js";
 import { empty, pager, status } from "./widgets.js";
 
-const FAULTS = { malformed: "Malformed", cut_off: "Cut off", unrated: "Unrated" };
+const FAULTS = { malformed: "Malformed", cut_off: "Cut off", unrated: "Unrated", unanswered: "Unanswered" };
 
 export function releasesPage(root) {
   return (parameters, signal) => watch("releases", parameters, signal, (data) => {
@@ -55,6 +55,6 @@ function line(name, evidence) {
     h("th", { scope: "row" }, name),
     h("td", h("b", number(mean(evidence.reward)))),
     h("td", `${count(evidence.reward.count)} of ${count(evidence.unrated.count)}`),
-    Object.keys(FAULTS).map((fault) => h("td", { title: "A share of the replies" }, percent(mean(evidence[fault])))),
+    Object.keys(FAULTS).map((fault) => h("td", { title: fault === "unanswered" ? "The share of calls in a trial that failed or were stopped" : "A share of the replies" }, percent(mean(evidence[fault])))),
   );
 }

@@ -4,9 +4,8 @@ import { watch } from "./api.js";
 import { fill, h } from "./dom.js";
 import { count, number, percent, plural, reward, time } from "./format.js";
 import { changed, go, groupLink, link, rememberList, sessionLink } from "./links.js";
-import { empty, emptyStore, pager, picker, status } from "./widgets.js";
+import { empty, emptyStore, field, listTable, pager, picker, status } from "./widgets.js";
 
-const TYPING_MS = 200;
 const SIGNALS = [["none", "Groups with no signal"], ["some", "Groups with a signal"]];
 // Only links set these filters.
 const CHIPS = {
@@ -42,29 +41,6 @@ const COLUMNS = [
 ];
 // These columns are left out of a page on which they are empty.
 const OPTIONAL = ["run_id", "task_id", "group_id", "step", "rating"];
-
-/** Make an input that sets a parameter once typing pauses, without a history entry for each letter. */
-function field(name, attributes) {
-  let timer;
-  // This is the address's last value. If the address then has another, that was not typed here.
-  let applied = null;
-  function apply() {
-    if (!input.isConnected || !input.validity.valid) return;
-    applied = input.value;
-    location.replace(changed({ [name]: applied, page: null }));
-  }
-  const input = h("input", { ...attributes, oninput: () => {
-    clearTimeout(timer);
-    timer = setTimeout(apply, TYPING_MS);
-  } });
-  input.show = (parameters) => {
-    const wanted = parameters[name] ?? "";
-    if (wanted === applied) return;
-    clearTimeout(timer);
-    input.value = applied = wanted;
-  };
-  return input;
-}
 
 export function sessionsPage(root) {
   const numeric = (label, more) => ({ type: "number", placeholder: label, "aria-label": label, ...more });
@@ -122,19 +98,5 @@ function table(sessions, { sort = "time", order = "descending" }) {
     .filter(([kind, , key]) => (kind === "said" ? "prompt" in sessions[0] : !isEmpty(key)))
     // A narrow window hides minor columns, but not the one that the list is sorted by.
     .map(([kind, name, key, cell]) => [key === sort ? kind.replace(".minor", "") : kind, name, key, cell]);
-  const heading = ([kind, name, key]) => {
-    const on = key === sort;
-    const href = changed({ sort: key, order: on && order === "descending" ? "ascending" : null, page: null });
-    return h(`th.${kind}`, { "aria-sort": on && order }, key ? h("a", { href, "aria-label": `Sort by ${name}` }, name) : name);
-  };
-  const line = (session) => {
-    function onclick(event) {
-      if (event.target.closest("a") || getSelection().toString()) return;
-      event.currentTarget.querySelector("[data-item]").focus({ preventScroll: true });
-      go(address(session));
-    }
-    const data = ([kind, name, key, cell]) => h(`td.${kind}`, { "data-name": name, "data-none": session[key] === null }, cell(session));
-    return h("tr", { onclick }, columns.map(data));
-  };
-  return h("div.card.flush", h("table.list", h("thead", h("tr", columns.map(heading))), h("tbody", sessions.map(line))));
+  return listTable(columns, sessions, { sort, order }, address);
 }

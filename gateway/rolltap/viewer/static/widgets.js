@@ -6,6 +6,7 @@ import { changed, go, listLink } from "./links.js";
 
 const CLAMP_CHARACTERS = 2400;
 const CLAMP_LINES = 30;
+const TYPING_MS = 200;
 
 export const status = (name) => h("span.status", { "data-status": name }, name);
 export const tag = (text) => h("span.tag", text);
@@ -42,6 +43,48 @@ export function picker(name, all) {
   };
   select.show([], {});
   return select;
+}
+
+/** Make an input that sets a parameter once typing pauses, without a history entry for each letter. */
+export function field(name, attributes) {
+  let timer;
+  // This is the address's last value. If the address then has another, that was not typed here.
+  let applied = null;
+  function apply() {
+    if (!input.isConnected || !input.validity.valid) return;
+    applied = input.value;
+    location.replace(changed({ [name]: applied, page: null }));
+  }
+  const input = h("input", { ...attributes, oninput: () => {
+    clearTimeout(timer);
+    timer = setTimeout(apply, TYPING_MS);
+  } });
+  input.show = (parameters) => {
+    const wanted = parameters[name] ?? "";
+    if (wanted === applied) return;
+    clearTimeout(timer);
+    input.value = applied = wanted;
+  };
+  return input;
+}
+
+/** Make a list whose lines open `address(item)`. Each column is [class, heading, what it sorts by, its cell]. */
+export function listTable(columns, items, { sort, order }, address) {
+  const heading = ([kind, name, key]) => {
+    const on = key === sort;
+    const href = changed({ sort: key, order: on && order === "descending" ? "ascending" : null, page: null });
+    return h(`th.${kind}`, { "aria-sort": on && order }, key ? h("a", { href, "aria-label": `Sort by ${name}` }, name) : name);
+  };
+  const line = (item) => {
+    function onclick(event) {
+      if (event.target.closest("a") || getSelection().toString()) return;
+      event.currentTarget.querySelector("[data-item]").focus({ preventScroll: true });
+      go(address(item));
+    }
+    const data = ([kind, name, key, cell]) => h(`td.${kind}`, { "data-name": name, "data-none": item[key] === null }, cell(item));
+    return h("tr", { onclick }, columns.map(data));
+  };
+  return h("div.card.flush", h("table.list", h("thead", h("tr", columns.map(heading))), h("tbody", items.map(line))));
 }
 
 /** Make links of which one is the current. Each is `[text, address, isCurrent, key]`. */
@@ -84,6 +127,6 @@ export function facts(entries) {
 export function jsonView(text) {
   const value = parseJson(text);
   if (!value || Object.getPrototypeOf(value) !== Object.prototype) return h("div.mono", longText(text));
-  const spell = (field) => (typeof field === "string" ? field || '""' : JSON.stringify(field, null, 2));
-  return h("div.mono", pairs(Object.entries(value).map(([name, field]) => [name, longText(spell(field))])));
+  const spell = (part) => (typeof part === "string" ? part || '""' : JSON.stringify(part, null, 2));
+  return h("div.mono", pairs(Object.entries(value).map(([name, part]) => [name, longText(spell(part))])));
 }
