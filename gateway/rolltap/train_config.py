@@ -34,6 +34,9 @@ class FromTasks(Config):
     refill: int = _learning(
         0, "Replace the groups whose rewards are all equal with new tasks, up to this many times.", min=0
     )
+    curriculum: bool = _learning(
+        False, "Draw a task less often while the rewards in its groups keep coming out equal."
+    )
     max_staleness: int = _learning(0, "Let rollouts run this many steps ahead of learning.", min=0)
     teacher: str | None = _learning(
         None, "Distil from the engine at this URL, or from this model, which is loaded here."
@@ -145,7 +148,15 @@ class RecipeBackend(_GpuBackend):
     backend_name: BackendName = _tag("verl")
 
     LOSSES: ClassVar = ("ppo", "cispo", "gspo", "tis")
-    REFUSED: ClassVar = ("by_label", "admin_key", "max_staleness", "discount", "teacher", "path")
+    REFUSED: ClassVar = (
+        "by_label",
+        "admin_key",
+        "max_staleness",
+        "curriculum",
+        "discount",
+        "teacher",
+        "path",
+    )
 
 
 Source = FromTasks | FromStore | FromExamples
@@ -312,3 +323,19 @@ class TrainConfig(Config, Generic[B_co]):
             )
         if self.minibatches > self.groups:
             raise SetupError("A minibatch needs at least one group. Lower --minibatches, or raise --groups.")
+        if source.curriculum:
+            self._check_curriculum(source)
+
+    def _check_curriculum(self, source: FromTasks) -> None:
+        for flag, is_given in (
+            ("--teacher", source.teacher is not None),
+            ("--keep-uniform", self.keep_uniform),
+            ("--estimator reinforce", self.estimator == "reinforce"),
+        ):
+            if is_given:
+                raise SetupError(
+                    f"--curriculum avoids the groups whose rewards are all equal, which {flag} learns from. "
+                    "Give only one."
+                )
+        if self.group_size == 1:
+            raise SetupError("--curriculum compares the rollouts of a group. Give --group-size 2 or more.")

@@ -1,5 +1,6 @@
 """Starts or resumes a run of the local or Tinker backend, takes its steps, and outputs its result."""
 
+import asyncio
 from contextlib import AsyncExitStack, aclosing, closing
 from dataclasses import replace
 from typing import Any, cast
@@ -16,6 +17,7 @@ from rolltap_trainers.following import FollowedStore, FollowingLearner, FollowLo
 from rolltap_trainers.model_card import require_room_for_card, write_card
 from rolltap_trainers.reporter import Reporter
 from rolltap_trainers.runs import TrainingRun
+from rolltap_trainers.sources.draw_log import LoggedDraws
 from rolltap_trainers.sources.examples import ExampleSource
 from rolltap_trainers.sources.recorded import StoreSource
 from rolltap_trainers.sources.rollouts import RolloutSource
@@ -42,7 +44,7 @@ async def train(config: TrainConfig[Any], tasks: TrainingTasks, learner: Learner
         # Loading the model takes long, so the teacher and the records are checked first.
         teacher = await Teacher.start(config)
         records: ExampleSource | StoreSource | None = None
-        learned = None
+        learned = draws = None
         if followed:
             await followed.drop_candidate()
             learned = await followed.learned(checkpoint)
@@ -50,6 +52,8 @@ async def train(config: TrainConfig[Any], tasks: TrainingTasks, learner: Learner
             records = await ExampleSource(config, config.source, reporter).start()
         elif isinstance(config.source, FromStore):
             records = await StoreSource(config, config.source, reporter, run, first_step, learned).start()
+        else:
+            draws = await asyncio.to_thread(LoggedDraws, config, tasks.train.tasks, run, first_step, reporter)
 
         await stack.enter_async_context(aclosing(learner))
         # A follower goes on from the live release, and gives the engines only what it validates.
@@ -59,7 +63,7 @@ async def train(config: TrainConfig[Any], tasks: TrainingTasks, learner: Learner
         sampler = None
         if config.samples:
             runner = await _start_runner(config, tasks, learner, run, stack)
-            sampler = RolloutSource(config, tasks, runner, reporter, run, teacher, learner.is_seeded)
+            sampler = RolloutSource(config, tasks, runner, reporter, run, teacher, learner.is_seeded, draws)
             await sampler.start_at(first_step)
 
         source = records or sampler

@@ -12,7 +12,7 @@ from rolltap.rollouts.run_log import RunLog, run_to_start
 from rolltap.store.catalog import Catalog, abandon
 from rolltap.store.objects import local_folder
 from rolltap.store.runs import Run
-from rolltap.tasks.task import TrainingTasks
+from rolltap.tasks.task import TrainingTasks, set_weights
 from rolltap.train_config import UNLIMITED, TrainConfig
 from rolltap.utils.files import sync
 from rolltap.utils.settings import UsedBy
@@ -34,6 +34,7 @@ class TrainingRun(Run):
         self.output = Path(config.output or self.folder / "model").absolute()
         self.rollouts = RunLog(self, identity)
         self.tasks_name = tasks.train.name or None
+        self._sets = [set_weights(task_set.tasks) for task_set in tasks]
         self._settings = [
             setting._replace(value=None) if (setting.name, setting.value) == ("steps", UNLIMITED) else setting
             for setting in settings
@@ -41,7 +42,7 @@ class TrainingRun(Run):
 
     def prepare(self) -> None:
         """Write `config.json`, and check before any training that the output folder can be used."""
-        self.write_config(self.tasks_name, self._settings)
+        self.write_config(self.tasks_name, self._settings, *self._sets)
         try:
             self.output.mkdir(parents=True, exist_ok=True)
             if not self._checkpoints() and any(self.output.iterdir()):

@@ -75,14 +75,18 @@ class Run:
         self.write_files({})
 
     def write_config(
-        self, tasks: str | None, settings: Iterable[Setting], sets: Mapping[str, float] | None = None
+        self,
+        tasks: str | None,
+        settings: Iterable[Setting],
+        sets: Mapping[str, float] | None = None,
+        val_sets: Mapping[str, float] | None = None,
     ) -> None:
         """Write the settings to `config.json`, without secret keys or the passwords in URLs.
 
-        `sets` has the weight of each task set by its name, in a run that has several.
+        `sets` and `val_sets` have the weight of each task set by its name, where a run has several.
         """
         values = {setting.key: setting.value for setting in settings if not setting.definition.secret}
-        values |= {"sets": sets} if sets else {}
+        values |= {name: weights for name, weights in (("sets", sets), ("val_sets", val_sets)) if weights}
         if command := values.get("agent_command"):
             values["agent_command"] = without_credentials(command, is_command=True)
         text = msgspec.json.encode({"tasks": tasks} | values, enc_hook=str).decode()

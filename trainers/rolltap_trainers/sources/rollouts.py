@@ -2,22 +2,21 @@
 
 import asyncio
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-import numpy as np
-
 from rolltap.config import NO_ESTIMATOR
 from rolltap.errors import SetupError, TooManyExclusions
+from rolltap.rollouts import estimates
 from rolltap.rollouts.attempts import Attempt, RolloutSummary, in_groups, lowest_reward
 from rolltap.rollouts.progress import Exclusions
 from rolltap.rollouts.report import Report, require_calls, summarize_rollouts
 from rolltap.rollouts.runner import Runner
 from rolltap.sampling import ON_POLICY
 from rolltap.sessions.records import Reward
-from rolltap.tasks.task import Task, TrainingTasks
+from rolltap.tasks.task import MixedSet, Task, TrainingTasks, by_set
 from rolltap.templates.loading import check_tokenizer
 from rolltap.train_config import TrainConfig
 from rolltap_trainers.groups import Rollout, rollouts_of
@@ -27,6 +26,8 @@ from rolltap_trainers.rows import rows_of, with_images
 from rolltap_trainers.runs import TrainingRun
 from rolltap_trainers.selection import Objective, Selection, weigh
 from rolltap_trainers.sources.base import Batch
+from rolltap_trainers.sources.draw_log import LoggedDraws, outcomes_of
+from rolltap_trainers.sources.draws import Draw, Pick, Streak, with_passed_over
 from rolltap_trainers.teacher import Teacher
 
 logger = logging.getLogger("rolltap")
@@ -47,6 +48,8 @@ class RolloutSource:
     run: TrainingRun
     teacher: Teacher | None
     is_seeded: bool
+    # This is None in a run that learns from records, and samples only to validate.
+    draws: LoggedDraws | None
 
     def __post_init__(self) -> None:
         # While this is off, no step starts early, so one with no stale token soon comes.
@@ -56,7 +59,7 @@ class RolloutSource:
         self._has_worked = False
         self._start_id = self.run.id
         self._exclusions = Exclusions(self.config.driver.max_excluded)
-        self._sampling: dict[int, asyncio.Task[Batch]] = {}
+        self._sampling: dict[int, asyncio.Task[tuple[Batch, dict[str, Streak]]]] = {}
         # The rollouts of the latest validation.
         self.validated: list[RolloutSummary] = []
         # The progress bar shows how many rollouts of the awaited step have ended.
@@ -76,15 +79,18 @@ class RolloutSource:
         self._has_worked |= step > 0
 
     async def take(self, step: int) -> Batch:
+        assert self.draws is not None
         config = self.config
         lead = config.sampling.max_staleness if self.runs_ahead else 0
         for coming_step in range(step, min(step + lead + 1, config.steps)):
             if coming_step not in self._sampling:
-                self._sampling[coming_step] = asyncio.create_task(self._sample(coming_step))
+                draw = self.draws.of_step(coming_step)
+                self._sampling[coming_step] = asyncio.create_task(self._sample(coming_step, draw))
         self._awaited_step = step
         self.reporter.phase("sampling", config.groups * config.group_size, self._ended[step])
-        batch = await self._sampling[step]
+        batch, outcomes = await self._sampling[step]
         del self._sampling[step], self._ended[step]
+        await asyncio.to_thread(self.draws.record, step, outcomes)
         return batch
 
     async def validate(self, step: int) -> Metrics:
@@ -101,7 +107,7 @@ class RolloutSource:
                 "Check that it stays up, and that nothing else updates it.",
                 "engine_restarted",
             )
-        report = self._report(summaries)
+        report = self._report(summaries, tasks)
         penalty = self.config.driver.failure_reward
         if penalty is None:
             penalty = (lowest_reward(summaries) or Reward(0.0)).reward or 0.0
@@ -115,6 +121,7 @@ class RolloutSource:
             "val_failure_reward": penalty,
             "val_excluded": report.excluded,
             "val_reward_with_exclusions": report.mean_reward_with_exclusions if report.excluded else None,
+            **{f"val_reward/{name}": part.mean_reward for name, part in report.sets.items()},
         }
 
     async def cancel(self) -> None:
@@ -125,10 +132,11 @@ class RolloutSource:
         self._sampling.clear()
         self._ended.clear()
 
-    async def _sample(self, step: int) -> Batch:
+    async def _sample(self, step: int, draw: Draw) -> tuple[Batch, dict[str, Streak]]:
+        """Return a step's batch, and how the group of each of its tasks came out."""
         config = self.config
-        tasks = _tasks_of(config, self.tasks.train.tasks, step)
-        spare = _spare_tasks(config, self.tasks.train.tasks, tasks, step)
+        picks = draw.picks
+        taken: list[Pick] = []
         oldest_version = step - config.sampling.max_staleness
         summaries: list[RolloutSummary] = []
         rollouts: list[Rollout] = []
@@ -139,6 +147,8 @@ class RolloutSource:
                 self.reporter.advance()
 
         for _ in range(1 + config.sampling.refill):
+            taken += picks
+            tasks = [pick.task for pick in picks]
             attempts = self._attempts(tasks, config.group_size, "train", config.sampling.temperature, step)
             ended, rows = await self.runner.batch(attempts, note_progress)
             summaries += ended
@@ -148,17 +158,16 @@ class RolloutSource:
             selection = Selection.of(weighed)
             sessions = {row.session_id for row in selection.rows}
             trained_tasks = {summary.task_id for summary in summaries if summary.session_id in sessions}
-            missing = config.groups - len(trained_tasks)
-            tasks = spare[:missing]
-            del spare[:missing]
-            if not tasks:
+            if not (picks := draw.replacements(taken, trained_tasks)):
                 break
-        metrics = self._describe(summaries) | sampling_metrics(rollouts, step) | {"rows_cut": selection.cut}
+        metrics = self._describe(taken, summaries) | sampling_metrics(rollouts, step)
+        metrics["rows_cut"] = selection.cut
         if step == 0 and config.estimator != NO_ESTIMATOR:
             self._require_room(rollouts)
         self._has_worked |= bool(selection.rows)
         batch = Batch(await with_images(selection.rows, self.runner.gateway), metrics, selection.dropped)
-        return await self.teacher.teach(batch) if self.teacher else batch
+        batch = await self.teacher.teach(batch) if self.teacher else batch
+        return batch, outcomes_of(summaries, weighed, config.group_size)
 
     def _require_room(self, rollouts: list[Rollout]) -> None:
         """Stop the run if the default --max-tokens cuts off most rollouts. A chosen limit gets a warning."""
@@ -181,10 +190,10 @@ class RolloutSource:
             raise SetupError(f"{message} To train on cut replies, give any other --max-tokens.")
         logger.warning(message)
 
-    def _describe(self, summaries: list[RolloutSummary]) -> Metrics:
-        report = self._report(summaries)
+    def _describe(self, picks: list[Pick], summaries: list[RolloutSummary]) -> Metrics:
+        report = self._report(summaries, [pick.task for pick in picks])
         return {
-            "reward": report.mean_reward,
+            **_reward_metrics(picks, summaries, report),
             "reward_with_exclusions": report.mean_reward_with_exclusions if report.excluded else None,
             "sampled_tokens": report.sampled_tokens,
             "truncated_share": fmean(summary.status == "truncated" for summary in summaries),
@@ -193,9 +202,9 @@ class RolloutSource:
             **{f"unused_label/{label}": count for label, count in report.unused_labels.items()},
         }
 
-    def _report(self, summaries: list[RolloutSummary]) -> Report:
+    def _report(self, summaries: list[RolloutSummary], tasks: list[Task]) -> Report:
         """Summarise ended rollouts. Raise if they show a wrong set-up, or if too many are excluded."""
-        report = summarize_rollouts(summaries, failure_reward=self.config.driver.failure_reward)
+        report = summarize_rollouts(summaries, failure_reward=self.config.driver.failure_reward, tasks=tasks)
         if not self._has_worked:
             require_calls(report)
         self._exclusions.add(summaries)
@@ -210,16 +219,24 @@ class RolloutSource:
         return in_groups(tasks, size, self.run.id, split, sampling, step, self._start_id)
 
 
-def _tasks_of(config: TrainConfig[Any], tasks: list[Task], step: int) -> list[Task]:
-    """Return a step's tasks. They depend only on the seed and the step, so a resumed run gets the same."""
-    epoch, part = divmod(step, max(len(tasks) // config.groups, 1))
-    order = np.random.default_rng([config.seed, epoch]).permutation(len(tasks))
-    return [tasks[index] for index in order[part * config.groups : (part + 1) * config.groups]]
-
-
-def _spare_tasks(config: TrainConfig[Any], tasks: list[Task], taken: list[Task], step: int) -> list[Task]:
-    """Return tasks that the step has not taken, as many as --refill could need."""
-    count = min(config.groups * (config.sampling.refill + 1), len(tasks))
-    drawn = np.random.default_rng([config.seed, step, 1]).choice(len(tasks), count, replace=False)
-    taken_ids = {task.id for task in taken}
-    return [tasks[index] for index in drawn if tasks[index].id not in taken_ids]
+def _reward_metrics(picks: list[Pick], summaries: list[RolloutSummary], report: Report) -> Metrics:
+    """Return the mean reward, overall and by set, as even draws would have given it."""
+    scored = defaultdict(list)
+    for summary in summaries:
+        if summary.is_scored:
+            scored[summary.task_id].append(summary.reward or 0.0)
+    drawn = estimates.task_means(scored)
+    rewards: dict[str, float] = {}
+    sets: dict[str, MixedSet] = {}
+    metrics: Metrics = {}
+    for part, tasks in by_set([pick.task for pick in picks]).items():
+        own = {task.id: drawn[task.id] for task in tasks if task.id in drawn}
+        if own:
+            own = with_passed_over([pick for pick in picks if pick.task.set == part], own)
+            rewards |= own
+        if own and part:
+            sets |= dict.fromkeys(own, part)
+            metrics[f"reward/{part.name}"] = estimates.overall(own, {})
+    if len(rewards) > len(drawn):
+        metrics |= {"drawn_reward": report.mean_reward, "passed_over": len(rewards) - len(drawn)}
+    return {"reward": estimates.overall(rewards, sets) if rewards else None} | metrics
