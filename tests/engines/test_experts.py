@@ -1,11 +1,18 @@
 """Expert routing: each position is recorded once, from the call that first read it."""
 
+import base64
+import json
+
+import msgspec
 import numpy as np
 import openai
 import pytest
 
 import rolltap
+from rolltap.engines.sglang_replies import decode_output
 from rolltap.errors import SetupError
+from rolltap.server import turn
+from rolltap.sessions.records import packed_experts
 from tests.support import models
 from tests.support.rig import user
 from tests.support.scripted import Say, routing
@@ -60,6 +67,62 @@ def test_missing_or_misshapen_routing_is_an_error(rig, routed, message):
     rig.say(Say("one", tamper=lambda output: output["meta_info"].update(routed_experts=routed)))
     with pytest.raises(openai.InternalServerError, match=message):
         rig.chat([user("go")])
+
+
+def test_turns_in_either_type_and_a_session_without_routing_share_a_shard(make_rig, monkeypatch):
+    rig = make_rig()
+    rig.say("plain", "one", "two", "three")
+    rig.chat([user("go")], "unrouted")
+    rig.stop()
+    rig.settings["routed_experts"] = True
+    rig.start()
+    messages = [user("go")]
+    with monkeypatch.context() as patch:
+        # Earlier releases journaled every turn in this way.
+        patch.setattr(turn, "packed_experts", lambda parts: {"experts": parts[0].astype("<i2").tobytes()})
+        messages += [rig.chat(messages), user("on")]
+    # The scripted routing names each token's place, so the last turn's passes 255.
+    messages += [rig.chat(messages), user("and on " * 200)]
+    rig.chat(messages)
+    rig.stop()
+    rig.start()
+    for session_id in ("unrouted", "s1"):
+        rig.http.post(f"/sessions/{session_id}/finish", json={}).raise_for_status()
+    rig.http.post("/flush").raise_for_status()
+    table = rolltap.read(rig.store).sort_by("session_id")
+    routed, unrouted = table.to_pylist()
+    assert str(table.schema.field("routed_experts").type) == "large_list<item: int16>"
+    assert set(calls_that_routed(routed)) == {1, 2, 3}
+    assert unrouted["routed_experts"] is None
+
+
+@pytest.mark.parametrize(("expert", "kind"), [(255, "u1"), (256, "<i2"), (-1, "<i2")])
+def test_routing_is_kept_in_the_narrowest_type(expert, kind):
+    field = "narrow_experts" if kind == "u1" else "experts"
+    parts = [np.array([[0, 7]], "<i4"), np.array([[1, expert]], "<i4")]
+    assert packed_experts(parts) == {field: np.array([0, 7, 1, expert], kind).tobytes()}
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        msgspec.json.encode,
+        lambda output: json.dumps(output).encode(),
+        lambda output: msgspec.json.encode(output).replace(b"/", b"\\/"),
+        lambda output: msgspec.json.encode({"other": {"routed_experts": "AAAA"}} | output),
+    ],
+)
+def test_routing_is_read_however_its_json_is_written(write):
+    routed = np.array([3, -1, 255], "<i4").tobytes()
+    meta = {"routed_experts": base64.b64encode(routed).decode(), "completion_tokens": 1}
+    output = decode_output(write({"text": '"routed_experts":"AAAA"', "meta_info": meta}))
+    assert (output.meta_info.routed_experts, output.meta_info.completion_tokens) == (routed, 1)
+
+
+@pytest.mark.parametrize("rest", [b'AQ!AAA=="}}', b"AQAAAA=="])
+def test_damaged_routing_is_refused(rest):
+    with pytest.raises(msgspec.DecodeError):
+        decode_output(b'{"meta_info":{"routed_experts":"' + rest)
 
 
 def test_it_is_off_by_default_and_only_for_sglang(make_rig, tmp_path):

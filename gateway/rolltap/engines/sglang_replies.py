@@ -1,10 +1,11 @@
 """This module reads SGLang's replies and stream events, and checks them against the request."""
 
-import base64
+from contextlib import suppress
 from typing import Generic, Literal, TypeVar
 
 import msgspec
 import numpy as np
+import pybase64
 from msgspec import Raw, Struct
 
 from rolltap.engines.base import Chunk, Generation
@@ -13,6 +14,8 @@ from rolltap.sampling import Alternatives, SamplingMask, VersionSpan
 
 T = TypeVar("T")
 _EMPTY = Raw(b"[]")
+# No sampled text can spell this, since JSON escapes the quotes within a string.
+_ROUTING_KEY = b'"routed_experts":"'
 
 
 class _Logprob(Struct, array_like=True, gc=False):
@@ -36,7 +39,8 @@ class _Meta(Struct):
     output_token_sampling_logprobs: Raw = _EMPTY
     weight_version: str | int | None = None
     weight_versions: list[VersionSpan] | None = None
-    routed_experts: str | None = None
+    # int32, which is base64 in JSON.
+    routed_experts: bytes | None = None
 
 
 class Output(Struct):
@@ -56,12 +60,28 @@ class Output(Struct):
         return self.error
 
 
-decode_output = msgspec.json.Decoder(Output).decode
+_OUTPUT = msgspec.json.Decoder(Output)
 _IDS = msgspec.json.Decoder(list[int])
 _LOGPROBS = msgspec.json.Decoder(list[_Logprob])
 _TOP = msgspec.json.Decoder(list[list[_Logprob]])
 _MASK_IDS = msgspec.json.Decoder(list[list[int]])
 _MASK_LOGPROBS = msgspec.json.Decoder(list[float])
+
+
+def decode_output(data: bytes) -> Output:
+    """Decode a reply or an event. Its routing can be megabytes, so that is cut out for a faster decoder."""
+    if (key := data.find(_ROUTING_KEY)) >= 0:
+        start = key + len(_ROUTING_KEY)
+        end = data.find(b'"', start)
+        # msgspec reads what this cannot, such as an escaped slash, or says what is wrong with it.
+        with suppress(ValueError):
+            output = _OUTPUT.decode(data[:start] + data[end:])
+            if output.meta_info and output.meta_info.routed_experts == b"":
+                output.meta_info.routed_experts = pybase64.b64decode(
+                    memoryview(data)[start:end], validate=True
+                )
+                return output
+    return _OUTPUT.decode(data)
 
 
 class _Column(Generic[T]):
@@ -182,7 +202,7 @@ class ReplyReader:
     def _experts(self, meta: _Meta) -> np.ndarray | None:
         if not meta.routed_experts:
             return None
-        values = np.frombuffer(base64.b64decode(meta.routed_experts), "<i4").astype(np.int16)
+        values = np.frombuffer(meta.routed_experts, "<i4")
         width = self._routing_width or len(values)
         if len(values) % width:
             raise ValueError(f"its expert routing does not fit {width} experts a token")

@@ -1,7 +1,7 @@
 """Defines the rows of a shard, and turns sessions into rows. Later releases only add columns."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice, starmap
+from itertools import accumulate, chain, islice, starmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -179,11 +179,25 @@ def _batched(rows: Iterable[Json]) -> Iterator[pa.RecordBatch]:
         batch.append(row)
         size += _size(row)
         if size >= BATCH_BYTES:
-            yield pa.RecordBatch.from_pylist(batch, schema=ROWS)
+            yield _batch(batch)
             batch = []
             size = 0
     if batch:
-        yield pa.RecordBatch.from_pylist(batch, schema=ROWS)
+        yield _batch(batch)
+
+
+def _batch(rows: list[Json]) -> pa.RecordBatch:
+    # The routing is most of a row, so its turns' parts are copied once, straight into the column.
+    routed = [row.pop("routed_experts", None) or [] for row in rows]
+    batch = pa.RecordBatch.from_pylist(rows, schema=ROWS)
+    if not any(routed):
+        return batch
+    column = pa.LargeListArray.from_arrays(
+        [0, *accumulate(sum(map(len, parts)) for parts in routed)],
+        np.concatenate([*chain.from_iterable(routed)], dtype=np.int16),
+        mask=pa.array([not parts for parts in routed]),
+    )
+    return batch.set_column(ROWS.get_field_index("routed_experts"), ROWS.field("routed_experts"), column)
 
 
 def _size(value: object) -> int:
@@ -192,7 +206,8 @@ def _size(value: object) -> int:
     if isinstance(value, list):
         return sum(map(_size, value))
     if isinstance(value, np.ndarray):
-        return value.nbytes
+        # Routing that a turn holds in one byte takes two in its row.
+        return value.size * max(value.itemsize, 2)
     return len(value) if isinstance(value, str) else 8
 
 
@@ -269,7 +284,7 @@ def _sequence(branch: Branch) -> Json:
             versions.append({"start": start + span.start, "end": start + span.end, "version": span.version})
     routed = [node.turn.routing for node in branch.nodes]
     return {
-        "routed_experts": np.concatenate(routed, dtype="<i2") if all(map(len, routed)) else None,
+        "routed_experts": routed if all(map(len, routed)) else None,
         "sampling_masks": _masks(branch),
         "images": [msgspec.structs.asdict(span) for span in last.images] or None,
         "processor": next((node.turn.processor for node in branch.nodes if node.turn.processor), None),
