@@ -1,14 +1,16 @@
-"""Measures Rolltap under load: long and many streams, workers, expert routing, a huge prompt and churn."""
+"""Measures Rolltap under load: workers, replicas, expert routing, its start, a huge prompt and churn."""
 
 import asyncio
 import gc
 import itertools
+import os
 import re
 import time
 from statistics import median
-from typing import Annotated, Any
+from tempfile import mkdtemp
+from typing import Annotated
+from unittest.mock import patch
 
-import aiohttp
 import numpy as np
 import orjson
 import typer
@@ -16,84 +18,18 @@ import uvloop
 
 from bench import workload
 from bench.agents import ChatRollout
-from bench.engine import EXPERTS, LAYERS, TOKENS_A_SECOND
+from bench.engine import EXPERTS, LAYERS
 from bench.gateways import Bench, Served, engine_with
 from bench.servers import cpu_seconds, go_offline
+from bench.turns import loops
+from bench.warm_up import warm_up
 from rolltap.sessions.ids import slot_of
 from rolltap.utils.files import raise_file_limit
 
-CALLS, CALL_SECONDS, ROUNDS = 2000, 10, 5
+ROUTING_ROUNDS, LATER_STARTS = 3, 5
 HUGE_PROMPTS, HUGE_TOKENS = 5, 200_000
 CHURNED = 100_000
 TURNS = 40
-
-
-async def _stream(http: aiohttp.ClientSession, name: str, messages: list[Any], tokens: int) -> bytes:
-    body = orjson.dumps({"messages": messages, "stream": True, "max_tokens": tokens})
-    async with http.post(f"/sessions/{name}/v1/chat/completions", data=body) as answer:
-        events = await answer.read()
-    if b'"finish_reason":"length"' not in events[-500:]:
-        raise SystemExit("A stream did not reach its end.")
-    return events
-
-
-async def streams(bench: Bench, load: workload.Workload) -> None:
-    """Measure a streamed token's CPU cost, at a GPU's pace so that no burst waits for another."""
-    names = (f"stream-{number}" for number in itertools.count())
-
-    async def stream(tokens: int, delay: float) -> None:
-        await asyncio.sleep(delay)
-        await _stream(http, next(names), [{"role": "user", "content": "Go."}], tokens)
-
-    with bench.gateway("rolltap", mode="/paced/long") as served:
-        async with served.client() as http:
-            await asyncio.gather(*(stream(tokens, 0) for tokens in (200, 200)))
-            costs = []
-            # The same number of streams at once, so that the idle process weighs alike in both.
-            for tokens in (1000, 16000):
-                cpu = cpu_seconds(served.process)
-                await asyncio.gather(*(stream(tokens, index / 50) for index in range(64)))
-                costs.append((cpu_seconds(served.process) - cpu) * 1e6 / (64 * tokens))
-    print(f"streams: CPU µs a token: {costs[0]:.1f} at 1,000, {costs[1]:.1f} at 16,000")
-
-
-async def crowd(bench: Bench, load: workload.Workload) -> None:
-    added: list[float] = []
-
-    async def keep_calling(number: int) -> None:
-        await asyncio.sleep(CALL_SECONDS * number / CALLS)
-        messages = [{"role": "system", "content": load.system}]
-        for turn in range(ROUNDS):
-            output = load.tool_outputs[(number * ROUNDS + turn) % len(load.tool_outputs)]
-            messages.append({"role": "user", "content": output})
-            began = time.perf_counter()
-            events = await _stream(http, f"rollout-{number}", messages, CALL_SECONDS * TOKENS_A_SECOND)
-            added.append((time.perf_counter() - began - CALL_SECONDS) * 1000)
-            deltas = (orjson.loads(line[6:])["choices"][0]["delta"] for line in events.split(b"\n\n")[:-2])
-            messages.append(
-                {"role": "assistant", "content": "".join(delta.get("content", "") for delta in deltas)}
-            )
-
-    async def busy_share() -> float:
-        """Return the gateway's share of a core while all the calls are in flight."""
-        await asyncio.sleep(CALL_SECONDS)
-        cpu, seconds = cpu_seconds(served.process), CALL_SECONDS * (ROUNDS - 1)
-        await asyncio.sleep(seconds)
-        return (cpu_seconds(served.process) - cpu) / seconds
-
-    with bench.gateway("rolltap", mode="/paced/long") as served:
-        async with served.client() as http, aiohttp.ClientSession() as direct:
-            await _stream(http, "warm-up", [{"role": "user", "content": load.system}], 200)
-            share = asyncio.create_task(busy_share())
-            await asyncio.gather(*map(keep_calling, range(CALLS)))
-            peak = (await (await direct.get(f"{bench.engine}/server_info")).json())["peak"]
-        middle, p99 = np.percentile(added, [50, 99])
-        memory = served.process.memory_info().rss / 1e6
-        print(f"crowd: {len(added):,} calls, none failed; the engine saw {peak:,} at once")
-        print(
-            f"  added ms: median {middle:.1f}, p99 {p99:.1f}; {await share:.0%} of a core; "
-            f"RSS {memory:.0f} MB"
-        )
 
 
 async def _pairs_cost(served: Served, load: workload.Workload, pairs: list[list[ChatRollout]]) -> float:
@@ -166,38 +102,43 @@ async def replicas(bench: Bench, load: workload.Workload) -> None:
 
 
 async def routing(bench: Bench, load: workload.Workload) -> None:
-    """Measure expert routing. Early and late turns add as many tokens, so they should cost the same."""
-    with bench.gateway("rolltap", "--routed-experts") as served:
-        async with served.client() as http:
-            await ChatRollout(served, "warm-up", load.system).turn(http, "")
-            for passages in (1, 2, 4):
-                rollouts = [
-                    ChatRollout(served, f"rollout-{passages}-{index}", load.system) for index in range(4)
-                ]
-                outputs, marks = itertools.cycle(load.tool_outputs), []
-                for _ in range(TURNS + 1):
-                    marks.append(cpu_seconds(served.process))
-                    for rollout in rollouts:
-                        await rollout.turn(http, "".join(itertools.islice(outputs, passages)))
-                cpu = cpu_seconds(served.process)
-                tokens = median([(await rollout.finish(http))["total_tokens"] for rollout in rollouts])
-                await served.flush(http)
-                publishing = (cpu_seconds(served.process) - cpu) * 1000 / (4 * len(marks))
-                early, late = ((marks[index + 10] - marks[index]) * 1000 / 40 for index in (1, TURNS - 10))
-                print(
-                    f"routing of {LAYERS} x {EXPERTS}, {tokens / len(marks):,.0f} new tokens a turn: "
-                    f"CPU ms a turn {early:.1f} early, {late:.1f} late, and {publishing:.1f} more to publish"
-                )
+    """Measure a turn with expert routing and one without, each with its publishing, in alternating rounds."""
+    plain: list[float] = []
+    routed: list[float] = []
+    for _ in range(ROUTING_ROUNDS):
+        for costs, flags in ((plain, []), (routed, ["--routed-experts"])):
+            with bench.gateway("rolltap", *flags) as served:
+                figures = await loops(served, load)
+            costs.append(figures["CPU ms a turn"])
+    ratios = np.divide(routed, plain)
+    print(
+        f"routing of {LAYERS} x {EXPERTS}, {figures['tokens in them'] / TURNS:,.0f} new tokens a turn, with "
+        f"publishing: CPU ms a turn {median(routed):.2f}, and {median(plain):.2f} without routing"
+    )
+    print(f"  {median(ratios):.1f} times a plain turn (by round: {', '.join(f'{r:.1f}' for r in ratios)})")
 
 
 async def start(bench: Bench, load: workload.Workload) -> None:
-    seconds, sizes = [], []
-    for _ in range(3):
+    """Measure the first start for a model, later ones, and the memory of a gateway before and after work."""
+
+    def measure(*, busy: bool = False) -> tuple[float, float, float]:
         began = time.perf_counter()
-        with bench.gateway("rolltap") as served:
-            seconds.append(time.perf_counter() - began)
-            sizes.append(served.process.memory_info().rss / 1e6)
-    print(f"start: ready in {median(seconds):.1f} s, with an RSS of {median(sizes):.0f} MB")
+        with bench.gateway("rolltap", warm=False) as served:
+            seconds, cpu = time.perf_counter() - began, cpu_seconds(served.process)
+            if busy:
+                warm_up(served.process, served.url)
+            time.sleep(1)
+            return seconds, cpu, served.process.memory_info().rss / 1e6
+
+    # This one also compiles the install's bytecode.
+    measure()
+    with patch.dict(os.environ, XDG_CACHE_HOME=mkdtemp(dir=bench.folder)):
+        starts = {"first": [measure()], "later": [measure() for _ in range(LATER_STARTS)]}
+        busy = measure(busy=True)[2]
+    for kind, runs in starts.items():
+        seconds, cpu, size = np.median(runs, axis=0)
+        print(f"{kind} start: ready in {seconds:.2f} s, with {cpu:.2f} s of CPU; idle RSS {size:.0f} MB")
+    print(f"  RSS once it has been busy enough to load fastokens: {busy:.0f} MB")
 
 
 async def huge(bench: Bench, load: workload.Workload) -> None:
@@ -240,14 +181,12 @@ async def churn(bench: Bench, load: workload.Workload) -> None:
     print(f"{CHURNED:,} sessions: RSS in MB after each tenth: {', '.join(sizes)}")
 
 
-_MEASURES = {
-    measure.__name__: measure for measure in (streams, crowd, workers, replicas, routing, start, huge, churn)
-}
+_MEASURES = {measure.__name__: measure for measure in (workers, replicas, routing, start, huge, churn)}
 
 
 def main(measures: Annotated[list[str] | None, typer.Argument(help=", ".join(_MEASURES))] = None) -> None:
     raise_file_limit()
-    go_offline("plain", "on-ray")
+    go_offline("plain", *(["on-ray"] if "replicas" in (measures or _MEASURES) else []))
     load = workload.build(HUGE_PROMPTS * (HUGE_TOKENS // workload.TOOL_OUTPUT_TOKENS + 1))
     # The agents' own collections would count as the gateway's delay.
     gc.disable()

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from huggingface_hub import constants
 
 from rolltap.chat import ChatRequest, Message
 from rolltap.templates import loading, tokenizer_cache, vocabulary
@@ -87,6 +88,30 @@ def test_a_later_start_does_not_import_transformers(model, loads):
         f"server.load_template({str(model)!r}); sys.exit('transformers' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+@pytest.mark.real
+def test_a_hub_models_new_commit_and_late_download_are_noticed(model, loads, tmp_path, monkeypatch):
+    hub, name = tmp_path / "hub", "made-up/model"
+    repository = hub / "models--made-up--model"
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(hub))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+    def commit(digit):
+        snapshot = shutil.copytree(model, repository / "snapshots" / (digit * 40))
+        (repository / "refs").mkdir(exist_ok=True)
+        (repository / "refs/main").write_text(snapshot.name)
+        return snapshot
+
+    (model / "config.json").write_text('{"model_type": "llama"}')
+    commit("1")
+    first = start(name)
+    assert (start(name), len(loads)) == (first, 1)
+    change_template(model)
+    snapshot = commit("2")
+    assert start(name)["ids"] != first["ids"]
+    add_stop_token(snapshot)
+    assert start(name)["stop_ids"] == first["stop_ids"] | {5}
 
 
 def lose_merges(model):

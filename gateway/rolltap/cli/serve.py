@@ -1,5 +1,6 @@
 """Defines the command `rolltap serve`."""
 
+import gc
 from typing import Annotated
 
 from rolltap.api.given import Given
@@ -34,6 +35,8 @@ def serve(
         print(f"Serving {config.model} from {source}\n{places}", flush=True)
 
     if workers == 1 and replicas is None:
+        # Starting makes many objects and little garbage, so collections would only slow it.
+        gc.set_threshold(500_000)
         from rolltap.server.server import Server
 
         server = Server(config)

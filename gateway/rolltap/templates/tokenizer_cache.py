@@ -6,6 +6,7 @@ The chat template is probed again at every start, so no flag has a part in the k
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import NamedTuple
@@ -103,14 +104,21 @@ def _describe(model: str) -> list[object]:
 
 def _snapshot(model: str) -> Path:
     """Return the folder of a hub model's latest commit, or offline that of the last one seen."""
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
 
-    folder = Path(hf_hub_download(model, "tokenizer_config.json")).parent
-    # A download that failed at an earlier start is tried again, and changes the key if it now succeeds.
-    for name in _HUB_FILES:
-        if try_to_load_from_cache(model, name, revision=folder.name) is None:
-            with suppress(OSError):
-                hf_hub_download(model, name, revision=folder.name)
+    download = partial(hf_hub_download, model, local_files_only=is_offline_mode())
+    try:
+        folder = Path(download("tokenizer_config.json")).parent
+        # A download that failed at an earlier start is tried again, and changes the key if it now succeeds.
+        # The first sign that the hub is out of reach ends the attempts.
+        with suppress(errors.LocalEntryNotFoundError):
+            for name in _HUB_FILES:
+                if try_to_load_from_cache(model, name, revision=folder.name) is None:
+                    with suppress(errors.HfHubHTTPError):
+                        download(name, revision=folder.name)
+    except errors.HTTPError as error:  # type: ignore[attr-defined]
+        # The hub's HTTP library, which differs between its releases, raises its own error for a bad proxy.
+        raise ConnectionError(error) from error
     return folder
 
 
