@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +16,7 @@ from rolltap.rollouts.harbor import history, tampering
 from rolltap.rollouts.harbor.providers import Provider
 from rolltap.rollouts.harbor.scripts import SandboxBroken
 from rolltap.tasks.harbor import time_limits
+from rolltap.utils.cache import cache_folder
 
 logger = logging.getLogger("rolltap")
 
@@ -60,8 +60,7 @@ class Solutions:
             logger.warning("%s has no solution to show that it needs its %s kept.", task.task_dir, need)
             return False
         digest, _ = await asyncio.to_thread(Packager.compute_content_hash, task.task_dir)
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        saved = cache / "rolltap/task-needs" / f"{digest}-{need}"
+        saved = cache_folder("task-needs") / f"{digest}-{need}"
         with suppress(OSError, KeyError):
             return {"yes": True, "no": False}[saved.read_text()]
         without = best = await self._run(task, logs, without=need)
