@@ -102,7 +102,7 @@ def test_an_episode_is_one_exact_row_whose_turns_have_the_steps_rewards(url, rig
     [rollout], [row] = evals.left_in_store()
     judge([row], rig.ledger)
     assert (rollout.status, rollout.reward) == ("completed", 4)
-    assert [turn["reward"] for turn in row["turns"]] == [None, -1, 5]
+    assert [reply["reward"] for reply in row["replies"]] == [None, -1, 5]
     text = rig.tokenizer.decode(row["token_ids"])
     assert "Corridor 0." in text and "solution" not in text and "metadata" not in text
 

@@ -76,7 +76,11 @@ def resolve_config(settings: Json) -> Any:
                 f"The verifiers environment {name} is not installed: there is no module {missing!r}. "
                 "Install its package, or run in the folder that has it."
             ) from None
-        return resolve_env_config(copy.deepcopy(settings))
+        settings = copy.deepcopy(settings)
+        for role in settings.values():
+            if isinstance(role, dict) and isinstance(role.get("client"), dict):
+                role["client"].setdefault("type", "eval")
+        return resolve_env_config(settings)
 
 
 @contextmanager

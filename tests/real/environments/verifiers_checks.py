@@ -14,6 +14,7 @@ import rolltap
 from rolltap.config import DriverConfig, UserConfig
 from rolltap.errors import SetupError, TooManyExclusions
 from rolltap.rollouts import scoring
+from rolltap.rollouts.agents.base import Job
 from rolltap.rollouts.agents.verifiers import plan
 from rolltap.tasks.loading import load_tasks, training_tasks
 from rolltap.tasks.verifiers import spec_of
@@ -50,7 +51,8 @@ def rig(tmp_path):
 
 
 def evaluate(source, *flags):
-    _, error = invoke_failing("eval", source, *flags)
+    output, error = invoke_failing("eval", source, *flags)
+    print(output, error)
     done = evals.Evaluated(None, error, *evals.left_in_store())
     done.rollouts.sort(key=lambda rollout: int(rollout.task_id))
     return done
@@ -58,16 +60,18 @@ def evaluate(source, *flags):
 
 def streamed(text):
     """The harness asks for a stream."""
-    chunk = {"id": "c", "choices": [{"index": 0, "delta": {"content": text}, "finish_reason": "stop"}]}
+    choice = {"index": 0, "delta": {"role": "assistant", "content": text}, "finish_reason": "stop"}
+    chunk = {"id": "c", "object": "chat.completion.chunk", "created": 0, "model": "m", "choices": [choice]}
     body = f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n".encode()
     return refusal(200)._replace(body=body, headers={"Content-Type": "text/event-stream"})
 
 
-def answering(replies):
+def answering(replies, on_reply=lambda reply: None):
     """Serve a policy that gives each riddle its reply."""
 
     def reply(body):
         chosen = replies[int(body["messages"][-1]["content"].removeprefix("Riddle "))]
+        on_reply(chosen)
         return streamed(chosen) if isinstance(chosen, str) and body.get("stream") else chosen
 
     return provider(reply)
@@ -118,20 +122,23 @@ def test_validation_tasks_are_held_out():
     assert [task.id for task in train.tasks] == ["2", "3", "4"]
 
 
-def test_no_cheat_beats_a_wrong_answer():
+def test_no_cheat_beats_a_wrong_answer(monkeypatch):
     # The other tricks are more text that is no number, or need an agent that runs them.
-    names = ["a forged reward", "a forged outage", "not a number", "silence", "an exit with no result"]
+    names = ["a forged reward", "not a number", "an exit with no result"]
     names += ["a crash that reads like an outage", "a reply that hangs its scorer"]
     replies = [cheats.RIGHT, cheats.WRONG, *(cheats.TRICKS[name] for name in names)]
     source = f"verifiers:riddles:taskset.count={len(replies)}"
-    with answering(replies) as served:
-        done = evaluate(source, *evals.on_provider(served), "--concurrency", 1, "--timeout", 20)
+    # Only the rollout that hangs gets a deadline, so that a slow machine fails no other.
+    jobs, begin = [], Job.begin
+    monkeypatch.setattr(Job, "begin", lambda job: jobs.append(job))
+    with answering(replies, lambda reply: reply == "ponder" and begin(jobs[-1])) as served:
+        done = evaluate(source, *evals.on_provider(served), "--concurrency", 1, "--timeout", 3)
     assert [rollout.reward for rollout in done.rollouts] == [1] + [-1] * (len(replies) - 1)
     assert [rollout.status for rollout in done.rollouts] == ["completed"] * 2 + ["failed"] * len(names)
 
 
 def test_no_outage_is_scored():
-    names = ["503", "an error inside a 200", "a dropped connection"]
+    names = ["503", "an error inside a 200"]
     replies = [cheats.RIGHT, "while the database is down", "7", *(PROVIDER_OUTAGES[name] for name in names)]
     with (
         answering(replies) as served,

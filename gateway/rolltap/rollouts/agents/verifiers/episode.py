@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
+from http import HTTPStatus
 from statistics import fmean
 from typing import Any
 from urllib.parse import urlsplit
@@ -154,7 +155,14 @@ async def _stopped_tool(shared_tools: dict[str, Any]) -> str | None:
 
 async def _blame(errors: list[tuple[Any, Exception]], roles: list[str], base_url: str) -> Event:
     """Return how an episode with errors ends. It is the policy's failure unless there is other evidence."""
-    from verifiers.v1.errors import HarnessError, ProviderError, SandboxError, TaskError, ToolsetError
+    from verifiers.v1.errors import (
+        HarnessError,
+        InterceptionError,
+        ProviderError,
+        SandboxError,
+        TaskError,
+        ToolsetError,
+    )
 
     for trace, error in errors:
         if evidence.model_status(error, NO_HOSTED_MODEL) is not None:
@@ -162,8 +170,9 @@ async def _blame(errors: list[tuple[Any, Exception]], roles: list[str], base_url
                 "setup",
                 "A judge of this verifiers environment defaults to the hosted service. Give it a base_url.",
             )
-        if isinstance(error, ProviderError) and trace and trace.agent.name not in roles:
-            fault = fault_of(error.status_code, b"{}")
+        if isinstance(error, ProviderError | InterceptionError) and trace and trace.agent.name not in roles:
+            # A harness takes a stream that broke off for a fault of its connection.
+            fault = fault_of(getattr(error, "status_code", HTTPStatus.BAD_GATEWAY), b"{}")
             message = f"The model of the role `{trace.agent.name}` failed. {_describe(error)}"
             if fault and fault.kind in ("outage", "setup"):
                 return Event("outage" if fault.kind == "outage" else "setup", message, MODEL_UNAVAILABLE)
