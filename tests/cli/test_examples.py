@@ -56,7 +56,7 @@ def play(rig, *policies, flags=None):
     flags = on_engine(rig) if flags is None else flags
     invoke("eval", *flags, "--limit", 1, "--attempts", len(policies), "--concurrency", 1)
     assert not rig.engine.script
-    invoke("verify", "rolltap-store")
+    assert "No faults." in invoke("verify", "rolltap-store")
     rollouts, rows = left_in_store()
     judge(rows, rig.ledger)
     assert {rollout.status for rollout in rollouts} <= {"completed", "truncated"}

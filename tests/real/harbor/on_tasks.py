@@ -26,6 +26,7 @@ def test_a_fix_earns_the_tests_reward_in_one_exact_row(project):
     assert json.loads(row["metadata"]) == {"metrics": {"commands": 1}}
     [output] = Path("rolltap-store").glob("runs/*/rollouts/*/verifier/test-stdout.txt")
     assert "Passed: the calls returned [5, 0, 17]" in output.read_text()
+    assert "No faults." in invoke("verify", "rolltap-store")
 
 
 def test_an_edit_needs_text_that_is_in_the_file_once(project):
