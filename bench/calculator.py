@@ -54,7 +54,7 @@ def _childrens_cpu_seconds() -> float:
 
 
 def _print_validations(project: Path, seed: int) -> None:
-    """Print each validation's success, and how often the calculator gave the answer, which no wording sways."""
+    """Print each validation's success, and how often the calculator's last result was the answer."""
     answers = {task["prompt"]: task["answer"] for task in map(json.loads, (project / "tasks.jsonl").open())}
 
     def is_calculated(messages: list[Json]) -> bool:

@@ -20,7 +20,6 @@ from typing import Annotated, NamedTuple
 import httpx
 import openai
 import typer
-from matplotlib.figure import Figure
 
 import rolltap
 from bench import learn_tasks
@@ -122,27 +121,13 @@ class Outcome(NamedTuple):
 def main(
     setups: Annotated[list[str] | None, typer.Argument(help=", ".join(_SETUPS))] = None,
     seeds: Annotated[int, typer.Option(help="The number of improving runs.")] = 3,
-    plot: Path = Path("docs/following.svg"),
 ) -> None:
-    figure = Figure(figsize=(6, 3.2), layout="constrained")
-    axes = figure.subplots()
     flags = [*lora_flags("sglang", 8, _MODULES), "--lora-backend", "torch_native"]
     with tempfile.TemporaryDirectory() as temporary, sglang_server(Path(temporary), *flags) as engine:
         for setup in setups or _SETUPS:
             for seed in range(seeds if setup == "improving" else 1):
                 outcome = _run(Path(temporary, f"{setup}-{seed}"), engine, setup, seed)
                 _report(f"{setup}, seed {seed}", outcome)
-                if setup == "improving":
-                    served = [
-                        version for version in outcome.history.releases() if version.name in outcome.replies
-                    ]
-                    steps = [version.proposed.step if version.proposed else 0 for version in served]
-                    shares = [fmean(outcome.replies[version.name]) for version in served]
-                    axes.plot(steps, shares, "o-", label=f"seed {seed}")
-    if axes.lines:
-        axes.set(xlabel="the release's training step", ylabel="thumbs up", ylim=(0, 1))
-        axes.legend(frameon=False)
-        figure.savefig(plot, metadata={"Date": None, "Creator": None})
 
 
 def _run(store: Path, engine: str, setup: str, seed: int) -> Outcome:

@@ -1,4 +1,4 @@
-"""`rolltap train` on SmolLM2-135M-Instruct: held-out reward against steps, for several seeds and set-ups."""
+"""`rolltap train` on SmolLM2-135M-Instruct: held-out reward, for several seeds and set-ups."""
 
 import json
 import os
@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import typer
-from matplotlib.figure import Figure
 
 import rolltap
 from bench import learn_tasks
@@ -41,9 +40,8 @@ class Curve(NamedTuple):
     # The reward of the run's result on tasks that played no part in training it or in choosing it.
     fresh: float
 
-    def points(self, name: str) -> tuple[list[int], list[float]]:
-        lines = [line for line in self.metrics if line.get(name) is not None]
-        return [line["step"] for line in lines], [line[name] for line in lines]
+    def values(self, name: str) -> list[float]:
+        return [line[name] for line in self.metrics if line.get(name) is not None]
 
 
 def main(
@@ -53,7 +51,6 @@ def main(
     loss: Annotated[str | None, typer.Option(help="Use this loss, not the default.")] = None,
     jobs: Annotated[int, typer.Option(help="Runs at once, with one thread each.")] = 2,
     folder: Annotated[Path | None, typer.Option(help="Keep the runs here, and go on from them.")] = None,
-    plot: Path = Path("docs/learning.svg"),
 ) -> None:
     runs = [(setup, seed) for setup in setups or _SETUPS for seed in range(min(_SETUPS[setup][1], seeds))]
     with tempfile.TemporaryDirectory() as temporary, ThreadPoolExecutor(jobs) as pool:
@@ -61,11 +58,10 @@ def main(
         curves = list(pool.map(lambda run: _train(kept, run[0], run[1], steps, loss), runs))
     print(f"\n{'set-up':<14} seed  held-out before   last  result on fresh tasks  largest logprob gap")
     for curve in curves:
-        held_out = curve.points("val_reward")[1]
-        gap = max(curve.points("logprob_gap_max")[1], default=0)
+        held_out = curve.values("val_reward")
+        gap = max(curve.values("logprob_gap_max"), default=0)
         figures = f"{held_out[0]:>15.1%} {held_out[-1]:>6.1%} {curve.fresh:>22.1%} {gap:>20.1e}"
         print(f"{curve.setup:<14} {curve.seed:>4}  {figures}")
-    _plot(curves, plot)
 
 
 def _train(folder: Path, setup: str, seed: int, steps: int, loss: str | None) -> Curve:
@@ -100,22 +96,6 @@ def _train(folder: Path, setup: str, seed: int, steps: int, loss: str | None) ->
     command += _TWO_TURNS.split() if setup == "two-turns" else _ONE_TURN.split()
     report = json.loads(subprocess.check_output(command, env=os.environ | {"OMP_NUM_THREADS": "1"}))
     return Curve(setup, seed, run.metrics, report["mean_reward"])
-
-
-def _plot(curves: list[Curve], path: Path) -> None:
-    figure = Figure(figsize=(9, 3.4), layout="constrained")
-    setups = list(dict.fromkeys(curve.setup for curve in curves))
-    for setup, axes in zip(
-        setups, figure.subplots(1, len(setups), sharey=True, squeeze=False)[0], strict=True
-    ):
-        for curve in (curve for curve in curves if curve.setup == setup):
-            colour = f"C{curve.seed}"
-            axes.plot(*curve.points("reward"), color=colour, alpha=0.3, linewidth=1)
-            axes.plot(*curve.points("val_reward"), "o-", color=colour, label=f"seed {curve.seed}")
-        axes.set(title=setup, xlabel="step", ylim=(-0.02, 1.02))
-        axes.legend(loc="lower right", frameon=False)
-    figure.supylabel("reward: held out, and (faint) training", fontsize=10)
-    figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":

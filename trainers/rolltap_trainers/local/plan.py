@@ -20,6 +20,8 @@ from rolltap_trainers.local.placement import GB, Cards, ServerFlags, server_coun
 _PROMPT_TOKENS = 1024
 # Recomputing activations is preferred to micro-batches that are smaller than this.
 _SMALL_MICRO_BATCH = 2048
+# A CPU is no faster with more tokens at once, and a process that takes too much of its memory is killed.
+_CPU_MICRO_BATCH = 1024
 # SGLang's share of the learner's GPU, when the size of the weights is not known.
 _QUANTISED_FRACTION = 0.4
 # A refusal suggests no more than these.
@@ -48,7 +50,8 @@ def make_plan(
     sglang = None if flags is None else ServerFlags.read(flags)
     if cards is None:
         return Plan(
-            config, "There is no GPU, so the run would use the CPU. To plan for one, give --gpu-memory."
+            config.update(micro_batch_tokens=min(config.backend.micro_batch_tokens, _CPU_MICRO_BATCH)),
+            "There is no GPU, so the run would use the CPU. To plan for one, give --gpu-memory.",
         )
     shape = Shape.read(config.model)
     if lora_rank and not shape.is_quantised:
