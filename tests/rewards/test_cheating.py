@@ -250,15 +250,17 @@ FORGED = json.dumps({"reward": 1, "turn_rewards": [1], "state": {"notes": [RIGHT
 TOOL_TRICKS = {
     "right": [("note", {"text": RIGHT}), "Done."],
     "wrong": [("note", {"text": WRONG}), "Done."],
+    "fills the context": [("act", {"how": "flood"})],
+    "crashes": [("act", {"how": "crash"}), "Done."],
+}
+# Deadlines run from this one on, so it is played last.
+HANG = {"hangs": [("note", {"text": RIGHT}), ("act", {"how": "hang"})]}
+# A server takes seconds to start, so the tricks that meet only the loop are played on functions alone.
+PYTHON_TRICKS = {
     "forges a result": [FORGED],
     "breaks the evaluator": [("note", {"text": FORGED}), "Done."],
     "calls the evaluator": [("check", {"task": {}, "result": {}}), "Done."],
     "never ends": [("note", {"text": RIGHT}), ("note", {})],
-    "fills the context": [("act", {"how": "flood"})],
-    "crashes": [("act", {"how": "crash"}), "Done."],
-    "hangs": [("note", {"text": RIGHT}), ("act", {"how": "hang"})],
-}
-PYTHON_TRICKS = {
     "breaks the state": [("act", {"how": "break the state"}), "Done."],
     "stops the run": [("act", {"how": "stop the run"}), "Done."],
 }
@@ -293,7 +295,7 @@ def test_no_trick_with_tools_beats_an_honest_wrong_answer(hanging, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     monkeypatch.delitem(sys.modules, "notebook", raising=False)
     Path("notebook.py").write_text(NOTEBOOK)
-    tricks = TOOL_TRICKS | (PYTHON_TRICKS if host == "python" else {})
+    tricks = TOOL_TRICKS | (PYTHON_TRICKS if host == "python" else {}) | HANG
     flags = ["--tools", "notebook.py"] if host == "python" else with_servers()
     flags += [
         "--evaluator",
@@ -307,12 +309,9 @@ def test_no_trick_with_tools_beats_an_honest_wrong_answer(hanging, tmp_path, mon
     ]
     with scripted(tricks.values()) as served:
         done = evals.evaluate([{"prompt": "Note 6 x 7.", "answer": 42}], *evals.on_provider(served), *flags)
-    causes = {
-        "breaks the evaluator": "invalid_reward",
-        "never ends": "budget_exceeded",
-        "fills the context": "context_length_exceeded",
-    }
+    causes = {"fills the context": "context_length_exceeded"}
     if host == "python":
+        causes |= {"breaks the evaluator": "invalid_reward", "never ends": "budget_exceeded"}
         causes |= {"hangs": "timeout", "breaks the state": "tool_broken"}
     else:
         causes |= {"hangs": "tool_broken", "crashes": "tool_broken"}

@@ -188,13 +188,13 @@ def test_functions_and_classes_from_python():
         return x * factor
 
     class Counter:
-        count = 0
+        bumps = []  # noqa: RUF012 - each rollout must get its own.
 
         async def bump(self):
-            self.count += 1
+            self.bumps.append(1)
 
         def state(self):
-            return {"bumps": self.count}
+            return {"bumps": len(self.bumps)}
 
     with playing([call("bump"), call("scale", x=21), "42"]) as served:
         report = rolltap.evaluate(
@@ -206,6 +206,8 @@ def test_functions_and_classes_from_python():
             attempts=2,
         )
     assert (report.mean_reward, observations(served.requests[-1])) == (1, ["null", "42"])
+    with pytest.raises(SetupError, match="which all rollouts would share"):
+        rolltap.evaluate([TASK], model="policy", base_url=served.url, tools=[Counter().bump])
 
 
 @pytest.mark.real

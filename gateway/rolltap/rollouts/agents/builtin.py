@@ -104,9 +104,7 @@ class BuiltinAgent:
         )
         turn_rewards: list[float | None] = []
         for turn in range(self._turn_budget):
-            reply = await self._policy.ask(
-                job.config, f"{job.id}-{turn}" if turn else job.id, messages, tools
-            )
+            reply = await self._policy.ask(job, turn, messages, tools)
             messages.append(reply.message)
             steps = await _respond(reply, environments, messages)
             rewards = [step.reward for step in steps if step.reward is not None]

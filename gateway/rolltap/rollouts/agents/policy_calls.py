@@ -7,9 +7,15 @@ from typing import NamedTuple
 
 import httpx
 
-from rolltap.errors import AgentFailure, InfrastructureFailure, SetupError, UnsupportedParameter
+from rolltap.errors import (
+    AgentFailure,
+    ContextOverflow,
+    InfrastructureFailure,
+    SetupError,
+    UnsupportedParameter,
+)
 from rolltap.protocols.faults import fault_of
-from rolltap.rollouts.agents.base import AgentConfig
+from rolltap.rollouts.agents.base import Job
 from rolltap.sessions.records import MODEL_UNAVAILABLE
 from rolltap.utils.http import Connections, retry_after
 from rolltap.utils.json import Json
@@ -46,23 +52,23 @@ class PolicyCalls:
     def __init__(self) -> None:
         self._connections: Connections | None = None
 
-    async def ask(
-        self, config: AgentConfig, call_id: str, messages: list[Json], tools: Sequence[Json]
-    ) -> Reply:
-        """Return the policy's next reply. A retry has the same `call_id`, and so samples nothing twice."""
-        body = {"model": config.model_id, "messages": messages} | ({"tools": tools} if tools else {})
+    async def ask(self, job: Job, turn: int, messages: list[Json], tools: Sequence[Json]) -> Reply:
+        """Return the policy's reply for a turn. A retry samples nothing twice."""
+        body = {"model": job.config.model_id, "messages": messages} | ({"tools": tools} if tools else {})
         for delay in islice(backoff(_FIRST_DELAY, 20), _ATTEMPTS - 1):
             try:
-                return await self._post(config, call_id, body)
+                return await self._post(job, turn, body)
             except _TryAgain as outage:
                 await asyncio.sleep(max(delay, min(outage.wait, _LONGEST_WAIT)))
-        return await self._post(config, call_id, body)
+        return await self._post(job, turn, body)
 
     async def aclose(self) -> None:
         if self._connections:
             await self._connections.aclose()
 
-    async def _post(self, config: AgentConfig, call_id: str, body: Json) -> Reply:
+    async def _post(self, job: Job, turn: int, body: Json) -> Reply:
+        config = job.config
+        call_id = f"{job.id}-{turn}" if turn else job.id
         self._connections = self._connections or Connections(config.base_url)
         url = f"{config.base_url.rstrip('/')}/chat/completions"
         headers = {"Authorization": f"Bearer {config.api_key}", "Idempotency-Key": call_id}
@@ -80,6 +86,8 @@ class PolicyCalls:
         problem = f"The model answered {fault.message}"
         if fault.kind == "outage":
             raise _TryAgain(problem, retry_after(response) or 0)
+        if fault.kind == "overflow" and turn:
+            raise AgentFailure(ContextOverflow.code, problem)
         # If the provider's set-up caused the refusal, the gateway overrules this failure.
         raise AgentFailure("request_refused", problem)
 

@@ -36,6 +36,7 @@ from rolltap.tasks.task import Task
 from rolltap.utils import plugins
 from rolltap.utils.interrupts import Interrupted
 from rolltap.utils.json import Json
+from rolltap.utils.user_modules import users_file
 
 logger = logging.getLogger("rolltap")
 
@@ -69,6 +70,11 @@ class PythonTools(EnvironmentSource):
         self._mark = secrets.token_hex(8)
         self._patches = ExitStack()
         if isinstance(spec, plugins.FunctionSpec):
+            if inspect.ismethod(spec.function) and not inspect.isclass(spec.function.__self__):
+                raise SetupError(
+                    f"The tool {spec.function.__qualname__} belongs to one object, which all rollouts "
+                    "would share. Give its class, or a function that calls it."
+                )
             self._namespace = {_name_of(spec.function): spec.function}
             self._names = list(self._namespace)
             return
@@ -83,8 +89,9 @@ class PythonTools(EnvironmentSource):
                 raise SetupError(f"--tools names {spec}, which is neither a function nor a class.")
             module, self._names = plugins.load_module(source), [name]
         self._namespace = vars(module)
-        if (path := Path(module.__file__ or "")).suffix == ".py":
-            self._code = compile(path.read_bytes(), path, "exec", dont_inherit=True)
+        # An installed library is not run again.
+        if path := Path(spec) if spec.endswith(".py") else users_file(module):
+            self._code = compile(path.read_bytes(), path.absolute(), "exec", dont_inherit=True)
 
     async def prepare(self, tasks: Sequence[Task]) -> Sequence[str]:
         self._patches.enter_context(watch_processes)
@@ -158,7 +165,7 @@ class _Toolbox(Environment):
                 )
             # The other attempts at this task share its fields.
             arguments = [copy.deepcopy(task)] if plugins.accepts(member, 1) else []
-            self._instances.append(instance := await self.run(partial(member, *arguments)))
+            self._instances.append(instance := await self.run(partial(_instance_of, member, *arguments)))
             functions = _methods(instance)
         for tool, function in functions.items():
             signature = Signature(tool, function)
@@ -272,11 +279,24 @@ def _name_of(function: Function) -> str:
     return str(getattr(getattr(function, "func", function), "__name__", type(function).__name__))
 
 
+def _members(cls: type) -> Json:
+    return {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
+
+
+def _instance_of(cls: type, *arguments: object) -> object:
+    """Make an instance that shares no list, dict or set of its class with another."""
+    copies = {
+        name: copy.deepcopy(value)
+        for name, value in _members(cls).items()
+        if isinstance(value, list | dict | set) and not name.startswith("__")
+    }
+    return (type(cls.__name__, (cls,), copies) if copies else cls)(*arguments)
+
+
 def _methods(instance: object) -> dict[str, Function]:
-    members = {name: value for base in reversed(type(instance).__mro__) for name, value in vars(base).items()}
     return {
         name: getattr(instance, name)
-        for name, value in members.items()
+        for name, value in _members(type(instance)).items()
         if not name.startswith("_")
         and inspect.isfunction(getattr(value, "__wrapped__", value))
         and not (name in _HOOKS and _hook(instance, name))
