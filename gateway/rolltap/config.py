@@ -159,7 +159,7 @@ class GatewayConfig(Config):
     )
     stream_interval: int | None = _server(
         None,
-        "Tokens in each event of a stream. By default, 1 for an app and 512 for a rollout.",
+        "Tokens in each event of a stream. By default, 1 for an app, and few large events for a rollout.",
         UsedBy.SERVE,
         positive=True,
     )

@@ -80,6 +80,7 @@ class TrainKeywords(_SharedKeywords, total=False):
     gradient_checkpointing: bool
     backend: BackendName
     refill: int
+    curriculum: bool
     max_staleness: int
     teacher: PathName
     teacher_key: str

@@ -23,7 +23,7 @@ from rolltap.utils.user_modules import is_current, users_file
 from rolltap.utils.weights import unweighted
 
 # These are parts only of the runs that use them, so that other runs keep the identity that is stored.
-_OPTIONAL = ("--tools", "--user-model", "the sets' weights")
+_OPTIONAL = ("--tools", "--user-model", "--curriculum", "the sets' weights")
 
 
 class Identity(Struct, tag="run", omit_defaults=True):
