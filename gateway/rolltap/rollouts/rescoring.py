@@ -66,7 +66,6 @@ class Rescoring:
         self._store = store
         self._config = config
         self._tasks_from_flag = cache(self._load_tasks)
-        self._tasks_name = " ".join([config.tasks] if isinstance(config.tasks, str) else config.tasks or ())
         self._settings_of = cache(self._load_settings)
         self._outage_streak = 0
         self.counts = Rescored()
@@ -225,13 +224,12 @@ class Rescoring:
             }
         tasks = self._tasks_from_flag(session.names["split"] == "test")
         if task_id not in tasks:
-            raise SetupError(
-                f"{self._tasks_name} has no task {task_id!r}. Choose its rollouts with --run-id."
-            )
+            names = " ".join(self._config.tasks)
+            raise SetupError(f"{names} has no task {task_id!r}. Choose its rollouts with --run-id.")
         return tasks[task_id]
 
     def _load_tasks(self, is_test: bool) -> dict[str, Json]:
-        tasks = load_sets(self._config.tasks or "", split="test" if is_test else "train").tasks
+        tasks = load_sets(self._config.tasks, split="test" if is_test else "train").tasks
         return {task.id: task.fields for task in tasks}
 
 
