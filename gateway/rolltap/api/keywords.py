@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 from rolltap.sampling import History
-from rolltap.tasks.loading import TaskSource
+from rolltap.tasks.sources import TaskSources
 from rolltap.train_config import BackendName
 
 PathName = str | os.PathLike[str]
@@ -102,7 +102,7 @@ class TrainKeywords(_SharedKeywords, total=False):
     clip: float
     clip_high: float
     minibatches: int
-    val_tasks: TaskSource
+    val_tasks: TaskSources
     val_size: int
     val_every: int
     val_temperature: float
