@@ -77,10 +77,8 @@ def _plot(runs: dict[int, list[Json]], path: Path) -> None:
     figure = Figure(figsize=(7, 3.2), layout="constrained")
     axes = figure.subplots()
     for seed, metrics in runs.items():
-        points = [
-            (line["step"], line["val_reward"]) for line in metrics if line.get("val_reward") is not None
-        ]
-        axes.plot(*zip(*points, strict=True), "o-", label=f"seed {seed}")
+        held_out = {line["step"]: line["val_reward"] for line in metrics if "val_reward" in line}
+        axes.plot(list(held_out), list(held_out.values()), "o-", label=f"seed {seed}")
     axes.set(title="Granite 4.0 350M with a calculator, on one CPU core", ylim=(0, 1.02))
     axes.set(xlabel="training step", ylabel="held-out problems solved")
     axes.yaxis.set_major_formatter("{x:.0%}")

@@ -212,6 +212,12 @@ def test_each_server_gets_the_gpus_that_its_flags_need(visible, learning, flags,
     assert list(map("".join, placements)) == expected
 
 
+@pytest.mark.parametrize(("given", "planned"), [(4096, 1024), (100, 100)])
+def test_a_cpu_gets_small_micro_batches(given, planned):
+    config = TrainConfig(backend=Local()).update(model="any", micro_batch_tokens=given)
+    assert planning.make_plan(config, 16, None, None).config.backend.micro_batch_tokens == planned
+
+
 def test_a_dry_run_needs_only_the_config_and_writes_nothing(command, tmp_path, monkeypatch):
     qwen3("8B", num_hidden_layers=1).save_pretrained(tmp_path / "model")
     command += ["--model", tmp_path / "model", "--engine", "sglang", "--dry-run"]
