@@ -44,6 +44,7 @@ SETTINGS = {
     "gpt_oss": WINDOWS | LOCAL_EXPERTS,
     "granite": {"attention_multiplier": 0.2},
     "granitemoe": LOCAL_EXPERTS,
+    "granitemoehybrid": LOCAL_EXPERTS | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
     "mistral": {"sliding_window": 6},
     "mixtral": LOCAL_EXPERTS | {"sliding_window": 6},
     "olmo3": WINDOWS,
@@ -218,6 +219,8 @@ def test_recurrent_layers_get_plain_rows_and_the_check_would_catch_them(tmp_path
     assert "Sharing prefixes" not in caplog.text
 
     monkeypatch.setattr(attention, "MODEL_TYPES", ("qwen3_5_text",))
+    assert not attention.can_share_prefixes(plain._model)
+    monkeypatch.setattr(attention, "RECURRENT_LAYERS", ())
     checked = Policy(config)
     assert pass_metrics([checked.step([groups(20, 5)])])["token_ratio"] == 1
     assert "Sharing prefixes changes this model's logprobs" in caplog.text

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import repeat_kv, sdpa_attention_forward
 
+from rolltap_trainers.local.footprint import RECURRENT_LAYERS
 from rolltap_trainers.local.prefixes import PrefixTree
 
 # In these language models, only attention mixes tokens, and each layer passes on its window, cap and sinks.
@@ -21,6 +22,7 @@ MODEL_TYPES = (
     "gpt_oss",
     "granite",
     "granitemoe",
+    "granitemoehybrid",
     "llama",
     "mistral",
     "mixtral",
@@ -39,7 +41,10 @@ _SCORES_AT_ONCE = 1 << 25
 
 
 def can_share_prefixes(model: Any) -> bool:
-    return model.config.get_text_config().model_type in MODEL_TYPES
+    config = model.config.get_text_config()
+    # Granite 4 has one type for its models with and without recurrent layers.
+    is_recurrent = any(kind in RECURRENT_LAYERS for kind in getattr(config, "layer_types", None) or ())
+    return config.model_type in MODEL_TYPES and not is_recurrent
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from rolltap.engines.embedded.attention import choose_attention
 
 # One chunk of logits exists in several copies while its gradient is computed.
 _LOGITS_BYTES = 450_000_000
-_RECURRENT_LAYERS = ("linear_attention", "mamba")
+RECURRENT_LAYERS = ("linear_attention", "mamba")
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Shape:
             token_parameters=sum(map(torch.numel, {model.get_input_embeddings().weight, head.weight})),
             lora_parameters=sum(sum(module.weight.shape) for module in linear if module is not head),
             layers=size("num_hidden_layers") or 1,
-            recurrent_layers=sum(kind in _RECURRENT_LAYERS for kind in values.get("layer_types") or ()),
+            recurrent_layers=sum(kind in RECURRENT_LAYERS for kind in values.get("layer_types") or ()),
             heads=heads,
             width=width,
             query_width=heads * head_width,
