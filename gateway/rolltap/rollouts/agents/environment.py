@@ -78,6 +78,8 @@ class EnvironmentSource(Protocol):
 
 
 def tool_schema(name: str, description: str, parameters: Json) -> Json:
+    # pydantic sorts the keys, and small models call tools better with `type` first, as they were trained.
+    parameters = {"type": "object"} | parameters
     return {
         "type": "function",
         "function": {"name": name, "description": description, "parameters": parameters},
