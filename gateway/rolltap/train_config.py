@@ -153,6 +153,7 @@ class RecipeBackend(_GpuBackend):
         "admin_key",
         "max_staleness",
         "curriculum",
+        "mlflow",
         "discount",
         "teacher",
         "path",
