@@ -31,6 +31,7 @@ WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_wind
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 LOCAL_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}}
+NO_MAMBA = {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "mamba_n_heads": 2}
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1}
 QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "depth": 1, "out_hidden_size": 32}
 GEMMA4 = WINDOWS | {"global_head_dim": 16, "vocab_size_per_layer_input": 64, "hidden_size_per_layer_input": 8}
@@ -44,7 +45,7 @@ SETTINGS = {
     "gpt_oss": WINDOWS | LOCAL_EXPERTS,
     "granite": {"attention_multiplier": 0.2},
     "granitemoe": LOCAL_EXPERTS,
-    "granitemoehybrid": LOCAL_EXPERTS | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"},
+    "granitemoehybrid": LOCAL_EXPERTS | NO_MAMBA,
     "mistral": {"sliding_window": 6},
     "mixtral": LOCAL_EXPERTS | {"sliding_window": 6},
     "olmo3": WINDOWS,
