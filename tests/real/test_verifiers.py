@@ -4,6 +4,9 @@ import subprocess
 
 import pytest
 
+from rolltap.errors import SetupError
+from rolltap.tasks.environments import environment_of
+from rolltap.tasks.loading import load_tasks
 from tests.support import models
 from tests.support.processes import CACHE, ROOT, clean_environment, isolated, running
 
@@ -30,3 +33,12 @@ def test_verifiers_environments(tmp_path):
     environment = clean_environment(tmp_path, CHAT_TEMPLATE=models.trl_template("qwen3"))
     with running(isolated(*command), cwd=ROOT, env=environment) as process:
         assert process.wait(1500) == 0
+
+
+def test_a_missing_extra_is_named():
+    with pytest.raises(SetupError, match=r"\[verifiers\]"):
+        load_tasks("verifiers:riddles")
+
+
+def test_another_data_sets_field_of_that_name_is_no_environment():
+    assert environment_of({"prompt": "Hi.", "verifiers": ["exact"]}) is None
