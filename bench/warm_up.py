@@ -9,8 +9,9 @@ from bench.servers import cpu_seconds
 from rolltap.sessions.ids import slot_of
 from rolltap.templates.vocabulary import BUSY_CHARACTERS
 
-_IDLE_SHARE = 0.15
-_MOST_SECONDS = 30
+# This is low, since on a crowded machine a thread that is loading gets little of a core.
+_IDLE_SHARE = 0.01
+_MOST_SECONDS = 60
 
 
 def warm_up(process: psutil.Process, url: str, workers: int = 2) -> None:

@@ -32,6 +32,9 @@ from rolltap.templates.loading import load_template
 from rolltap.utils.memory import release_free_memory
 
 DRAIN_SECONDS = 20
+_COLLECT_AFTER = 500_000
+# About as many objects as a running call holds.
+_OBJECTS_PER_CALL = 300
 
 
 class Server(uvicorn.Server):
@@ -76,6 +79,7 @@ class Server(uvicorn.Server):
             remove_private_address(writer)
         self.app = create_app(self.backend, other_models)
         self._on_ready: Callable[[], None] = lambda: None
+        self._is_tuned = False
         served = uvicorn.Config(
             Guard(front(self.app) if front else self.app, config),
             http=cast(Any, http),
@@ -100,7 +104,14 @@ class Server(uvicorn.Server):
         release_free_memory()
         # A collection stalls every call, and only failed calls leave cycles. It waits for much net growth.
         gc.freeze()
-        gc.set_threshold(500_000, 1, 20)
+        gc.set_threshold(_COLLECT_AFTER, 1, 20)
+        self._is_tuned = True
+
+    async def on_tick(self, counter: int) -> bool:
+        if self._is_tuned:
+            # What running calls hold is no garbage, so it brings no collection nearer.
+            gc.set_threshold(_COLLECT_AFTER + _OBJECTS_PER_CALL * len(self.server_state.tasks))
+        return await super().on_tick(counter)
 
     def run_until_stopped(self, on_ready: Callable[[], None]) -> None:
         self._on_ready = on_ready
