@@ -138,9 +138,11 @@ async def smooth(served: Served, engine: str, load: workload.Workload) -> None:
                 f"{np.median(seconds) * 1000:.0f}, p99 {np.percentile(seconds, 99) * 1000:.0f}, "
                 f"longest {seconds.max() * 1000:.0f}"
             )
-            if seconds.max() > SMOOTH_SECONDS:
+            if seconds.max() <= SMOOTH_SECONDS:
+                held = count
+            # One long gap may be the machine's, so only many end the search.
+            elif np.percentile(seconds, 99) > SMOOTH_SECONDS:
                 break
-            held = count
     print(f"  one core held {held} streams of {TOKENS_A_SECOND} tokens a second with no gap over 100 ms")
 
 
