@@ -146,7 +146,8 @@ def run(regime: Regime, seed: int, budget: int, curriculum: bool) -> Curve:
         start = _outcomes([task.id for task in tasks], rewards, regime.group_size)
     draws = Draws(tasks, GROUPS, seed, refill=regime.refill, lag=regime.staleness, start=start)
     spent, held_out = [0], [policy.expected_reward(policy.held_out)]
-    versions, uniform, biases = [], [], []
+    versions: list[np.ndarray] = []
+    uniform, biases = [], []
     rollouts = 0
     while rollouts < budget:
         step = len(versions)

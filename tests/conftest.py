@@ -49,7 +49,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True, scope="session")
 def _load_each_tokenizer_once():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "load_tokenizer", cache(loading.load_tokenizer))
+        patch.setattr(loading, "load_tokenizer", cache(loading._from_transformers))
         patch.setattr(server, "load_template", models.load_template)
         patch.setattr(scoring, "RETRY_SECONDS", 0)
         yield

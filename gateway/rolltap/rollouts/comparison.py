@@ -15,11 +15,11 @@ from rolltap.rollouts.estimates import Sets, bootstrap_interval, overall
 from rolltap.rollouts.results import Saved
 from rolltap.rollouts.run_log import logged_rollouts, result_step
 from rolltap.rollouts.stored_sessions import StoredSessions
+from rolltap.sessions.ids import id_in_mix
 from rolltap.sessions.records import SCORED, SessionSummary
 from rolltap.store.catalog import Catalog
 from rolltap.store.runs import Run
 from rolltap.tasks.mixing import sets_by_id
-from rolltap.tasks.task import id_in_mix
 from rolltap.utils.json import Json
 
 

@@ -192,7 +192,8 @@ def summarize_rollouts(
 
 
 def _set_report(part: MixedSet, rollouts: list[RolloutSummary], pass_threshold: float) -> SetReport:
-    figures = structs.asdict(summarize_rollouts(rollouts, pass_threshold)) | {"weight": part.weight}
+    figures = structs.asdict(summarize_rollouts(rollouts, pass_threshold))
+    figures["weight"] = part.weight
     return SetReport(**{name: figures[name] for name in SetReport.__struct_fields__})
 
 

@@ -1,4 +1,4 @@
-"""Session IDs: which API keys are not one, and which worker or replica owns each."""
+"""Session and task IDs: which API keys name no session, and which worker or replica owns each session."""
 
 import re
 import secrets
@@ -71,3 +71,8 @@ class Slot(NamedTuple):
 
 
 ALONE = Slot()
+
+
+def id_in_mix(set_name: str, task_id: str) -> str:
+    """Return the ID that a task has in a run with several sets."""
+    return f"{set_name}/{task_id}"

@@ -32,7 +32,7 @@ from rolltap.errors import (
 from rolltap.sessions.branches import row_ends
 from rolltap.sessions.ids import ALONE, Slot
 from rolltap.sessions.records import Event, Opened, Rating, Reward, SessionSummary
-from rolltap.sessions.session import Session
+from rolltap.sessions.session import Node, Session
 from rolltap.store.background import BackgroundJob
 from rolltap.store.catalog import Catalog, key_of
 from rolltap.store.claims import DISCARDED, PUBLISHED, check_owner, mark_owner
@@ -53,6 +53,8 @@ logger = logging.getLogger("rolltap")
 
 # Shards stay small, because a reader on S3 downloads whole shards.
 SHARD_TOKENS = 8_000_000
+# This many routed experts take about as much of a shard as one token does.
+_EXPERTS_PER_TOKEN = 6
 _NAMES_PER_FLUSH = 1000
 _READERS = 4
 _SWEEP_SECONDS = 60
@@ -525,5 +527,11 @@ def _sync_all(paths: list[Path]) -> None:
 
 def _fitting(sessions: list[Session]) -> int:
     """Return how many of these sessions fit into the next shard, which is at least one."""
-    totals = accumulate(sum(node.length for node in row_ends(session)) for session in sessions)
+    totals = accumulate(sum(map(_size, row_ends(session))) for session in sessions)
     return max(1, sum(1 for _ in takewhile(lambda total: total <= SHARD_TOKENS, totals)))
+
+
+def _size(end: Node) -> int:
+    """Return the size of the row that ends with this turn, in tokens."""
+    experts = sum(node.turn.routing.size for node in end.lineage()) if end.turn.routing.size else 0
+    return end.length + experts // _EXPERTS_PER_TOKEN

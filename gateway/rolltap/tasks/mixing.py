@@ -7,13 +7,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from rolltap.errors import SetupError, without_credentials
+from rolltap.sessions.ids import id_in_mix
 from rolltap.tasks import fields
 from rolltap.tasks.fitting import BY_TASK, graders_of
 from rolltap.tasks.harbor import are_harbor_tasks
 from rolltap.tasks.loading import load_tasks, training_tasks, validation_tasks
 from rolltap.tasks.overlap import without_held_out
 from rolltap.tasks.sources import TaskSources, Weighted, weighted_sources
-from rolltap.tasks.task import MixedSet, Task, TaskSet, TrainingTasks, id_in_mix
+from rolltap.tasks.task import MixedSet, Task, TaskSet, TrainingTasks
 
 
 def load_sets(

@@ -85,7 +85,8 @@ def has_test_split(source: object) -> bool:
 
 
 def action_schema(url: str) -> Json:
-    return _ask(url, f"{url}/schema", _Schemas).action
+    schemas: _Schemas = _ask(url, f"{url}/schema", _Schemas)
+    return schemas.action
 
 
 class _Schemas(msgspec.Struct):

@@ -79,11 +79,6 @@ def set_weights(tasks: Sequence[Task]) -> dict[str, float]:
     return {task.set.name: task.set.weight for task in tasks if task.set}
 
 
-def id_in_mix(set_name: str, task_id: str) -> str:
-    """Return the ID that a task has in a run with several sets."""
-    return f"{set_name}/{task_id}"
-
-
 def prompt_messages(task: Task) -> list[Json]:
     """Return the messages that the built-in one-turn agent sends."""
     with located(task.origin):

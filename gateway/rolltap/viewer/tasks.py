@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rolltap.config import EvalConfig
+from rolltap.sessions.ids import id_in_mix
 from rolltap.store.runs import Run
-from rolltap.tasks.task import id_in_mix
 from rolltap.utils.json import Json
 from rolltap.viewer import details, summaries
 from rolltap.viewer.inventory import ABANDONED, Inventory

@@ -65,7 +65,8 @@ class Connection:
         self._holder = asyncio.create_task(self._hold())
 
     async def wait_until_ready(self) -> None:
-        await asyncio.wait([self._client, self._holder], timeout=START_SECONDS, return_when="FIRST_COMPLETED")
+        ends: list[asyncio.Future[Any]] = [self._client, self._holder]
+        await asyncio.wait(ends, timeout=START_SECONDS, return_when="FIRST_COMPLETED")
         if not self._client.done():
             raise self._lost(f"It did not answer within {START_SECONDS} s.")
 

@@ -5,8 +5,6 @@ import logging
 import os
 import sysconfig
 from collections.abc import Callable, Iterator
-from functools import reduce
-from operator import getitem
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -152,7 +150,7 @@ def _localise(config: Any, spec: TaskSpec, settings: Json, isolated: Callable[[]
         if isinstance(part, PrimeConfig | ModalConfig | E2BConfig):
             if _is_given(spec.settings, (*key, "type")):
                 raise SetupError(f"{dotted}.type={part.type} is a hosted service. Choose docker or podman.")
-            holder = reduce(getitem, key[:-1], settings)
+            holder = _at(settings, key[:-1])
             if holder[key[-1]]["type"] == part.type:
                 holder[key[-1]] = _moved(part, isolated())
         elif isinstance(part, BaseClientConfig):
@@ -161,7 +159,7 @@ def _localise(config: Any, spec: TaskSpec, settings: Json, isolated: Callable[[]
                     f"{config.taskset.id} would call a model on verifiers' hosted service. "
                     f"Set {dotted}.base_url, and its model, to one of your own."
                 )
-            client = reduce(getitem, key, settings)
+            client = _at(settings, key)
             client["api_key_var"] = hidden(part.api_key_var)
             client["headers_from_env"] = {
                 name: hidden(value) for name, value in part.headers_from_env.items()
@@ -202,9 +200,15 @@ def _parts(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
         yield from _parts(child, (*key, name))
 
 
+def _at(settings: Any, key: Key) -> Any:
+    for part in key:
+        settings = settings[part]
+    return settings
+
+
 def _is_given(settings: Json, key: Key) -> bool:
     try:
-        reduce(getitem, key, settings)
+        _at(settings, key)
     except (LookupError, TypeError):
         return False
     return True
