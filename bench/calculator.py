@@ -68,9 +68,7 @@ def _print_validations(project: Path, seed: int) -> None:
         of_step = [row for row in held_out if row["step"] == step]
         success = fmean(row["reward"] for row in of_step)
         calculated = fmean(is_calculated(json.loads(row["messages"])) for row in of_step)
-        print(
-            f"seed {seed}, step {step:>2}: {success:.0%} right, {calculated:.0%} calculated, of {len(of_step)}"
-        )
+        print(f"seed {seed}, step {step:>2}: {success:.0%} right, {calculated:.0%} calculated")
 
 
 def _plot(runs: dict[int, list[Json]], path: Path) -> None:

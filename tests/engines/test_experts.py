@@ -2,6 +2,7 @@
 
 import base64
 import json
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -13,6 +14,7 @@ from rolltap.engines.sglang_replies import decode_output
 from rolltap.errors import SetupError
 from rolltap.server import turn
 from rolltap.sessions.records import packed_experts
+from rolltap.store import writer
 from tests.support import models
 from tests.support.rig import user
 from tests.support.scripted import Say, routing
@@ -94,6 +96,18 @@ def test_turns_in_either_type_and_a_session_without_routing_share_a_shard(make_r
     assert str(table.schema.field("routed_experts").type) == "large_list<item: int16>"
     assert set(calls_that_routed(routed)) == {1, 2, 3}
     assert unrouted["routed_experts"] is None
+
+
+def test_routing_counts_in_a_shards_size(rig, monkeypatch):
+    # Both sessions' tokens fit into one shard, and their routing does not.
+    monkeypatch.setattr(writer, "SHARD_TOKENS", 10_000)
+    monkeypatch.setattr(writer, "_EXPERTS_PER_TOKEN", 0.001)
+    rig.say("one", "two")
+    for session_id in ("s1", "s2"):
+        rig.chat([user("go")], session_id)
+        rig.http.post(f"/sessions/{session_id}/finish", json={}).raise_for_status()
+    rig.http.post("/flush").raise_for_status()
+    assert len(list(Path(rig.store).rglob("*.arrow"))) == 2
 
 
 @pytest.mark.parametrize(("expert", "kind"), [(255, "u1"), (256, "<i2"), (-1, "<i2")])
