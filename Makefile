@@ -62,7 +62,7 @@ bench: .venv/.dev
 bench-chaos: .venv/.dev
 	unshare --map-root-user --mount $(BIN)/python -m bench.chaos
 
-# embedded, follow, imitate, learn, load, overlap, rollouts, scoring, store, versus_trl or viewer.
+# Any other program in bench/, such as bench-learn or bench-streams.
 bench-%: .venv/.dev
 	$(BIN)/python -m bench.$*
 

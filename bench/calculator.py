@@ -76,9 +76,11 @@ def _plot(runs: dict[int, list[Json]], path: Path) -> None:
     axes = figure.subplots()
     for seed, metrics in runs.items():
         held_out = {line["step"]: line["val_reward"] for line in metrics if "val_reward" in line}
-        axes.plot(list(held_out), list(held_out.values()), "o-", label=f"seed {seed}")
+        sampled = {line["step"]: line["reward"] for line in metrics if "reward" in line}
+        axes.plot(list(sampled), list(sampled.values()), color=f"C{seed}", alpha=0.3, linewidth=1)
+        axes.plot(list(held_out), list(held_out.values()), "o-", color=f"C{seed}", label=f"seed {seed}")
     axes.set(title="Granite 4.0 350M with a calculator, on one CPU core", ylim=(0, 1.02))
-    axes.set(xlabel="training step", ylabel="held-out problems solved")
+    axes.set(xlabel="training step", ylabel="solved: held out, and (faint) in training")
     axes.yaxis.set_major_formatter("{x:.0%}")
     axes.legend(loc="lower right", frameon=False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})
