@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 
 import datasets
 import huggingface_hub.constants
@@ -16,7 +17,7 @@ from rolltap.cli.eval import benchmarks
 from rolltap.errors import SetupError
 from rolltap.rewards.evaluators import choose_grader
 from rolltap.tasks.benchmarks import BENCHMARKS
-from rolltap.tasks.generated import LEFT_OUT, NAMES
+from rolltap.tasks.generated import LEFT_OUT, NAMES, SEED_RANGE
 from rolltap.tasks.loading import load_tasks, training_tasks
 from rolltap.tasks.task import prompt_messages
 from tests.rewards.test_code import run_locally
@@ -259,3 +260,48 @@ def test_the_command_lists_every_benchmark():
     assert len(listed) > 50 and sum(entry["source"] != "reasoning-gym" for entry in listed) >= 15
     table = CliRunner().invoke(app).output.splitlines()
     assert [line.split()[0] for line in table[1:]] == [entry["name"] for entry in listed]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["mmlu", "mmlu-pro"])
+def test_a_limit_takes_from_every_subject_of_mmlu(publish, name):
+    subjects = ["Algebra"] * 30 + ["Virology"] * 30
+    publish(name, [SAMPLES[name][0] | {"question": subject} for subject in subjects])
+    assert {task.fields["question"] for task in load_tasks(name, limit=10).tasks} == set(subjects)
+
+
+@pytest.mark.real
+async def test_two_benchmarks_keep_their_own_graders_in_training_and_validation(publish):
+    publish("gsm8k", [GSM[0]])
+    publish("hotpotqa", [SAMPLES["hotpotqa"][0]])
+    replies = {"gsm8k": "\\boxed{1200.0}", "hotpotqa": "Answer: blue"}
+    for names in (list(replies), list(replies)[::-1]):
+        train, validation = training_tasks(*names, None, None, 0)
+        grade = choose_grader(replace(train, tasks=train.tasks + validation.tasks), None, None)
+        rewards = {
+            part.name: await grade(part.tasks[0].fields, replies[part.name]) for part in (train, validation)
+        }
+        assert rewards == {"gsm8k": 1, "hotpotqa": pytest.approx(2 / 3)}
+
+
+@pytest.mark.real
+def test_a_benchmark_validates_on_its_train_split_unless_it_is_named_for_validation():
+    def numbers(tasks):
+        return [int(task.id.rpartition("-train-")[2]) - SEED_RANGE for task in tasks.tasks]
+
+    assert list(map(numbers, training_tasks("gym/gcd", None, 2, 3, 0))) == [[2, 3, 4], [0, 1]]
+    assert numbers(training_tasks("gym/gcd", None, None, 3, 0).validation) == list(range(100))
+    # This is how a run that was stored with validation on the test split resumes.
+    train, validation = training_tasks("gym/gcd", "gym/gcd", 100, 3, 0)
+    assert train == load_tasks("gym/gcd", split="train", limit=3)
+    assert validation == load_tasks("gym/gcd", limit=100)
+
+
+@pytest.mark.real
+def test_a_small_benchmark_holds_out_a_tenth(publish):
+    publish("gsm8k", [{"question": f"Q{n}?", "answer": f"#### {n}"} for n in range(20)])
+    train, validation = training_tasks("gsm8k", None, None, None, 0)
+    assert [task.id for task in validation.tasks] == [f"gsm8k-train-{n}" for n in range(4)]
+    assert len(train.tasks) == 32
+    with pytest.raises(SetupError, match="gsm8k has only 40 to train on"):
+        training_tasks("gsm8k", None, 40, None, 0)

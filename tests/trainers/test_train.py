@@ -176,7 +176,7 @@ def test_a_benchmark_trains_with_the_built_in_agent(tiny_model, learner, tmp_pat
     rows = rolltap.read(tmp_path).to_pylist()
     assert {(stored["split"], stored["task_id"].split("-")[1], stored["reward"]) for stored in rows} == {
         ("train", "train", 0),
-        ("validation", "test", 0),
+        ("validation", "train", 0),
     }
 
 

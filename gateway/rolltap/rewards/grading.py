@@ -132,7 +132,8 @@ def without_answers(graders: Collection[str | None], task: Json) -> Json:
 
 def _come_one_by_one(tasks: TaskSet, name: str | None) -> bool:
     """Say whether these are only a trainer's first task, which must not decide whether the run starts."""
-    return name == BY_TASK and not tasks.from_file and not any(task.set for task in tasks.tasks)
+    is_alone = len(tasks.tasks) < 2 and not any(task.set for task in tasks.tasks)
+    return name == BY_TASK and not tasks.from_file and is_alone
 
 
 def _graders(tasks: TaskSet, name: str | None) -> list[str | None]:

@@ -9,7 +9,8 @@ import orjson
 from rolltap.errors import SetupError
 from rolltap.tasks import chats, fields, harbor
 from rolltap.tasks.environments import VERIFIERS, environment_of
-from rolltap.tasks.fitting import BY_TASK, graders_of
+from rolltap.tasks.fitting import BY_TASK
+from rolltap.tasks.naming_graders import keeping_graders
 from rolltap.tasks.task import Task, TaskSet, TrainingTasks
 from rolltap.utils.json import Json
 
@@ -53,24 +54,16 @@ def keep_apart(tasks: TaskSet, validation: TaskSet) -> TrainingTasks:
         )
     if shared := len(tasks.tasks) - len(kept):
         logger.warning("%d training tasks are also validation tasks, and are left out of training.", shared)
-    return TrainingTasks(replace(tasks, tasks=kept, grader=_shared_grader(tasks, validation)), validation)
-
-
-def _shared_grader(tasks: TaskSet, validation: TaskSet) -> str | None:
-    """Return the grader for a run on both sets. A run takes it from its training tasks."""
+    tasks = replace(tasks, tasks=kept)
     if tasks.grader is None or validation.grader in (None, tasks.grader):
-        return tasks.grader
-    for task_set in (tasks, validation):
-        # A benchmark's grader cannot always be told from its tasks' fields.
-        if not task_set.from_file and set(graders_of(task_set.tasks)) != {task_set.grader}:
-            logger.warning(
-                "Unless --evaluator is given, %s is graded like %s, and not by its own grader, %s.",
-                validation.name,
-                tasks.name,
-                validation.grader,
-            )
-            return tasks.grader
-    return BY_TASK
+        return TrainingTasks(tasks, validation)
+    # A run takes its grader from its training tasks.
+    return TrainingTasks(replace(_self_graded(tasks), grader=BY_TASK), _self_graded(validation))
+
+
+def _self_graded(tasks: TaskSet) -> TaskSet:
+    """Name a benchmark's grader in the tasks whose fields do not tell it. A file's come from its fields."""
+    return tasks if tasks.from_file else replace(tasks, tasks=keeping_graders(tasks))
 
 
 def content_of(task: Task) -> bytes:

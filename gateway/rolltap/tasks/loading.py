@@ -58,20 +58,47 @@ def load_tasks(
 def training_tasks(
     source: TaskSource, val_source: TaskSource | None, val_size: int | None, limit: int | None, seed: int
 ) -> TrainingTasks:
-    """Load tasks to train on, and to validate on: `val_source`, a benchmark's test split, or a tenth."""
+    """Load tasks to train on, and to validate on: `val_source`, an environment's test split, or held out."""
     if val_size is not None and val_size < 0:
         raise SetupError(f"--val-size must be 0 or more, not {val_size}.")
+    if val_source is None and val_size != 0 and _has_test_split(source):
+        return _holding_out_first(source, val_size, limit, seed)
     tasks = load_tasks(source, split="train", limit=limit, seed=seed)
     if val_source is not None:
         return holdout.keep_apart(tasks, validation_tasks(val_source, val_size, seed))
     if val_size == 0:
         return TrainingTasks(tasks, replace(tasks, tasks=[]))
-    benchmark = find_benchmark(source) if isinstance(source, str) else None
-    if not ((benchmark and "test" in benchmark.splits) or openenv.has_test_split(source)):
+    if not openenv.has_test_split(source):
         return holdout.hold_out(tasks, val_size)
     if val_size is None:
         return holdout.keep_apart(tasks, load_tasks(source, limit=holdout.DEFAULT_VAL_SIZE, seed=seed))
     return holdout.keep_apart(tasks, validation_tasks(source, val_size, seed))
+
+
+def _has_test_split(source: TaskSource) -> bool:
+    benchmark = find_benchmark(source) if isinstance(source, str) else None
+    return benchmark is not None and "test" in benchmark.splits
+
+
+def _holding_out_first(source: TaskSource, size: int | None, limit: int | None, seed: int) -> TrainingTasks:
+    """Validate on a benchmark's first training tasks, since a result chosen on its test split flatters it.
+
+    They come on top of the `limit`, so that runs with different limits validate on the same tasks.
+    """
+    wanted = size or holdout.DEFAULT_VAL_SIZE
+    # A limit that is below 1 is passed on as it is, to be refused.
+    in_all = limit + wanted if limit and limit > 0 else limit
+    tasks = load_tasks(source, split="train", limit=in_all, seed=seed)
+    count = len(tasks.tasks)
+    if size is None and count != in_all:
+        wanted = min(wanted, max(count // 10, 1))
+    if wanted >= count:
+        raise SetupError(
+            f"Every task is held out for validation: {tasks.name} has only {count} to train on. "
+            "Lower --val-size, or give --val-tasks."
+        )
+    held, rest = tasks.tasks[:wanted], tasks.tasks[wanted:]
+    return holdout.keep_apart(replace(tasks, tasks=rest[:limit]), replace(tasks, tasks=held))
 
 
 def validation_tasks(source: TaskSource, size: int | None, seed: int) -> TaskSet:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from rolltap.errors import SetupError, without_credentials
 from rolltap.sessions.ids import id_in_mix
-from rolltap.tasks import fields
-from rolltap.tasks.fitting import BY_TASK, graders_of
+from rolltap.tasks.fitting import BY_TASK
 from rolltap.tasks.harbor import are_harbor_tasks
 from rolltap.tasks.loading import load_tasks, training_tasks, validation_tasks
+from rolltap.tasks.naming_graders import keeping_graders, own_graders, with_grader
 from rolltap.tasks.overlap import without_held_out
 from rolltap.tasks.sources import TaskSources, Weighted, weighted_sources
 from rolltap.tasks.task import MixedSet, Task, TaskSet, TrainingTasks
@@ -52,7 +52,7 @@ def training_sets(
     are_harbor_tasks(train.tasks + validation.tasks)
     # A run takes its grader from its training tasks.
     if train.grader != validation.grader and validation.tasks:
-        train = replace(train, tasks=_keeping_graders(train), grader=BY_TASK)
+        train = replace(train, tasks=keeping_graders(train), grader=BY_TASK)
     return TrainingTasks(train, validation)
 
 
@@ -70,8 +70,8 @@ def _mixed(given: Sequence[Weighted], sets: Sequence[TaskSet]) -> TaskSet:
     for name, (source, weight), task_set in zip(_names(given, sets), given, sets, strict=True):
         titles.append(name if weight == 1 else f"{name}={weight:g}")
         part = MixedSet(name, weight, task_set.grader, task_set.from_file)
-        for task, grader in zip(task_set.tasks, _own_graders(task_set), strict=True):
-            task = replace(_with_grader(task, grader), id=id_in_mix(name, task.id), set=part)
+        for task, grader in zip(task_set.tasks, own_graders(task_set), strict=True):
+            task = replace(with_grader(task, grader), id=id_in_mix(name, task.id), set=part)
             if not isinstance(source, str | os.PathLike):
                 task = replace(task, origin=f"{name}, {task.origin}")
             if (first := tasks.setdefault(task.id, task)) is not task:
@@ -102,20 +102,3 @@ def _names(given: Sequence[Weighted], sets: Sequence[TaskSet]) -> list[str]:
             raise SetupError(f"{name} is given twice. Give it once, with a weight: {name}=2.")
         names.append(name)
     return names
-
-
-def _own_graders(tasks: TaskSet) -> list[str | None]:
-    return graders_of(tasks.tasks) if tasks.grader == BY_TASK else [tasks.grader] * len(tasks.tasks)
-
-
-def _keeping_graders(tasks: TaskSet) -> list[Task]:
-    """Return the tasks so that each gets its set's grader, even where another would fit its answer."""
-    graders = zip(tasks.tasks, _own_graders(tasks), graders_of(tasks.tasks), strict=True)
-    return [task if own == fitting else _with_grader(task, own) for task, own, fitting in graders]
-
-
-def _with_grader(task: Task, grader: str | None) -> Task:
-    """Name the grader in the task's fields, which are all that scoring sees, now or from the store."""
-    if grader is None or fields.has(task.fields, fields.GRADER):
-        return task
-    return replace(task, fields=task.fields | {"grader": grader})
