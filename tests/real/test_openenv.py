@@ -135,6 +135,15 @@ def test_a_reply_ends_an_open_ended_episode_once_the_model_has_acted(url):
     assert done.outcomes == [("completed", None, 1)]
 
 
+@pytest.mark.parametrize("last", ["42", call("look_up", key="number")])
+def test_a_server_that_never_says_done_is_named_with_the_remedy(url, caplog, last):
+    play([call("look_up", key="number"), last], episodes(f"{url}/quiz"), "--turn-budget", 5)
+    assert caplog.text.count("has never said `done`") == 1 and "open_ended=true" in caplog.text
+    caplog.clear()
+    play(["42"], episodes(f"{url}/quiz"))
+    assert "open_ended" not in caplog.text
+
+
 def steps_taken(task, result):
     return result["state"]["step_count"]
 

@@ -379,5 +379,5 @@ def test_no_trick_with_a_simulated_user_beats_an_honest_wrong_answer(tmp_path, m
             [{"scenario": "Ask for 6 x 7.", "answer": 42}], *evals.on_provider(served), *flags
         )
     causes = dict.fromkeys(list(USER_TRICKS)[6:], "user_refused")
-    causes |= {"says nothing": "invalid_reward", "never ends": "budget_exceeded"}
+    causes |= dict.fromkeys(["says nothing", "never ends"], "invalid_reward")
     assert assert_only_the_right_one_gains(done, USER_TRICKS) == causes

@@ -1,6 +1,7 @@
 """Another model plays the user of a task's scenario."""
 
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from rolltap.rollouts.agents.simulated_user import END_MARKER
 from tests.support import evals, models
 from tests.support.commands import invoke
 from tests.support.provider import provider
-from tests.support.tool_use import play, playing, written_call
+from tests.support.tool_use import call, play, playing, written_call
 
 TASK = {"id": "a", "system": "Be kind.", "scenario": "Your secret is {tulips}.", "answer": 42}
 
@@ -106,3 +107,31 @@ def test_without_a_url_the_model_runs_here_and_leaves_no_rows(monkeypatch):
     assert done.outcomes == [("completed", None, 1)]
     assert request["messages"][1]["role"] == "user" and request["messages"][1]["content"]
     assert [len(row["turns"]) for row in done.rows] == [1]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("script", "outcome"),
+    [
+        (["41", "42"], ("completed", None, 1)),
+        (["42", "41"], ("completed", None, 0)),
+        ([call("look_up"), "41", call("look_up"), "42", call("look_up")], ("completed", None, 1)),
+        (["42", call("look_up")], ("failed", "budget_exceeded", 0)),
+        ([call("look_up")], ("failed", "budget_exceeded", 0)),
+    ],
+)
+def test_a_user_who_never_leaves_is_no_failure_but_a_loop_on_tools_is(script, outcome, monkeypatch):
+    monkeypatch.delitem(sys.modules, "endless", raising=False)
+    Path("endless.py").write_text("def look_up():\n    return 'nothing'")
+    with provider(lambda body: "Are you sure?") as users:
+        done, _ = play(script, [TASK], *played_by(users), "--tools", "endless.py", "--turn-budget", 5)
+    assert done.outcomes == [outcome]
+    assert done.rollouts[0].turns == 5
+
+
+@pytest.mark.real
+def test_an_endless_conversation_stays_within_a_gateways_turn_budget(rig):
+    rig.say("41", "42")
+    with provider(lambda body: "Are you sure?") as users:
+        done = evals.evaluate([TASK], *evals.on_engine(rig), *played_by(users), "--turn-budget", 2)
+    assert done.outcomes == [("completed", None, 1)]

@@ -32,7 +32,8 @@ class BuiltinAgent:
 
     Args:
         sources: Each gives every rollout an environment. Their tools are offered together.
-        turn_budget: A rollout that needs more calls to the policy than this has failed.
+        turn_budget: A rollout that needs more calls to the policy than this has failed, unless it is a
+            simulated user that keeps it going.
     """
 
     def __init__(self, sources: Sequence[EnvironmentSource] = (), turn_budget: int | None = None) -> None:
@@ -103,6 +104,9 @@ class BuiltinAgent:
             job.payload
         )
         turn_rewards: list[float | None] = []
+        last_answer: Reply | None = None
+        # These count the turns that the policy took for its slowest answer, and those since its last one.
+        slowest = unanswered = 0
         for turn in range(self._turn_budget):
             reply = await self._policy.ask(job, turn, messages, tools)
             messages.append(reply.message)
@@ -111,6 +115,12 @@ class BuiltinAgent:
             turn_rewards.append(sum(rewards) if rewards else None)
             if not steps or steps[-1].done:
                 return await _result(reply, turn_rewards, environments)
+            unanswered += 1
+            if steps[-1].could_end:
+                last_answer, slowest, unanswered = reply, max(slowest, unanswered), 0
+        # A policy that is at its usual work is not to blame for a user who never leaves.
+        if last_answer is not None and unanswered <= slowest:
+            return await _result(last_answer, turn_rewards, environments)
         # The state is not scored, or going on for ever could beat giving a wrong answer.
         raise AgentFailure(
             BudgetSpent.code, f"The model had not finished after {self._turn_budget} turns (--turn-budget)."

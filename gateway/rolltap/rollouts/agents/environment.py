@@ -22,6 +22,8 @@ class Step:
     # This is added to the reward of the turn that made the call.
     reward: float | None = None
     done: bool = False
+    # The policy has answered, and it is the environment that goes on. The rollout could be scored here.
+    could_end: bool = False
 
 
 class Environment:

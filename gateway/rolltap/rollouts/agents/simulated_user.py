@@ -179,7 +179,7 @@ class _Conversation(Environment):
         # A model that is shown the marker tends to repeat it. Some providers refuse an empty message.
         self._add("user", _ANY_MARKER.sub("[…]", without_thinking(reply)).strip() or "[No reply.]")
         text = await self._speak(has_heard_policy=True)
-        return Step(text, done=bool(_ANY_MARKER.search(text)))
+        return Step(text, done=bool(_ANY_MARKER.search(text)), could_end=True)
 
     async def _speak(self, *, has_heard_policy: bool) -> str:
         with self._job.off_the_clock():

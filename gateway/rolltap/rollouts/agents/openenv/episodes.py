@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 
-from rolltap.errors import AgentFailure, SetupError
+from rolltap.errors import AgentFailure, BudgetSpent, SetupError
 from rolltap.rewards.values import checked_reward
 from rolltap.rollouts.agents.base import Job
 from rolltap.rollouts.agents.environment import TOOL_BROKEN, Environment, EnvironmentSource, Step
@@ -31,6 +31,8 @@ NO_ACTION = "no_action"
 MAX_IDLE_REPLIES = 3
 # While a step takes longer than this, the server is asked whether it is still there.
 PATIENCE_SECONDS = 2.0
+# After this many unfinished episodes and no finished one, a long run does not wait for its end to say so.
+_UNFINISHED_BEFORE_WARNING = 32
 _REMINDER = "The episode is not over. Call a tool to act."
 
 
@@ -44,6 +46,17 @@ class _Known:
     control: tuple[Json, Json] | None = None
     # An action that crashes the server must not be tried beside another that is under suspicion.
     replaying: asyncio.Lock = field(default_factory=asyncio.Lock)
+    has_said_done: bool = False
+    # In this many episodes the model acted, and then stopped or ran out of turns.
+    unfinished: int = 0
+
+    def warn_if_endless(self) -> None:
+        if not self.has_said_done:
+            logger.warning(
+                "The OpenEnv server at %s has never said `done`, so its episodes have failed. If it does not "
+                "end them itself, add `open_ended=true` to the query, or that field to the tasks.",
+                self.server.url,
+            )
 
 
 class OpenEnvSource(EnvironmentSource):
@@ -76,12 +89,19 @@ class OpenEnvSource(EnvironmentSource):
         try:
             async with aclosing(episode):
                 yield episode
-        except AgentFailure:
+        except AgentFailure as failure:
             await episode.rule_out_outage()
+            if failure.code in (NO_ACTION, BudgetSpent.code) and episode.has_acted and not spec.open_ended:
+                known.unfinished += 1
+                if known.unfinished == _UNFINISHED_BEFORE_WARNING:
+                    known.warn_if_endless()
             raise
         await episode.rule_out_outage()
 
     async def aclose(self) -> None:
+        for known in self._known.values():
+            if 0 < known.unfinished < _UNFINISHED_BEFORE_WARNING:
+                known.warn_if_endless()
         await asyncio.gather(*(server.aclose() for server in self._servers.values()))
 
     async def _meet(self, spec: EpisodeSpec) -> _Known:
@@ -130,6 +150,10 @@ class _Episode(Environment):
         self._idle_replies = 0
         self._has_raised = False
 
+    @property
+    def has_acted(self) -> bool:
+        return self._last is not self._replies[0]
+
     async def opening(self, messages: list[Json]) -> list[Json]:
         if self._last.get("done"):
             raise Outage(self._server.url, "started an episode that was over already.")
@@ -170,13 +194,14 @@ class _Episode(Environment):
             return Step(error_text(reply.data))
         self._last = reply.data
         reward, done = reply.data.get("reward"), bool(reply.data.get("done"))
+        self._known.has_said_done |= done
         if reward is None and not done:
             return Step(observation_text(reply.data))
         return Step(observation_text(reply.data), checked_reward(reward or 0), done)
 
     async def answer(self, reply: str) -> Step | None:
         """Ask for an action. To stop would spare the model whatever the rest of the episode costs."""
-        if self._spec.open_ended and self._last is not self._replies[0]:
+        if self._spec.open_ended and self.has_acted:
             return None
         self._idle_replies += 1
         if self._idle_replies >= MAX_IDLE_REPLIES:
