@@ -199,7 +199,11 @@ def test_a_rating_is_its_own_replys_alone(rig):
     rate(rig, hello, 3)
     assert pairs(rig) == [("Madrid.", "Lisbon.")]
     rate(rig, "s1", 10)
+    with pytest.raises(SetupError, match=r"the lowest is 0, and the highest 3\. .* --min-reward"):
+        thumbs(rig)
+    rate(rig, lisbon, -2)
     assert thumbs(rig) == [("Hello.", True), ("Lisbon.", False), ("Madrid.", True)]
+    rate(rig, lisbon, 0)
     assert thumbs(rig, "--min-reward", 3) == [("Hello.", True), ("Lisbon.", False), ("Madrid.", False)]
     rate(rig, hello, None)
     assert thumbs(rig) == [("Lisbon.", False), ("Madrid.", True)]

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import msgspec
 
 from rolltap.chat import ToolCall
+from rolltap.errors import SetupError
 from rolltap.sessions.rewards import RewardedTurn, outcome_reward, turn_returns
 from rolltap.store.export import RowFilter, output_file
 from rolltap.store.rows import group_key
@@ -97,6 +98,8 @@ class Preferences:
     def thumbs(self, min_reward: float | None, *, distinct: bool) -> Iterator[Json]:
         """Label each rated reply by its rating alone, which is good if above 0, or at least `min_reward`."""
         replies = self._keep("unrated", list(self._replies()), lambda reply: reply.rating is not None)
+        if min_reward is None:
+            _refuse_scale({reply.rating for reply in replies if reply.rating is not None})
         written: set[tuple[bytes, bytes, bool]] = set()
         for reply in self._whole(replies):
             assert reply.rating is not None
@@ -219,6 +222,15 @@ def write_examples(examples: Iterator[Json], path: Path) -> int:
             file.write(msgspec.json.encode(example) + b"\n")
             count += 1
     return count
+
+
+def _refuse_scale(ratings: set[float]) -> None:
+    """Refuse ratings that 0 does not divide into good and bad. Only their owner knows what does."""
+    if ratings - {0, 1} and min(ratings) >= 0:
+        raise SetupError(
+            f"The ratings are a scale and not thumbs: the lowest is {min(ratings):g}, and the highest "
+            f"{max(ratings):g}. Give the lowest good one as --min-reward."
+        )
 
 
 def _ranked(replies: list[_Reply]) -> list[list[_Reply]]:
