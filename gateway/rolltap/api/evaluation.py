@@ -14,18 +14,26 @@ from rolltap.api.keywords import EvalKeywords
 from rolltap.api.saved_model import add_saved_model
 from rolltap.config import CompareConfig, EvalConfig, GatewayConfig
 from rolltap.errors import SetupError
-from rolltap.rollouts.attempts import Attempt, RolloutSummary, in_groups
+from rolltap.rollouts.attempts import Attempt, RolloutSummary, in_groups, lowest_reward
 from rolltap.rollouts.comparison import Comparison, RunRewards, compare_runs, run_rewards
 from rolltap.rollouts.driver import Driver
 from rolltap.rollouts.identity import identify
 from rolltap.rollouts.progress import require_few_exclusions
-from rolltap.rollouts.report import Report, count_graders, require_calls, summarize_rollouts, task_results
+from rolltap.rollouts.report import (
+    Report,
+    count_graders,
+    require_calls,
+    summarize_rollouts,
+    task_results,
+    without_rewards,
+)
 from rolltap.rollouts.results import Saved
 from rolltap.rollouts.run_log import Done, RunLog, run_to_start
 from rolltap.rollouts.runner import Runner
 from rolltap.sessions.records import SCORING_OUTAGES
 from rolltap.store.objects import local_folder
 from rolltap.store.runs import Run
+from rolltap.tasks.fitting import GRADERS
 from rolltap.tasks.mixing import load_sets
 from rolltap.tasks.sources import TaskSources
 from rolltap.tasks.task import TaskSet, set_weights
@@ -104,7 +112,7 @@ async def run_evaluation(config: EvalConfig, tasks: TaskSet) -> Report:
     report = summarize_rollouts(rollouts, config.pass_threshold, driver.failure_reward, tasks.tasks)
     for part in tasks.parts() if report.sets else ():
         report.sets[part.name].graders = count_graders(part, unweighted(driver.evaluator), results)
-    return structs.replace(
+    report = structs.replace(
         report,
         run_id=log.run.id,
         store=driver.server.store,
@@ -113,6 +121,14 @@ async def run_evaluation(config: EvalConfig, tasks: TaskSet) -> Report:
         results=results,
         **{name: runner.access.status.get(name) for name in _MODEL_NAMES},
     )
+    # With only failures, nothing shows how low rewards go, and 0 might beat every honest attempt.
+    is_unknown = lowest_reward(rollouts) is None and driver.failure_reward is None
+    return without_rewards(report) if is_unknown and not _has_floor_of_zero(report) else report
+
+
+def _has_floor_of_zero(report: Report) -> bool:
+    """Say whether built-in graders, which give nothing below 0, score every task."""
+    return sum(report.graders.values()) >= len(report.results) and set(report.graders) <= set(GRADERS)
 
 
 def compare(

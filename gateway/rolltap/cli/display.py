@@ -63,6 +63,8 @@ def print_report(console: Console, report: Report) -> None:
         )
     if report.mean_reward is not None:
         lines["mean reward"] = _mean_reward(report) + (", with the sets weighted" if report.sets else "")
+    elif report.scored:
+        lines["mean reward"] = "none, since every rollout failed. --failure-reward gives a failure a value."
     total_weight = sum(part.weight for part in report.sets.values())
     for name, part in report.sets.items():
         graders = f", graded by {', '.join(part.graders)}" if part.graders else ""

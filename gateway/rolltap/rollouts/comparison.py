@@ -1,7 +1,9 @@
 """Compares two runs by the mean of each task's difference in reward, and its interval."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from types import MappingProxyType
@@ -23,6 +25,12 @@ from rolltap.tasks.mixing import sets_by_id
 from rolltap.utils.json import Json
 
 
+class TaskRewards(NamedTuple):
+    settled: list[float]
+    # Without --failure-reward, these rewards of failures depend on the rollouts beside them.
+    floating: list[float]
+
+
 class RunRewards(NamedTuple):
     # Each task's mean reward.
     means: dict[str, float]
@@ -32,6 +40,17 @@ class RunRewards(NamedTuple):
     sets: Sets = MappingProxyType({})
     # The name of the tasks, in a run that has one set.
     name: str = ""
+    # The rewards behind each mean.
+    rewards: Mapping[str, TaskRewards] = MappingProxyType({})
+
+    def beside(self, other: "RunRewards") -> "RunRewards":
+        """Return the means with no failure above a negative reward that the other run has for its task."""
+        means = dict(self.means)
+        for task_id in self.rewards.keys() & other.rewards.keys():
+            settled, floating = self.rewards[task_id]
+            if (lowest := min(chain(*other.rewards[task_id]))) < 0:
+                means[task_id] = fmean([*settled, *(min(reward, lowest) for reward in floating)])
+        return self._replace(means=means)
 
     def as_set_of(self, other: "RunRewards") -> "RunRewards":
         """Return the rewards of a single set under the IDs that its tasks have in a run with several."""
@@ -47,6 +66,7 @@ class RunRewards(NamedTuple):
         return RunRewards(
             {id_in_mix(matches[0], task_id): mean for task_id, mean in self.means.items()},
             {id_in_mix(matches[0], task_id): fields for task_id, fields in self.tasks.items()},
+            rewards={id_in_mix(matches[0], task_id): rewards for task_id, rewards in self.rewards.items()},
         )
 
 
@@ -96,11 +116,14 @@ def run_rewards(store: str, journal: str | None, run_id: str) -> RunRewards:
         )
         for session in sessions
     ]
-    by_task = defaultdict(list)
+    config = run.config
+    by_task: dict[str, TaskRewards] = defaultdict(lambda: TaskRewards([], []))
     # With --gateway, the rows are in that gateway's store.
     for task_id, outcome in outcomes or [(rollout.task_id, rollout) for rollout in logged_rollouts(run)]:
         if task_id is not None and outcome.status in SCORED and outcome.reward is not None:
-            by_task[task_id].append(outcome.reward)
+            settled, floating = by_task[task_id]
+            is_floating = outcome.status == "failed" and config.get("failure_reward") is None
+            (floating if is_floating else settled).append(outcome.reward)
     if not by_task and run.folder.is_dir():
         raise SetupError(f"The run {run_id} has no scored tasks. Evaluate its model, and compare that.")
     if not by_task:
@@ -110,14 +133,14 @@ def run_rewards(store: str, journal: str | None, run_id: str) -> RunRewards:
     tasks = {
         name: fields for (split, name), fields in Saved.of(run).tasks.items() if split in splits or not splits
     }
-    config = run.config
     sets = sets_by_id(by_task, config.get("val_sets") or config.get("sets") or {})
-    means = {name: fmean(values) for name, values in by_task.items()}
-    return RunRewards(means, tasks, sets, config.get("tasks") or "")
+    means = {name: fmean(chain(*values)) for name, values in by_task.items()}
+    return RunRewards(means, tasks, sets, config.get("tasks") or "", dict(by_task))
 
 
 def compare_runs(a: RunRewards, b: RunRewards) -> Comparison:
     a, b = a.as_set_of(b), b.as_set_of(a)
+    a, b = a.beside(b), b.beside(a)
     shared = sorted(a.means.keys() & b.means.keys())
     if not shared:
         raise SetupError("The runs have no scored task in common. Evaluate both on the same tasks.")

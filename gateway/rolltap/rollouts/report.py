@@ -197,6 +197,18 @@ def _set_report(part: MixedSet, rollouts: list[RolloutSummary], pass_threshold: 
     return SetReport(**{name: figures[name] for name in SetReport.__struct_fields__})
 
 
+def without_rewards(report: Report) -> Report:
+    """Return a report with no figures of rewards, for a run whose failures have no known worth."""
+    blank: Json = {"mean_reward": None, "interval_95": None, "pass_at_k": {}, "pass_hat_k": {}}
+    return structs.replace(
+        report,
+        mean_reward_with_exclusions=None,
+        sets={name: structs.replace(part, **blank) for name, part in report.sets.items()},
+        results=[structs.replace(result, mean_reward=None) for result in report.results],
+        **blank,
+    )
+
+
 def require_calls(report: Report) -> None:
     """Fail if the agents never called the gateway: their rewards were then earned with another model."""
     if report.silent and not report.scored:
