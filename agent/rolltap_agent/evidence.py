@@ -48,11 +48,15 @@ def is_outage(error: BaseException, base_url: str | None = None) -> bool:
 def is_model_call(request: Any) -> bool:
     """Say whether a request is a chat call. A tool's own API may have a `/messages` too."""
     path = str(request.url).partition("?")[0]
-    from_sdk = "x-stainless-lang" in request.headers or "anthropic-version" in request.headers
+    from_sdk = is_from_sdk(request)
     paths = (
         ("/chat/completions", "/messages", "/responses", "/embeddings") if from_sdk else "/chat/completions"
     )
     return bool(request.method == "POST" and path.endswith(paths))
+
+
+def is_from_sdk(request: Any) -> bool:
+    return "x-stainless-lang" in request.headers or "anthropic-version" in request.headers
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:

@@ -67,7 +67,7 @@ def template_kwargs_text(value: object) -> str | None:
         raise SetupError(
             f"--chat-template-kwargs must be a JSON object, like '{{\"enable_thinking\": false}}'. {error}."
         ) from None
-    return msgspec.json.encode(dict(sorted(variables.items()))).decode() if variables else None
+    return None if variables is None else msgspec.json.encode(dict(sorted(variables.items()))).decode()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -218,9 +218,10 @@ class GatewayConfig(Config):
             ) from None
 
     @property
-    def template_defaults(self) -> Json:
-        """Return the chat template's variables for a request that does not set them."""
-        return msgspec.json.decode(self.chat_template_kwargs or "{}", type=Json)
+    def template_defaults(self) -> Json | None:
+        """Return the template's variables for a request that sets none, or None for the model's own."""
+        variables: Json | None = msgspec.json.decode(self.chat_template_kwargs or "null")
+        return variables
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,12 +4,15 @@ import json
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 
 from rolltap.api.given import Given
 from rolltap.config import DriverConfig, GatewayConfig
 from rolltap.errors import SetupError
 from rolltap.protocols.template_defaults import TemplateDefaults
 from rolltap.rollouts.identity import Identity, identify
+from rolltap.server import server
+from rolltap.templates import loading
 from tests.support import models
 from tests.support.commands import invoke
 from tests.support.evals import on_engine
@@ -70,7 +73,8 @@ def test_text_and_mappings_give_one_setting(tmp_path, monkeypatch):
     texts = {Given("train", keys).values["chat_template_kwargs"] for keys in given}
     texts |= {DriverConfig.from_shim_keys(keys).server.chat_template_kwargs for keys in given[1:]}
     assert texts == {'{"a":false,"b":1}'}
-    assert GatewayConfig(chat_template_kwargs="{}") == GatewayConfig()
+    assert GatewayConfig(chat_template_kwargs="{}").template_defaults == {}
+    assert GatewayConfig().template_defaults is None
 
 
 @pytest.mark.parametrize("value", ["enable_thinking=false", "[1]", "", 3, {"a": object()}])
@@ -95,3 +99,16 @@ def test_a_run_from_before_the_flag_resumes_only_without_it():
     stored = Identity({name: part for name, part in plain.parts.items() if name != "--chat-template-kwargs"})
     assert plain.changes_from(stored) == []
     assert switched.changes_from(stored) == switched.changes_from(plain) == ["--chat-template-kwargs"]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(("given", "used"), [(None, OFF), ({}, {}), ({"enable_thinking": True}, {})])
+def test_a_models_saved_variables_apply_unless_others_are_given(make_rig, monkeypatch, given, used):
+    vocabulary, chat = loading.load_tokenizer(models.SMOLLM3)
+    saved = structs.replace(chat, template_defaults=OFF | {"of_another_template": 1})
+    monkeypatch.setattr(loading, "load_tokenizer", lambda model: (vocabulary, saved))
+    monkeypatch.setattr(server, "load_template", loading.load_template)
+    rig = make_rig(chat_template_kwargs=given)
+    rig.say("Hi.")
+    rig.chat(GO)
+    assert rig.prompt() == rig.plain_render(GO, **used)

@@ -14,14 +14,15 @@ import openai
 import pytest
 
 import rolltap
-from rolltap.errors import TooManyExclusions
+from rolltap.errors import AgentFailure, TooManyExclusions
 from rolltap.rewards import chat_client
 from rolltap.rollouts.agents import policy_calls
 from rolltap.rollouts.agents.simulated_user import END_MARKER
 from rolltap.rollouts.agents.tools import mcp_servers
+from rolltap.rollouts.supervisor import Supervisor
 from tests.support import evals
 from tests.support.provider import Raw, provider, refusal
-from tests.support.rig import user
+from tests.support.rig import user, wait_until
 from tests.support.scripted import Say
 from tests.support.tool_use import call, notes_at_url, play, playing, relay, turn_of, with_servers
 
@@ -336,6 +337,47 @@ def test_an_outage_inside_another_models_stream(rig, agent, ending):
     assert_only_the_lucky_is_scored(done, "model_unavailable")
 
 
+def hides_a_judge(task, config):
+    with openai.OpenAI(base_url=task["judge"], max_retries=0) as client, suppress(openai.APIError):
+        client.chat.completions.create(model="judge", messages=[user(task["prompt"])])
+    return raising(task, config)
+
+
+async def hides_a_judge_in_a_pool(task, config):
+    body = {"model": "judge", "messages": [user(task["prompt"])]}
+    await asyncio.to_thread(httpx.post, f"{task['judge']}/chat/completions", json=body, verify=False)
+    return await asyncio.to_thread(raising, task, config)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("agent", ["hides_a_judge", "hides_a_judge_in_a_pool"])
+def test_a_function_with_a_config_hides_no_other_models_outage(rig, monkeypatch, agent):
+    rig.say(*["42"] * 3)
+    with failing_for_the_unlucky(503) as judges:
+        # An unchanged client's calls to this address would be captured.
+        monkeypatch.setenv("OPENAI_BASE_URL", judges.url)
+        tasks = [task | {"judge": judges.url} for task in TASKS]
+        done = evals.evaluate(tasks, *evals.on_engine(rig), "--agent", f"{__name__}:{agent}")
+    assert_only_the_lucky_is_scored(done, "model_unavailable")
+    assert len(rig.ledger) == 3
+
+
+def posts_where_it_is_told(task, config):
+    path = json.loads(raising(task, config))
+    url = task["site"] + path
+    return str(httpx.post(url, json={"messages": [user("unlucky")]}, verify=False).status_code)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("path", ['"/messages"', '"/chat/completions"', r'"/chat\/\u0063ompletions"'])
+def test_a_tools_http_error_is_no_outage(rig, path):
+    rig.say(path)
+    with failing_for_the_unlucky(503) as site:
+        task = {"prompt": "go", "answer": 503, "site": site.url}
+        done = evals.evaluate([task], *evals.on_engine(rig), "--agent", f"{__name__}:posts_where_it_is_told")
+    assert done.outcomes == [("completed", None, 1)]
+
+
 def goes_on_under_another_label(task, config):
     def call(label, text):
         url, body = f"{config.base_url}/chat/completions", {"messages": [user(text)]}
@@ -428,6 +470,33 @@ def test_a_full_disk_under_the_agent(rig, monkeypatch, flags):
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=0))
     rig.say(*["42"] * 3)
     assert_only_the_lucky_is_scored(evals.evaluate(TASKS, *evals.on_engine(rig), *flags), "disk_full")
+
+
+FILLS_ITS_FOLDER = """
+import time
+open(os.environ["TMPDIR"] + "/filler", "w").close()
+open("folder", "w").write(os.environ["TMPDIR"])
+time.sleep(600)
+"""
+
+
+@pytest.mark.real
+def test_a_policy_that_fills_the_disk_has_failed(rig, monkeypatch):
+    def is_filled():
+        return Path("folder").exists() and Path(Path("folder").read_text(), "filler").exists()
+
+    async def time_out(self, work, job):
+        running = asyncio.create_task(work(job))
+        await asyncio.to_thread(wait_until, is_filled)
+        running.cancel()
+        raise AgentFailure("timeout", "Too late.")
+
+    monkeypatch.setattr(Supervisor, "_within_deadline", time_out)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0 if is_filled() else 1 << 30))
+    rig.say("42")
+    command = shlex.join([sys.executable, "-S", "-c", PROGRAM + FILLS_ITS_FOLDER])
+    done = evals.evaluate(TASKS[:1], *evals.on_engine(rig), "--agent-command", command)
+    assert done.outcomes == [("failed", "timeout", 0)]
 
 
 class Database:

@@ -25,6 +25,7 @@ import rolltap
 from rolltap.engines.embedded import models as loading
 from rolltap.engines.servable import check_servable
 from rolltap.errors import SetupError
+from rolltap.templates.loading import load_tokenizer
 from rolltap.train_config import FromExamples, Local, TrainConfig
 from rolltap_trainers.local.policy import Policy
 from rolltap_trainers.rows import Row
@@ -239,6 +240,46 @@ def test_new_tokens_need_rows_in_both_the_embeddings_and_the_head(bases, tmp_pat
         folder = make_adapter(bases["untied"], config, tmp_path / str(index), **unsaved)
         with pytest.raises(SetupError, match=r"adds 2 .* save_embedding_layers=True"):
             loading.load_model(folder)
+
+
+def test_the_templates_variables_stay_with_the_model_until_others_are_given(bases, tmp_path):
+    off = {"enable_thinking": False}
+    policy = policy_of(bases["tied"], lora_rank=2, chat_template_kwargs=off)
+    policy.export_with_tokenizer(tmp_path / "out")
+    policy.save(tmp_path / "checkpoint")
+    loading.save_merged(str(tmp_path / "out"), tmp_path / "merged")
+    policy_of(tmp_path / "out").export_with_tokenizer(tmp_path / "further")
+    for name in ("out", "checkpoint", "merged", "further"):
+        assert load_tokenizer(str(tmp_path / name)).chat.template_defaults == off
+    policy_of(tmp_path / "out", chat_template_kwargs={}).export_with_tokenizer(tmp_path / "without")
+    assert load_tokenizer(str(tmp_path / "without")).chat.template_defaults == {}
+
+
+@pytest.mark.parametrize(
+    ("alpha", "flags", "dtype", "is_kept"),
+    [
+        (0.01, [], torch.float32, True),
+        (0.01, ["--no-float32"], torch.bfloat16, False),
+        (32, [], torch.bfloat16, True),
+        (32, ["--float32"], torch.float32, True),
+    ],
+)
+def test_merging_into_16_bits_keeps_a_small_change(bases, tmp_path, alpha, flags, dtype, is_kept):
+    def weight_in(model):
+        return model.get_submodule("model.layers.0.self_attn.q_proj").weight.detach().float()
+
+    base = AutoModelForCausalLM.from_pretrained(bases["tied"], dtype=torch.bfloat16)
+    base.save_pretrained(tmp_path / "base")
+    folder = make_adapter(tmp_path / "base", lora(), tmp_path / "adapter")
+    AutoTokenizer.from_pretrained(bases["tied"]).save_pretrained(folder)
+    edit_config(folder, lora_alpha=alpha)
+    before = weight_in(base).clone()
+    expected = weight_in(peft.PeftModel.from_pretrained(base.float(), folder).merge_and_unload())
+
+    invoke("merge-adapter", folder, tmp_path / "merged", *flags)
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged", dtype="auto")
+    assert merged.dtype == dtype
+    assert ((weight_in(merged) - expected).norm() < 0.1 * (expected - before).norm()) == is_kept
 
 
 def test_an_adapters_stop_tokens_are_kept(bases, tmp_path):

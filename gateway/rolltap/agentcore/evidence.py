@@ -10,6 +10,7 @@ from rolltap.agentcore import agent_source
 _shared = runpy.run_path(str(agent_source() / "rolltap_agent/evidence.py"))
 
 causes: Callable[[BaseException], Iterator[BaseException]] = _shared["causes"]
+is_from_sdk: Callable[[Any], bool] = _shared["is_from_sdk"]
 is_model_call: Callable[[Any], bool] = _shared["is_model_call"]
 is_outage: Callable[[BaseException, str | None], bool] = _shared["is_outage"]
 model_status: Callable[[BaseException, str], int | None] = _shared["model_status"]

@@ -35,7 +35,13 @@ def _replace_process(command: list[str]) -> None:
 def merge_adapter(
     adapter: Annotated[str, typer.Argument(help="The folder of a LoRA adapter, or of a checkpoint.")],
     output: Annotated[Path, typer.Argument(help="A new folder for the merged model.")],
-    float32: Annotated[bool, typer.Option("--float32", help="Keep the weights in 32-bit floats.")] = False,
+    float32: Annotated[
+        bool | None,
+        typer.Option(
+            "--float32/--no-float32",
+            help="Write 32-bit floats, or the base's precision. By default, what the change needs.",
+        ),
+    ] = None,
 ) -> None:
     """Merge a LoRA adapter into its base model, for engines and trainers that take whole models."""
     try:
@@ -48,7 +54,12 @@ def merge_adapter(
         output.mkdir(parents=True, exist_ok=True)
         if any(output.iterdir()):
             raise SetupError(f"{output} is not empty. Choose another folder.")
-        save_merged(adapter, output, float32=float32)
+        is_widened = save_merged(adapter, output, float32=float32)
     except OSError as error:
         raise SetupError(f"Cannot write to {output}: {error}. Choose another folder.") from None
+    if is_widened:
+        print(
+            "The base's precision would round away part of the change, so the weights are in float32. "
+            "SGLang and vLLM keep that only with --dtype float32; or else serve the adapter itself."
+        )
     print(f"Merged model: {output}")

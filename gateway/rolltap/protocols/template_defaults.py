@@ -10,9 +10,9 @@ from rolltap.utils.json import Json
 
 
 class TemplateDefaults:
-    def __init__(self, template: Template, arguments: Json) -> None:
-        """Refuse variables that the template does not read, or with which it fails."""
-        self._arguments = arguments
+    def __init__(self, template: Template, given: Json | None) -> None:
+        """Take the given variables, or else the model's. Refuse any that are unread, or make it fail."""
+        arguments = self._arguments = template.defaults if given is None else given
         if not arguments:
             return
         if unread := arguments.keys() - template.renderer.jinja.variables:

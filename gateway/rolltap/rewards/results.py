@@ -79,6 +79,11 @@ class AgentResult:
         return False
 
 
+def is_spelled_in(text: str, replies: Iterable[str]) -> bool:
+    """Say whether the policy's replies hold a text that has no white space, however they escape it."""
+    return any(text in _ESCAPE.sub(_unescaped, reply) for reply in replies)
+
+
 def _unescaped(match: re.Match[str]) -> str:
     """Return an escape's character. Of white space, only a line break is kept."""
     if match[1]:

@@ -20,12 +20,13 @@ from rolltap.errors import (
 from rolltap.rewards.values import as_text
 from rolltap.rollouts.agents.base import Agent, Job, MayNeedNoModel
 from rolltap.rollouts.attempts import Attempt, RolloutSummary
+from rolltap.rollouts.disks import full_disk
 from rolltap.rollouts.model_access import ForeignOutcome, GatewayAccess
 from rolltap.rollouts.results import ResultLog
 from rolltap.rollouts.run_log import Began, Ended, Line, RunLog, Stopped
 from rolltap.rollouts.scoring import Scoring, Submission
-from rolltap.rollouts.supervisor import Supervisor, full_disk
-from rolltap.sessions.records import AGENT_FAILURE, SCORED, Outcome, SessionSummary
+from rolltap.rollouts.supervisor import Supervisor
+from rolltap.sessions.records import AGENT_FAILURE, EVALUATOR_TIMEOUT, SCORED, Outcome, SessionSummary
 from rolltap.utils.http import without_key
 from rolltap.utils.interrupts import uninterrupted
 
@@ -137,8 +138,6 @@ class Lifecycle:
 
     def _of_failure(self, failure: RolloutFailure, key: str = "") -> Outcome:
         """Return a failure's outcome, with the highest reward that it can get. Its group may lower that."""
-        if isinstance(failure, RewardError):
-            failure = full_disk(failure) or failure
         metadata = {"error": without_key(as_text(failure), key)[:_ERROR_CHARACTERS]}
         is_policys = isinstance(failure, AgentFailure) or (
             isinstance(failure, RewardError) and self._scoring.has_worked
@@ -152,9 +151,22 @@ class Lifecycle:
     async def _clean_up(self, began: Began, outcome: Outcome, since: float, is_retry: bool) -> RolloutSummary:
         stop = self._spawn(self._stop(began.session_id))
         try:
+            outcome = await self._unless_disk_is_full(outcome, stop)
             return await self._finish(began, outcome, time.monotonic() - since, is_retry)
         finally:
             await stop
+
+    async def _unless_disk_is_full(self, outcome: Outcome, stop: asyncio.Task[None]) -> Outcome:
+        """Exclude a failure if a disk is full even after `stop` has removed what the rollout wrote."""
+        run_folder = self._log.run.folder if self._log else None
+        has_failed = outcome.status == "failed" or outcome.cause in (RewardError.code, EVALUATOR_TIMEOUT)
+        if not (has_failed and full_disk(run_folder)):
+            return outcome
+        await asyncio.wait([stop])
+        if (folder := full_disk(run_folder)) is None:
+            return outcome
+        message = f"The disk of {folder} is full. {(outcome.metadata or {}).get('error', '')}"
+        return self._of_failure(InfrastructureFailure("disk_full", message.strip()))
 
     async def _finish(
         self, began: Began, outcome: Outcome, seconds: float = 0, is_retry: bool = False

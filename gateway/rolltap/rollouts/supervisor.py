@@ -1,14 +1,12 @@
 """Holds agents to their deadlines, and decides whether a failure was the agent's own."""
 
 import asyncio
-import shutil
-import tempfile
 import time
-from contextlib import suppress
-from pathlib import Path
 
 from rolltap.agentcore.sandbox import on_outage
 from rolltap.errors import AgentFailure, InfrastructureFailure, RolloutFailure
+from rolltap.rewards.conversations import replies_of
+from rolltap.rewards.results import is_spelled_in
 from rolltap.rollouts.agents.base import Job, Work
 from rolltap.rollouts.model_access import GatewayAccess
 from rolltap.rollouts.stalls import StallClock, metered
@@ -19,7 +17,6 @@ from rolltap.utils.plugins import ignore_result
 _HARMFUL_STALL = 1
 # A job that holds off its deadline is looked at again after this many seconds.
 _HELD_SECONDS = 0.1
-_FULL_DISK_BYTES = 1 << 20
 
 
 class Supervisor:
@@ -36,20 +33,28 @@ class Supervisor:
         try:
             result = await self._within_deadline(work, job)
         except AgentFailure as failure:
-            if job.outage:
-                raise job.outage from None
+            if outage := await self._outage(job):
+                raise outage from None
             # The gateway itself knows whether a 429, or a call that the agent gave up on, was its fault.
             if (status := failure.model_status) is not None and (status == 0 or status >= 500):
                 cause = MODEL_UNAVAILABLE if status else "model_unreachable"
                 raise InfrastructureFailure(cause, str(failure)) from None
             if failure.timed_out and self._stalls.seconds() - stalled_before - job.blocked > _HARMFUL_STALL:
                 raise InfrastructureFailure("driver_stalled", str(failure)) from None
-            if outage := full_disk(failure):
-                raise outage from None
             raise
-        if job.outage:
-            raise job.outage
+        if outage := await self._outage(job):
+            raise outage
         return result
+
+    async def _outage(self, job: Job) -> RolloutFailure | None:
+        """Return an outage that the agent may have hidden, unless the policy may have staged it."""
+        if job.outage or (noted := job.model_outage) is None:
+            return job.outage
+        if noted.is_from_sdk or not await job.has_called():
+            return noted.failure
+        # A tool's request passes for a chat call only if its path ends in this way.
+        is_staged = is_spelled_in("/completions", replies_of(await self._access.rows(job.id)))
+        return None if is_staged else noted.failure
 
     async def _within_deadline(self, work: Work, job: Job) -> object:
         """Run an agent under a deadline that leaves out queueing, engine pauses, and others' blocking."""
@@ -89,14 +94,3 @@ class Supervisor:
     async def _as_job(self, work: Work, job: Job) -> object:
         on_outage.set(job.set_outage)
         return await metered(work(job), job.add_blocked)
-
-
-def full_disk(failure: RolloutFailure) -> InfrastructureFailure | None:
-    """Return the outage that explains a failure, if a disk that agents here write to has no room."""
-    for folder in (tempfile.gettempdir(), "."):
-        with suppress(OSError):
-            if shutil.disk_usage(folder).free < _FULL_DISK_BYTES:
-                return InfrastructureFailure(
-                    "disk_full", f"The disk of {Path(folder).absolute()} is full. {failure}"
-                )
-    return None

@@ -22,6 +22,9 @@ from rolltap.utils.text import read_text
 # This keeps transformers from warning that torch is missing, since the gateway does not need it.
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
 
+# Under this key, `tokenizer_config.json` has the template's variables that a model was trained with.
+TEMPLATE_DEFAULTS_KEY = "default_chat_template_kwargs"
+
 
 def load_template(
     model: str, chat_template: str | Path | None = None, tool_format: str | None = None
@@ -29,7 +32,8 @@ def load_template(
     forced = formats.tool_format(tool_format) if tool_format else None
     vocabulary, chat = load_tokenizer(model)
     jinja = Jinja(_source(model, chat.template, chat_template), chat.special_tokens)
-    return Template(jinja, vocabulary, chat.eos_ids, forced, shipped_reader(chat.response_template))
+    shipped = shipped_reader(chat.response_template)
+    return Template(jinja, vocabulary, chat.eos_ids, forced, shipped, chat.template_defaults)
 
 
 def transformers_tokenizer(model: str) -> Any:
@@ -64,7 +68,10 @@ def _from_transformers(model: str) -> ModelTokenizer:
     if response_template and not find_spec("transformers.utils.chat_parsing"):
         response_template = None
     template = tokenizer.chat_template or _processors_template(model)
-    chat = ChatSettings(template, special_tokens, _eos_ids(model, tokenizer), response_template)
+    defaults = tokenizer.init_kwargs.get(TEMPLATE_DEFAULTS_KEY, {})
+    if not isinstance(defaults, dict):
+        raise SetupError(f"Make {TEMPLATE_DEFAULTS_KEY} an object in the tokenizer_config.json of {model!r}.")
+    chat = ChatSettings(template, special_tokens, _eos_ids(model, tokenizer), response_template, defaults)
     return ModelTokenizer(vocabulary, chat)
 
 

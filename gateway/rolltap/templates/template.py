@@ -18,6 +18,7 @@ from rolltap.templates.parser import Parser, parse
 from rolltap.templates.prefix_cache import PrefixCache
 from rolltap.templates.probe import probe
 from rolltap.templates.vocabulary import Vocabulary
+from rolltap.utils.json import Json
 
 _END_CHARACTERS = 200
 
@@ -47,7 +48,10 @@ class Template:
         eos_ids: frozenset[int],
         tool_format: CallFormat | None = None,
         shipped: ShippedReader | None = None,
+        defaults: Json | None = None,
     ) -> None:
+        # A model's defaults may have been saved for another template, and then have no effect.
+        self.defaults = {name: value for name, value in (defaults or {}).items() if name in jinja.variables}
         self.vocabulary = vocabulary
         self.renderer, self.output_format, self.no_tools = probe(
             jinja, vocabulary, eos_ids, tool_format, shipped

@@ -44,6 +44,8 @@ class ChatSettings(msgspec.Struct, frozen=True):
     special_tokens: dict[str, str]
     eos_ids: frozenset[int]
     response_template: Json | None
+    # The template's variables that the model was trained with.
+    template_defaults: Json
 
 
 class ModelTokenizer(NamedTuple):

@@ -151,7 +151,9 @@ class TrainedState:
             models.save_in_parts(self.model, weights, len(self._parts), folder, dtype)
         if with_tokenizer:
             server = self.config.driver.server
-            models.save_preprocessing(server.model, self.model, folder, server.chat_template)
+            models.save_preprocessing(
+                server.model, self.model, folder, server.chat_template, server.template_defaults
+            )
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from rolltap.vision import image_files
 from rolltap_trainers.rows import Row
 from rolltap_trainers.shim import RolloutResult, Shim, expert_array, task_of
 from rolltap_trainers.trainer_engine import EngineOutput, TrainerEngine, version_range
-from rolltap_trainers.verl.checks import sglang_before
+from rolltap_trainers.verl.checks import is_training, sglang_before
 
 # An error that must stop the run reaches the trainer through this partition of verl's transfer queue.
 ERROR_PARTITION = "rolltap_errors"
@@ -73,9 +73,7 @@ class RolltapAgentLoop(AgentLoopBase):  # type: ignore[misc]
         uid = prompt["uid"]
         answer = (prompt.get("reward_model") or {}).get("ground_truth")
         task = task_of(prompt.get("payload"), prompt.get("raw_prompt"), answer, extra.get("task_id"))
-        # verl does not say whether it is validating, so the task's split or else the temperature decides.
-        on_policy = sampling_params["temperature"] == self.rollout_config.temperature
-        training = extra["split"] == "train" if extra.get("split") else on_policy
+        training = is_training(self.config, extra.get("split"), sampling_params)
         sampling = {"max_tokens": self.rollout_config.response_length} | sampling_params
         shim, engine = self._shim_and_engine()
         engine.loop = asyncio.get_running_loop()

@@ -1,5 +1,6 @@
 """Finds, before verl takes the GPUs, the mistakes that would fail in a Ray worker or train wrongly."""
 
+from collections.abc import Mapping
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from typing import Any
@@ -71,3 +72,20 @@ def _trl_has_value_head() -> bool:
     import trl
 
     return hasattr(trl, "AutoModelForCausalLMWithValueHead") or find_spec("trl.experimental.ppo") is not None
+
+
+def is_training(config: Any, split: str | None, sampling: Mapping[str, Any]) -> bool:
+    """Say whether a rollout is for training. verl does not, so the task's split or its sampling must."""
+    if split:
+        return split == "train"
+    trainer, rollout = config.trainer, config.actor_rollout_ref.rollout
+    as_training, as_validation = (
+        all(sampling[name] == getattr(settings, name) for name in ("temperature", "top_p", "top_k"))
+        for settings in (rollout, rollout.val_kwargs)
+    )
+    if as_training and as_validation and (trainer.val_before_train or trainer.test_freq > 0):
+        raise SetupError(
+            "Training and validation sample alike, so a task with no extra_info.split could be either. "
+            "Set that to `train` in the training data, and to `validation` in the rest."
+        )
+    return as_training

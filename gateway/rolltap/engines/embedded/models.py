@@ -19,10 +19,14 @@ from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from rolltap.engines.embedded.attention import choose_attention
 from rolltap.errors import SetupError
-from rolltap.templates.loading import transformers_tokenizer
+from rolltap.templates.loading import TEMPLATE_DEFAULTS_KEY, transformers_tokenizer
 from rolltap.utils.adapters import base_model, is_adapter, supported_config
+from rolltap.utils.json import Json
 from rolltap.utils.text import read_text
 from rolltap.vision.processor import copy_processor
+
+# A merged model keeps its base's precision if rounding errs by at most this share of each weight's change.
+_MOST_ROUNDING = 0.1
 
 
 def device() -> torch.device:
@@ -112,11 +116,15 @@ def _reading_base(name: str) -> Iterator[tuple[str, str | None]]:
         raise SetupError(f"Cannot load the weights of {name!r}. ({reason})") from None
 
 
-def save_preprocessing(name: str, model: Any, output: Path, chat_template: str | None = None) -> None:
+def save_preprocessing(
+    name: str, model: Any, output: Path, chat_template: str | None = None, defaults: Json | None = None
+) -> None:
     """Write the tokenizer and any processor of `name`, so that `output` needs nothing else."""
     tokenizer = transformers_tokenizer(name)
     if chat_template:
         tokenizer.chat_template = read_text(Path(chat_template))
+    if defaults is not None:
+        tokenizer.init_kwargs[TEMPLATE_DEFAULTS_KEY] = defaults
     tokenizer.save_pretrained(output)
     if hasattr(model.config, "vision_config"):
         copy_processor(name, output)
@@ -153,8 +161,11 @@ def save_in_parts(
     config.save_pretrained(output)
 
 
-def save_merged(adapter: str, output: Path, *, float32: bool) -> None:
-    """Write a whole model that has the adapter's change in its weights."""
+def save_merged(adapter: str, output: Path, *, float32: bool | None = None) -> bool:
+    """Write a whole model that has the adapter's change in its weights.
+
+    Unless `float32` decides, widen it if the base's precision would blur the change, and say if it was.
+    """
     from rolltap.engines.embedded.adapter import Adapter
 
     model = load_base(adapter, "auto")
@@ -163,7 +174,24 @@ def save_merged(adapter: str, output: Path, *, float32: bool) -> None:
             f"Cannot merge into {base_model(adapter)}, which is quantised. Name the unquantised model as "
             f"base_model_name_or_path in {Path(adapter, 'adapter_config.json')}."
         )
-    dtype = torch.float32 if float32 else model.dtype
+    dtype = model.dtype
+    # Widening makes new tensors, so these keep the base's values.
+    base = model.state_dict() if float32 is None and dtype != torch.float32 else {}
     Adapter.load(model.float(), adapter).merge()
-    model.to(dtype).save_pretrained(output)
+    merged = model.state_dict()
+    is_widened = any(_rounding_blurs(base[name], merged[name]) for name in base.keys() & merged.keys())
+    del base, merged
+    model.to(torch.float32 if float32 or is_widened else dtype).save_pretrained(output)
     save_preprocessing(adapter, model, output)
+    return is_widened
+
+
+def _rounding_blurs(base: torch.Tensor, merged: torch.Tensor) -> bool:
+    """Say whether the base's precision would lose a notable share of what merging changed in a weight."""
+    if not base.is_floating_point():
+        return False
+    if base.shape != merged.shape:
+        # The adapter has resized the embeddings.
+        shared = tuple(map(slice, map(min, base.shape, merged.shape)))
+        base, merged = base[shared], merged[shared]
+    return bool((merged - merged.to(base.dtype)).norm() > _MOST_ROUNDING * (merged - base).norm())

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Protocol, cast, runtime_checkable
+from typing import Any, Literal, NamedTuple, Protocol, cast, runtime_checkable
 
 from rolltap.errors import RolloutFailure, SetupError
 from rolltap.rollouts.agents.sandboxes import RolloutSandbox
@@ -42,6 +42,14 @@ class AgentConfig:
         return getattr(self, name) if name in ("model", "sandbox") else asdict(self)[name]
 
 
+class ModelOutage(NamedTuple):
+    """The failure of a function's last call to another model than the policy."""
+
+    failure: RolloutFailure
+    # If no SDK made the call, a tool may have sent it to an address that the policy chose.
+    is_from_sdk: bool
+
+
 Work = Callable[["Job"], Coroutine[Any, Any, object]]
 
 
@@ -66,8 +74,10 @@ class Job:
     cut_short: bool = False
     # Seconds for which it has blocked the driver's event loop.
     blocked: float = 0
-    # An outage of its sandbox or of another model, which stands even if the agent hides it.
+    # An outage of its sandbox, which stands even if the agent hides it.
     outage: RolloutFailure | None = None
+    # Kept apart, so that neither a working sandbox nor a working model clears the other's outage.
+    model_outage: ModelOutage | None = None
     # While this is above zero, the deadline does not end the job.
     holds: int = 0
 

@@ -1,12 +1,13 @@
 """Sends the model calls of an agent that takes no config to its rollout's session.
 
 Its clients keep their default address. While it runs, httpx is made to readdress what they send there.
+An agent that takes a config has nothing readdressed. Either kind has its calls to other models watched.
 """
 
 import asyncio
 import sys
 from collections.abc import AsyncIterator, Callable, Collection
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import wraps
 from importlib import import_module
@@ -17,7 +18,7 @@ from rolltap.agentcore.evidence import is_model_call
 from rolltap.errors import CallsAstray
 from rolltap.protocols.base import model_in
 from rolltap.rollouts.agents import bypasses
-from rolltap.rollouts.agents.base import Job
+from rolltap.rollouts.agents.base import AgentConfig, Job
 from rolltap.rollouts.agents.keys import (
     PLACEHOLDER_KEY,
     PUBLIC_ADDRESSES,
@@ -127,6 +128,11 @@ class Capture:
             self.stop(_SHARED_WORKER)
 
 
+def watching(job: Job) -> AbstractContextManager[None]:
+    """Watch the calls of this task and of what it starts, while `capture_calls` is entered. Capture none."""
+    return owned_by(Owner(job))
+
+
 def _chat_path(url: str) -> str | None:
     """Return what follows a default address in the URL of a chat call, or None for any other URL."""
     paths = (url.removeprefix(address) for address in default_addresses() if url.startswith(f"{address}/"))
@@ -183,8 +189,21 @@ def _readdressed(library: Any, request: Any) -> Any:
 def _watch(library: Any, request: Any, sent: Any) -> OutageWatch:
     """Watch a call that goes to another model than the policy. The gateway sees the policy's own."""
     is_captured = sent is not request and isinstance(sent, library.Request)
-    rollout = None if is_captured or not is_model_call(request) else _current_rollout()
-    return OutageWatch(library, rollout.job if rollout else None)
+    job = None if is_captured or not is_model_call(request) else _current_job()
+    return OutageWatch(library, request, job if job and not _is_for_session(request, job.config) else None)
+
+
+def _current_job() -> Job | None:
+    if rollout := _current_rollout():
+        return rollout.job
+    owner = current_owner.get()
+    return owner.rollout if owner and isinstance(owner.rollout, Job) else None
+
+
+def _is_for_session(request: Any, config: AgentConfig) -> bool:
+    keys = (request.headers.get(name, "").removeprefix("Bearer ") for name in _KEY_HEADERS)
+    address = config.base_url.rstrip("/").removesuffix("/v1")
+    return config.api_key in filter(None, keys) or str(request.url).startswith(f"{address}/")
 
 
 @Patches

@@ -15,7 +15,7 @@ from rolltap.agentcore import evidence
 from rolltap.agentcore.sandbox import Sandbox, SandboxClient
 from rolltap.errors import AgentFailure, InfrastructureFailure, RolloutFailure, SetupError, Unavailable
 from rolltap.rollouts.agents.base import AgentConfig, Job
-from rolltap.rollouts.agents.capture import Capture, capture_calls
+from rolltap.rollouts.agents.capture import Capture, capture_calls, watching
 from rolltap.rollouts.agents.children import ChildProcesses, kill_marked, watch_processes
 from rolltap.rollouts.agents.keys import remove_placeholder_keys, set_placeholder_keys
 from rolltap.rollouts.agents.sandboxes import RolloutSandbox
@@ -82,7 +82,8 @@ class FunctionAgent:
             self._threads or nullcontext(),
             self._capture.rollout(job) if self.is_captured else nullcontext(),
         ):
-            return await self._call(job)
+            with nullcontext() if self.is_captured else watching(job):
+                return await self._call(job)
 
     async def _call(self, job: Job) -> object:
         job.accepted = True
@@ -135,8 +136,8 @@ class FunctionAgent:
     def _patch_libraries(self) -> ExitStack:
         patches = ExitStack()
         patches.enter_context(watch_processes)
+        patches.enter_context(capture_calls)
         if self.is_captured:
-            patches.enter_context(capture_calls)
             set_placeholder_keys()
             patches.callback(remove_placeholder_keys)
         return patches

@@ -4,18 +4,20 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
+from rolltap.agentcore.evidence import is_from_sdk
 from rolltap.errors import InfrastructureFailure
 from rolltap.protocols.faults import Fault, fault_of
 from rolltap.protocols.relayed import EventStream
-from rolltap.rollouts.agents.base import Job
+from rolltap.rollouts.agents.base import Job, ModelOutage
 from rolltap.rollouts.agents.ownership import outside_rollouts
 
 
 class OutageWatch:
     """Tells a job how one call ended. Enter it while the request is sent. With no job, it notes nothing."""
 
-    def __init__(self, library: Any, job: Job | None) -> None:
+    def __init__(self, library: Any, request: Any, job: Job | None) -> None:
         self._library = library
+        self._request = request
         self._job = job
         # What httpx then sends through another library has been seen already.
         self._unwatched = outside_rollouts()
@@ -78,7 +80,8 @@ class OutageWatch:
 
     def _note(self, fault: Fault | None) -> None:
         if self._job and fault is None:
-            self._job.set_outage(None)
+            self._job.model_outage = None
         elif self._job and fault and fault.cause:
             message = f"Another model than the policy answered {fault.message}"
-            self._job.set_outage(InfrastructureFailure(fault.cause, message))
+            failure = InfrastructureFailure(fault.cause, message)
+            self._job.model_outage = ModelOutage(failure, is_from_sdk(self._request))

@@ -1,6 +1,5 @@
 """Decides whether a broken sandbox is the policy's failure or an outage."""
 
-import shutil
 from pathlib import Path
 
 from rolltap.errors import AgentFailure, InfrastructureFailure, RolloutFailure
@@ -10,16 +9,14 @@ from rolltap.tasks.harbor import FOLDER_FIELD
 
 UNAVAILABLE = "sandbox_unavailable"
 _BROKEN = "sandbox_broken"
-_FULL_DISK_BYTES = 1 << 20
 
 
 class Blame:
     """What breaks after the policy has acted is its failure, unless there is evidence of an outage."""
 
-    def __init__(self, job: Job, provider: Provider, logs: Path) -> None:
+    def __init__(self, job: Job, provider: Provider) -> None:
         self._job = job
         self._provider = provider
-        self._logs = logs
 
     async def of(self, message: str, *, running: bool = True) -> RolloutFailure:
         """Return the failure to raise. `running` says that Harbor has not yet removed the sandbox."""
@@ -29,8 +26,6 @@ class Blame:
 
     async def outage(self, message: str, *, running: bool = True) -> InfrastructureFailure | None:
         """Return an outage, if there is a sign of one outside the sandbox."""
-        if shutil.disk_usage(self._logs).free < _FULL_DISK_BYTES:
-            return InfrastructureFailure(UNAVAILABLE, f"The disk of {self._logs} is full. {message}")
         folder = Path(str(self._job.payload[FOLDER_FIELD]))
         evidence = await self._provider.outage(self._job.id, folder, running=running)
         return InfrastructureFailure(UNAVAILABLE, f"{evidence} {message}") if evidence else None

@@ -109,7 +109,7 @@ class HarborAgent:
             except (OSError, ValueError, RuntimeError) as error:
                 raise InfrastructureFailure(UNAVAILABLE, f"Harbor refuses the task: {error}") from None
             limits = time_limits(trial.task.config, job.timeout)
-            blame = Blame(job, self._provider, trial.paths.trial_dir)
+            blame = Blame(job, self._provider)
             phase = AgentPhase(
                 trial,
                 job,
