@@ -25,7 +25,7 @@ import rolltap
 from rolltap.engines.embedded import models as loading
 from rolltap.engines.servable import check_servable
 from rolltap.errors import SetupError
-from rolltap.templates.loading import load_tokenizer
+from rolltap.templates import loading as templates
 from rolltap.train_config import FromExamples, Local, TrainConfig
 from rolltap_trainers.local.policy import Policy
 from rolltap_trainers.rows import Row
@@ -242,7 +242,12 @@ def test_new_tokens_need_rows_in_both_the_embeddings_and_the_head(bases, tmp_pat
             loading.load_model(folder)
 
 
-def test_the_templates_variables_stay_with_the_model_until_others_are_given(bases, tmp_path):
+def test_the_templates_variables_stay_with_the_model_until_others_are_given(bases, tmp_path, monkeypatch):
+    def saved_in(name):
+        return templates._from_transformers(str(tmp_path / name)).chat.template_defaults
+
+    # The gateway would refuse this tokenizer of whole words.
+    monkeypatch.setattr(templates, "Vocabulary", lambda tokenizer: None)
     off = {"enable_thinking": False}
     policy = policy_of(bases["tied"], lora_rank=2, chat_template_kwargs=off)
     policy.export_with_tokenizer(tmp_path / "out")
@@ -250,9 +255,9 @@ def test_the_templates_variables_stay_with_the_model_until_others_are_given(base
     loading.save_merged(str(tmp_path / "out"), tmp_path / "merged")
     policy_of(tmp_path / "out").export_with_tokenizer(tmp_path / "further")
     for name in ("out", "checkpoint", "merged", "further"):
-        assert load_tokenizer(str(tmp_path / name)).chat.template_defaults == off
+        assert saved_in(name) == off
     policy_of(tmp_path / "out", chat_template_kwargs={}).export_with_tokenizer(tmp_path / "without")
-    assert load_tokenizer(str(tmp_path / "without")).chat.template_defaults == {}
+    assert saved_in("without") == {}
 
 
 @pytest.mark.parametrize(
