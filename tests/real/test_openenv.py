@@ -279,6 +279,35 @@ def test_the_servers_outage_is_no_score(url, fault, name, turn):
     assert_only_the_first_is_scored(evaluate(reply, episodes(f"{url}/narrow", 2), "--turn-budget", 3))
 
 
+def test_a_server_on_which_no_step_has_worked_is_an_outage(url, fault):
+    fault("no-steps")
+    done, _ = play([RIGHT], episodes(f"{url}/narrow", 2), "--turn-budget", 2, "--concurrency", 2)
+    assert done.outcomes == [("excluded", "environment_unavailable", None)] * 2
+    assert "The database is down." in done.rollouts[0].error
+
+
+def test_an_action_that_raises_is_no_outage_once_a_later_one_has_worked(url):
+    wall = call("act", to="wall")
+    done, _ = play([wall, RIGHT, wall], episodes(f"{url}/corridor"), "--turn-budget", 3)
+    assert done.outcomes == [("failed", "budget_exceeded", 0)]
+
+
+def test_an_action_that_raises_waits_for_the_other_episodes_to_show_that_steps_work(url):
+    def reply(body):
+        first.append(seed_of(body))
+        return call("act", to="wall") if seed_of(body) == first[0] else RIGHT
+
+    first = []
+    done = evaluate(reply, episodes(f"{url}/narrow", 2), "--turn-budget", 2, "--concurrency", 2)
+    assert sorted(done.outcomes) == [("completed", None, 4), ("failed", "budget_exceeded", 0)]
+    assert done.report["retried"] == 0
+
+
+def test_a_call_that_does_not_fit_an_mcp_tool_is_no_outage(url):
+    done, _ = play([call("look_up")], episodes(f"{url}/quiz"), "--turn-budget", 2)
+    assert done.outcomes == [("failed", "budget_exceeded", 0)]
+
+
 def test_a_server_that_ends_is_an_outage_and_one_that_pings_is_answered(tmp_path):
     def reply(body):
         if not turn_of(body) and not seed_of(body):

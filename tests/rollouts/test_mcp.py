@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -15,14 +16,18 @@ from rolltap.rollouts.identity import identify
 from tests.support import evals
 from tests.support.commands import invoke
 from tests.support.processes import free_port
+from tests.support.provider import provider
 from tests.support.rig import wait_until
 from tests.support.tool_use import (
     NOTES,
     call,
     living_servers,
+    notes_at_url,
     observations,
     play,
     playing,
+    relay,
+    turn_of,
     with_servers,
     written_call,
 )
@@ -171,3 +176,43 @@ def test_a_config_and_its_scripts_are_part_of_a_runs_identity():
     assert (
         identity("a = 2").changes_from(first) == identity("a = 1", "-v").changes_from(first) == ["the tools"]
     )
+
+
+@pytest.mark.real
+def test_a_variable_in_the_arguments_is_not_in_an_error(monkeypatch):
+    monkeypatch.setenv("LEDGER", "made-up-secret")
+    server = {"command": "python", "args": ["-c", "import sys; sys.exit('Bad ' + sys.argv[1])", "${LEDGER}"]}
+    done, _ = play(["42"], [TASK], *with_servers(x=server))
+    assert "Its last output was: Bad *** " in str(done.error)
+
+
+@pytest.mark.real
+def test_a_shared_server_is_broken_by_the_policy_only_if_another_call_works():
+    def outcomes(fails, *flags, before=lambda text: None):
+        def reply(body):
+            before(text := body["messages"][0]["content"])
+            return "42" if turn_of(body) else call("note", text=text)
+
+        def fault(body):
+            return body.get("method") == "tools/call" and fails(body["params"]["arguments"]["text"]) and 502
+
+        tasks = [TASK | {"id": text, "prompt": text} for text in "ab"]
+        with relay(url, fault) as shared, provider(reply) as served:
+            flags = (*evals.on_provider(served), *with_servers(notes={"url": shared.url}), *flags)
+            return evals.evaluate(tasks, *flags).outcomes
+
+    excluded, right = ("excluded", "tools_unavailable", None), ("completed", None, 1)
+    seen, has_broken, has_begun = set(), threading.Event(), threading.Event()
+
+    def in_turn(text):
+        """Have both rollouts running, and the first break the server before any call has worked."""
+        if text == "b":
+            has_begun.set()
+        assert (has_begun if text == "a" else has_broken).wait(60)
+
+    with notes_at_url() as url:
+        assert outcomes(lambda text: True) == [excluded] * 2
+        assert outcomes(lambda text: seen.add(text) or "b" in seen) == [right, excluded]
+        assert outcomes(
+            lambda text: text == "a" and not has_broken.set(), "--concurrency", 2, before=in_turn
+        ) == [("failed", "tool_broken", 0), right]

@@ -135,3 +135,11 @@ def test_an_endless_conversation_stays_within_a_gateways_turn_budget(rig):
     with provider(lambda body: "Are you sure?") as users:
         done = evals.evaluate([TASK], *evals.on_engine(rig), *played_by(users), "--turn-budget", 2)
     assert done.outcomes == [("completed", None, 1)]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("silence", ["", "<think>The scenario says", {"content": None, "refusal": "No."}])
+def test_a_user_who_is_silent_whatever_it_hears_is_an_outage(silence):
+    with provider(lambda body: silence) as users:
+        done, _ = play(["42"], [TASK | {"prompt": "6 x 7?"}], *played_by(users))
+    assert done.outcomes == [("excluded", "user_unavailable", None)]

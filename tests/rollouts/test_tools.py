@@ -17,6 +17,7 @@ from rolltap.rollouts.agents.environment import Environment, EnvironmentSource, 
 from rolltap.rollouts.identity import identify
 from tests.support import evals
 from tests.support.commands import invoke
+from tests.support.provider import provider
 from tests.support.tool_use import call, observations, play, playing, written_call
 
 TASK = {"id": "a", "prompt": "6 x 7?", "answer": 42}
@@ -230,6 +231,8 @@ def test_functions_and_classes_from_python():
             "class Tools:\n    def __init__(self, task): task['db']",
             "line 1: The tools of tools.py did not start",
         ),
+        ("class Tools:\n    rows = [object()]", "`rows` is not JSON (it holds an object of the class object"),
+        ("class Tools:\n    best = {'a': float('nan')}", "`best` is not JSON"),
         ("class Tools:\n    def state(self): return 1", "state() must return a dict"),
     ],
 )
@@ -329,3 +332,74 @@ def test_an_environment_opens_the_conversation_rewards_turns_and_ends_it(rig, mo
         "Be quick.",
         "Walk.",
     ]
+
+
+ASKING = """
+import os, httpx, openai
+def ask(model: str = "helper"):
+    client = openai.OpenAI(base_url=os.environ["HELPER"], api_key="made-up", max_retries=0)
+    return client.chat.completions.create(model=model, messages=[]).choices[0].message.content
+def post(url: str):
+    httpx.post(url, json={}, params={"key": "from-a-file", "as": os.environ["SHOP_TOKEN"]}).raise_for_status()
+"""
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("arguments", "status", "outcome"),
+    [
+        ({}, 503, ("excluded", "unavailable", None)),
+        ({}, 404, ("excluded", "unavailable", None)),
+        ({}, 400, ("completed", None, 0)),
+        ({"model": "invented"}, 404, ("completed", None, 0)),
+    ],
+)
+def test_the_outage_of_a_tools_model_is_no_score(monkeypatch, arguments, status, outcome):
+    with provider(lambda body: status) as helper:
+        monkeypatch.setenv("HELPER", helper.url)
+        done, _ = play([call("ask", **arguments), "41"], [TASK], *with_tools(ASKING))
+    assert done.outcomes == [outcome]
+
+
+@pytest.mark.real
+def test_an_address_of_the_policys_is_no_outage_and_its_error_holds_no_secret(monkeypatch):
+    monkeypatch.setenv("SHOP_TOKEN", "made-up/secret+1")
+    with provider(lambda body: 503) as helper:
+        script = [call("post", url=f"{helper.url}/chat/completions"), "41"]
+        done, request = play(script, [TASK], *with_tools(ASKING))
+    assert done.outcomes == [("completed", None, 0)]
+    assert "/chat/completions?key=***&as=***'" in observations(request)[0]
+    assert "made-up" not in str(done.rows)
+
+
+@pytest.mark.real
+def test_a_marked_evaluator_is_not_offered():
+    source = "import rolltap\ndef f(): ...\n@rolltap.evaluator\ndef check(task: dict, result: dict): ..."
+    _, request = play(["42"], [TASK], *with_tools(source))
+    assert [tool["function"]["name"] for tool in request["tools"]] == ["f"]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("value", "outcome"), [("1", ("completed", None, 1)), ("nan", ("failed", "tool_broken", 0))]
+)
+def test_a_state_that_stops_being_json_is_a_failure(value, outcome):
+    source = "class Tools:\n    def put(self, value: float): self.values = {value}"
+    done, _ = play([call("put", value=value), "42"], [TASK], *with_tools(source))
+    assert done.outcomes == [outcome]
+
+
+@pytest.mark.real
+def test_an_outage_stays_one_however_long_the_tools_take_to_close():
+    source = """
+import time, rolltap
+class Tools:
+    _seconds = 0
+    def look_up(self):
+        self._seconds = 3.5
+        raise rolltap.Unavailable("The database is down.")
+    def close(self):
+        time.sleep(self._seconds)
+"""
+    done, _ = play([call("look_up")], [TASK], *with_tools(source), "--timeout", 2)
+    assert done.outcomes == [("excluded", "unavailable", None)]

@@ -5,7 +5,7 @@ import copy
 import inspect
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, overload
@@ -27,6 +27,7 @@ from rolltap.utils.weights import split_weight
 
 # `evaluator` marks a group evaluator with this attribute.
 _BY_GROUP = "_rolltap_by_group"
+_IS_EVALUATOR = "_rolltap_evaluator"
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -92,7 +93,14 @@ def evaluator(function: Callable[..., Any] | None = None, *, group: bool = False
         _conversation_parameter(function, getattr(function, "__name__", repr(function)), group)
     if group:
         setattr(function, _BY_GROUP, True)
+    # A bound method takes no attribute.
+    with suppress(AttributeError):
+        setattr(function, _IS_EVALUATOR, True)
     return function
+
+
+def is_marked_evaluator(function: object) -> bool:
+    return getattr(function, _IS_EVALUATOR, False) is True
 
 
 def choose_evaluators(

@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from typing import Any
 
 import msgspec
@@ -69,14 +69,15 @@ class BuiltinAgent:
         job.begin()
         if self._sources and (running := asyncio.current_task()):
             self._running[job.id] = running
-        async with AsyncExitStack() as stack:
-            with job.off_the_clock():
-                environments = [await stack.enter_async_context(source.open(job)) for source in self._sources]
-            result = await self._converse(job, environments)
-            # The policy has finished in time, however long its environments take to close.
-            with job.off_the_clock():
-                await stack.aclose()
-            return result
+        with ExitStack() as closing:
+            async with AsyncExitStack() as stack:
+                with job.off_the_clock():
+                    environments = [await stack.enter_async_context(each.open(job)) for each in self._sources]
+                try:
+                    return await self._converse(job, environments)
+                finally:
+                    # Neither a result nor an outage becomes a timeout while the environments close.
+                    closing.enter_context(job.off_the_clock())
 
     async def stop(self, job_id: str, *, leftover: bool = False) -> None:
         """Wait for a job that was cancelled to close its environments."""

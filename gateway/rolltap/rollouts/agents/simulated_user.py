@@ -9,7 +9,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, nu
 import msgspec
 
 from rolltap.config import UserConfig
-from rolltap.errors import AgentFailure, InfrastructureFailure, SetupError
+from rolltap.errors import AgentFailure, InfrastructureFailure, RolloutFailure, SetupError
 from rolltap.protocols.faults import Fault
 from rolltap.rewards.chat_client import Answer, ChatClient
 from rolltap.rewards.values import as_text
@@ -106,25 +106,33 @@ class SimulatedUser(EnvironmentSource):
                 if answer.kind in ("setup", "rejected"):
                     # If the start of the conversation is refused as well, the policy's words are not why.
                     await self.check(messages[:2])
-                break
+                raise _failure(problem, has_heard_policy)
             if answer.refusal:
                 problem = f"The simulated user refused to go on: {answer.refusal}"
                 break
-            text = as_text(without_thinking(answer.text)).strip()
+            text = _spoken(answer)
             # A user does not leave before the conversation has begun.
             if text := text if has_heard_policy else _ANY_MARKER.sub("", text).strip():
                 return text
-        if has_heard_policy:
-            raise AgentFailure(USER_REFUSED, problem)
-        raise InfrastructureFailure(USER_UNAVAILABLE, problem)
+        if has_heard_policy and not await self._speaks(messages[:2]):
+            raise InfrastructureFailure(USER_UNAVAILABLE, f"{problem} It does not answer a greeting either.")
+        raise _failure(problem, has_heard_policy)
 
-    async def check(self, opening: list[Json]) -> None:
-        """Raise unless the provider takes a request that has nothing of the policy's."""
+    async def _speaks(self, opening: list[Json]) -> bool:
+        for _ in range(_ASKED_AT_MOST):
+            answer = await self.check(opening)
+            if not answer.refusal and _spoken(answer):
+                return True
+        return False
+
+    async def check(self, opening: list[Json]) -> Answer:
+        """Return the answer to a request that has nothing of the policy's. Raises if there is none."""
         if isinstance(answer := await self._ask(opening), Fault):
             problem = self._client.described(answer)
             if answer.kind == "setup":
                 raise self._client.misconfigured(problem)
             raise InfrastructureFailure(USER_UNAVAILABLE, problem)
+        return answer
 
     async def _ask(self, messages: list[Json]) -> Answer | Fault:
         sampling = {} if self._config.user_url else _LOCAL_SAMPLING
@@ -192,6 +200,16 @@ class _Conversation(Environment):
         if self._messages[-1]["role"] == role:
             text = f"{self._messages.pop()['content']}\n\n{text}"
         self._messages.append({"role": role, "content": as_text(text)})
+
+
+def _spoken(answer: Answer) -> str:
+    return as_text(without_thinking(answer.text)).strip()
+
+
+def _failure(problem: str, has_heard_policy: bool) -> RolloutFailure:
+    if has_heard_policy:
+        return AgentFailure(USER_REFUSED, problem)
+    return InfrastructureFailure(USER_UNAVAILABLE, problem)
 
 
 def _opening(task: Json) -> list[Json]:

@@ -20,6 +20,7 @@ from rolltap.rollouts.agents.openenv.actions import (
     schema_actions,
 )
 from rolltap.rollouts.agents.openenv.server import Connection, Disconnected, Message, Outage, Server
+from rolltap.rollouts.agents.precedent import Precedent
 from rolltap.tasks.openenv import EpisodeSpec, action_schema, episode_of
 from rolltap.tasks.task import Task
 from rolltap.utils.json import Json
@@ -42,8 +43,8 @@ class _Known:
 
     server: Server
     actions: Actions
-    # The arguments of a reset, and a first action that worked after it.
-    control: tuple[Json, Json] | None = None
+    # The arguments of a reset, and the actions after it up to the first that worked.
+    control: Precedent[tuple[Json, list[Json]]] = field(default_factory=Precedent)
     # An action that crashes the server must not be tried beside another that is under suspicion.
     replaying: asyncio.Lock = field(default_factory=asyncio.Lock)
     has_said_done: bool = False
@@ -85,10 +86,12 @@ class OpenEnvSource(EnvironmentSource):
     async def open(self, job: Job) -> AsyncIterator[Environment]:
         spec = episode_of(job.payload, "A task")
         known = await self._meet(spec)
-        episode = _Episode(job, spec, known, *await known.server.start(spec.reset))
         try:
-            async with aclosing(episode):
-                yield episode
+            # One that still waits for a slot may yet show that the server works.
+            with known.control.expecting(job.id):
+                episode = _Episode(job, spec, known, *await known.server.start(spec.reset))
+                async with aclosing(episode):
+                    yield episode
         except AgentFailure as failure:
             await episode.rule_out_outage()
             if failure.code in (NO_ACTION, BudgetSpent.code) and episode.has_acted and not spec.open_ended:
@@ -149,6 +152,8 @@ class _Episode(Environment):
         self._last = first
         self._idle_replies = 0
         self._has_raised = False
+        # How the environment last failed to run an action that fits its schema.
+        self._problem: str | None = None
 
     @property
     def has_acted(self) -> bool:
@@ -177,6 +182,7 @@ class _Episode(Environment):
         try:
             reply = await self._ask(self._connection, "step", action)
         except Disconnected as lost:
+            self._problem = "It closed the connection."
             raise await self._blame(action) or lost from None
         if reply.error_code == "SESSION_ERROR":
             # OpenEnv ends the session when it cannot encode the error of an action's own validator.
@@ -188,8 +194,9 @@ class _Episode(Environment):
         self._replies.append(reply.data)
         if _has_raised(reply):
             self._has_raised = True
-        elif len(self._actions) == 1:
-            self._known.control = (self._spec.reset, action)
+            self._problem = self._problem if _is_misuse(reply) else _problem_of(reply)
+        elif len(self._actions) == 1 or self._known.control.call is None:
+            self._known.control.call = (self._spec.reset, list(self._actions))
         if reply.error_code:
             return Step(error_text(reply.data))
         self._last = reply.data
@@ -221,15 +228,22 @@ class _Episode(Environment):
 
     async def rule_out_outage(self) -> None:
         """If the environment has raised, check that it still runs what it ran before. Raises Outage."""
+        if self._problem and not self._last.get("done"):
+            with self._job.off_the_clock():
+                if await self._known.control.wait(self._job.id) is None:
+                    raise Outage(self._server.url, f"has failed every action of this run. {self._problem}")
         if not self._has_raised:
             return
-        reset, action = self._known.control or (self._spec.reset, None)
+        reset, actions = self._known.control.call or (self._spec.reset, [])
         with self._job.off_the_clock():
             connection, _ = await self._server.start(reset)
-        async with aclosing(connection):
-            if action is not None and _has_raised(reply := await self._ask(connection, "step", action)):
-                problem = error_text(reply.data) if reply.error_code else observation_text(reply.data)
-                raise Outage(self._server.url, f"now fails an action that it took before. {problem:.500}")
+        try:
+            async with aclosing(connection), asyncio.timeout(self._job.timeout):
+                replies = [await self._ask(connection, "step", action) for action in actions]
+        except TimeoutError:
+            raise Outage(self._server.url, "now hangs on an action that it took before.") from None
+        if replies and _has_raised(last := replies[-1]):
+            raise Outage(self._server.url, f"now fails an action that it took before. {_problem_of(last)}")
 
     async def _ask(self, connection: Connection, kind: str, data: Json | None = None) -> Message:
         """Wait for a reply. If the deadline passes while the whole server is silent, that is an outage."""
@@ -280,6 +294,16 @@ class _Episode(Environment):
 def _has_raised(reply: Message) -> bool:
     observation = reply.data.get("observation") or {}
     return bool(reply.error_code or ("tool_name" in observation and observation.get("error")))
+
+
+def _is_misuse(reply: Message) -> bool:
+    """Say whether an MCP tool was not even run, since the call did not fit it."""
+    error = (reply.data.get("observation") or {}).get("error")
+    return isinstance(error, dict) and error.get("error_type") in ("invalid_args", "tool_not_found")
+
+
+def _problem_of(reply: Message) -> str:
+    return (error_text(reply.data) if reply.error_code else observation_text(reply.data))[:500]
 
 
 def _essence(reply: Json) -> tuple[object, ...]:

@@ -4,14 +4,16 @@ import asyncio
 import contextvars
 import copy
 import inspect
+import json
 import logging
 import queue
 import secrets
 import threading
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -19,8 +21,9 @@ from typing import Any
 import msgspec
 import pydantic_core
 
-from rolltap.agentcore.evidence import causes
+from rolltap.agentcore.evidence import causes, is_from_sdk, is_outage
 from rolltap.errors import AgentFailure, InfrastructureFailure, SetupError, Unavailable
+from rolltap.rewards.evaluators import is_marked_evaluator
 from rolltap.rewards.values import as_text
 from rolltap.rollouts.agents.base import Job
 from rolltap.rollouts.agents.children import ChildProcesses, kill_marked, watch_processes
@@ -31,6 +34,7 @@ from rolltap.rollouts.agents.environment import (
     EnvironmentSource,
     Step,
 )
+from rolltap.rollouts.agents.tools.redaction import without_secrets
 from rolltap.rollouts.agents.tools.signatures import BadArguments, Signature
 from rolltap.tasks.task import Task
 from rolltap.utils import plugins
@@ -54,8 +58,25 @@ class _Raised(Exception):
     """Holds what the user's code raised, which asyncio might otherwise take for control flow."""
 
     def __init__(self, error: BaseException) -> None:
-        super().__init__(plugins.describe(error))
-        self.is_outage = any(isinstance(cause, Unavailable) for cause in causes(error))
+        super().__init__(without_secrets(plugins.describe(error)))
+        self._error = error
+
+    def is_outage(self, arguments: Collection[object] = ()) -> bool:
+        """Say whether the tool said so, or a model is down that the policy's arguments did not choose."""
+        if any(isinstance(cause, Unavailable) for cause in causes(self._error)):
+            return True
+        if not is_outage(self._error, None):
+            return False
+        for cause in causes(self._error):
+            # httpx raises if an error has no request.
+            with suppress(AttributeError, RuntimeError, ValueError):
+                request = cause.request  # type: ignore[attr-defined]
+                # If no SDK made the request, the policy may have chosen its address.
+                if not is_from_sdk(request):
+                    return False
+                is_unknown = getattr(cause, "status_code", None) == HTTPStatus.NOT_FOUND
+                return not (is_unknown and json.loads(request.content).get("model") in arguments)
+        return True
 
 
 class PythonTools(EnvironmentSource):
@@ -82,6 +103,7 @@ class PythonTools(EnvironmentSource):
             module = plugins.load_module(spec)
             # A model that could call its evaluator could try answers until one passes.
             hidden = [plugins.load_object(name) for name in evaluators if ":" in name]
+            hidden += filter(is_marked_evaluator, vars(module).values())
             self._names = [name for name in _offered(vars(module)) if vars(module)[name] not in hidden]
         else:
             source, _, name = spec.rpartition(":")
@@ -185,7 +207,7 @@ class _Toolbox(Environment):
         try:
             return Step(await self.run(call, _as_observation))
         except _Raised as error:
-            if error.is_outage:
+            if error.is_outage(list(arguments.values())):
                 raise Unavailable(f"The tool {name} raised {error}") from None
             return Step(f"Error: {error}")
 
@@ -197,7 +219,7 @@ class _Toolbox(Environment):
             except _Raised as error:
                 message = f"The state of {type(instance).__name__} cannot be read. {error}"
                 raise (
-                    Unavailable(message) if error.is_outage else AgentFailure(TOOL_BROKEN, message)
+                    Unavailable(message) if error.is_outage() else AgentFailure(TOOL_BROKEN, message)
                 ) from None
         return {"state": state} if self._instances else {}
 
@@ -315,17 +337,30 @@ def _attributes(instance: object) -> Json:
 
 
 def _as_observation(value: object) -> str:
-    return value if isinstance(value, str) else msgspec.json.encode(_plain(value)).decode()
+    return value if isinstance(value, str) else msgspec.json.encode(_plain(value, as_text)).decode()
 
 
 def _as_state(state: object) -> Json:
     if not isinstance(state, dict):
         raise TypeError(f"state() must return a dict, and not {state!r:.80}")
-    return msgspec.json.decode(msgspec.json.encode(_plain(state)), type=Json)
+    plain: Json = {}
+    for name, value in state.items():
+        try:
+            # Unlike msgspec, this can refuse NaN, which would become null.
+            plain |= msgspec.json.decode(json.dumps(_plain({name: value}, _refuse), allow_nan=False))
+        except (TypeError, ValueError, pydantic_core.PydanticSerializationError) as error:
+            raise TypeError(
+                f"`{name}` is not JSON ({error}). Start its name with _, or have state() return it as JSON."
+            ) from None
+    return plain
 
 
-def _plain(value: object) -> object:
-    """Return a value as JSON's types. What has no such form becomes its text."""
+def _refuse(value: object) -> object:
+    raise TypeError(f"it holds an object of the class {type(value).__name__}")
+
+
+def _plain(value: object, otherwise: Callable[[object], object]) -> object:
+    """Return a value as JSON's types. What has no such form is given to `otherwise`."""
     return pydantic_core.to_jsonable_python(
-        value, fallback=lambda other: other.tolist() if hasattr(other, "tolist") else as_text(other)
+        value, fallback=lambda other: other.tolist() if hasattr(other, "tolist") else otherwise(other)
     )

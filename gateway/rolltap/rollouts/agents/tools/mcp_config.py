@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct, structs
 
 from rolltap.errors import SetupError
+from rolltap.rollouts.agents.tools.redaction import without_secrets
 from rolltap.utils.json import Json
 from rolltap.utils.text import read_text
 
@@ -58,6 +59,11 @@ class McpConfig:
         self._unknown = {
             field for name in self.servers for field in entries[name] if field not in Server.__struct_fields__
         }
+
+    def without_secrets(self, text: str) -> str:
+        """Remove the shell's secrets from an error. Any variable that the file names may be one."""
+        references = _VARIABLE.findall(_as_text(self.servers))
+        return without_secrets(text, [name.partition(":-")[0].removeprefix("env:") for name in references])
 
     def warn_of_unknown_fields(self) -> None:
         if unknown := sorted(self._unknown - _EDITORS_FIELDS):

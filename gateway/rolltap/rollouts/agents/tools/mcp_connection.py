@@ -51,12 +51,14 @@ class Connection:
 
     Args:
         variables: A server that is a program gets these, beside its own and the usual few.
+        redact: Removes secrets from the text of an error.
     """
 
-    def __init__(self, server: Server, variables: dict[str, str]) -> None:
+    def __init__(self, server: Server, variables: dict[str, str], redact: Callable[[str], str]) -> None:
         self.tools: list[types.Tool] = []
         self._server = server
         self._variables = variables
+        self._redact = redact
         self._client: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
         self._closing = asyncio.Event()
         self._stderr = b""
@@ -86,7 +88,7 @@ class Connection:
         is_closed = isinstance(error, MCPError) and error.code == types.CONNECTION_CLOSED
         if self._status or self._holder.done() or (is_closed and str(error).startswith(_CLOSED)):
             raise self._lost(f"{error}.")
-        raise Refused(str(error))
+        raise Refused(self._redact(str(error)))
 
     async def aclose(self) -> None:
         self._closing.set()
@@ -172,7 +174,8 @@ class Connection:
             problem = self._holder.result() or problem
         if self._status:
             problem = f"It answered with the status {self._status}."
-        if lines := self._stderr.decode(errors="replace").strip().splitlines():
+        problem = self._redact(problem)
+        if lines := self._redact(self._stderr.decode(errors="replace")).strip().splitlines():
             problem += f" Its last output was: {lines[-1][:300]}"
         for secret in (*self._server.env.values(), *self._server.headers.values()):
             problem = without_key(problem, str(secret).removeprefix("Bearer "))

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,6 +27,7 @@ from rolltap.rollouts.agents.environment import (
     Step,
     tool_schema,
 )
+from rolltap.rollouts.agents.precedent import Precedent
 from rolltap.rollouts.agents.tools.mcp_config import McpConfig
 from rolltap.rollouts.agents.tools.mcp_connection import START_SECONDS, Connection, Lost, Refused, every_page
 from rolltap.rollouts.agents.tools.signatures import simplified
@@ -37,6 +38,8 @@ logger = logging.getLogger("rolltap")
 
 T = TypeVar("T")
 Request = Callable[[Client], Awaitable[Any]]
+# For each server, a task and a call that worked for it.
+Precedents = dict[str, Precedent[tuple[Json, Request]]]
 
 MAX_RESOURCES = 100
 # A server at a URL is given this long to come back.
@@ -51,6 +54,7 @@ class McpServers(EnvironmentSource):
         self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))
         # Calls are replayed for one rollout at a time, so that one's crash is not laid on another.
         self._replaying = asyncio.Lock()
+        self._precedents: Precedents = {name: Precedent() for name in self._config.servers}
         self._closing: set[asyncio.Task[None]] = set()
 
     async def prepare(self, tasks: Sequence[Task]) -> Sequence[str]:
@@ -81,8 +85,11 @@ class McpServers(EnvironmentSource):
 
     @asynccontextmanager
     async def open(self, job: Job) -> AsyncIterator[Environment]:
-        async with self._started(job.id, job.payload) as servers:
-            yield _McpEnvironment(job, servers, self._replaying)
+        with ExitStack() as stack:
+            for precedent in self._precedents.values():
+                stack.enter_context(precedent.expecting(job.id))
+            async with self._started(job.id, job.payload) as servers:
+                yield _McpEnvironment(job, servers, self._replaying, self._precedents)
 
     async def clean_up(self, job_id: str) -> None:
         await _Servers(self._config, job_id, {}, self._starts).aclose()
@@ -134,13 +141,18 @@ class _Servers:
                 self._folder.mkdir(0o700, exist_ok=True)
                 server = self.config.expanded(name, self._task, str(self._folder))
                 variables = {_MARK_VARIABLE: self._mark, "TMPDIR": str(self._folder)}
-                connection = self.connections[name] = Connection(server, variables)
+                connection = self.connections[name] = Connection(
+                    server, variables, self.config.without_secrets
+                )
                 await connection.wait_until_ready()
         except (Lost, OSError) as error:
             raise InfrastructureFailure(
                 TOOLS_UNAVAILABLE, f"The MCP server `{name}` did not start. {error}"
             ) from None
         return connection
+
+    def for_task(self, task: Json) -> "_Servers":
+        return _Servers(self.config, secrets.token_hex(), task, self._starts)
 
     async def aclose(self) -> None:
         await asyncio.gather(*(connection.aclose() for connection in self.connections.values()))
@@ -150,7 +162,8 @@ class _Servers:
 
 
 class _McpEnvironment(Environment):
-    def __init__(self, job: Job, servers: _Servers, replaying: asyncio.Lock) -> None:
+    def __init__(self, job: Job, servers: _Servers, replaying: asyncio.Lock, precedents: Precedents) -> None:
+        self._precedents = precedents
         self._job = job
         self._servers = servers
         self._replaying = replaying
@@ -165,14 +178,22 @@ class _McpEnvironment(Environment):
         self._requests: dict[str, list[Request]] = {name: [] for name in servers.connections}
 
     async def call(self, name: str, arguments: Json) -> Step:
+        def request(client: Client) -> Awaitable[types.CallToolResult]:
+            return client.call_tool(name, arguments)
+
         try:
-            result = await self._request(self._owners[name], lambda client: client.call_tool(name, arguments))
+            result = await self._request(self._owners[name], request)
         except Refused as error:
             return Step(f"Error: {error}")
         text = "\n".join(map(_text_of, result.content))
         if not result.content and result.structured_content is not None:
             text = msgspec.json.encode(result.structured_content).decode()
-        return Step(f"Error: {text}" if result.is_error and not text.startswith("Error") else text)
+        if result.is_error:
+            text = self._servers.config.without_secrets(text)
+            return Step(text if text.startswith("Error") else f"Error: {text}")
+        if (precedent := self._precedents[self._owners[name]]).call is None:
+            precedent.call = self._job.payload, request
+        return Step(text)
 
     async def finish(self) -> Json:
         state = {}
@@ -202,8 +223,9 @@ class _McpEnvironment(Environment):
         is_policys = not lost.is_outage
         try:
             if is_policys and self._servers.config.servers[name].url:
+                control = await self._control(name)
                 async with self._replaying:
-                    is_policys = await self._breaks_again(name)
+                    is_policys = await self._breaks_again(name) and await self._still_works(name, *control)
             elif is_policys:
                 await self._starts_afresh(name)
         except InfrastructureFailure as failure:
@@ -213,6 +235,21 @@ class _McpEnvironment(Environment):
             if is_policys
             else InfrastructureFailure(TOOLS_UNAVAILABLE, message)
         )
+
+    async def _control(self, name: str) -> tuple[Json, Request]:
+        """Return a task and a call that have worked. Raises InfrastructureFailure if none has."""
+        if control := await self._precedents[name].wait(self._job.id):
+            return control
+        raise InfrastructureFailure(TOOLS_UNAVAILABLE, "No call to it has worked in this run.")
+
+    async def _still_works(self, name: str, task: Json, request: Request) -> bool:
+        async with aclosing(self._servers.for_task(task)) as servers:
+            try:
+                with suppress(Refused):
+                    await (await servers.start(name)).request(request, self._job.timeout)
+            except Lost:
+                return False
+        return True
 
     async def _starts_afresh(self, name: str) -> None:
         # The policy may have left a process or a file that would stop the next server.
