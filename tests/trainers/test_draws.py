@@ -17,6 +17,7 @@ from rolltap_trainers.selection import Objective, weigh
 from rolltap_trainers.sources.draw_log import outcomes_of
 from rolltap_trainers.sources.draws import LOWEST_CHANCE, Draws, Streak
 from tests.support import models, trainees
+from tests.support.commands import invoke
 from tests.support.rig import user
 
 real = pytest.mark.real
@@ -268,11 +269,28 @@ def other_score(task, result):
 
 
 @real
-def test_an_evaluation_that_is_unlike_the_run_is_no_evidence(train, evaluate):
+def test_an_evaluation_that_is_unlike_the_run_is_no_evidence(train, evaluate, capsys):
     tasks = TASKS[6:10]
     for settings in ({"temperature": 0}, {"max_tokens": 50}, {"attempts": 1}, {"evaluator": other_score}):
         evaluate(tasks, **{"attempts": 2} | settings)
     assert starting_streaks(train(tasks=tasks, steps=2)) == {}
+    said = " ".join(capsys.readouterr().out.split())
+    assert "is not used: it differs from this run in --evaluator." in said
+    assert "is not used: it made one attempt at each task" in said
+    assert "is not used: its --max-tokens is 50, below this run's" in said
+    assert "Earlier evaluations that are not used either: 1." in said
+
+
+@real
+def test_the_two_commands_start_a_curriculum_on_the_in_process_engine(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tasks.jsonl").write_text("".join(json.dumps(task) + "\n" for task in TASKS[6:10]))
+    flags = ["tasks.jsonl", "--model", tiny_model, "--evaluator", f"{__name__}:score", "--max-tokens", 3]
+    invoke("eval", *flags, "--attempts", 8, "--run-id", "before")
+    output = invoke("train", *flags, "--curriculum", "--steps", 1, "--groups", 2, "--val-size", 0)
+    assert "In before, 2 of 4 training tasks had equal rewards" in output
+    [log] = tmp_path.glob("rolltap-store/runs/*/draws.jsonl")
+    assert json.loads(log.read_text().splitlines()[0])["streaks"].keys() == {"t6", "t7"}
 
 
 @real

@@ -15,7 +15,9 @@ from rolltap_trainers.reporter import Reporter
 from rolltap_trainers.rows import Row
 from rolltap_trainers.runs import TrainingRun, writing_to
 from rolltap_trainers.sources.draws import Draw, Draws, Streak, outcome_of
-from rolltap_trainers.sources.evaluated import evaluated_streaks
+from rolltap_trainers.sources.evaluated import read_evaluations
+
+_UNUSED_SHOWN = 3
 
 
 class _Start(Struct, tag="start"):
@@ -100,7 +102,8 @@ def outcomes_of(summaries: Sequence[RolloutSummary], rows: list[Row], group_size
 
 
 def _first_line(config: TrainConfig[Any], tasks: list[Task], run: TrainingRun, reporter: Reporter) -> _Start:
-    streaks, evaluations = evaluated_streaks(config, run, tasks)
+    found = read_evaluations(config, run, tasks)
+    streaks, evaluations = found.streaks, found.used
     uniform = {name: streak for name, streak in streaks.items() if streak.groups}
     if evaluations:
         reporter.say(
@@ -111,4 +114,8 @@ def _first_line(config: TrainConfig[Any], tasks: list[Task], run: TrainingRun, r
         reporter.say(
             "No evaluation in the store shows which of these tasks teach, so the first pass draws them all."
         )
+    for name, reason in list(found.unused.items())[:_UNUSED_SHOWN]:
+        reporter.say(f"{name} is not used: {reason}.")
+    if (more := len(found.unused) - _UNUSED_SHOWN) > 0:
+        reporter.say(f"Earlier evaluations that are not used either: {more}.")
     return _Start(evaluations, uniform)

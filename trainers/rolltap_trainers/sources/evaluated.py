@@ -1,6 +1,8 @@
 """Finds out from a store's earlier evaluations which of a run's tasks give uniform groups."""
 
 from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import orjson
@@ -20,6 +22,7 @@ from rolltap_trainers.sources.draws import Streak, outcome_of
 _MAY_DIFFER = {
     "the tasks",
     "the sets' weights",
+    "--curriculum",
     "--temperature",
     "--max-tokens",
     "--history",
@@ -28,45 +31,59 @@ _MAY_DIFFER = {
 }
 
 
-def evaluated_streaks(
-    config: TrainConfig[Any], run: Run, tasks: list[Task]
-) -> tuple[dict[str, Streak], list[str]]:
-    """Return each task's streak in the latest evaluation that scored it, and those evaluations' IDs.
+@dataclass
+class Evaluated:
+    # Each task has its streak in the latest evaluation that scored it.
+    streaks: dict[str, Streak] = field(default_factory=dict)
+    # These are the IDs of the evaluations that gave the streaks.
+    used: list[str] = field(default_factory=list)
+    # This says of each other evaluation, latest first, why it was not used.
+    unused: dict[str, str] = field(default_factory=dict)
+
+
+def read_evaluations(config: TrainConfig[Any], run: Run, tasks: list[Task]) -> Evaluated:
+    """Return what the store's evaluations show about these tasks.
 
     A task is recognised by its fields, since two files may use one ID for different tasks.
     """
-    evaluations = _alike_evaluations(config, run)
-    if not evaluations:
-        return {}, []
+    found = Evaluated()
+    ours = _identity_of(run)
+    if ours is None:
+        return found
     unseen = defaultdict(list)
     for task in tasks:
         unseen[_content(task.fields)].append(task.id)
-    rewarded_by_turn = _sessions_with_turn_rewards(config.driver.server.store)
-    streaks: dict[str, Streak] = {}
-    used = []
-    for evaluation in evaluations:
-        outcomes = _outcomes(config, evaluation, rewarded_by_turn)
-        # With no mixed group at all, the agent may have sampled greedily.
-        if unseen and Streak() in outcomes.values():
-            known = len(streaks)
-            for (_, name), fields in Saved.of(evaluation).tasks.items():
-                if name in outcomes:
-                    streaks |= dict.fromkeys(unseen.pop(_content(fields), ()), outcomes[name])
-            used += [evaluation.id] if len(streaks) > known else []
-    return streaks, used
-
-
-def _alike_evaluations(config: TrainConfig[Any], run: Run) -> list[Run]:
-    """Return the evaluations of this run's model, agent and scoring that sampled as it does, latest first."""
-    ours = _identity_of(run)
-    alike = []
-    for other in Run.all(run.store):
-        theirs = _identity_of(other)
-        if not (ours and theirs and theirs.parts) or theirs.is_training:
+    rewarded_by_turn = cache(partial(_sessions_with_turn_rewards, config.driver.server.store))
+    for evaluation, theirs in _evaluations(run):
+        if not unseen:
+            break
+        if reason := _difference(ours, theirs) or _other_sampling(config, evaluation.config):
+            found.unused[evaluation.id] = reason
             continue
-        if set(ours.changes_from(theirs)) <= _MAY_DIFFER and _samples_alike(config, other.config):
-            alike.append(other)
-    return sorted(alike, key=lambda other: -other.log("rollouts", Line).path.stat().st_mtime)
+        outcomes = _outcomes(config, evaluation, rewarded_by_turn())
+        if Streak() not in outcomes.values():
+            found.unused[evaluation.id] = "no task got unequal rewards in it, so it may have sampled greedily"
+            continue
+        known = len(found.streaks)
+        for (_, name), fields in Saved.of(evaluation).tasks.items():
+            if name in outcomes:
+                found.streaks |= dict.fromkeys(unseen.pop(_content(fields), ()), outcomes[name])
+        if len(found.streaks) > known:
+            found.used.append(evaluation.id)
+        else:
+            which = "the remaining" if known else "the"
+            found.unused[evaluation.id] = f"it scored none of {which} training tasks, as their fields are now"
+    return found
+
+
+def _evaluations(run: Run) -> list[tuple[Run, Identity]]:
+    """Return the evaluations in a run's store, latest first."""
+    evaluations = [
+        (other, identity)
+        for other in Run.all(run.store)
+        if (identity := _identity_of(other)) and identity.parts and not identity.is_training
+    ]
+    return sorted(evaluations, key=lambda pair: -pair[0].log("rollouts", Line).path.stat().st_mtime)
 
 
 def _identity_of(run: Run) -> Identity | None:
@@ -75,13 +92,22 @@ def _identity_of(run: Run) -> Identity | None:
     return first if isinstance(first, Identity) else None
 
 
-def _samples_alike(config: TrainConfig[Any], settings: Json) -> bool:
-    return (
-        settings.get("attempts", 1) > 1
-        and settings.get("temperature") in (None, config.sampling.temperature)
-        and settings.get("top_p") in (None, 1)
-        and (settings.get("max_tokens") or config.max_tokens) >= config.max_tokens
-    )
+def _difference(ours: Identity, theirs: Identity) -> str | None:
+    changes = [name for name in ours.changes_from(theirs) if name not in _MAY_DIFFER]
+    return f"it differs from this run in {', '.join(changes)}" if changes else None
+
+
+def _other_sampling(config: TrainConfig[Any], settings: Json) -> str | None:
+    """Say how an evaluation with these settings did not sample as the run does, if so."""
+    if settings.get("attempts", 1) < 2:
+        return "it made one attempt at each task, and --attempts must be 2 or more"
+    if (temperature := settings.get("temperature")) not in (None, config.sampling.temperature):
+        return f"its --temperature is {temperature:g}, and this run's is {config.sampling.temperature:g}"
+    if (top_p := settings.get("top_p")) not in (None, 1):
+        return f"its --top-p is {top_p:g}, and training's is 1"
+    if (limit := settings.get("max_tokens") or config.max_tokens) < config.max_tokens:
+        return f"its --max-tokens is {limit}, below this run's {config.max_tokens}"
+    return None
 
 
 def _outcomes(config: TrainConfig[Any], evaluation: Run, rewarded_by_turn: set[str]) -> dict[str, Streak]:
