@@ -7,14 +7,17 @@ import rolltap
 from agent import JUDGE, SOLVERS
 
 MARKER = re.compile(r"answer\W*?(?::|is\b)", re.IGNORECASE)
-NUMBER = re.compile(r"-?\d+(?:,\d{3})*(?:\.\d+)?")
+NUMBER = r"-?(?:\d+(?:,\d{3})*(?:\.\d+)?|\.\d+)"
+# Only formatting and the problems' own units may stand beside the number. Any other word could change it.
+MARKUP = r"(?:[\s*`:${}]|\\boxed|\\[$()\[\]])*"
+STATEMENT = re.compile(rf"{MARKUP}({NUMBER})(?: (?:seats|cards|people|dollars))?{MARKUP}(?:\.{MARKUP})?")
 
 
 def stated_number(reply: str) -> float | None:
-    """Return the number that follows `Answer:`, or None if there is none or there are several."""
-    marker = MARKER.search(reply)
-    texts = NUMBER.findall(reply, marker.end()) if marker else []
-    numbers = {float(text.replace(",", "")) for text in texts}
+    """Return the number that follows `Answer:`, or None if there is none or anything else is there too."""
+    _, *statements = MARKER.split(reply.replace("\N{MINUS SIGN}", "-"))
+    matches = [STATEMENT.fullmatch(statement) for statement in statements]
+    numbers = {float(match[1].replace(",", "")) if match else None for match in matches}
     return numbers.pop() if len(numbers) == 1 else None
 
 
