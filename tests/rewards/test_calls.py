@@ -167,3 +167,14 @@ def test_a_row_that_lacks_its_tool_is_left_out_and_a_changed_file_is_explained(p
         load_tasks("bfcl-live")
     with pytest.raises(SetupError, match="for evaluation only"):
         load_tasks("bfcl", split="train")
+
+
+def test_a_providers_broken_call_or_filtered_reply_is_no_decision_to_call_nothing(tmp_path):
+    broken = '{"name": "forecast", "arguments": {"city": "Oslo"}'
+    replies = ["No forecast is needed.", "<think>A <tool_call>? No.</think>None fits."]
+    replies += [f"<tool_call>{broken}</tool_call>", broken, "[TOOL_CALLS]fo", cut_off("I", "content_filter")]
+    task = {"prompt": "Hello?", "tools": [FORECAST], "expected_calls": []}
+    with provider(lambda body: replies.pop(0)) as served:
+        settings = {"model": "m", "base_url": served.url, "store": tmp_path, "concurrency": 1}
+        report = rolltap.evaluate([task], attempts=6, **settings)
+    assert [rollout.reward for rollout in report.results[0].rollouts] == [1, 1, 0, 0, 0, 0]

@@ -39,8 +39,8 @@ def evaluate(served, tasks, **settings):
     return rolltap.evaluate(tasks, model="policy", base_url=served.url, concurrency=1, **settings)
 
 
-def cut_off(text):
-    choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "length"}
+def cut_off(text, reason="length"):
+    choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": reason}
     return Raw(200, {"id": "c1", "object": "chat.completion", "model": "m", "choices": [choice]})
 
 

@@ -16,6 +16,8 @@ from rolltap.utils.json import Json
 
 PATHS = ("/chat/completions", "/messages", "/responses")
 _QUESTION = {"role": "user", "content": "?"}
+# With these reasons, the provider ended a reply before the model did.
+_CUT_OFF = ("length", "content_filter", "max_tokens", "model_context_window_exceeded", "refusal")
 
 
 class Exchange(NamedTuple):
@@ -57,14 +59,14 @@ class Exchanges:
         [*_, finish] = [choice["finish_reason"] for choice in choices if choice.get("finish_reason")]
         reply = _decoded(ChatCompletions(), {"messages": [_QUESTION, message]})
         request = _decoded(ChatCompletions(), body, "messages", "tools")
-        return Exchange(request, reply.messages[-1], events[-1].get("id") or "", finish == "length")
+        return Exchange(request, reply.messages[-1], events[-1].get("id") or "", finish in _CUT_OFF)
 
     def _messages(self, body: Json, events: list[Json]) -> Exchange:
         answer = _assemble_anthropic_message(events) if body.get("stream") else events[0]
         message = {"role": "assistant", "content": answer["content"]}
         [reply] = decode_messages(msgspec.Raw(b"null"), [msgspec.Raw(msgspec.json.encode(message))])
         request = _decoded(Messages(), body, "messages", "system", "tools", "max_tokens")
-        return Exchange(request, reply, answer["id"], answer["stop_reason"] == "max_tokens")
+        return Exchange(request, reply, answer["id"], answer["stop_reason"] in _CUT_OFF)
 
     def _responses(self, body: Json, events: list[Json]) -> Exchange:
         answer = events[-1]["response"] if body.get("stream") else events[0]

@@ -4,7 +4,7 @@ import json
 import re
 from typing import NamedTuple
 
-from rolltap.tasks.answers import without_thinking
+from rolltap.tasks.answers import after_thinking, without_thinking
 from rolltap.tasks.calls import EXPECTED_CALLS, offered_tools
 from rolltap.tasks.fields import BadField, find_list, parsed
 from rolltap.utils.json import Json
@@ -13,6 +13,11 @@ from rolltap.utils.json import Json
 _OPTIONAL = ""
 # BFCL compares texts without these characters.
 _IGNORED = re.compile(r"[ ,./_*^-]")
+# A provider leaves a call that it cannot parse in the text, with no flag. Models' calls begin with these.
+_CALL_MARKER = re.compile(
+    r"<[/|\uff5c]?(?:minimax:)?(?:tool[_\u2581]call|function_calls>|function=|DSML|python_tag)|\[TOOL_CALLS\]"
+)
+_NAME_IN_JSON = re.compile(r'\{\s*"name"\s*:\s*"([^"]*)')
 
 
 class _Call(NamedTuple):
@@ -42,10 +47,11 @@ class Calls:
         functions = [tool["function"] for tool in offered_tools(task)]
         schemas = {function["name"]: function.get("parameters", {}) for function in functions}
         self.expected = [_expected(entry, schemas) for entry in listed]
+        self._tool_names = set(schemas)
 
     def score(self, replies: list[Json]) -> float:
         """Return 1 if the policy's replies make the expected calls, in any order, and no other."""
-        if any(reply.get("malformed_call") for reply in replies):
+        if any(map(self._has_broken_call, replies)):
             return 0.0
         made = [call["function"] for reply in replies for call in reply.get("tool_calls", ())]
         if len(made) != len(self.expected):
@@ -61,6 +67,11 @@ class Calls:
             [index for index, call in enumerate(calls) if expected.allows(call)] for expected in self.expected
         ]
         return float(_can_pair(candidates))
+
+    def _has_broken_call(self, reply: Json) -> bool:
+        text = after_thinking(str(reply.get("content") or ""))
+        names_tool = not self._tool_names.isdisjoint(_NAME_IN_JSON.findall(text))
+        return bool(reply.get("malformed_call") or names_tool or _CALL_MARKER.search(text))
 
 
 def _expected(entry: object, schemas: dict[str, Json]) -> _Expected:

@@ -49,6 +49,15 @@ def without_thinking(reply: str) -> str:
     return reply.rpartition("</think>")[2].partition("<think>")[0]
 
 
+def after_thinking(reply: str) -> str:
+    """Remove only the thinking with which a reply begins. Whatever follows is shown to its reader."""
+    thinking, closing_tag, rest = reply.partition("</think>")
+    # A template may have written the opening tag.
+    if thinking.lstrip().startswith("<think>") or (closing_tag and "<think>" not in thinking):
+        return rest
+    return reply
+
+
 def marked(text: str) -> str | None:
     """Return the last answer that is in tags, in a box or after `####`. Boxes that go together are a list."""
     group = final_statements(text, lambda statement: statement.is_marked)
