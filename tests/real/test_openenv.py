@@ -153,6 +153,20 @@ def test_an_evaluator_reads_the_final_state(url):
     assert done.outcomes == [("completed", None, 2)]
 
 
+def test_fitting_stands_for_the_environments_own_rewards(url, caplog):
+    tasks = episodes(f"{url}/corridor")
+    done, _ = play([RIGHT], tasks)
+    assert done.outcomes == [("completed", None, 4)]
+    output = invoke("score", "rolltap-store", "--evaluator", "fitting")
+    assert "mean reward 4.000, and 0 changed." in output
+    [row] = evals.left_in_store()[1]
+    assert [reply["reward"] for reply in row["replies"]] == [-1, 5]
+    assert play([RIGHT], tasks, "--evaluator", "fitting")[0].outcomes == [("completed", None, 4)]
+    done, _ = play([RIGHT], tasks, "--evaluator", "fitting=2", "--evaluator", f"{__name__}:steps_taken")
+    assert done.outcomes == [("completed", None, 10)]
+    assert "outranks" not in caplog.text
+
+
 def test_rollouts_wait_for_a_slot_and_a_group_shares_its_seed(url):
     with playing([RIGHT]) as served:
         report = rolltap.evaluate(

@@ -113,10 +113,11 @@ def test_the_benchmark_passes_a_whole_reply_that_follows_every_instruction(publi
     publish("ifeval", [NO_COMMA | {"instruction_id_list": names, "kwargs": padded}])
     replies = ["<think>Hm, well</think>\n\nOak and elm", "Oak, elm", "Oak and an elm", "", "."]
     replies += ["<think>Oak</think>", {"role": "assistant", "reasoning_content": "Oak", "content": ""}]
-    replies += [cut_off("Answer: oak. And")]
+    replies += [cut_off("Answer: oak. And"), cut_off("Oak", "content_filter")]
+    replies += ["Oak <think>a, b", "Oak <think>a, b</think> elm", "<think>a</think>a, b</think>Oak"]
     with provider(lambda body: replies.pop(0)) as served:
-        report = rolltap.evaluate("ifeval", model="m", base_url=served.url, concurrency=1, attempts=8)
-    assert [rollout.reward for rollout in report.results[0].rollouts] == [1, 0, 0, 0, 0, 0, 0, 0]
+        report = rolltap.evaluate("ifeval", model="m", base_url=served.url, concurrency=1, attempts=12)
+    assert [rollout.reward for rollout in report.results[0].rollouts] == [1] + [0] * 11
     assert served.requests[0]["messages"] == [{"role": "user", "content": "Name trees."}]
     assert "does not send" not in caplog.text
     publish("math", [{"problem": "Who?", "solution": "\\boxed{Evelyn}"}])

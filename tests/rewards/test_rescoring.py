@@ -1,5 +1,6 @@
 """Tests what `rolltap score` writes for failures, and that a broken evaluator changes nothing."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -111,3 +112,67 @@ def test_a_reward_function_scores_a_store_of_the_first_release(tmp_path):
     rows = [row for row in rolltap.read(store).to_pylist() if row["label"] == "main"]
     assert rows and "broke" not in output
     assert [row["reward"] for row in rows] == [sum(row["loss_mask"]) for row in rows]
+
+
+async def noting(task, config):
+    note = (await trainees.ask(config, [user("Note?")]))["content"]
+    return {"state": {"big": "a" * 2**20, "nan": float("nan"), "half": "\ud800"}.get(note, note)}
+
+
+def has_state(task, result):
+    return float("state" in result)
+
+
+def has_state_twice(task, result):
+    return 2 * has_state(task, result)
+
+
+def evaluate(store, replies, tasks, **settings):
+    with provider(lambda body: replies.pop(0)) as served:
+        return rolltap.evaluate(tasks, model="m", base_url=served.url, store=store, concurrency=1, **settings)
+
+
+@pytest.mark.real
+def test_a_result_that_could_not_be_kept_is_not_replaced_by_the_last_reply(tmp_path):
+    replies = ["small", "big", "nan", "half"]
+    evaluate(tmp_path, replies, [{"id": "a"}], attempts=4, agent=noting, evaluator=has_state)
+    output = invoke("score", tmp_path, "--evaluator", f"{__name__}:has_state_twice")
+    assert "Left alone: 3 whose result was too large or not valid JSON." in output
+    assert rolltap.read(tmp_path).sort_by("attempt")["reward"].to_pylist() == [2, 1, 1, 1]
+
+
+@pytest.mark.real
+def test_the_mean_counts_sets_by_their_weights(tmp_path):
+    task = {"prompt": "Pet?", "answer": "cat"}
+    sets = [([task], 3), ([task | {"answer": "dog"}, task | {"answer": "fish"}], 1)]
+    assert evaluate(tmp_path, ["cat"] * 3, sets).mean_reward == 0.75
+    output = invoke("score", tmp_path, "--evaluator", "fitting")
+    assert "Scored 3 rollouts: mean reward 0.750, with the sets weighted, and 0 changed." in output
+
+
+@pytest.mark.real
+def test_fitting_refuses_a_task_that_only_its_agent_rewarded(tmp_path):
+    evaluate(tmp_path, ["1", "2"], [{"id": "a", "answer": 1}, {"id": "b", "answer": [2]}], agent=paying)
+    before = contents(tmp_path)
+    with pytest.raises(RolltapError, match="no grader fits this task"):
+        score(tmp_path, "fitting")
+    assert contents(tmp_path) == before
+
+
+async def parsing(task, config):
+    reply = (await trainees.ask(config, [user("Go.")]))["content"]
+    return json.loads(reply) if reply.startswith("{") else {"reward": 0.5}
+
+
+@pytest.mark.real
+def test_fitting_takes_no_environments_reward_that_the_model_wrote(tmp_path):
+    tasks = [{"id": "a", "openenv": "http://127.0.0.1:9"}]
+    evaluate(tmp_path, ["Left.", '{"reward": 9}'], tasks, attempts=2, agent=parsing, evaluator="fitting")
+    assert rolltap.read(tmp_path).sort_by("attempt")["reward"].to_pylist() == [0.5, 0]
+    assert sorted(score(tmp_path, "fitting")) == [0, 0.5]
+    assert sorted(score(tmp_path, "fitting", "--evaluator", f"{__name__}:nothing_by_group")) == [0, 0.5]
+
+
+@rolltap.evaluator(group=True)
+def nothing_by_group(task, results):
+    return [0] * len(results)

@@ -1,6 +1,5 @@
 """Defines the command `rolltap score`."""
 
-from statistics import fmean
 from typing import Annotated
 
 import typer
@@ -33,9 +32,9 @@ def score(given: Given, store: Annotated[str | None, typer.Argument(help=STORE_H
             )
     finally:
         if rewards := counts.rewards.values():
-            mean = fmean(now for _, now in rewards)
+            mean = f"{counts.mean_reward:.3f}{', with the sets weighted' if counts.is_weighted else ''}"
             changed = sum(before != now for before, now in rewards)
-            print(f"Scored {len(rewards)} rollouts: mean reward {mean:.3f}, and {changed} changed.")
+            print(f"Scored {len(rewards)} rollouts: mean reward {mean}, and {changed} changed.")
     if counts.by_last_reply:
         print(f"{counts.by_last_reply} had no saved result, so their last reply was their answer.")
     if counts.left_out:

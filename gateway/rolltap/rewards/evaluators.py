@@ -4,9 +4,9 @@ import asyncio
 import copy
 import inspect
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, overload
 
@@ -18,8 +18,10 @@ from rolltap.errors import InfrastructureFailure, RewardError, SetupError, Unava
 from rolltap.rewards import judges
 from rolltap.rewards.code import RunCommand
 from rolltap.rewards.conversations import Transcript, conversation_of
-from rolltap.rewards.grading import built_in_grader
+from rolltap.rewards.grading import BY_TASK, NO_REWARD, built_in_grader, require_fitting
 from rolltap.rewards.trl_functions import TrlFunction, completion_of, has_trl_signature
+from rolltap.rewards.values import REWARD_FIELDS
+from rolltap.tasks.environments import environment_of
 from rolltap.tasks.task import TaskSet
 from rolltap.utils import plugins
 from rolltap.utils.json import Json
@@ -45,6 +47,8 @@ class Evaluator:
     blocks: bool = False
     # This says whether the evaluator can score a task.
     fits: Callable[[Json], bool] = lambda task: True
+    # This says whether it scores a task by the rewards in the agent's result.
+    relays: Callable[[Json], bool] = lambda task: False
 
     async def __call__(self, task: Json, result: object, from_rows: object = None) -> object:
         return await self.score(task, result, *([from_rows] if self.read else []))
@@ -70,6 +74,9 @@ class WeightedSum:
 
     def fits(self, task: Json) -> bool:
         return any(part.evaluator.fits(task) for part in self.parts)
+
+    def relays(self, task: Json) -> bool:
+        return any(part.evaluator.relays(task) for part in self.parts)
 
 
 @overload
@@ -108,6 +115,8 @@ def choose_evaluators(
 ) -> Evaluator | WeightedSum | None:
     """Return what scores a run: the values of `--evaluator`, or without any, the tasks' own grader."""
     weighted = list(map(split_weight, entries))
+    if {spec for spec, _ in weighted} == {BY_TASK}:
+        require_fitting(tasks)
     if [weight for _, weight in weighted] in ([], [1]):
         return choose_grader(tasks, weighted[0][0] if weighted else None, sandbox, judge)
     parts = []
@@ -127,6 +136,9 @@ def choose_grader(
     judge = judge or JudgeConfig()
     if judge.rubric and name is None:
         raise SetupError("--rubric is for a judge. Add --evaluator rubric, or --evaluator ranking.")
+    if name is None and tasks.grader == BY_TASK:
+        # The agent's own rewards count in any case, so only the graders are needed.
+        return _built_in(tasks, BY_TASK, sandbox)
     name = name or tasks.grader
     return None if name is None else _load(tasks, name, sandbox, judge)
 
@@ -138,8 +150,33 @@ def _load(tasks: TaskSet, name: str, sandbox: RunCommand | None, judge: JudgeCon
         return Evaluator(judges.RankingJudge(judge).score, conversation_of, by_group=True, is_built_in=True)
     if ":" in name:
         return _users_function(name, tasks)
+    grader = _built_in(tasks, name, sandbox)
+    return _with_environments(grader) if name == BY_TASK else grader
+
+
+def _built_in(tasks: TaskSet, name: str, sandbox: RunCommand | None) -> Evaluator:
     grade, fits = built_in_grader(tasks, name, sandbox)
     return Evaluator(grade, Transcript, is_built_in=True, fits=fits)
+
+
+def _with_environments(grader: Evaluator) -> Evaluator:
+    """Return an evaluator that gives an environment's task the rewards that it gets without --evaluator."""
+
+    def relays(task: Json) -> bool:
+        return environment_of(task) is not None
+
+    async def score(task: Json, result: object, transcript: Transcript) -> object:
+        if not relays(task):
+            return await grader(task, result, transcript)
+        fields = result if isinstance(result, Mapping) else {}
+        rewards = {name: fields[name] for name in REWARD_FIELDS if name in fields and name != "metrics"}
+        if "reward" not in rewards and grader.fits(task):
+            rewards["reward"] = await grader(task, result, transcript)
+        if not rewards:
+            raise RewardError(NO_REWARD)
+        return rewards
+
+    return replace(grader, score=score, fits=lambda task: relays(task) or grader.fits(task), relays=relays)
 
 
 def _metric_name(spec: str) -> str:

@@ -15,6 +15,7 @@ from rolltap.rewards.instructions import INSTRUCTIONS, Instructions
 from rolltap.rewards.results import REPORT_FIELDS
 from rolltap.rewards.scoring_pool import CannotGrade
 from rolltap.tasks import answers, fields, fitting, hiding, references
+from rolltap.tasks.environments import environment_of
 from rolltap.tasks.fields import BadField
 from rolltap.tasks.task import TaskSet
 from rolltap.utils.containers import container_engine
@@ -70,9 +71,11 @@ def built_in_grader(
             cut_off = transcript.cut_off() if transcript else []
             if isinstance(check, Calls):
                 return check.score(transcript.replies()) if transcript and not cut_off else 0.0
-            # Instructions concern the whole reply, so no part of a cut-off one counts.
-            if (reply := _reply_in(result)) is None or (cut_off and isinstance(check, Instructions)):
+            if (reply := _reply_in(result)) is None:
                 return 0.0
+            # Instructions concern the whole reply, so no part of a cut-off one counts.
+            if isinstance(check, Instructions):
+                return 0.0 if cut_off else await check.score(answers.after_thinking(reply))
             # An answer that the agent's own code took out of such a reply stands as it is.
             if any(text.strip() and reply.rstrip().endswith(text.strip()) for text in cut_off):
                 reply = answers.before_cut(reply)
@@ -85,7 +88,25 @@ def built_in_grader(
 
 def graders_used(tasks: TaskSet, name: str | None) -> dict[str, int]:
     """Count the tasks by their grader. `name` is that of `--evaluator`, or None for the tasks' own."""
-    return dict(Counter(filter(None, _graders(tasks, name))).most_common())
+    names = [
+        "the environment" if name == BY_TASK and environment_of(task.fields) else grader
+        for task, grader in zip(tasks.tasks, _graders(tasks, name), strict=True)
+    ]
+    return dict(Counter(filter(None, names)).most_common())
+
+
+def require_fitting(tasks: TaskSet) -> None:
+    """Refuse tasks with neither a grader nor an environment, for a run that only `fitting` scores."""
+    if _come_one_by_one(tasks, BY_TASK):
+        return
+    _refuse(
+        [
+            f"{task.origin}: no grader fits this task, and --evaluator {BY_TASK} does not use the agent's "
+            "own reward. Give the task an `answer`, or name another evaluator."
+            for task, name in zip(tasks.tasks, _graders(tasks, BY_TASK), strict=True)
+            if name is None and not environment_of(task.fields)
+        ]
+    )
 
 
 def require_gradable(tasks: TaskSet) -> None:

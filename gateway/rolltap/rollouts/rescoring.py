@@ -17,6 +17,7 @@ from rolltap.errors import SetupError
 from rolltap.rewards.code import command_runner
 from rolltap.rewards.evaluators import choose_evaluators
 from rolltap.rewards.grading import runs_code, sandboxes_for
+from rolltap.rollouts import estimates
 from rolltap.rollouts.attempts import RolloutSummary, lowest_reward
 from rolltap.rollouts.late_scoring import LateScoring, never_worked
 from rolltap.rollouts.scoring import Scoring
@@ -26,6 +27,7 @@ from rolltap.sessions.rewards import REASON
 from rolltap.sessions.session import awaits_reward
 from rolltap.store.rows import group_key
 from rolltap.store.runs import Run
+from rolltap.tasks.environments import environment_of
 from rolltap.tasks.mixing import load_sets, sets_by_id
 from rolltap.tasks.task import MixedSet, Task, TaskSet
 from rolltap.utils.json import Json
@@ -39,6 +41,9 @@ _RUNS_SHOWN = 10
 class Rescored:
     # This has each scored rollout's old and new reward.
     rewards: dict[str, tuple[float | None, float]] = field(default_factory=dict)
+    mean_reward: float | None = None
+    # In that mean, several sets count by their weights.
+    is_weighted: bool = False
     # This many rollouts had no saved result, and were scored by their last reply.
     by_last_reply: int = 0
     left_out: Counter[str] = field(default_factory=Counter)
@@ -85,7 +90,13 @@ class Rescoring:
             sandboxes = sandboxes_for(tasks, names, config.sandbox) if runs_code(tasks, names) else None
             run_command = command_runner(await stack.enter_async_context(sandboxes)) if sandboxes else None
             evaluator = choose_evaluators(tasks, config.evaluator, run_command, config.judge)
-            scoring = Scoring(evaluator, True, failure_reward=config.failure_reward, timeout=config.timeout)
+            scoring = Scoring(
+                evaluator,
+                True,
+                failure_reward=config.failure_reward,
+                timeout=config.timeout,
+                trusts_reports=self._are_built_in_episodes(groups),
+            )
             late = LateScoring(sessions, scoring)
             waiting = iter(groups)
             scored: list[_ScoredGroup] = []
@@ -104,6 +115,35 @@ class Rescoring:
                 raise errors.exceptions[0] from None
             finally:
                 self.counts.rewards = sessions.changes
+                self._take_mean(sessions)
+
+    def _take_mean(self, sessions: StoredSessions) -> None:
+        """Work out the new mean. Within a run's split, several sets count by their weights, as in `eval`."""
+        splits: dict[object, list[StoredSession]] = defaultdict(list)
+        for session in sessions.all():
+            if session.summary.session_id in sessions.changes:
+                splits[session.names["run_id"], session.names["split"]].append(session)
+        total = 0.0
+        for split in splits.values():
+            by_task: dict[str, list[float]] = defaultdict(list)
+            for session in split:
+                by_task[session.names["task_id"] or ""].append(session.summary.reward or 0.0)
+            sets = sets_by_id(by_task, self._weights_of(split[0]))
+            if len(sets) == len(by_task):
+                total += len(split) * estimates.overall(estimates.task_means(by_task), sets)
+                self.counts.is_weighted |= len(set(sets.values())) > 1
+            else:
+                total += sum(reward for rewards in by_task.values() for reward in rewards)
+        self.counts.mean_reward = total / len(sessions.changes) if sessions.changes else None
+
+    def _are_built_in_episodes(self, groups: list[list[StoredSession]]) -> bool:
+        """Say whether these runs had environments, and only the built-in agent reported their rewards."""
+        firsts = [group[0] for group in groups]
+        runs = [self._settings_of(session.names["run_id"]) for session in firsts]
+        if not all(run and not (run.get("agent") or run.get("agent_command")) for run in runs):
+            return False
+        saved = {session.names["run_id"]: session.saved for session in firsts}
+        return any(environment_of(task) for one in saved.values() for task in one.tasks.values())
 
     def _groups(self, sessions: StoredSessions) -> list[list[StoredSession]]:
         groups: dict[object, list[StoredSession]] = defaultdict(list)
@@ -195,10 +235,14 @@ class Rescoring:
         folder = Path(self._config.journal or self._store)
         return Run(folder, run_id).config if run_id else {}
 
+    def _weights_of(self, session: StoredSession) -> dict[str, float]:
+        settings = self._settings_of(session.names["run_id"])
+        trained, held_out = dict(settings.get("sets") or {}), dict(settings.get("val_sets") or {})
+        return held_out | trained if session.names["split"] == "train" else trained | held_out
+
     def _set_of(self, session: StoredSession) -> MixedSet | None:
-        settings, task_id = self._settings_of(session.names["run_id"]), session.names["task_id"] or ""
-        weights = (settings.get("sets") or {}) | (settings.get("val_sets") or {})
-        return sets_by_id([task_id], weights).get(task_id)
+        task_id = session.names["task_id"] or ""
+        return sets_by_id([task_id], self._weights_of(session)).get(task_id)
 
     def _task_set(self, groups: list[list[StoredSession]]) -> TaskSet:
         """Return the tasks to be scored, so that they are checked against the evaluator before any write."""
@@ -244,4 +288,6 @@ def _skip_reason(session: StoredSession) -> str | None:
     if UNTRAINED_LABELS.issuperset(session.rows["label"].to_pylist()):
         return "with no call of the policy's"
     # A rollout that failed keeps no result, and still needs a reward that is no higher than its group's.
-    return None if session.can_be_scored or summary.status == "failed" else "without a reply"
+    if session.can_be_scored or summary.status == "failed":
+        return None
+    return "whose result was too large or not valid JSON" if session.has_lost_result else "without a reply"

@@ -1,7 +1,7 @@
 """Keeps a run's tasks and what its agents returned, so that its rollouts can be scored again."""
 
+import json
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import msgspec
@@ -26,8 +26,14 @@ class _Result(Struct, tag="result"):
     result: object
 
 
-def _log(run: Run) -> JsonLines[_Task | _Result]:
-    return run.log("results", _Task | _Result)
+class _Lost(Struct, tag="lost"):
+    """This stands for a result that was too large to keep, or had a value such as NaN."""
+
+    session_id: str
+
+
+def _log(run: Run) -> JsonLines[_Task | _Result | _Lost]:
+    return run.log("results", _Task | _Result | _Lost)
 
 
 class ResultLog:
@@ -42,11 +48,29 @@ class ResultLog:
         if (split, task.id) not in self._tasks:
             self._log.append(_Task(task.id, split, task.fields))
             self._tasks.add((split, task.id))
-        with suppress(TypeError, ValueError, OverflowError, RecursionError):
+        try:
             text = msgspec.json.encode(result, enc_hook=_plain).decode()
-            if len(text) <= _MAX_CHARACTERS and msgspec.json.decode(text) == result:
+            is_lost = len(text) > _MAX_CHARACTERS
+            if not is_lost and msgspec.json.decode(text) == result:
                 # Only the result is redacted, since a session's ID may be its key.
                 self._log.append(_Result(session_id, msgspec.Raw(redact(text))))
+                return
+            is_lost = is_lost or not _is_finite(result)
+        except TypeError:
+            is_lost = False
+        except (ValueError, OverflowError, RecursionError):
+            is_lost = True
+        # The agent's code chooses a result's types, but the policy can choose its size and its values.
+        if is_lost:
+            self._log.append(_Lost(session_id))
+
+
+def _is_finite(result: object) -> bool:
+    try:
+        json.dumps(result, allow_nan=False, skipkeys=True, default=_plain)
+    except ValueError:
+        return False
+    return True
 
 
 def _plain(value: object) -> object:
@@ -62,6 +86,8 @@ class Saved:
     tasks: dict[tuple[str, str], Json] = field(default_factory=dict)
     # The agents' results, by session ID.
     results: dict[str, object] = field(default_factory=dict)
+    # These sessions' results could not be kept, and no reply can stand for them.
+    lost: set[str] = field(default_factory=set)
 
     @classmethod
     def of(cls, run: Run) -> "Saved":
@@ -70,6 +96,8 @@ class Saved:
         for line in _log(run).read(skip_damaged=True):
             if isinstance(line, _Task):
                 self.tasks[line.split, line.id] = line.fields
+            elif isinstance(line, _Lost):
+                self.lost.add(line.session_id)
             else:
                 self.results[line.session_id] = line.result
         return self

@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 # An outage is given this long to pass, before a rollout or an evaluation is tried once more.
 RETRY_SECONDS = 1.0
+_FORGED = "The agent's reward or status was written by the model, and so is none."
 
 
 class Submission(NamedTuple):
@@ -88,8 +89,10 @@ class Scoring:
     async def of_result(self, task: Json, submission: Submission) -> Reward:
         """Score one rollout. Under a group evaluator, this gives only what its agent reports."""
         is_graded = self.evaluator is not None and self.evaluator.fits(task)
+        is_relayed = self.evaluator is not None and self.evaluator.relays(task)
+        is_outranked = self._outranks and not is_relayed
         with _unreadable_as_invalid():
-            result = AgentResult.parse(submission.value, is_graded=is_graded, is_outranked=self._outranks)
+            result = AgentResult.parse(submission.value, is_graded=is_graded, is_outranked=is_outranked)
         report = result.report
         quoted = None
         may_be_forged = result.claims_something and not self._trusts_reports
@@ -97,7 +100,10 @@ class Scoring:
             # The agent's own code may have given the same number, so quoting it must gain nothing.
             quoted, report = report, Reward()
             if not is_graded:
-                raise RewardError("The agent's reward or status was written by the model, and so is none.")
+                raise RewardError(_FORGED)
+        if is_relayed and not report.status:
+            # The rewards count through the evaluator, with its weight.
+            report = Reward(metrics=report.metrics)
         if report.status or self.by_group:
             return report
         if report.reward is None and is_graded:
@@ -177,6 +183,11 @@ class Scoring:
 
     async def _ask(self, evaluator: Evaluator, task: Json, submissions: list[Submission]) -> list[Reward]:
         """Return one evaluator's rewards. After an outage, it is asked once more."""
+        for submission in submissions if evaluator.relays(task) and not self._trusts_reports else ():
+            with _unreadable_as_invalid():
+                result = AgentResult.parse(submission.value, is_graded=False, is_outranked=False)
+            if result.claims_something and result.is_quoted_from(replies_of(await submission.rows())):
+                raise RewardError(_FORGED)
         from_rows = [
             evaluator.read(await submission.rows()) if evaluator.read else None for submission in submissions
         ]

@@ -55,10 +55,14 @@ class StoredSession:
         return self.summary.session_id in self.saved.results
 
     @property
+    def has_lost_result(self) -> bool:
+        return self.summary.session_id in self.saved.lost
+
+    @property
     def can_be_scored(self) -> bool:
         """Say whether the session has a result, or a last reply that can stand for one."""
-        if self.has_result:
-            return True
+        if self.has_result or self.has_lost_result:
+            return self.has_result
         rows = self.rows.select(["label", "turns"]).to_pylist()
         ends = {
             row["turns"][-1]["finish_reason"]
