@@ -268,9 +268,9 @@ def test_one_evaluator_is_identified_by_its_name_alone_and_a_sum_by_its_weights_
     spec = f"{HERE}:length"
     assert identity_of() == (_digest(None), None)
     assert identity_of("math") == (_digest("math"), None)
-    assert identity_of(spec) == (_digest(spec), _code_digest(spec, Identity()))
+    assert identity_of(spec) == (_digest(spec), _code_digest(HERE, Identity()))
     assert identity_of("math", f"{spec}=2") != identity_of("math", f"{spec}=3")
-    assert identity_of("math", f"{spec}=2")[1] == _code_digest(spec, Identity())
+    assert identity_of("math", f"{spec}=2")[1] == _code_digest(HERE, Identity())
 
 
 def test_a_shim_gets_evaluators_with_absolute_paths_and_takes_one_or_several():
