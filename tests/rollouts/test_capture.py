@@ -13,6 +13,8 @@ import pytest
 import rolltap
 from rolltap.errors import SetupError
 from rolltap.rollouts.agents.keys import load_agent
+from rolltap.templates import loading
+from tests.support import models
 from tests.support.commands import invoke
 from tests.support.driving import drive, outcomes
 from tests.support.processes import nowhere
@@ -26,6 +28,8 @@ KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 
 @pytest.fixture(autouse=True)
 def _no_keys(monkeypatch, tmp_path):
+    # The hub is out of reach from here on.
+    loading.load_tokenizer(models.SMOLLM3)
     variables = {
         name: value for name, value in os.environ.items() if not name.startswith(("OPENAI", "ANTHROPIC"))
     }
