@@ -10,7 +10,7 @@ from rolltap_agent import AgentCoreRuntimeApp
 
 MAX_TURNS = 6
 # The built-in agent describes the tool in just this way, so what a model learns with one carries over.
-PARAMETERS = {"properties": {"expression": {"type": "string"}}, "required": ["expression"], "type": "object"}
+PARAMETERS = {"type": "object", "properties": {"expression": {"type": "string"}}, "required": ["expression"]}
 TOOL = {
     "type": "function",
     "function": {"name": "calculate", "description": calculate.__doc__, "parameters": PARAMETERS},
