@@ -24,6 +24,7 @@ from tests.support.rig import user, wait_until
 
 pytestmark = [
     pytest.mark.real,
+    pytest.mark.xdist_group("code"),
     pytest.mark.skipif(
         os.geteuid() != 0 or not all(map(shutil.which, ("podman", "runc", "mmdebstrap"))),
         reason="needs root, podman, runc and mmdebstrap",

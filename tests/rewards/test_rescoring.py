@@ -116,7 +116,11 @@ def test_a_reward_function_scores_a_store_of_the_first_release(tmp_path):
 
 async def noting(task, config):
     note = (await trainees.ask(config, [user("Note?")]))["content"]
-    return {"state": {"big": "a" * 2**20, "nan": float("nan"), "half": "\ud800"}.get(note, note)}
+    return {
+        "state": {"large": "a" * 2**21, "big": "a" * 2**24, "nan": float("nan"), "half": "\ud800"}.get(
+            note, note
+        )
+    }
 
 
 def has_state(task, result):
@@ -134,11 +138,11 @@ def evaluate(store, replies, tasks, **settings):
 
 @pytest.mark.real
 def test_a_result_that_could_not_be_kept_is_not_replaced_by_the_last_reply(tmp_path):
-    replies = ["small", "big", "nan", "half"]
+    replies = ["large", "big", "nan", "half"]
     evaluate(tmp_path, replies, [{"id": "a"}], attempts=4, agent=noting, evaluator=has_state)
     output = invoke("score", tmp_path, "--evaluator", f"{__name__}:has_state_twice")
-    assert "Left alone: 3 whose result was too large or not valid JSON." in output
-    assert rolltap.read(tmp_path).sort_by("attempt")["reward"].to_pylist() == [2, 1, 1, 1]
+    assert "Its result was not kept" in " ".join(output.split())
+    assert rolltap.read(tmp_path).sort_by("attempt")["reward"].to_pylist() == [2, 0, 0, 0]
 
 
 @pytest.mark.real

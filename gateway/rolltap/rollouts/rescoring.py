@@ -13,7 +13,7 @@ import msgspec
 from msgspec import structs
 
 from rolltap.config import ScoreConfig
-from rolltap.errors import SetupError
+from rolltap.errors import InvalidReward, SetupError
 from rolltap.rewards.code import command_runner
 from rolltap.rewards.evaluators import choose_evaluators
 from rolltap.rewards.grading import runs_code, sandboxes_for
@@ -35,6 +35,7 @@ from rolltap.utils.weights import unweighted
 
 _MAX_CONSECUTIVE_OUTAGES = 10
 _RUNS_SHOWN = 10
+_LOST = "Its result was not kept, since it was too large or held a value that JSON lacks, such as NaN."
 
 
 @dataclass
@@ -194,6 +195,11 @@ class Rescoring:
                 if session.can_be_scored:
                     late.results[rollout.session_id] = session.result()
                     self.counts.by_last_reply += not session.has_result
+                elif session.has_lost_result and rollout.status != "failed":
+                    # The policy can bring this about, so keeping the old reward could beat a wrong answer.
+                    rollout = structs.replace(
+                        rollout, status="excluded", cause=InvalidReward.code, error=_LOST
+                    )
             else:
                 self.counts.left_out["scored already"] += 1
             rollouts.append(rollout)
@@ -288,6 +294,5 @@ def _skip_reason(session: StoredSession) -> str | None:
     if UNTRAINED_LABELS.issuperset(session.rows["label"].to_pylist()):
         return "with no call of the policy's"
     # A rollout that failed keeps no result, and still needs a reward that is no higher than its group's.
-    if session.can_be_scored or summary.status == "failed":
-        return None
-    return "whose result was too large or not valid JSON" if session.has_lost_result else "without a reply"
+    has_verdict = session.can_be_scored or session.has_lost_result or summary.status == "failed"
+    return None if has_verdict else "without a reply"

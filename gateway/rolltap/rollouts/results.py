@@ -12,7 +12,7 @@ from rolltap.tasks.task import Task
 from rolltap.utils.json import Json
 from rolltap.utils.json_lines import JsonLines
 
-_MAX_CHARACTERS = 1 << 20
+_MAX_CHARACTERS = 1 << 24
 
 
 class _Task(Struct, tag="task"):
