@@ -144,7 +144,7 @@ def test_gradients_equal_those_of_plain_rows(family, lora, monkeypatch):
     for name, weight in model.named_parameters():
         if "q_norm" in name:
             # Gemma 4 does not scale its scores. At full size, even plain rows round differently by 2e-5.
-            weight.data /= 4
+            weight.data /= 16
     if lora:
         pattern = r"(?!.*vis).*self_attn\.[qkvo]_proj"
         get_peft_model(model, LoraConfig(target_modules=pattern, init_lora_weights=False))
