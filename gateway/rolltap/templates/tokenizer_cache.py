@@ -38,7 +38,7 @@ _MOST_HASHED_BYTES = 128 << 20
 
 
 class ChatSettings(msgspec.Struct, frozen=True):
-    """What a model's files say about conversations."""
+    """Holds the chat template, special tokens, end-of-turn IDs and response template in a model's files."""
 
     template: str | dict[str, str] | None
     special_tokens: dict[str, str]

@@ -1,4 +1,4 @@
-"""What the built-in agent acts in. Python tools, MCP servers and a simulated user are all environments."""
+"""Defines the environments that the built-in agent acts in, such as Python tools, MCP servers and a user."""
 
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager

@@ -39,7 +39,7 @@ _REMINDER = "The episode is not over. Call a tool to act."
 
 @dataclass
 class _Known:
-    """What has been learned of a server."""
+    """Holds an OpenEnv server's client, its actions, and the steps that are known to work on it."""
 
     server: Server
     actions: Actions
