@@ -16,7 +16,7 @@ from rolltap.config import DEFAULT_TIMEOUT
 from rolltap.errors import SetupError
 from rolltap.rollouts.agents.keys import is_function, load_agent
 from rolltap.rollouts.agents.tools.mcp_config import McpConfig
-from rolltap.tasks.task import Task
+from rolltap.tasks.task import Task, set_weights
 from rolltap.utils.plugins import FunctionSpec, is_file_spec, load_module, load_object, script_of
 from rolltap.utils.settings import Setting
 from rolltap.utils.user_modules import is_current, users_file
@@ -69,7 +69,7 @@ def identify(tasks: list[Task], settings: Iterable[Setting]) -> Identity:
     """Return an identity with a part for the tasks, and for each setting that can change a result."""
     identity = Identity({"the tasks": _digest([(task.id, task.fields) for task in tasks])})
     parts = identity.parts
-    if weights := {task.set.name: task.set.weight for task in tasks if task.set}:
+    if weights := set_weights(tasks):
         parts["the sets' weights"] = _digest(weights)
     for setting in settings:
         name, _, value, definition = setting

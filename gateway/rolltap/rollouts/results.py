@@ -48,29 +48,27 @@ class ResultLog:
         if (split, task.id) not in self._tasks:
             self._log.append(_Task(task.id, split, task.fields))
             self._tasks.add((split, task.id))
+        # The agent's code chooses a result's types, but the policy can choose its size and its values.
         try:
-            text = msgspec.json.encode(result, enc_hook=_plain).decode()
-            is_lost = len(text) > _MAX_CHARACTERS
-            if not is_lost and msgspec.json.decode(text) == result:
+            if text := _exact_json(result):
                 # Only the result is redacted, since a session's ID may be its key.
                 self._log.append(_Result(session_id, msgspec.Raw(redact(text))))
-                return
-            is_lost = is_lost or not _is_finite(result)
         except TypeError:
-            is_lost = False
+            pass
         except (ValueError, OverflowError, RecursionError):
-            is_lost = True
-        # The agent's code chooses a result's types, but the policy can choose its size and its values.
-        if is_lost:
             self._log.append(_Lost(session_id))
 
 
-def _is_finite(result: object) -> bool:
-    try:
-        json.dumps(result, allow_nan=False, skipkeys=True, default=_plain)
-    except ValueError:
-        return False
-    return True
+def _exact_json(result: object) -> str | None:
+    """Return a result as JSON, or None if that would change its types. Raises ValueError if it is lost."""
+    text = msgspec.json.encode(result, enc_hook=_plain).decode()
+    if len(text) > _MAX_CHARACTERS:
+        raise ValueError("The result is too large.")
+    if msgspec.json.decode(text) == result:
+        return text
+    # This raises for NaN, which msgspec has written as null.
+    json.dumps(result, allow_nan=False, skipkeys=True, default=_plain)
+    return None
 
 
 def _plain(value: object) -> object:

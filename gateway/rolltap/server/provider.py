@@ -208,7 +208,9 @@ class ProviderRoutes:
         if passed_on := self._other_models.pass_on(session, request, body):
             return passed_on
         label = request.headers.get("x-rolltap-label") or declared_label(request.headers)
-        self._other_models.require_one(session, model_in(body), label)
+        # Finding the name takes a pass over the body, and only these sessions must keep to one model.
+        if session.spec.policy_names == []:
+            self._other_models.require_one(session, model_in(body), label)
         if not is_recorded(request):
             raise InvalidRequest(UNRECORDED_ROLLOUT)
         return await self._backend.call(session, request, path, body, label)
