@@ -11,7 +11,7 @@ import rolltap
 from rolltap.config import DriverConfig
 from rolltap.errors import RewardError, SetupError, TooManyExclusions
 from rolltap.rewards.weighting import Term, weighted_sum
-from rolltap.rollouts.identity import Identity, _code_digest, _digest, identify
+from rolltap.rollouts.identity import _digest, _module_code, identify
 from rolltap.sessions.records import Reward
 from rolltap.utils.weights import split_weight
 from tests.support import evals, trainees
@@ -268,9 +268,9 @@ def test_one_evaluator_is_identified_by_its_name_alone_and_a_sum_by_its_weights_
     spec = f"{HERE}:length"
     assert identity_of() == (_digest(None), None)
     assert identity_of("math") == (_digest("math"), None)
-    assert identity_of(spec) == (_digest(spec), _code_digest(HERE, Identity()))
+    assert identity_of(spec) == (_digest(spec), _module_code(HERE).digest)
     assert identity_of("math", f"{spec}=2") != identity_of("math", f"{spec}=3")
-    assert identity_of("math", f"{spec}=2")[1] == _code_digest(HERE, Identity())
+    assert identity_of("math", f"{spec}=2")[1] == _module_code(HERE).digest
 
 
 def test_a_shim_gets_evaluators_with_absolute_paths_and_takes_one_or_several():

@@ -149,6 +149,29 @@ def test_a_question_that_different_tasks_share_does_not_make_them_copies():
         training_sets(["sums.jsonl", "cities.jsonl"], sums(3), None, None, 0)
 
 
+def test_a_single_set_does_not_train_a_validation_task_that_it_has_in_another_shape():
+    question = "A shelf has {} jars, and gets one more. How many now?".format
+    rows = [
+        {"question": question(n), "answer": n + 1, "solution": working}
+        for n in range(3)
+        for working in ("Count.", "Add.")
+    ]
+    held = {
+        "prompt": [{"role": "user", "content": f"{question(1)} Answer after ####."}],
+        "reward_model": {"ground_truth": "2"},
+    }
+    train, _ = training_sets(rows, [held], None, None, 0)
+    assert [task.fields["answer"] for task in train.tasks] == [1, 1, 3, 3]
+
+
+def test_a_shared_question_and_answer_do_not_make_different_tasks_copies():
+    def reviews(*texts):
+        return [{"prompt": "Is the review positive?", "review": text, "answer": "yes"} for text in texts]
+
+    train, _ = training_sets(reviews("Good", "Fine", "Great"), reviews("Great"), None, None, 0)
+    assert [task.fields["review"] for task in train.tasks] == ["Good", "Fine"]
+
+
 def test_one_training_set_keeps_its_ids_beside_several_for_validation():
     train, validation = training_sets(sums(3, first=10), ["sums.jsonl=2", "cities.jsonl"], 2, None, 0)
     assert train.tasks == load_tasks(sums(3, first=10)).tasks

@@ -92,7 +92,7 @@ def test_the_size_is_exact_and_copies_are_not_trained_on():
         (None, -1, "0 or more"),
         (sums(2, 10), 3, "--val-size is 3, and tasks has only 2"),
         (sums(2, 10), 0, "turns validation off"),
-        (sums(7), None, "Every task is held out"),
+        (sums(7), None, "Every task of tasks is held out"),
     ],
 )
 def test_a_size_that_cannot_be_met_is_refused(val_source, size, message):

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from rolltap.agentcore.evidence import causes
 from rolltap.errors import SetupError, without_credentials
 from rolltap.store.runs import Run
 from rolltap.utils.files import atomic_write
@@ -21,6 +22,7 @@ logger = logging.getLogger("rolltap")
 
 _CLOSE_SECONDS = 60
 _MAX_NAME_LENGTH = 250
+_CONNECTION_ERRORS = (ConnectionError, TimeoutError, socket.gaierror)
 # These apply unless the user has set them.
 _VARIABLES = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
@@ -36,7 +38,7 @@ class _Progress(msgspec.Struct):
     """Says which MLflow run has a training run's metrics, and how many of them."""
 
     run_id: str
-    # The `time` of the last line of `metrics.jsonl` that was sent.
+    # The lines of `metrics.jsonl` up to this `time` have been sent.
     sent_until: float = 0
 
 
@@ -129,9 +131,9 @@ class MlflowTracker:
                 # The runs of a sweep start together.
                 if error.error_code != "RESOURCE_ALREADY_EXISTS":
                     raise
-        found = self._client.get_experiment_by_name(experiment)
-        assert found is not None
-        return _Progress(self._client.create_run(found.experiment_id, run_name=run.id).info.run_id)
+        stored = self._client.get_experiment_by_name(experiment)
+        assert stored is not None
+        return _Progress(self._client.create_run(stored.experiment_id, run_name=run.id).info.run_id)
 
     def _log_settings(self, settings: Json) -> None:
         """Log the settings as parameters. Those cannot change, so a value that has changed is a tag."""
@@ -195,8 +197,5 @@ def _metric_name(name: str, separator: str) -> str:
 
 def _reason(error: BaseException) -> str:
     # MLflow, requests and urllib3 each wrap a failed connection in a longer message.
-    cause: BaseException | None = error
-    while cause := cause and (cause.__cause__ or cause.__context__):
-        if isinstance(cause, ConnectionError | TimeoutError | socket.gaierror):
-            error = cause
-    return without_credentials(" ".join(str(error).split())).rstrip(".")
+    *_, innermost = error, *(cause for cause in causes(error) if isinstance(cause, _CONNECTION_ERRORS))
+    return without_credentials(" ".join(str(innermost).split())).rstrip(".")

@@ -34,6 +34,7 @@ from rolltap.sessions.records import SCORING_OUTAGES
 from rolltap.store.objects import local_folder
 from rolltap.store.runs import Run
 from rolltap.tasks.fitting import GRADERS
+from rolltap.tasks.harbor import are_harbor_tasks
 from rolltap.tasks.mixing import load_sets
 from rolltap.tasks.sources import TaskSources
 from rolltap.tasks.task import TaskSet, set_weights
@@ -74,12 +75,17 @@ def evaluate_given(
     if (tasks := given.argument if tasks is None else tasks) is None:
         raise SetupError("Say what to evaluate on: a task file, or a name from `rolltap benchmarks`.")
     task_set = load_sets(tasks, split=config.split, limit=config.limit, seed=config.seed)
+    driver = config.driver
+    # Only the built-in agent counts its own turns.
+    if driver.base_url and (driver.agent or driver.agent_command or are_harbor_tasks(task_set.tasks)):
+        given.leave_out(["turn_budget"], "with --base-url")
+        config = config.update(turn_budget=None)
     raise_file_limit()
     report = run_to_the_end(run_evaluation(config, task_set))
     on_report(report)
     require_calls(report)
     rollouts = [rollout for result in report.results for rollout in result.rollouts]
-    require_few_exclusions(rollouts, config.driver.max_excluded)
+    require_few_exclusions(rollouts, driver.max_excluded)
     if not report.scored:
         raise SetupError("No rollout was scored. The report gives the causes.")
     return report
@@ -169,14 +175,14 @@ def _config(given: Given) -> EvalConfig:
             "or --gateway. `rolltap model setup` saves a default."
         )
     # The run's log is kept in the store, whatever serves the model.
-    of_gateway = {setting.name for setting in GatewayConfig().settings(UsedBy.EVAL)} - {"store", "journal"}
+    gateway_settings = {setting.name for setting in GatewayConfig().settings(UsedBy.EVAL)} - {
+        "store",
+        "journal",
+    }
     if source == "gateway":
-        given.leave_out(of_gateway - {"admin_key", "history"} | {"api_key_env"}, "with --gateway")
+        given.leave_out(gateway_settings - {"admin_key", "history"} | {"api_key_env"}, "with --gateway")
     elif source == "base_url":
-        given.leave_out(of_gateway - {"model", "host", "port", "admin_key"}, "with --base-url")
-        # The built-in agent counts its own turns.
-        if given.values.get("agent") or given.values.get("agent_command"):
-            given.leave_out(["turn_budget"], "with --base-url")
+        given.leave_out(gateway_settings - {"model", "host", "port", "admin_key"}, "with --base-url")
     else:
         given.leave_out(["api_key_env"], "without --base-url")
     return EvalConfig().picking(given.values)

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rolltap.rollouts.report import Report, SetReport
+from rolltap.rollouts.report import Figures, Report
 from rolltap.templates.vocabulary import Vocabulary
 from rolltap.utils.json import Json
 from rolltap.utils.terminal import printable
@@ -43,7 +43,7 @@ def print_rows(console: Console, rows: list[Json], vocabulary: Vocabulary) -> No
         )
 
 
-def _mean_reward(report: Report | SetReport) -> str:
+def _mean_reward(report: Figures) -> str:
     if report.mean_reward is None:
         return "no reward"
     interval = " (95% interval {:.3f} to {:.3f})".format(*report.interval_95) if report.interval_95 else ""

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from importlib.util import resolve_name
 from pathlib import Path
 from types import ModuleType
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -65,10 +66,17 @@ class Identity(Struct, tag="run", omit_defaults=True):
         return parts | dict.fromkeys(unset, _digest(None))
 
 
+class _Code(NamedTuple):
+    # This is None if no file holds the code.
+    digest: str | None
+    # This is False if the code that runs may not be the code in the files.
+    is_current: bool
+
+
 def identify(tasks: list[Task], settings: Iterable[Setting]) -> Identity:
     """Return an identity with a part for the tasks, and for each setting that can change a result."""
-    identity = Identity({"the tasks": _digest([(task.id, task.fields) for task in tasks])})
-    parts = identity.parts
+    parts = {"the tasks": _digest([(task.id, task.fields) for task in tasks])}
+    used_code: list[_Code] = []
     if weights := set_weights(tasks):
         parts["the sets' weights"] = _digest(weights)
     for setting in settings:
@@ -87,61 +95,55 @@ def identify(tasks: list[Task], settings: Iterable[Setting]) -> Identity:
             value = value[0] if value else None
         parts[f"--{setting.flag}"] = _digest(value)
         if definition.refers_to == "code":
-            _add_code(identity, name, [spec for spec in specs if spec and is_function(spec)])
+            functions = [_function_code(name, spec) for spec in specs if spec and is_function(spec)]
+            used_code += functions
+            if digests := [code.digest for code in functions if code.digest]:
+                digest = digests[0] if len(digests) == 1 else _digest(digests)
+                parts[f"the {name.replace('_', ' ')}'s code"] = digest
         if value and definition.refers_to == "tools":
-            parts["the tools"] = _digest([_tools_digest(spec, identity) for spec in value])
+            tools = list(map(_tools_code, value))
+            used_code += tools
+            parts["the tools"] = _digest([code.digest for code in tools])
         if value and definition.refers_to == "command" and (script := script_of(value)):
             parts["the agent's code"] = _digest(Path(script).read_bytes())
-    return identity
+    return Identity(parts, all(code.is_current for code in used_code))
 
 
-def _add_code(identity: Identity, name: str, specs: list[str]) -> None:
-    """Add a part for the code of a setting's functions, as far as they are in files."""
-    digests = []
-    for spec in specs:
-        if isinstance(spec, FunctionSpec) and not spec.is_in_a_file:
-            identity.is_complete = False
-        else:
-            (load_agent if name == "agent" else load_object)(spec)
-            digests.append(_code_digest(spec.rpartition(":")[0], identity))
-    if digests:
-        digest = digests[0] if len(digests) == 1 else _digest(digests)
-        identity.parts[f"the {name.replace('_', ' ')}'s code"] = digest
-
-
-def _tools_digest(spec: str, identity: Identity) -> str | None:
+def _function_code(setting: str, spec: str) -> _Code:
     if isinstance(spec, FunctionSpec) and not spec.is_in_a_file:
-        identity.is_complete = False
-        return None
+        return _Code(None, False)
+    (load_agent if setting == "agent" else load_object)(spec)
+    return _module_code(spec.rpartition(":")[0])
+
+
+def _tools_code(spec: str) -> _Code:
+    if isinstance(spec, FunctionSpec):
+        return _function_code("tools", spec)
     if spec.endswith(".json"):
         config = McpConfig(spec)
-        return _digest([config.servers, [script.read_bytes() for script in config.scripts()]])
+        return _Code(_digest([config.servers, [script.read_bytes() for script in config.scripts()]]), True)
     source = spec if is_file_spec(spec) else spec.rpartition(":")[0]
-    if not isinstance(spec, FunctionSpec):
-        load_module(source)
-    return _code_digest(source, identity)
+    load_module(source)
+    return _module_code(source)
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="sorted", enc_hook=str)).hexdigest()
 
 
-def _code_digest(source: str, identity: Identity) -> str:
-    """Return a digest of a module, and of the user's modules that it imports at its top.
-
-    Comments and layout do not count. A file that may have been edited since its import makes the identity
-    incomplete.
-    """
+def _module_code(source: str) -> _Code:
+    """Digest a module and the user's modules that it imports at its top, without comments and layout."""
     modules = [sys.modules[Path(source).stem if source.endswith(".py") else source]]
     trees = {}
+    are_current = True
     for module in modules:
         path = Path(module.__file__ or "")
         if module.__name__ not in trees and path.suffix == ".py" and path.is_file():
             tree = ast.parse(path.read_bytes())
             trees[module.__name__] = ast.dump(tree)
-            identity.is_complete &= is_current(module, path)
+            are_current &= is_current(module, path)
             modules += filter(users_file, _imported(module, tree))
-    return _digest(trees)
+    return _Code(_digest(trees), are_current)
 
 
 def _imported(module: ModuleType, tree: ast.Module) -> list[ModuleType]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from rolltap.errors import CallsAstray, SetupError, TooManyExclusions
 from rolltap.rollouts.agents.base import Agent, MayCapture
 from rolltap.rollouts.attempts import RolloutSummary
-from rolltap.rollouts.report import likely_reason
+from rolltap.rollouts.report import SILENT_CAUSES, likely_reason
 from rolltap.sessions.records import NO_MODEL_CALL, PROVIDER_REFUSED, SCORED, SECOND_MODEL
 
 _MAX_CONSECUTIVE_FAILURES = 10
@@ -46,7 +46,7 @@ class Progress:
         if self._failure_streak < max(_MAX_CONSECUTIVE_FAILURES, running):
             return
         streak, self._failure_streak = self._failure_streak, 0
-        hint = likely_reason(rollout) if rollout.cause in (NO_MODEL_CALL, "model_unreachable") else ""
+        hint = likely_reason(rollout) if rollout.cause in SILENT_CAUSES else ""
         if rollout.cause == NO_MODEL_CALL and rollout.error is None:
             raise SetupError(f"{streak} rollouts never called the gateway. {hint}")
         raise TooManyExclusions(

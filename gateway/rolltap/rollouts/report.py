@@ -17,7 +17,7 @@ from rolltap.store.runs import Run
 from rolltap.tasks.task import MixedSet, Task, TaskSet, by_set
 from rolltap.utils.json import Json
 
-_SILENT_CAUSES = (NO_MODEL_CALL, "model_unreachable")
+SILENT_CAUSES = (NO_MODEL_CALL, "model_unreachable")
 
 
 class Problem(Struct):
@@ -41,32 +41,33 @@ class TaskResult(Struct):
     set: str | None = None
 
 
-class SetReport(Struct):
-    """A set's report holds the figures of one of a run's several task sets."""
-
-    weight: float
-    tasks: int
-    rollouts: int
-    scored: int
-    excluded: int
-    mean_reward: float | None
-    interval_95: tuple[float, float] | None
-    pass_at_k: dict[int, float]
-    pass_hat_k: dict[int, float]
-    graders: dict[str, int] = {}
-
-
-class Report(Struct):
-    """A report holds the figures of an evaluation."""
+class Figures(Struct, kw_only=True):
+    """These figures are reported for a whole run, and for each of its task sets."""
 
     tasks: int
     rollouts: int
     scored: int
+    excluded: int = 0
     # This is the mean over tasks of each task's mean, so that exclusions do not weight the tasks.
     # Several sets count by their weights.
     mean_reward: float | None
     interval_95: tuple[float, float] | None
     pass_at_k: dict[int, float]
+    # This is pass^k, the chance that all of k attempts pass.
+    pass_hat_k: dict[int, float] = {}
+    # An evaluation counts its tasks here, by the grader or evaluator that scores them.
+    graders: dict[str, int] = {}
+
+
+class SetReport(Figures, kw_only=True):
+    """A set's report holds the figures of one of a run's several task sets."""
+
+    weight: float
+
+
+class Report(Figures, kw_only=True):
+    """A report holds the figures of an evaluation."""
+
     sampled_tokens: int | None
     total_tokens: int | None
     problems: list[Problem]
@@ -77,13 +78,10 @@ class Report(Struct):
     unused_labels: dict[str, int] = {}
     # This share of turns had a tool call that was cut short or unreadable. It is None without turns.
     malformed_share: float | None = None
-    excluded: int = 0
     # This would be the mean reward if each excluded rollout had failed.
     mean_reward_with_exclusions: float | None = None
     # This many attempts were run a second time, because their first rollout was excluded.
     retried: int = 0
-    # This is pass^k, the chance that all of k attempts pass.
-    pass_hat_k: dict[int, float] = {}
     # A run with several task sets has each one's figures here, by its name.
     sets: dict[str, SetReport] = {}
     # The rest are set for an evaluation, and not for a training step.
@@ -93,8 +91,6 @@ class Report(Struct):
     # The engine reports these two about the weights that it holds.
     engine_model: str | None = None
     engine_version: str | None = None
-    # This counts the tasks by the grader or evaluator that scores them.
-    graders: dict[str, int] = {}
     run: Run | None = None
     # The results are in the tasks' order.
     results: list[TaskResult] = []
@@ -162,7 +158,7 @@ def summarize_rollouts(
             by_task[rollout.task_id].append(rollout.reward)
         if rollout.status != "completed":
             by_cause[rollout.status, rollout.cause or "max_tokens"].append(rollout)
-    silent = [rollout for rollout in rollouts if rollout.turns == 0 and rollout.cause in _SILENT_CAUSES]
+    silent = [rollout for rollout in rollouts if rollout.turns == 0 and rollout.cause in SILENT_CAUSES]
     with_tokens = [rollout for rollout in rollouts if rollout.sampled_tokens is not None]
     turns = sum(rollout.turns or 0 for rollout in with_tokens)
     return Report(
@@ -183,18 +179,16 @@ def summarize_rollouts(
         excluded=sum(rollout.status not in SCORED for rollout in rollouts),
         mean_reward_with_exclusions=_mean_with_exclusions(rollouts, failure_reward, sets),
         retried=sum(rollout.is_retry for rollout in rollouts),
-        sets={
-            part.name: _set_report(part, [r for r in rollouts if sets[r.task_id] == part], pass_threshold)
-            for part in by_set(tasks)
-            if part
-        },
+        sets={part.name: _set_report(part, sets, rollouts, pass_threshold) for part in by_set(tasks) if part},
     )
 
 
-def _set_report(part: MixedSet, rollouts: list[RolloutSummary], pass_threshold: float) -> SetReport:
-    figures = structs.asdict(summarize_rollouts(rollouts, pass_threshold))
-    figures["weight"] = part.weight
-    return SetReport(**{name: figures[name] for name in SetReport.__struct_fields__})
+def _set_report(
+    part: MixedSet, sets: estimates.Sets, rollouts: Sequence[RolloutSummary], pass_threshold: float
+) -> SetReport:
+    own = [rollout for rollout in rollouts if sets[rollout.task_id] == part]
+    figures = structs.asdict(summarize_rollouts(own, pass_threshold))
+    return SetReport(weight=part.weight, **{name: figures[name] for name in Figures.__struct_fields__})
 
 
 def without_rewards(report: Report) -> Report:

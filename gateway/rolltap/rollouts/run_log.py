@@ -18,7 +18,7 @@ class Began(Struct, tag="began"):
     session_id: str
     task_id: str
     attempt: int
-    # The training step that it is for. With --max-staleness, it begins before earlier steps have ended.
+    # This is its training step. With --max-staleness, it begins before earlier steps have ended.
     step: int | None = None
 
 
@@ -39,7 +39,7 @@ class Stepped(Struct, tag="stepped"):
 class Done(Struct, tag="done", omit_defaults=True):
     """Every attempt has been run."""
 
-    # In training, the step whose weights are the result.
+    # A training run's result has the weights of this step.
     result_step: int | None = None
 
 
@@ -103,6 +103,18 @@ def logged_rollouts(run: Run) -> list[RolloutSummary]:
     return list(_latest(_log(run).read()).values())
 
 
+def first_identity(run: Run) -> Identity | None:
+    """Return the identity with which a run began, or None if it has not begun or recorded none."""
+    first = _log(run).first()
+    return first if isinstance(first, Identity) and first.parts else None
+
+
+def latest_first(store: Path) -> list[tuple[Run, Identity]]:
+    """Return the runs that have an identity, starting with the one whose log was written last."""
+    runs = [(run, identity) for run in Run.all(store) if (identity := first_identity(run))]
+    return sorted(runs, key=lambda pair: -_log(pair[0]).path.stat().st_mtime)
+
+
 def result_step(run: Run) -> int | None:
     """Return the step whose weights a finished training run has output."""
     lines = _log(run).read(skip_damaged=True)
@@ -113,16 +125,15 @@ def run_to_start(store: Path, run_id: str | None, identity: Identity, kind: str)
     """Return the run that is named, or else the interrupted one with this identity, or else a new one."""
     if run_id:
         run = Run.named(store, run_id)
-        earlier = _log(run).first() if _log(run).path.exists() else None
-        if isinstance(earlier, Identity) and earlier.parts and earlier.is_training != identity.is_training:
+        if (earlier := first_identity(run)) and earlier.is_training != identity.is_training:
             other = "a training run" if earlier.is_training else "an evaluation"
             raise SetupError(f"The run {run_id} is {other}. Choose another --run-id.")
         return run
-    logs = [(run, _log(run)) for run in Run.all(store) if identity.is_complete and _log(run).path.exists()]
     near_miss = None
-    for run, log in sorted(logs, key=lambda pair: -pair[1].path.stat().st_mtime):
-        if not isinstance(earlier := log.first(), Identity) or not (earlier.parts and earlier.is_complete):
+    for run, earlier in latest_first(store) if identity.is_complete else ():
+        if not earlier.is_complete:
             continue
+        log = _log(run)
         changes = identity.changes_from(earlier)
         is_alike = run.id.startswith(kind) and "the tasks" not in changes and not near_miss
         if (changes and not is_alike) or not log.lock():

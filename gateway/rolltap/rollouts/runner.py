@@ -84,27 +84,18 @@ class Runner:
             unowned = await stack.enter_async_context(AsyncExitStack())
             unowned.push_async_callback(agent.aclose)
             await check_tasks(agent, tasks.tasks)
-            is_builtin = isinstance(agent, BuiltinAgent | EnvironmentRouter)
             self.scoring = Scoring(
                 choose_evaluators(tasks, config.evaluator, run_command, config.judge),
                 bool(config.evaluator),
                 failure_reward=config.failure_reward,
                 needs_reward=needs_reward,
                 timeout=timeout,
-                trusts_reports=is_builtin,
+                trusts_reports=isinstance(agent, BuiltinAgent | EnvironmentRouter),
             )
-            if (
-                isinstance(agent, BuiltinAgent)
-                and needs_reward
-                and not (config.evaluator or agent.gives_rewards)
-            ):
-                require_gradable(tasks)
-            if isinstance(agent, EnvironmentRouter) and needs_reward and not config.evaluator:
-                require_gradable(
-                    replace(tasks, tasks=[task for task in tasks.tasks if not environment_of(task.fields)])
-                )
-            if config.base_url and config.turn_budget and not is_builtin:
-                raise SetupError("--turn-budget has no effect on this agent with --base-url. Leave it out.")
+            has_reward = not isinstance(agent, BuiltinAgent | EnvironmentRouter) or agent.gives_rewards
+            if needs_reward and not (config.evaluator or has_reward):
+                graded = [task for task in tasks.tasks if not environment_of(task.fields)]
+                require_gradable(replace(tasks, tasks=graded))
             place = agent.place if isinstance(agent, Placed) else "here"
             self.gateway = await stack.enter_async_context(open_gateway(config, engine, place))
             self.access = await GatewayAccess.connect(

@@ -1,18 +1,24 @@
-"""Keeps a task that one set holds out from being trained through another, which may store it differently."""
+"""Recognises the copies of held-out tasks, which another set may store in another shape."""
 
+import hashlib
 import logging
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+import orjson
+
 from rolltap.errors import SetupError
-from rolltap.tasks import fields, references
+from rolltap.tasks import chats, fields, harbor, hiding, references
 from rolltap.tasks.answers import marked
-from rolltap.tasks.holdout import content_of
+from rolltap.tasks.environments import VERIFIERS, environment_of
 from rolltap.tasks.questions import question_messages
 from rolltap.tasks.task import CODE, MATH, SHORT, TAGGED, Task, TaskSet
+from rolltap.utils.json import Json
 
+_NAMES = (*fields.ID, harbor.FOLDER_FIELD)
+_NUMBERING = ("index", "idx", "uuid", "split")
 _INSTRUCTION = re.compile("|".join(map(re.escape, (MATH, SHORT, TAGGED, CODE))))
 # A shorter question may be part of another by chance.
 _SHORTEST_PART = 30
@@ -25,7 +31,27 @@ def without_held_out(sets: Sequence[TaskSet], held_out: Sequence[TaskSet]) -> li
     if not held:
         return list(sets)
     index = _HeldOut(held)
-    return [_without(task_set, index.copies_in(task_set.tasks)) for task_set in sets]
+    return [_without_copies(task_set, index.copies_in(task_set.tasks)) for task_set in sets]
+
+
+def content_of(task: Task) -> bytes:
+    """Return a digest that a task's copies share, however they are numbered."""
+    row = _without(task.fields, (*_NAMES, *fields.GRADER))
+    if environment_of(row) == VERIFIERS:
+        # Two splits of a taskset differ in their settings, and may still share a task.
+        row[VERIFIERS] = row[VERIFIERS]["taskset"].get("id")
+    # Without a question, a number may be all that tells an agent which task it has.
+    if fields.has(row, chats.CHAT_FIELDS):
+        row = _without(row, _NUMBERING)
+        if isinstance(extra := row.get(fields.EXTRA_INFO), dict):
+            row[fields.EXTRA_INFO] = _without(extra, (*_NAMES, *_NUMBERING))
+    return _digest(row or task.fields)
+
+
+def rank_of(task: Task) -> bytes:
+    """Return the digest by which tasks are held out. It never changes, so that stored runs can resume."""
+    row = task.fields | task.padded
+    return _digest(_without(row, _NAMES) or row)
 
 
 class _HeldOut:
@@ -41,21 +67,18 @@ class _HeldOut:
 
     def copies_in(self, tasks: list[Task]) -> set[str]:
         """Return the IDs of the tasks that are held out, in this form or in another."""
-        copies = set()
-        alike = defaultdict(list)
+        copies = {task.id for task in tasks if content_of(task) in self._contents}
+        by_question = defaultdict(list)
         for task in tasks:
-            question = _question(task)
-            with_same_answer = self._by_answer.get(_answer(task), ())
-            if content_of(task) in self._contents or any(
+            by_question[_question(task)].append(task)
+        for question, alike in by_question.items():
+            with_same_answer = self._by_answer.get(_answer(alike[0]), ())
+            is_held = question in self._questions or any(
                 _overlap(question, held) for held in with_same_answer
-            ):
-                copies.add(task.id)
-            if question in self._questions:
-                alike[question].append(task)
-        # Different tasks can share a question, such as "Fix the bug.". Then that alone tells nothing.
-        for group in alike.values():
-            if len(set(map(content_of, group))) == 1:
-                copies.update(task.id for task in group)
+            )
+            # Different tasks can share a question, such as "Fix the bug.". Then that tells nothing.
+            if is_held and len(set(map(_essence, alike))) == 1:
+                copies.update(task.id for task in alike)
         return copies
 
 
@@ -64,11 +87,11 @@ def _overlap(a: str, b: str) -> bool:
     return a == b or (min(len(a), len(b)) >= _SHORTEST_PART and (a in b or b in a))
 
 
-def _without(task_set: TaskSet, copies: set[str]) -> TaskSet:
+def _without_copies(task_set: TaskSet, copies: set[str]) -> TaskSet:
     if len(copies) == len(task_set.tasks):
         raise SetupError(
             f"Every task of {task_set.name} is held out for validation. "
-            "Leave that set out, lower --val-size, or give other --val-tasks."
+            "Give other tasks to train on, lower --val-size, or give other --val-tasks."
         )
     if copies:
         logger.warning(
@@ -96,3 +119,18 @@ def _answer(task: Task) -> str:
         answer = fields.find(references.standard_fields(task.fields), fields.ANSWER)
     text = "" if answer is None else fields.as_text(answer)
     return re.sub(r"[\s,]", "", marked(text) or text)
+
+
+def _essence(task: Task) -> tuple[bytes, str]:
+    """Return what the rows of one task share, although each may have another worked solution."""
+    with fields.located(task.origin):
+        shown = hiding.without_solutions(task.fields)
+    return content_of(replace(task, fields=shown)), _answer(task)
+
+
+def _without(row: Json, names: fields.Names) -> Json:
+    return {name: value for name, value in row.items() if not fields.is_among(name, names)}
+
+
+def _digest(row: Json) -> bytes:
+    return hashlib.sha256(orjson.dumps(row, option=orjson.OPT_SORT_KEYS)).digest()

@@ -102,8 +102,8 @@ def outcomes_of(summaries: Sequence[RolloutSummary], rows: list[Row], group_size
 
 
 def _first_line(config: TrainConfig[Any], tasks: list[Task], run: TrainingRun, reporter: Reporter) -> _Start:
-    found = read_evaluations(config, run, tasks)
-    streaks, evaluations = found.streaks, found.used
+    evaluated = read_evaluations(config, run, tasks)
+    streaks, evaluations = evaluated.streaks, evaluated.used
     uniform = {name: streak for name, streak in streaks.items() if streak.groups}
     if evaluations:
         reporter.say(
@@ -114,8 +114,8 @@ def _first_line(config: TrainConfig[Any], tasks: list[Task], run: TrainingRun, r
         reporter.say(
             "No evaluation in the store shows which of these tasks teach, so the first pass draws them all."
         )
-    for name, reason in list(found.unused.items())[:_UNUSED_SHOWN]:
+    for name, reason in list(evaluated.unused.items())[:_UNUSED_SHOWN]:
         reporter.say(f"{name} is not used: {reason}.")
-    if (more := len(found.unused) - _UNUSED_SHOWN) > 0:
+    if (more := len(evaluated.unused) - _UNUSED_SHOWN) > 0:
         reporter.say(f"Earlier evaluations that are not used either: {more}.")
     return _Start(evaluations, uniform)

@@ -10,7 +10,7 @@ import orjson
 from rolltap.rollouts.attempts import RolloutSummary
 from rolltap.rollouts.identity import Identity
 from rolltap.rollouts.results import Saved
-from rolltap.rollouts.run_log import Line, logged_rollouts
+from rolltap.rollouts.run_log import first_identity, latest_first, logged_rollouts
 from rolltap.store.catalog import Catalog
 from rolltap.store.runs import Run
 from rolltap.tasks.task import Task
@@ -46,50 +46,38 @@ def read_evaluations(config: TrainConfig[Any], run: Run, tasks: list[Task]) -> E
 
     A task is recognised by its fields, since two files may use one ID for different tasks.
     """
-    found = Evaluated()
-    ours = _identity_of(run)
+    evaluated = Evaluated()
+    ours = first_identity(run)
     if ours is None:
-        return found
+        return evaluated
     unseen = defaultdict(list)
     for task in tasks:
         unseen[_content(task.fields)].append(task.id)
     rewarded_by_turn = cache(partial(_sessions_with_turn_rewards, config.driver.server.store))
-    for evaluation, theirs in _evaluations(run):
-        if not unseen:
-            break
+    for evaluation, theirs in latest_first(run.store):
+        if theirs.is_training or not unseen:
+            continue
         if reason := _difference(ours, theirs) or _other_sampling(config, evaluation.config):
-            found.unused[evaluation.id] = reason
+            evaluated.unused[evaluation.id] = reason
             continue
         outcomes = _outcomes(config, evaluation, rewarded_by_turn())
         if Streak() not in outcomes.values():
-            found.unused[evaluation.id] = "no task got unequal rewards in it, so it may have sampled greedily"
+            evaluated.unused[evaluation.id] = (
+                "no task got unequal rewards in it, so it may have sampled greedily"
+            )
             continue
-        known = len(found.streaks)
+        known = len(evaluated.streaks)
         for (_, name), fields in Saved.of(evaluation).tasks.items():
             if name in outcomes:
-                found.streaks |= dict.fromkeys(unseen.pop(_content(fields), ()), outcomes[name])
-        if len(found.streaks) > known:
-            found.used.append(evaluation.id)
+                evaluated.streaks |= dict.fromkeys(unseen.pop(_content(fields), ()), outcomes[name])
+        if len(evaluated.streaks) > known:
+            evaluated.used.append(evaluation.id)
         else:
             which = "the remaining" if known else "the"
-            found.unused[evaluation.id] = f"it scored none of {which} training tasks, as their fields are now"
-    return found
-
-
-def _evaluations(run: Run) -> list[tuple[Run, Identity]]:
-    """Return the evaluations in a run's store, latest first."""
-    evaluations = [
-        (other, identity)
-        for other in Run.all(run.store)
-        if (identity := _identity_of(other)) and identity.parts and not identity.is_training
-    ]
-    return sorted(evaluations, key=lambda pair: -pair[0].log("rollouts", Line).path.stat().st_mtime)
-
-
-def _identity_of(run: Run) -> Identity | None:
-    """Return the identity with which a run began."""
-    first = run.log("rollouts", Line).first()
-    return first if isinstance(first, Identity) else None
+            evaluated.unused[evaluation.id] = (
+                f"it scored none of {which} training tasks, as their fields are now"
+            )
+    return evaluated
 
 
 def _difference(ours: Identity, theirs: Identity) -> str | None:
@@ -122,7 +110,9 @@ def _outcomes(config: TrainConfig[Any], evaluation: Run, rewarded_by_turn: set[s
 
     outcomes = {}
     for name, group in groups.items():
-        is_uniform = all((one.reward, one.rewards) == (group[0].reward, group[0].rewards) for one in group)
+        is_uniform = all(
+            (other.reward, other.rewards) == (group[0].reward, group[0].rewards) for other in group
+        )
         # Equal totals do not show that the turns' returns are equal too.
         if is_uniform and any(map(may_differ_by_turn, group)):
             continue

@@ -16,14 +16,17 @@ from rolltap.tasks.task import Task
 
 
 class EnvironmentRouter:
-    """`builtin` makes the built-in agent with an environment, beside the tools that the settings give it."""
+    """Routes tasks to hosts. `builtin` makes the built-in agent, with its tools and any environment."""
 
     def __init__(
         self, config: DriverConfig, builtin: Callable[[EnvironmentSource | None], BuiltinAgent]
     ) -> None:
         self._config = config
+        plain = builtin(None)
+        # This concerns only the tasks that have no environment.
+        self.gives_rewards = plain.gives_rewards
         self._hosts: dict[str | None, BuiltinAgent | VerifiersAgent] = {
-            None: builtin(None),
+            None: plain,
             OPENENV: builtin(OpenEnvSource()),
             VERIFIERS: VerifiersAgent(config),
         }

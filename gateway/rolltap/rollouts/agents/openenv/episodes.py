@@ -38,12 +38,12 @@ _REMINDER = "The episode is not over. Call a tool to act."
 
 
 @dataclass
-class _Known:
+class _ServerState:
     """Holds an OpenEnv server's client, its actions, and the steps that are known to work on it."""
 
     server: Server
     actions: Actions
-    # The arguments of a reset, and the actions after it up to the first that worked.
+    # This has the arguments of a reset, and the actions after it up to the first that worked.
     control: Precedent[tuple[Json, list[Json]]] = field(default_factory=Precedent)
     # An action that crashes the server must not be tried beside another that is under suspicion.
     replaying: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -67,27 +67,29 @@ class OpenEnvSource(EnvironmentSource):
 
     def __init__(self) -> None:
         self._servers: dict[str, Server] = {}
-        self._known: dict[str, _Known] = {}
-        self._meeting: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._known: dict[str, _ServerState] = {}
+        self._probing: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def opens(self, task: Json) -> bool:
         return True
 
     async def prepare(self, tasks: Sequence[Task]) -> Sequence[str]:
-        names = set()
-        for task in tasks:
-            try:
-                names.update((await self._meet(episode_of(task.fields, task.origin))).actions.names)
-            except Outage as outage:
-                raise SetupError(f"{' '.join(str(outage).split())} See the server's log.") from None
-        return sorted(names)
+        specs = [episode_of(task.fields, task.origin) for task in tasks]
+        # Each server is checked with its first task.
+        firsts = {spec.url: spec for spec in reversed(specs)}
+        try:
+            return sorted(
+                {name for spec in firsts.values() for name in (await self._state_of(spec)).actions.names}
+            )
+        except Outage as outage:
+            raise SetupError(f"{' '.join(str(outage).split())} See the server's log.") from None
 
     @asynccontextmanager
     async def open(self, job: Job) -> AsyncIterator[Environment]:
         spec = episode_of(job.payload, "A task")
-        known = await self._meet(spec)
+        known = await self._state_of(spec)
         try:
-            # One that still waits for a slot may yet show that the server works.
+            # An episode that still waits for a slot may yet show that the server works.
             with known.control.expecting(job.id):
                 episode = _Episode(job, spec, known, *await known.server.start(spec.reset))
                 async with aclosing(episode):
@@ -107,14 +109,14 @@ class OpenEnvSource(EnvironmentSource):
                 known.warn_if_endless()
         await asyncio.gather(*(server.aclose() for server in self._servers.values()))
 
-    async def _meet(self, spec: EpisodeSpec) -> _Known:
-        async with self._meeting[spec.url]:
+    async def _state_of(self, spec: EpisodeSpec) -> _ServerState:
+        async with self._probing[spec.url]:
             if spec.url not in self._known:
                 schema = await asyncio.to_thread(action_schema, spec.url)
                 if spec.url not in self._servers:
                     self._servers[spec.url] = Server(spec.url)
                 server = self._servers[spec.url]
-                self._known[spec.url] = _Known(server, await _probe(server, schema, spec.reset))
+                self._known[spec.url] = _ServerState(server, await _probe(server, schema, spec.reset))
         return self._known[spec.url]
 
 
@@ -138,7 +140,7 @@ async def _probe(server: Server, schema: Json, reset: Json) -> Actions:
 
 class _Episode(Environment):
     def __init__(
-        self, job: Job, spec: EpisodeSpec, known: _Known, connection: Connection, first: Json
+        self, job: Job, spec: EpisodeSpec, known: _ServerState, connection: Connection, first: Json
     ) -> None:
         self.tools = known.actions.tools
         self._job = job
@@ -146,13 +148,13 @@ class _Episode(Environment):
         self._known = known
         self._server = known.server
         self._connection = connection
-        # The actions that the environment has run, and its replies, the first of which is to the reset.
+        # These are the actions that the environment has run, and its replies, starting with the reset's.
         self._actions: list[Json] = []
         self._replies = [first]
         self._last = first
         self._idle_replies = 0
         self._has_raised = False
-        # How the environment last failed to run an action that fits its schema.
+        # This says how the environment last failed to run an action that fits its schema.
         self._problem: str | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""The agent host for verifiers' environments, whose own harnesses call the policy through the gateway."""
+"""Hosts verifiers' environments, whose own harnesses call the policy through the gateway."""
 
 import asyncio
 import os
@@ -48,7 +48,7 @@ _LOCATIONS = (
 
 
 class _Worker:
-    """The process that has loaded one environment. It is started again if it has ended."""
+    """Runs the process that has loaded one environment, and starts it again if it has ended."""
 
     def __init__(self, plan: Plan, variables: dict[str, str]) -> None:
         self.plan = plan
@@ -114,7 +114,7 @@ class _Episode:
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
     process: psutil.Process | None = None
-    # Whether it reported its end, which it does once it has released its machines.
+    # An episode reports its end once it has released its machines.
     has_ended: bool = False
 
 
@@ -126,8 +126,9 @@ class VerifiersAgent:
         self._episodes: dict[str, _Episode] = {}
 
     async def prepare(self, tasks: Sequence[Task]) -> None:
-        for task in tasks:
-            await (await self._worker(spec_of(task.fields, task.origin))).start()
+        specs = (spec_of(task.fields, task.origin) for task in tasks)
+        for spec in {_worker_key(spec): spec for spec in specs}.values():
+            await (await self._worker(spec)).start()
 
     async def run(self, job: Job) -> object:
         spec = spec_of(job.payload, "A task")
@@ -186,7 +187,7 @@ class VerifiersAgent:
             ) from None
 
     async def _worker(self, spec: TaskSpec) -> _Worker:
-        key = msgspec.json.encode([spec.settings, needs_image(spec.data)], order="sorted")
+        key = _worker_key(spec)
         async with self._planning[key]:
             if key not in self._workers:
                 variables = inherited_variables(self._config.agent_env)
@@ -194,6 +195,11 @@ class VerifiersAgent:
                 plan = await asyncio.to_thread(make_plan, spec, self._config.sandbox, self._config.user)
                 self._workers[key] = _Worker(plan, variables)
         return self._workers[key]
+
+
+def _worker_key(spec: TaskSpec) -> bytes:
+    """Return a key that is equal for the tasks that can share a worker."""
+    return msgspec.json.encode([spec.settings, needs_image(spec.data)], order="sorted")
 
 
 async def _next_event(reader: asyncio.StreamReader) -> Event | None:
