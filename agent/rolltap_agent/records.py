@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 class Record:
-    """An invocation's file: absent before the start, then empty, and at last holding the final reply."""
+    """Keeps an invocation's file, which is empty from the start until it gets the final reply."""
 
     def __init__(self, folder: Path, session_id: str | None, invocation_id: str) -> None:
         # The name is a digest, since a session ID is the caller's text and some file systems ignore case.

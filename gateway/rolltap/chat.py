@@ -46,7 +46,7 @@ class Image(Struct, frozen=True, omit_defaults=True):
 
 
 class ImageSpan(Struct, frozen=True):
-    """An image's place in a sequence: the tokens from `start` up to, but not including, `end`."""
+    """A span gives an image's place in a sequence: the tokens from `start` up to, but not with, `end`."""
 
     digest: str
     start: int
@@ -57,7 +57,7 @@ class ImageSpan(Struct, frozen=True):
 
 
 class ShownImage(ImageSpan, frozen=True):
-    """An image with its bytes, as it is sent to an engine or a trainer."""
+    """A shown image has its bytes too, so that it can be sent to an engine or a trainer."""
 
     data: bytes
     # An engine that expands placeholders itself is sent these tokens in place of the span.
@@ -135,7 +135,7 @@ def _json_digest(text: str) -> bytes:
 
 
 class TemplateInputs(Struct, frozen=True, omit_defaults=True, weakref=True, dict=True):
-    """The tools and the arguments that a chat template takes besides the messages, as JSON text."""
+    """Holds, as JSON text, the tools and the arguments that a chat template takes besides the messages."""
 
     tools_json: str = "[]"
     arguments_json: str = "{}"

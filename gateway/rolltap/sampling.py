@@ -22,7 +22,7 @@ GREEDY_BELOW = 1e-6
 
 # No trainer applies these, so logprobs that they have shaped cannot be compared with a trainer's.
 CONSTRAINTS = ("logit_bias", "json_schema")
-_CUT_OFFS = ("top_p", "top_k", "min_p")
+CUT_OFFS = ("top_p", "top_k", "min_p")
 
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 StopString = Annotated[str, Meta(min_length=1, max_length=1000)]
@@ -56,14 +56,14 @@ class Sampling(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tr
         names += [name for name in CONSTRAINTS if values.get(name)]
         if mode == "processed":
             return names
-        return [] if mode == "raw" else [name for name in names if name not in _CUT_OFFS]
+        return [] if mode == "raw" else [name for name in names if name not in CUT_OFFS]
 
     @property
     def is_replayable(self) -> bool:
         """Say whether the sampling has a cut-off, and masks are all that a trainer needs to reproduce it."""
         names = self.adjustments()
         is_greedy = self.top_k == 1 or (self.temperature is not None and self.temperature < GREEDY_BELOW)
-        return bool(names) and not is_greedy and all(name in _CUT_OFFS for name in names)
+        return bool(names) and not is_greedy and all(name in CUT_OFFS for name in names)
 
     def logprob_temperature(self, mode: LogprobMode, default: float = 1) -> float:
         """Return the temperature that the logits were divided by, for logprobs of this mode."""

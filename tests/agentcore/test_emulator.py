@@ -131,7 +131,7 @@ def test_nothing_outlives_the_runtime(stop, script):
 
 @asynccontextmanager
 async def local_runtime(script):
-    plane = DataPlane(processes(script, agent_source()))
+    plane = DataPlane(processes(script))
     async with listening(plane, 0) as url:
         yield url, plane.arn
 

@@ -94,6 +94,20 @@ def test_a_broken_set_up_is_one_message_before_any_rollout(rig, evaluate, tmp_pa
         (["sums.csv", *gateway, "--agent", "no_such_module:run"], "no_such_module"),
         (["sums.csv", *gateway, "--run-id", "../up"], "run ID"),
         (
+            [
+                "sums.csv",
+                "--base-url",
+                rig.url,
+                "--model",
+                "m",
+                "--agent-command",
+                "true",
+                "--turn-budget",
+                2,
+            ],
+            "--turn-budget has no effect",
+        ),
+        (
             ["sums.csv", *gateway, "--agent", "arn:aws:bedrock-agentcore:us-west-2:123456789012:runtime/a"],
             "--advertise-url",
         ),

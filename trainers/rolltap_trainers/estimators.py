@@ -1,4 +1,4 @@
-"""Estimate advantages. A rollout counts once in a baseline, however many rows and turns it has."""
+"""Estimates advantages. A rollout counts once in a baseline, however many rows and turns it has."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, cast

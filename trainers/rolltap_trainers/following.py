@@ -4,44 +4,34 @@ import asyncio
 import hashlib
 import shutil
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import msgspec
 from msgspec import structs
 
-from rolltap.engines import model_files
-from rolltap.errors import SetupError, TooManyExclusions
+from rolltap.errors import TooManyExclusions
 from rolltap.rollouts.attempts import RolloutSummary
 from rolltap.rollouts.identity import identify
-from rolltap.store.catalog import Catalog
 from rolltap.store.evidence import AppTraffic, Evidence, HeldOut, Observation
-from rolltap.store.lease import Lease
-from rolltap.store.lessons import ForgottenSessions, Lesson
-from rolltap.store.releases import Event, History, Judged, Proposed, ReleaseLog, Validated, Version
+from rolltap.store.lessons import Lesson
+from rolltap.store.releases import Judged, Proposed, Validated, Version
 from rolltap.store.trial_calls import unanswered_shares
-from rolltap.train_config import FromStore
 from rolltap.utils.interrupts import uninterrupted
-from rolltap.utils.retry import through_outages
 from rolltap.utils.settings import UsedBy
 from rolltap_trainers.best import Result
+from rolltap_trainers.followed_store import FOLLOWED, FollowedStore
 from rolltap_trainers.gate import TRIAL_CONVERSATIONS, Verdict, judge_trial, judge_validation
 from rolltap_trainers.metrics import Metrics
 from rolltap_trainers.recipes import model_path
-from rolltap_trainers.runs import writing_to
 from rolltap_trainers.sources.base import Batch
 from rolltap_trainers.sources.recorded import StoreSource
 from rolltap_trainers.steps import Learner, Loop
 
-T = TypeVar("T")
-
 _POLL_SECONDS = 1.0
 # After this many refusals in a row, the learner goes back to the live release.
 _MAX_REFUSALS = 2
-# This file marks a follower's checkpoint, which no later follower goes on from.
-_FOLLOWED = "followed"
 
 
 class FollowingLearner(Learner, Protocol):
@@ -52,67 +42,6 @@ class FollowingLearner(Learner, Protocol):
         """Take a saved adapter's weights, and start the optimiser afresh."""
 
 
-class FollowedStore:
-    """Holds an app's store for one trainer, which alone adds candidates to its log of releases."""
-
-    def __init__(self, source: FromStore, model: str) -> None:
-        self.source = source
-        self.catalog = Catalog.existing(source.path)
-        self.log = ReleaseLog(self.catalog.objects)
-        self.history = self.log.read()
-        live = self.history.live
-        if live.proposed and not model_files.is_same(live.proposed.model, model):
-            raise SetupError(
-                f"The live release, {live.name}, was trained from {live.proposed.model}. Give that as "
-                f"--model. To start again from another model, first run: rolltap rollback {source.path} v0"
-            )
-        self.forgotten = ForgottenSessions(self.catalog.objects)
-        self._lease = Lease(self.catalog.objects)
-
-    async def refresh(self) -> None:
-        self.history = await self.retrying(self.log.read)
-
-    async def add(self, choose: Callable[[History], list[Event]]) -> None:
-        def add() -> History:
-            self._lease.renew()
-            history = self.log.add(choose)
-            self.log.delete_unreleased(history)
-            return history
-
-        self.history = await self.retrying(add)
-
-    async def learned(self, checkpoint: Path | None) -> list[Lesson] | None:
-        """Return the lessons of the candidates that were judged, or None to go on from the checkpoint.
-
-        That is for a run that has learned without a log of releases, as long as nothing has been judged.
-        """
-        judged = [version for version in self.history.versions.values() if version.state != "dropped"][1:]
-        parts = await self.retrying(lambda: list(self.catalog.objects.map(self.log.lessons, judged)))
-        if checkpoint and not judged and not (checkpoint / _FOLLOWED).exists():
-            return None
-        return [lesson for part in parts for lesson in part]
-
-    async def drop_candidate(self, reason: str = "Its trainer stopped first.") -> None:
-        """End any trial without a verdict. The next start learns that candidate's lessons again."""
-
-        def drop(history: History) -> list[Event]:
-            candidate = history.candidate
-            return [Judged(version=candidate.number, state="dropped", reason=reason)] if candidate else []
-
-        await self.add(drop)
-
-    async def retrying(self, work: Callable[[], T]) -> T:
-        def reported() -> T:
-            with writing_to(self.catalog.objects.url):
-                return work()
-
-        return await through_outages(lambda: asyncio.to_thread(reported))
-
-    def close(self) -> None:
-        # Gateways end the trial as soon as no trainer holds the store.
-        self._lease.close()
-
-
 @dataclass
 class FollowLoop(Loop):
     """Takes a step whenever there are ratings for one, and has at most one candidate at a time."""
@@ -120,13 +49,13 @@ class FollowLoop(Loop):
     learner: FollowingLearner
     source: StoreSource
     store: FollowedStore
-    # A checkpoint from before the run had a log of releases, which becomes its first candidate.
+    # This is a checkpoint from before the run had a log of releases, which becomes its first candidate.
     checkpoint: Path | None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._initial = self.training_run.folder / "initial"
-        # The version that the weights have gone on from, and whether they have changed since.
+        # The weights have gone on from this version, and are ahead of it once they have changed.
         self._parent = 0
         self._is_ahead = False
         self._rollbacks = 0
@@ -134,7 +63,7 @@ class FollowLoop(Loop):
         # The source's lessons up to these counts are in candidates, and have been learned.
         self._offered = 0 if self.checkpoint else len(self.source.lessons)
         self._learned = len(self.source.lessons)
-        # The weights hold these lessons, and no release does. The first so many are in the candidate too.
+        # The weights hold these lessons, and no release does. The candidate has the first `_in_candidate`.
         self._unreleased: list[Lesson] = []
         self._in_candidate = 0
         self._trial: AppTraffic | None = None
@@ -207,9 +136,8 @@ class FollowLoop(Loop):
         if self._trial and history.candidate and history.candidate.proposed:
             evidence = await self.store.retrying(self._trial.evidence)
             objects, adapter = self.store.catalog.objects, history.candidate.proposed.adapter
-            for name, share in (
-                await self.store.retrying(lambda: unanswered_shares(objects, adapter))
-            ).items():
+            shares = await self.store.retrying(lambda: unanswered_shares(objects, adapter))
+            for name, share in shares.items():
                 evidence[name] = structs.replace(evidence.get(name, Evidence()), unanswered=share)
             ours, theirs = (evidence.get(side.name, Evidence()) for side in (history.candidate, history.live))
             if verdict := judge_trial(ours, theirs, history.live.name):
@@ -325,10 +253,9 @@ class FollowLoop(Loop):
         """Validate, and raise if so much is excluded that the result says little, however few the tasks."""
         assert self.sampler is not None
         metrics = await self.sampler.validate(step)
-        unscored = [rollout for rollout in self.sampler.validated if not rollout.is_scored]
-        if metrics["val_reward"] is None or len(unscored) > self.config.driver.max_excluded * len(
-            self.sampler.validated
-        ):
+        rollouts = self.sampler.validated
+        unscored = [rollout for rollout in rollouts if not rollout.is_scored]
+        if metrics["val_reward"] is None or len(unscored) > self.config.driver.max_excluded * len(rollouts):
             message = f"{len(unscored)} of the validation's rollouts have no score. {unscored[0].error or ''}"
             raise TooManyExclusions(message, unscored[0].cause)
         return metrics
@@ -380,7 +307,7 @@ class FollowLoop(Loop):
 
     async def _write_checkpoint(self, folder: Path) -> None:
         await super()._write_checkpoint(folder)
-        (folder / _FOLLOWED).touch()
+        (folder / FOLLOWED).touch()
 
     def _announce_stop(self) -> None:
         self.reporter.say(f"{self.store.history.live.name} stays live, and the next start goes on from it.")

@@ -27,14 +27,11 @@ def judge_validation(candidate: Version, releases: list[Version], validation: st
     best = max(rivals, key=lambda version: version.held_out[validation].with_penalty(penalty))
     if rise := _rise(candidate.validations[validation], best.validations[validation], best.name, _CLEAR):
         return Verdict(False, rise), best
-    ours, theirs = (
-        candidate.held_out[validation].at_worst(penalty),
-        best.held_out[validation].with_penalty(penalty),
-    )
+    ours = candidate.held_out[validation].at_worst(penalty)
+    theirs = best.held_out[validation].with_penalty(penalty)
+    reason = f"Its held-out reward is {ours:.3f}, and {best.name} has {theirs:.3f}."
     # The same rewards in another order may differ by rounding.
-    return Verdict(
-        ours >= theirs - 1e-9, f"Its held-out reward is {ours:.3f}, and {best.name} has {theirs:.3f}."
-    ), best
+    return Verdict(ours >= theirs - 1e-9, reason), best
 
 
 def judge_trial(candidate: Evidence, live: Evidence, live_name: str) -> Verdict | None:

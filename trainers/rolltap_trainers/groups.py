@@ -1,4 +1,4 @@
-"""Define the data that training learns from: a group holds rollouts, which hold rows, which hold turns."""
+"""Defines the data that training learns from: a group holds rollouts, which hold rows, which hold turns."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable

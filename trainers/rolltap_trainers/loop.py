@@ -13,7 +13,8 @@ from rolltap.store.runs import Run
 from rolltap.tasks.task import TrainingTasks
 from rolltap.train_config import FromExamples, FromStore, TrainConfig
 from rolltap_trainers.best import Result
-from rolltap_trainers.following import FollowedStore, FollowingLearner, FollowLoop
+from rolltap_trainers.followed_store import FollowedStore
+from rolltap_trainers.following import FollowingLearner, FollowLoop
 from rolltap_trainers.model_card import require_room_for_card, write_card
 from rolltap_trainers.reporter import Reporter
 from rolltap_trainers.runs import TrainingRun

@@ -1,4 +1,4 @@
-"""Compute each turn's return from the rewards, and its advantage from the returns of its group."""
+"""Computes each turn's return from the rewards, and its advantage from the returns of its group."""
 
 from collections import defaultdict, deque
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Read a store's rows as checked arrays, each row with its turns."""
+"""Reads a store's rows as checked arrays, each row with its turns."""
 
 import asyncio
 from collections.abc import Sequence
@@ -138,8 +138,8 @@ class Row:
     @property
     def is_scored(self) -> bool:
         """Say whether the outcome or a trained turn has a reward. `reward` also counts the other turns'."""
-        of_turns = [value for turn in self.trained_turns() for value in (turn.reward, turn.rating)]
-        return any(reward is not None for reward in (self.outcome_reward, *of_turns))
+        turn_rewards = [value for turn in self.trained_turns() for value in (turn.reward, turn.rating)]
+        return any(reward is not None for reward in (self.outcome_reward, *turn_rewards))
 
     def trained_turns(self) -> list[TurnSpan]:
         return [turn for turn in self.turns if self.loss_mask[turn.tokens].any()]

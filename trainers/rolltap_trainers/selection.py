@@ -1,4 +1,4 @@
-"""Turn rollouts into rows with advantages and weights. Every backend and source takes this one path."""
+"""Turns rollouts into rows with advantages and weights. Every backend and source takes this one path."""
 
 import logging
 from collections import Counter, defaultdict

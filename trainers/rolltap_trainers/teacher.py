@@ -1,4 +1,4 @@
-"""Distil on-policy: a token's advantage gains the teacher's logprob for it, less the sampler's."""
+"""Distils on-policy: a token's advantage gains the teacher's logprob for it, less the sampler's."""
 
 import asyncio
 from dataclasses import replace

@@ -11,7 +11,6 @@ import boto3
 import httpx
 from botocore.auth import SigV4Auth
 from botocore.awsrequest import AWSRequest
-from botocore.credentials import Credentials
 from botocore.exceptions import BotoCoreError, ClientError
 
 from rolltap.agentcore.endpoints import (
@@ -46,8 +45,7 @@ class AgentCoreEndpoint:
     has_sessions = True
     request_limit = 15 * 60.0
 
-    def __init__(self, arn: str, *, stand_in: str | None = None) -> None:
-        """Address the runtime `arn`. `stand_in` is a local data plane's URL, which needs no credentials."""
+    def __init__(self, arn: str) -> None:
         parts = _ARN.fullmatch(arn)
         if parts is None:
             raise SetupError(
@@ -57,9 +55,7 @@ class AgentCoreEndpoint:
         self._arn = arn
         self._region = parts["region"]
         self._query = f"?qualifier={parts['qualifier']}" if parts["qualifier"] else ""
-        self.url, self._credentials = (
-            (stand_in, Credentials("none", "none")) if stand_in else _account(self._region)
-        )
+        self.url, self._credentials = _account(self._region)
         self._has_signed = False
         self._base = f"{self.url}/runtimes/{quote(parts['runtime'], safe='')}"
 

@@ -49,7 +49,7 @@ def error_text(response: httpx.Response) -> str:
 
 
 class UrlEndpoint:
-    """The URL of a container that is already running, and that every rollout shares."""
+    """Calls a container that is already running at a URL, and that every rollout shares."""
 
     has_sessions = False
     request_limit = math.inf

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from rolltap.agentcore.pipe_sessions import PYTHON_ARGUMENTS, PipeSession
-from rolltap.agentcore.sandbox_sessions import Session, session_lost
+from rolltap.agentcore.sandbox_sessions import Session, never_started, session_lost
 from rolltap.errors import InfrastructureFailure, SetupError
 from rolltap.utils.containers import engine_output, remove_container
 
@@ -83,7 +83,7 @@ class LocalProvider(_PipeProvider):
             # A solution that runs as another user has its own folder inside.
             await asyncio.to_thread(Path(folder).chmod, 0o711)
         except OSError as error:
-            raise InfrastructureFailure("never_started", f"The sandbox did not start: {error}") from None
+            raise never_started(error) from None
         # Generated code has no use for this shell's secrets.
         env = {name: os.environ[name] for name in ("PATH", "LANG") if name in os.environ}
         session = PipeSession(session_id, partial(self._remove, folder))

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from rolltap.agentcore import agent_source
-from rolltap.agentcore.sandbox_sessions import START_SECONDS, not_started, session_lost
+from rolltap.agentcore.sandbox_sessions import START_SECONDS, never_started, not_started, session_lost
 from rolltap.errors import InfrastructureFailure
 from rolltap.utils.json import Json
 
@@ -41,7 +41,7 @@ def _loader() -> str:
 
 
 class PipeSession:
-    """A session with one server. The server ends when its input closes, even if this process is killed."""
+    """Talks to one server, which ends when its input closes, even if this process is killed."""
 
     _process: asyncio.subprocess.Process
     _reading: asyncio.Task[None]
@@ -77,7 +77,7 @@ class PipeSession:
             # In an agent's context the server would count as its child, and be killed at its deadline.
             self._process = await asyncio.create_task(spawn, context=Context())
         except OSError as error:
-            raise InfrastructureFailure("never_started", f"The sandbox did not start: {error}") from None
+            raise never_started(error) from None
         self._reading = asyncio.create_task(self._read_replies())
         self._last_error = asyncio.create_task(self._read_errors())
         assert self._process.stdin
@@ -92,8 +92,7 @@ class PipeSession:
             if not started:
                 await self.stop()
         if not started:
-            reason = await self._last_error or "its server did not answer"
-            raise InfrastructureFailure("never_started", f"The sandbox did not start: {reason}")
+            raise never_started(await self._last_error or "its server did not answer")
 
     async def require_alive(self) -> None:
         if self._reading.done() or self._stopping:

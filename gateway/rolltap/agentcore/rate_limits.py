@@ -14,7 +14,7 @@ _CATCH_UP_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class Rates:
-    """The rates of starts, polls and stops, in calls per second."""
+    """Holds the rates of starts, polls and stops, in calls per second."""
 
     start: float = DriverConfig.start_rate
     poll: float = DriverConfig.poll_rate

@@ -205,12 +205,13 @@ class SandboxClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.aclose()
 
-    async def _runtime(self) -> RuntimeClient:
+    @property
+    def _runtime(self) -> RuntimeClient:
         assert isinstance(self._provider, RuntimeProvider)
         return self._provider.runtime
 
-    async def _start(self, runtime: RuntimeClient, session_id: str) -> Sandbox:
-        session = RuntimeSession(runtime, session_id)
+    async def _start_named(self, session_id: str) -> Sandbox:
+        session = RuntimeSession(self._runtime, session_id)
         await session.start()
         return self._sandbox(session)
 

@@ -17,7 +17,7 @@ _START_MARKER = "rolltap-started"
 
 
 class Session(Protocol):
-    """The connection to one sandbox's server."""
+    """A session is the connection to one sandbox's server."""
 
     id: str
 
@@ -50,6 +50,10 @@ def not_started(reason: object) -> AgentFailure:
     return AgentFailure(NOT_STARTED, f"The command did not start: {reason}")
 
 
+def never_started(reason: object) -> InfrastructureFailure:
+    return InfrastructureFailure("never_started", f"The sandbox did not start: {reason}")
+
+
 def session_lost(session_id: str) -> InfrastructureFailure:
     return InfrastructureFailure("session_lost", f"The sandbox {session_id} has ended. Start another.")
 
@@ -69,7 +73,7 @@ class RuntimeSession:
                 await self._invoke(_START_MARKER, {"command": ["true"]})
             started = True
         except (TimeoutError, AgentFailure) as error:
-            raise InfrastructureFailure("never_started", f"The sandbox did not start: {error!r}") from None
+            raise never_started(repr(error)) from None
         finally:
             if not started:
                 await self._runtime.stop(self.id)

@@ -41,13 +41,12 @@ def runtime(
     import asyncio
     import signal
 
-    from rolltap.agentcore import agent_source
     from rolltap.agentcore.emulator.container import containers
     from rolltap.agentcore.emulator.data_plane import DataPlane
     from rolltap.agentcore.emulator.serve import listening, processes
 
     if script and not image:
-        launch = processes(script, agent_source())
+        launch = processes(script)
     elif image and not script:
         launch = containers(image)
     else:

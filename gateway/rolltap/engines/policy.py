@@ -5,6 +5,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from cachetools import LRUCache
+
 from rolltap.engines import model_files
 from rolltap.engines.model_files import Likeness
 from rolltap.errors import EngineError
@@ -87,7 +89,7 @@ class PolicyFinder:
         self._loaded_name: str | None = None
         # A weight update renames SGLang's base model, and --engine-model must go on meaning it.
         self._names_base = False
-        self._comparisons: dict[tuple[str, str, str | None], Likeness] = {}
+        self._comparisons: LRUCache[tuple[str, str, str | None], Likeness] = LRUCache(_MOST_COMPARISONS)
 
     async def find(self, holdings: Holdings) -> ServedPolicy:
         """Choose or load the adapter, if any. Raise EngineError if no command can use this engine."""
@@ -217,8 +219,5 @@ class PolicyFinder:
         """Compare two models once for each version of the weights, since readiness is checked often."""
         key = (named, served, holdings.version)
         if key not in self._comparisons:
-            likeness = await asyncio.to_thread(model_files.compare, named, served)
-            if len(self._comparisons) >= _MOST_COMPARISONS:
-                self._comparisons.clear()
-            self._comparisons[key] = likeness
+            self._comparisons[key] = await asyncio.to_thread(model_files.compare, named, served)
         return self._comparisons[key]

@@ -1,1 +1,1 @@
-"""The asyncio driver of rollouts, and the hosts on which agents run."""
+"""This package has the asyncio driver of rollouts, and the hosts on which agents run."""

@@ -18,9 +18,9 @@ class Attempt:
     index: int = 0
     split: str = "train"
     step: int | None = None
-    # Sampling parameters that override the agent's.
+    # These sampling parameters override the agent's.
     sampling: Json | None = None
-    # False if the attempt is run only for its score.
+    # This is False if the attempt is run only for its score.
     is_trained: bool = True
 
 
@@ -31,20 +31,20 @@ class RolloutSummary(Struct, frozen=True, omit_defaults=True):
     status: Status
     reward: float | None = None
     cause: str | None = None
-    # What went wrong, in words.
+    # This is the error's message.
     error: str | None = None
     turns: int | None = None
     # These are None with a provider, which gives no tokens.
     sampled_tokens: int | None = None
     total_tokens: int | None = None
     seconds: float = 0
-    # The labels that it gave a reward and never used.
+    # The rollout gave these labels a reward, and made no call under them.
     unused_labels: tuple[str, ...] = ()
-    # How many of its turns have a tool call that was cut short or could not be parsed.
+    # This many turns have a tool call that was cut short or could not be parsed.
     malformed_turns: int = 0
-    # The rewards by label.
+    # These are the rewards by label.
     rewards: dict[str, float] | None = None
-    # Whether it took the place of a rollout that was excluded.
+    # A retry takes the place of a rollout that was excluded.
     is_retry: bool = False
 
     @property

@@ -32,15 +32,15 @@ class TaskRewards(NamedTuple):
 
 
 class RunRewards(NamedTuple):
-    # Each task's mean reward.
+    # Each mapping is by the task's ID.
     means: dict[str, float]
-    # Each task's fields, where the run saved them.
+    # These are the tasks' fields, if the run saved them.
     tasks: dict[str, Json]
-    # Each task's set, in a run that has several.
+    # This is empty unless the run has several sets.
     sets: Sets = MappingProxyType({})
-    # The name of the tasks, in a run that has one set.
+    # This names the tasks, in a run that has one set.
     name: str = ""
-    # The rewards behind each mean.
+    # The means are taken over these rewards.
     rewards: Mapping[str, TaskRewards] = MappingProxyType({})
 
     def beside(self, other: "RunRewards") -> "RunRewards":
@@ -82,10 +82,10 @@ class Comparison(Struct):
     tasks: int
     mean_a: float
     mean_b: float
-    # B's mean minus A's.
+    # This is B's mean minus A's.
     difference: float
     interval_95: tuple[float, float] | None
-    # The tasks whose reward changed, the largest fall first.
+    # These tasks' rewards changed. The largest fall comes first.
     changed: list[Change]
     only_in_a: int
     only_in_b: int

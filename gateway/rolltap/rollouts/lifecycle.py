@@ -104,7 +104,7 @@ class Lifecycle:
             with self._scoring.stalls:
                 return await self._run_and_score(job, attempt)
         except RolloutFailure as failure:
-            return self._of_failure(failure, config.api_key)
+            return self._failure_outcome(failure, config.api_key)
         except SetupError as error:
             raise type(error)(without_key(str(error), config.api_key)) from None
 
@@ -119,7 +119,7 @@ class Lifecycle:
                 return structs.replace(
                     scored, metadata=(scored.metadata or {}) | {AGENT_FAILURE: failure.code}
                 )
-            failed = self._of_failure(failure, job.config.api_key)
+            failed = self._failure_outcome(failure, job.config.api_key)
             return structs.replace(scored, status=failed.status, cause=failed.cause, metadata=failed.metadata)
         return await self._score(job, attempt, value)
 
@@ -131,12 +131,12 @@ class Lifecycle:
             submission = Submission(value, partial(self._access.rows, job.id))
             reward = await self._scoring.of_result(job.payload, submission)
         except RolloutFailure as failure:
-            return self._of_failure(failure, key)
+            return self._failure_outcome(failure, key)
         if self._scoring.by_group and reward.status is None:
             self._results[job.id] = value
         return Outcome(**structs.asdict(reward))
 
-    def _of_failure(self, failure: RolloutFailure, key: str = "") -> Outcome:
+    def _failure_outcome(self, failure: RolloutFailure, key: str = "") -> Outcome:
         """Return a failure's outcome, with the highest reward that it can get. Its group may lower that."""
         metadata = {"error": without_key(as_text(failure), key)[:_ERROR_CHARACTERS]}
         is_policys = isinstance(failure, AgentFailure) or (
@@ -166,7 +166,7 @@ class Lifecycle:
         if (folder := full_disk(run_folder)) is None:
             return outcome
         message = f"The disk of {folder} is full. {(outcome.metadata or {}).get('error', '')}"
-        return self._of_failure(InfrastructureFailure("disk_full", message.strip()))
+        return self._failure_outcome(InfrastructureFailure("disk_full", message.strip()))
 
     async def _finish(
         self, began: Began, outcome: Outcome, seconds: float = 0, is_retry: bool = False
@@ -175,11 +175,11 @@ class Lifecycle:
         try:
             summary = await self._access.finish(session_id, outcome, may_have_ended=outcome is INTERRUPTED)
         except RewardError as refusal:
-            outcome = self._of_failure(refusal)
+            outcome = self._failure_outcome(refusal)
             summary = await self._access.finish(session_id, outcome)
         except ForeignOutcome as error:
             # Whoever wrote that outcome, the policy must not gain by it.
-            outcome = self._of_failure(AgentFailure(error.code, str(error)))
+            outcome = self._failure_outcome(AgentFailure(error.code, str(error)))
             await self._access.overrule(session_id, outcome)
             self._write(Ended(_rollout(began, outcome, None)))
             raise

@@ -95,7 +95,8 @@ class GatewayAccess:
         )
         assert handle is not None
         base_url = f"{self.url}/sessions/{quote(handle.api_key)}/v1"
-        parameters = {k: v for k, v in (attempt.sampling or {}).items() if k in _AGENT_PARAMETERS}
+        sampling = attempt.sampling or {}
+        parameters = {name: value for name, value in sampling.items() if name in _AGENT_PARAMETERS}
         return AgentConfig(base_url, handle.api_key, self.model_id, parameters)
 
     async def summary(self, session_id: str) -> SessionSummary | None:

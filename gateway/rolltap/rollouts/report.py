@@ -12,12 +12,12 @@ from rolltap.errors import SetupError
 from rolltap.rewards.grading import graders_used
 from rolltap.rollouts import estimates
 from rolltap.rollouts.attempts import RolloutSummary, lowest_reward
-from rolltap.sessions.records import NO_MODEL_CALL, SCORED, Reward
+from rolltap.sessions.records import MODEL_UNREACHABLE, NO_MODEL_CALL, SCORED, Reward
 from rolltap.store.runs import Run
 from rolltap.tasks.task import MixedSet, Task, TaskSet, by_set
 from rolltap.utils.json import Json
 
-SILENT_CAUSES = (NO_MODEL_CALL, "model_unreachable")
+SILENT_CAUSES = (NO_MODEL_CALL, MODEL_UNREACHABLE)
 
 
 class Problem(Struct):
@@ -211,7 +211,7 @@ def require_calls(report: Report) -> None:
 
 def likely_reason(rollout: RolloutSummary) -> str:
     """Return the likely reason why an agent never called the gateway."""
-    if rollout.cause == "model_unreachable":
+    if rollout.cause == MODEL_UNREACHABLE:
         return "The agent may be unable to reach the gateway: check --advertise-url, --host and any firewall."
     if rollout.error is not None:
         return "The agent failed before it got a reply from the gateway."

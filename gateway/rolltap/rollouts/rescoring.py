@@ -144,7 +144,7 @@ class Rescoring:
         if not all(run and not (run.get("agent") or run.get("agent_command")) for run in runs):
             return False
         saved = {session.names["run_id"]: session.saved for session in firsts}
-        return any(environment_of(task) for one in saved.values() for task in one.tasks.values())
+        return any(environment_of(task) for run in saved.values() for task in run.tasks.values())
 
     def _groups(self, sessions: StoredSessions) -> list[list[StoredSession]]:
         groups: dict[object, list[StoredSession]] = defaultdict(list)

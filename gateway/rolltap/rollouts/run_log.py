@@ -47,7 +47,7 @@ Line = Identity | Began | Ended | Stopped | Stepped | Done
 
 
 class RunLog:
-    """Holds a run for this process, from when it is made until it is closed."""
+    """Writes a run's log, and locks the run for this process until it is closed."""
 
     def __init__(self, run: Run, identity: Identity) -> None:
         self.run = run

@@ -30,7 +30,7 @@ class StallClock:
         self._warn_after: float | None = min(5, timeout / 2)
         self._timeout = timeout
         self._watchdog = ExitStack()
-        # The task that was blocking the loop at the last look, the beat that it held up, and since when.
+        # This has the task that was last seen blocking the loop, the beat that it held up, and since when.
         self._suspect: tuple[object, float, float] = (None, 0, 0)
         self._users = 0
         self._stalled = 0.0

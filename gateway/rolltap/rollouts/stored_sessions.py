@@ -29,12 +29,11 @@ _NAMES = ["session_id", "group_id", "run_id", "task_id", "split", "attempt"]
 
 @dataclass
 class StoredSession:
-    # The `_NAMES` columns of its first row.
+    # These are the `_NAMES` columns of its first row.
     names: Json
     rows: pa.Table
-    # The receipt as it was published, without late rewards.
+    # `receipt` is as it was published, and `rewarded` also has the late rewards.
     receipt: Receipt
-    # The receipt with late rewards applied.
     rewarded: Receipt
     saved: Saved
 
@@ -89,10 +88,10 @@ class StoredSessions:
         self._folder = Path(journal or store)
         self._saved = cache(self._load_saved)
         self._sessions: dict[str, StoredSession] = {}
-        # Each rewarded session's reward, before and now.
+        # This has each rewarded session's old and new reward.
         self.changes: dict[str, tuple[float | None, float]] = {}
         catalog = Catalog.existing(store)
-        # How many sessions have rows and no receipt.
+        # This many sessions have rows and no receipt.
         self.unreadable = self._load(catalog, read(store, run_id=run_ids or None))
         name = f"score-{time.strftime('%Y%m%dT%H%M%S')}-{secrets.token_hex(4)}"
         self._writer = RewardWriter(catalog.objects, name)
@@ -134,7 +133,7 @@ class StoredSessions:
     def _load(self, catalog: Catalog, table: pa.Table) -> int:
         late = LateRewards(catalog.objects)
         late.refresh()
-        # By batch, since a slice of the whole table would walk all its chunks.
+        # Rows are sliced by batch, since a slice of the whole table would walk all its chunks.
         parts: dict[str, tuple[Json, list[pa.RecordBatch]]] = {}
         for batch in table.to_batches():
             for index, names in enumerate(batch.select(_NAMES).to_pylist()):

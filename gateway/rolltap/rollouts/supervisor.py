@@ -10,7 +10,7 @@ from rolltap.rewards.results import is_spelled_in
 from rolltap.rollouts.agents.base import Job, Work
 from rolltap.rollouts.model_access import GatewayAccess
 from rolltap.rollouts.stalls import StallClock, metered
-from rolltap.sessions.records import AGENT_ERROR, MODEL_UNAVAILABLE
+from rolltap.sessions.records import AGENT_ERROR, MODEL_UNAVAILABLE, MODEL_UNREACHABLE
 from rolltap.utils.plugins import ignore_result
 
 # After the event loop was blocked, an agent's own timeouts are distrusted for this many seconds.
@@ -37,7 +37,7 @@ class Supervisor:
                 raise outage from None
             # The gateway itself knows whether a 429, or a call that the agent gave up on, was its fault.
             if (status := failure.model_status) is not None and (status == 0 or status >= 500):
-                cause = MODEL_UNAVAILABLE if status else "model_unreachable"
+                cause = MODEL_UNAVAILABLE if status else MODEL_UNREACHABLE
                 raise InfrastructureFailure(cause, str(failure)) from None
             if failure.timed_out and self._stalls.seconds() - stalled_before - job.blocked > _HARMFUL_STALL:
                 raise InfrastructureFailure("driver_stalled", str(failure)) from None

@@ -1,4 +1,4 @@
-"""The routes that trainers and operators call."""
+"""Defines the routes that trainers and operators call."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Iterator

@@ -1,4 +1,4 @@
-"""A provider as the gateway's backend. Its sessions have messages, rewards and evidence, and no tokens."""
+"""Makes a provider the gateway's backend. Its sessions have messages and rewards, and no tokens."""
 
 import logging
 import re
@@ -176,7 +176,7 @@ class ProviderBackend(Backend):
 
 
 class ProviderRoutes:
-    """The routes that agents call, where a provider answers."""
+    """Serves the routes that agents call, when a provider answers them."""
 
     def __init__(self, backend: ProviderBackend, keys: Keys, other_models: OtherModels) -> None:
         self._backend = backend
@@ -218,24 +218,12 @@ class ProviderRoutes:
 
 def _side_turn(call: _Call, reply: Message) -> Turn:
     """Return a turn that holds a reply, with no request and no tokens."""
-    return Turn(
+    return structs.replace(
+        Turn.of_reply(reply),
         index=len(call.session.nodes),
-        parent=None,
-        inputs=None,
-        messages=[],
-        reply=reply,
-        label=SIDE_LABEL,
-        prompt=b"",
-        standalone=True,
-        sampled=b"",
-        logprobs=b"",
-        versions=[],
         finish_reason="tool_calls" if reply.tool_calls else "stop",
-        sampling="{}",
-        logprob_mode="raw",
         started_at=call.started_at,
         seconds=time.time() - call.started_at,
-        request=b"",
     )
 
 

@@ -107,7 +107,7 @@ def _is_extended(session: Session, node: Node) -> bool:
 
 
 class _Placed:
-    """The turns in the rows so far, by their parent and by the messages that they add."""
+    """Indexes the turns in the rows so far, by their parent and by the messages that they add."""
 
     def __init__(self) -> None:
         self.nodes: set[Node] = set()
@@ -155,7 +155,8 @@ def _fork(node: Node, sibling: Node | None) -> Fork:
             return "resample"
         return "edited_reply" if rest[0].role == "assistant" else "edited_history"
     if node.parent is None:
-        return "edited_history" if any(m.role == "assistant" for m in messages) else "new_conversation"
+        has_reply = any(message.role == "assistant" for message in messages)
+        return "edited_history" if has_reply else "new_conversation"
     if node.turn.label != node.parent.turn.label:
         return "label_changed"
     return "template_rewrote_history" if node.turn.standalone else "edited_history"

@@ -1,4 +1,4 @@
-"""The records of a session. These types are the journal's format: fields may be added, never changed."""
+"""Defines a session's records. These types are the journal's format: fields may be added, never changed."""
 
 import struct
 from collections.abc import Iterable, Sequence
@@ -33,6 +33,7 @@ SCORING_OUTAGES = (JUDGE_UNAVAILABLE, EVALUATOR_UNAVAILABLE)
 SCORING_FAILURES = ("invalid_reward", EVALUATOR_TIMEOUT)
 SCORING_CAUSES = (*SCORING_FAILURES, *SCORING_OUTAGES)
 MODEL_UNAVAILABLE = "model_unavailable"
+MODEL_UNREACHABLE = "model_unreachable"
 NO_MODEL_CALL = "no_model_call"
 # These two causes show a set-up that no rollout can get past.
 PROVIDER_REFUSED = "provider_refused"
@@ -57,7 +58,7 @@ def untrained_labels(skipped: Iterable[str] = (), trained: Iterable[str] = ()) -
 
 
 class SessionSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """The body of `POST /sessions`."""
+    """This is the body of `POST /sessions`."""
 
     session_id: str | None = None
     group_id: str | None = None
@@ -86,7 +87,7 @@ class SessionSpec(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields
 
 
 class Reward(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A reward from an agent, an evaluator or `POST /sessions/{id}/reward`. It changes only what it sets."""
+    """A reward comes from an agent, an evaluator or a request, and changes only the fields that it sets."""
 
     reward: float | None = None
     # Rewards by label, which replace `reward` in the rows with that label.
@@ -100,13 +101,13 @@ class Reward(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
 
 
 class Outcome(Reward, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """The body of `POST /sessions/{id}/finish`, which is a reward that also ends its session."""
+    """This is the body of `POST /sessions/{id}/finish`, which is a reward that also ends its session."""
 
     metadata: Json | None = None
 
 
 class PostedReward(Reward, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """The body of `POST /sessions/{id}/reward`. Posted to a reply's ID, its `reward` rates that reply."""
+    """This is the body of `POST /sessions/{id}/reward`. With a reply's ID, `reward` is its rating."""
 
     # The index of the choice that is rated, if the reply has several.
     choice: Annotated[int, Meta(ge=0)] | None = None
@@ -121,7 +122,7 @@ class Rating(Struct, frozen=True):
 
 
 class RewardRecord(Struct, frozen=True, omit_defaults=True, gc=False):
-    """A change to a session's rewards, or several changes as one. None leaves a field as it was."""
+    """A record holds one or several changes to a session's rewards. None leaves a field as it was."""
 
     session_id: str
     at: float
@@ -168,7 +169,7 @@ def _merged(earlier: dict[K, V] | None, later: dict[K, V] | None) -> dict[K, V] 
 
 
 class SessionHandle(Struct, frozen=True):
-    """The address and key with which an agent acts in a session."""
+    """A handle holds the address and key with which an agent acts in a session."""
 
     session_id: str
     api_key: str
@@ -176,7 +177,7 @@ class SessionHandle(Struct, frozen=True):
 
 
 class ToForget(Struct, frozen=True, forbid_unknown_fields=True):
-    """The body of `POST /forget`, which has one of the two."""
+    """This is the body of `POST /forget`, which names either a user or a session."""
 
     user: str | None = None
     session_id: str | None = None
@@ -220,7 +221,7 @@ class SessionSummary(Struct, frozen=True):
 
 
 class Rendered(Struct, frozen=True):
-    """A digest of a full render's text, by which it is recognised without being stored."""
+    """Holds the length and digest of a full render's text, to recognise it without storing it."""
 
     length: int
     digest: bytes
@@ -231,7 +232,7 @@ class Rendered(Struct, frozen=True):
 
 
 class PackedMasks(Struct, frozen=True):
-    """The sampling masks of a turn's tokens, as little-endian arrays."""
+    """Holds the sampling masks of a turn's tokens, as little-endian arrays."""
 
     ids: bytes  # int32, each mask's after the one before
     sizes: bytes  # int32
@@ -266,7 +267,7 @@ def packed_experts(parts: Sequence[np.ndarray]) -> PackedExperts:
 
 
 class Turn(Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """One sampled reply, holding only what it adds to its parent. Arrays are little-endian."""
+    """A turn is one sampled reply, and holds only what it adds to its parent. Arrays are little-endian."""
 
     index: int
     parent: int | None
@@ -306,9 +307,31 @@ class Turn(Struct, frozen=True, omit_defaults=True, kw_only=True):
     # uint8, in place of `experts` if every expert's number fits.
     narrow_experts: bytes = b""
 
+    @classmethod
+    def of_reply(cls, reply: Message) -> "Turn":
+        """Return a turn that holds only a reply, with no request and no tokens."""
+        return cls(
+            index=0,
+            parent=None,
+            messages=[],
+            reply=reply,
+            label=SIDE_LABEL,
+            prompt=b"",
+            standalone=True,
+            sampled=b"",
+            logprobs=b"",
+            versions=[],
+            finish_reason="stop",
+            sampling="{}",
+            logprob_mode="raw",
+            started_at=0,
+            seconds=0,
+            request=b"",
+        )
+
     @property
     def routing(self) -> np.ndarray:
-        """The routed experts as a flat array, which is empty if none were recorded."""
+        """Return the routed experts as a flat array, which is empty if none were recorded."""
         if self.narrow_experts:
             return np.frombuffer(self.narrow_experts, np.uint8)
         return np.frombuffer(self.experts, "<i2")
@@ -319,7 +342,7 @@ class Turn(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     @property
     def continuation(self) -> Message:
-        """The reply as its client gets it."""
+        """Return the reply as its client gets it, without the prefill."""
         content, reasoning = self.given
         if not (content or reasoning):
             return self.reply
@@ -343,7 +366,7 @@ class Opened(_Event, frozen=True):
 
 
 class Recorded(_Event, frozen=True):
-    """The choices of one call."""
+    """Records the turns of one call, one for each choice."""
 
     turns: list[Turn]
     # The keyed hashes of the users that the call named.
@@ -360,7 +383,7 @@ class Delivery(_Event, frozen=True):
 
 
 class CallError(_Event, frozen=True, tag="Setback"):
-    """An error that the agent saw. It decides the status unless a later call succeeds."""
+    """Records an error that the agent saw. It decides the status unless a later call succeeds."""
 
     status: Literal["excluded", "truncated"]
     cause: str

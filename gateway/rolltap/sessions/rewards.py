@@ -1,4 +1,4 @@
-"""Rewards as records: what a request gives, which turns it names, and how a later one outranks an earlier."""
+"""Turns a request's rewards into records, applies those to rows, and computes the turns' returns."""
 
 import math
 import re
@@ -136,7 +136,7 @@ def unrated_reward(row: Json) -> float | None:
 
 
 class RewardedTurn(NamedTuple):
-    """A turn's place in its session, and all that its return is made of."""
+    """Holds a turn's place in its session, and the rewards that make up its return."""
 
     number: int
     parent: int | None

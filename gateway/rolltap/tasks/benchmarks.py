@@ -9,12 +9,12 @@ from rolltap.tasks import fields, generated
 from rolltap.tasks.answers import last_box
 from rolltap.tasks.bfcl import CATEGORIES, LIVE_CATEGORIES, Bfcl
 from rolltap.tasks.generated import GENERATORS, Generated
-from rolltap.tasks.hub import (
+from rolltap.tasks.hub import Hub
+from rolltap.tasks.hub_rows import (
     ChoiceRows,
     CompetitionRows,
     CountdownRows,
     DiagramRows,
-    Hub,
     HumanEvalRows,
     InstructionRows,
     MathRows,

@@ -64,7 +64,8 @@ def _verifiers(config: Any) -> list[Any]:
     return [config.verifier, *(step.verifier for step in config.steps or [])]
 
 
-def _environments(config: Any) -> list[Any]:
+def environments_of(config: Any) -> list[Any]:
+    """Return the settings of a task's sandbox, and of any separate sandboxes for its tests."""
     return [config.environment, *filter(None, (verifier.environment for verifier in _verifiers(config)))]
 
 
@@ -72,21 +73,21 @@ def _templates(config: Any) -> Iterator[tuple[str, str | None]]:
     """Yield the name and the default of each variable that Harbor itself fills in."""
     from harbor.utils.env import get_required_host_vars
 
-    for section in (config.solution, *_verifiers(config), *_environments(config)):
+    for section in (config.solution, *_verifiers(config), *environments_of(config)):
         yield from get_required_host_vars(section.env)
     yield from header_templates(config)
 
 
 def _compose_names(task: Any) -> Iterator[str]:
     # Harbor writes these settings to a Compose file as they are.
-    for environment in _environments(task.config):
+    for environment in environments_of(task.config):
         yield from _interpolated(environment.env)
     step_tests = [task.paths.step_tests_dir(step.name) for step in task.config.steps or []]
     for folder in (task.paths.environment_dir, task.paths.tests_dir, *step_tests):
         if (path := folder / "docker-compose.yaml").is_file():
             yield from _ComposeProject(folder).names_in(path)
         # A repository's own `.env` counts only where Compose or the task's settings can refer to it.
-        if path.is_file() or any("$" in str(section.env) for section in _environments(task.config)):
+        if path.is_file() or any("$" in str(section.env) for section in environments_of(task.config)):
             yield from _env_file_names(folder / ".env")
 
 

@@ -21,10 +21,10 @@ _REQUEST_SECONDS = 30
 
 
 class EpisodeSpec(msgspec.Struct):
-    """The fields of a task that say which episode it is."""
+    """Holds the fields of a task that say which episode it is."""
 
     url: str = msgspec.field(name=OPENENV)
-    # The arguments of the server's `reset`.
+    # These are the arguments of the server's `reset`.
     reset: Json = {}
     # The server never ends an episode, so the model does, with a reply that has no action.
     open_ended: bool = False
@@ -34,7 +34,7 @@ class EpisodeSpec(msgspec.Struct):
 
 
 class _Dataset(NamedTuple):
-    """The tasks that a server lists through OpenEnv's Task API."""
+    """Describes the tasks that a server lists through OpenEnv's Task API."""
 
     url: str
     splits: list[str]
@@ -141,8 +141,8 @@ def _dataset(url: str) -> _Dataset | None:
 
 def _choose_split(dataset: _Dataset, wanted: str | None) -> str:
     names = (*_TEST_SPLITS, "train") if wanted is None else (wanted,)
-    if found := next((name for name in names if name in dataset.splits), None):
-        return found
+    if split := next((name for name in names if name in dataset.splits), None):
+        return split
     if len(dataset.splits) == 1 and wanted in (None, "train") and dataset.splits[0] not in _TEST_SPLITS:
         return dataset.splits[0]
     raise SetupError(

@@ -21,7 +21,7 @@ PREFIX = f"{VERIFIERS}:"
 
 
 class TaskSpec(msgspec.Struct):
-    """The fields of a task from which verifiers makes its own task again."""
+    """Holds the fields of a task from which verifiers makes its own task again."""
 
     # These are what verifiers' own files have under `[env]`.
     settings: Json = msgspec.field(name=VERIFIERS)

@@ -18,7 +18,7 @@ def cache_folder(name: str) -> Path:
 
 
 class DiskCache:
-    """A folder with one file for each key, which keeps the `size` entries that were used last."""
+    """Keeps the `size` entries that were used last, in a folder with one file for each key."""
 
     def __init__(self, name: str, size: int) -> None:
         self._name = name

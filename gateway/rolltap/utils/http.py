@@ -96,8 +96,9 @@ def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
 
 
 async def _keep_alive(event: str, details: dict[str, Any]) -> None:
-    """Turn on TCP keep-alive for a new connection. httpx's `socket_options` need a custom transport, and with
-    one httpx ignores the proxy variables.
+    """Turn on TCP keep-alive for a new connection.
+
+    httpx's `socket_options` need a custom transport, and with one httpx ignores the proxy variables.
     """
     if event == "connection.connect_tcp.complete":
         for option in _KEEP_ALIVE:

@@ -10,7 +10,7 @@ from rolltap.errors import RolltapError
 from rolltap.store.forks import explanations
 from rolltap.utils.json import Json
 from rolltap.viewer.inventory import Inventory
-from rolltap.viewer.queries import Count, Page, where
+from rolltap.viewer.queries import Count, Page, paged, where
 from rolltap.viewer.turns import SessionTurns, latest_row
 
 _SIDE_BY_SIDE = 16
@@ -50,15 +50,13 @@ def group(inventory: Inventory, name: GroupName) -> Json:
     if not table:
         raise missing(inventory, f"group {name.group_id!r}")
     rewards = table.filter(table["scored"])["reward"]
-    pages = -(-table.num_rows // _SIDE_BY_SIDE)
-    page = min(name.page, pages)
-    rollouts = table.slice((page - 1) * _SIDE_BY_SIDE, _SIDE_BY_SIDE).to_pylist()
+    on_page, paging = paged(table.num_rows, _SIDE_BY_SIDE, name.page)
+    rollouts = table[on_page].to_pylist()
     mean = pc.mean(rewards).as_py()
     return {
         "store": inventory.state(),
         "total": table.num_rows,
-        "page": page,
-        "pages": pages,
+        **paging,
         "scored": len(rewards),
         "mean_reward": mean,
         "uniform": len(rewards) > 1 and len(rewards.unique()) == 1,

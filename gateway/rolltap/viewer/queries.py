@@ -10,7 +10,7 @@ from rolltap.sessions.records import Status
 from rolltap.utils.json import Json
 from rolltap.viewer import summaries
 from rolltap.viewer.inventory import Inventory
-from rolltap.viewer.search import Found, any_of, containing
+from rolltap.viewer.search import Matches, any_of, containing
 from rolltap.viewer.turns import latest_row
 
 PAGE = 50
@@ -67,24 +67,29 @@ class _StoredMessage(msgspec.Struct):
     tool_calls: list[Json] = []
 
 
+def paged(count: int, size: int, wanted: int) -> tuple[slice, Json]:
+    """Return which of `count` items a page shows, and its `page` and `pages`. A later one is the last."""
+    pages = max(1, -(-count // size))
+    page = min(wanted, pages)
+    return slice((page - 1) * size, page * size), {"page": page, "pages": pages}
+
+
 def sessions(inventory: Inventory, query: Query) -> Json:
-    table, found = _matching(inventory, query)
-    pages = max(1, -(-table.num_rows // PAGE))
-    page = min(query.page, pages)
+    table, matches = _matching(inventory, query)
+    on_page, paging = paged(table.num_rows, PAGE, query.page)
     # Ties are broken, so that no session is on two pages.
     ties = [(name, "descending") for name in ("time", "session_id") if name != query.sort]
     order = pc.sort_indices(table, [(query.sort, query.order), *ties])
-    shown = table.take(order[(page - 1) * PAGE : page * PAGE]).to_pylist()
+    shown = table.take(order[on_page]).to_pylist()
     return {
         "store": inventory.state(),
         "choices": choices(inventory.table),
-        "searched": found.searched,
+        "searched": matches.searched,
         "total": table.num_rows,
         "groups": len(_group_names(table).unique()) if query.signal else None,
-        "page": page,
-        "pages": pages,
+        **paging,
         "sessions": [
-            with_preview(inventory, summary, found.rows.get(summary["session_id"], [])) for summary in shown
+            with_preview(inventory, summary, matches.rows.get(summary["session_id"], [])) for summary in shown
         ],
     }
 
@@ -111,9 +116,9 @@ def where(table: pa.Table, **values: object) -> pa.Table:
     return table
 
 
-def _matching(inventory: Inventory, query: Query) -> tuple[pa.Table, Found]:
+def _matching(inventory: Inventory, query: Query) -> tuple[pa.Table, Matches]:
     table = where(inventory.table, **{name: getattr(query, name) for name in _EQUAL})
-    found = Found({}, None)
+    matches = Matches({}, None)
     for column, compare, limit in (
         ("reward", pc.greater_equal, query.min_reward),
         ("reward", pc.less_equal, query.max_reward),
@@ -137,21 +142,21 @@ def _matching(inventory: Inventory, query: Query) -> tuple[pa.Table, Found]:
     if text := query.q.strip():
         masks = [pc.match_substring(table[name], text, ignore_case=True) for name in _NAMES]
         if query.deep:
-            found = containing(inventory, text)
-            masks.append(pc.is_in(table["session_id"], pa.array(list(found.rows), pa.string())))
+            matches = containing(inventory, text)
+            masks.append(pc.is_in(table["session_id"], pa.array(list(matches.rows), pa.string())))
         table = table.filter(any_of(masks))
-    return table, found
+    return table, matches
 
 
 def _group_names(table: pa.Table) -> pa.ChunkedArray:
     return pc.binary_join_element_wise(*(table[name].fill_null("") for name in summaries.GROUP_KEY), "\0")
 
 
-def with_preview(inventory: Inventory, summary: Json, found_in: list[int]) -> Json:
+def with_preview(inventory: Inventory, summary: Json, matching_rows: list[int]) -> Json:
     """Add to a summary the starts of its question and its last reply, and any other `row` to open."""
     # On S3, a page of previews would be a page of downloads.
     if inventory.remote:
-        return summary | {"row": max(found_in, default=None)}
+        return summary | {"row": max(matching_rows, default=None)}
     rows = inventory.rows(summary)
     latest = latest_row(rows) if rows else 0
     messages = (
@@ -161,7 +166,7 @@ def with_preview(inventory: Inventory, summary: Json, found_in: list[int]) -> Js
     return summary | {
         "prompt": _gist(prompt) if prompt else "",
         "reply": _gist(messages[-1]) if messages else "",
-        "row": None if latest in found_in else max(found_in, default=None),
+        "row": None if latest in matching_rows else max(matching_rows, default=None),
     }
 
 

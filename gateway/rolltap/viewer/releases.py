@@ -7,7 +7,7 @@ from rolltap.store.evidence import Evidence, Observation
 from rolltap.store.releases import ReleaseLog
 from rolltap.utils.json import Json
 from rolltap.viewer.inventory import Inventory
-from rolltap.viewer.queries import Page, where
+from rolltap.viewer.queries import Page, paged, where
 
 _VERSIONS = 20
 
@@ -16,12 +16,11 @@ class Paging(msgspec.Struct, forbid_unknown_fields=True):
     page: Page = 1
 
 
-def releases(inventory: Inventory, paging: Paging) -> Json:
+def releases(inventory: Inventory, query: Paging) -> Json:
     history = ReleaseLog(inventory.objects).read()
     newest_first = list(history.versions.values())[::-1] if history.events else []
-    pages = max(1, -(-len(newest_first) // _VERSIONS))
-    page = min(paging.page, pages)
-    shown = [version.name for version in newest_first[(page - 1) * _VERSIONS : page * _VERSIONS]]
+    on_page, paging = paged(len(newest_first), _VERSIONS, query.page)
+    shown = [version.name for version in newest_first[on_page]]
     conversations = inventory.table.select(["served", "observation"])
     served = {name: _evidence(table) for name in shown if (table := where(conversations, served=name))}
     described = {version["version"]: version for version in history.described(served)}
@@ -29,8 +28,7 @@ def releases(inventory: Inventory, paging: Paging) -> Json:
         "store": inventory.state(),
         "live": history.live.name,
         "candidate": history.candidate and history.candidate.name,
-        "page": page,
-        "pages": pages,
+        **paging,
         "versions": msgspec.to_builtins([described[name] for name in shown]),
     }
 

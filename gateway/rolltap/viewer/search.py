@@ -19,7 +19,7 @@ from rolltap.viewer.inventory import READ_SECONDS, Inventory
 _SEARCHED_COLUMNS = ["messages", "metadata"]
 
 
-class Found(NamedTuple):
+class Matches(NamedTuple):
     # For each session that has the text, the rows with it in their messages. There are none for metadata.
     rows: dict[str, list[int]]
     # The share of shards searched so far, or None once that is all.
@@ -27,14 +27,14 @@ class Found(NamedTuple):
 
 
 class _Hit(NamedTuple):
-    """A row of a shard that has the text in its messages, or else in this `metadata`."""
+    """A hit is a shard's row that has the text in its messages, or else in this `metadata`."""
 
     session_id: str
     row: int
     metadata: Json | None
 
 
-def containing(inventory: Inventory, text: str) -> Found:
+def containing(inventory: Inventory, text: str) -> Matches:
     """Search messages and metadata for a text, for a limited time. The next search goes on from there."""
     search = _Search(text)
     hits = inventory.search_results(text)
@@ -57,9 +57,9 @@ def containing(inventory: Inventory, text: str) -> Found:
     for session in inventory.journaled():
         given = rewarded_metadata(session.spec.metadata or {}, session.rewards)
         metadata = given | (session.outcome.metadata or {})
-        if (found := search.rows_of(session)) or search.finds(metadata):
-            rows[session.id] = found
-    return Found(rows, 1 - len(unsearched) / len(inventory.shards) if unsearched else None)
+        if (matching_rows := search.rows_of(session)) or search.finds(metadata):
+            rows[session.id] = matching_rows
+    return Matches(rows, 1 - len(unsearched) / len(inventory.shards) if unsearched else None)
 
 
 def any_of(masks: list[pa.ChunkedArray]) -> pa.ChunkedArray:

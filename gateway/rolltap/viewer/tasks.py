@@ -13,7 +13,7 @@ from rolltap.store.runs import Run
 from rolltap.utils.json import Json
 from rolltap.viewer import details, summaries
 from rolltap.viewer.inventory import ABANDONED, Inventory
-from rolltap.viewer.queries import PAGE, Count, Page, choices, where, with_preview
+from rolltap.viewer.queries import PAGE, Count, Page, choices, paged, where, with_preview
 
 Kind = Literal["always", "mixed", "never", "unscored"]
 Sort = Literal["task_id", "solved", "reward", "first", "last", "change"]
@@ -62,11 +62,10 @@ def tasks(inventory: Inventory, query: TaskQuery) -> Json:
     every_task = _with_sets(_totals(rollouts, threshold), [*settings.sets, *settings.val_sets])
 
     table = where(every_task, split=query.split, set=query.set, kind=query.kind)
-    pages = max(1, -(-table.num_rows // PAGE))
-    page = min(query.page, pages)
+    on_page, paging = paged(table.num_rows, PAGE, query.page)
     ties = [(name, "ascending") for name in _KEY if name != query.sort]
     order = pc.sort_indices(table, [(query.sort, query.order), *ties])
-    shown = table.take(order[(page - 1) * PAGE : page * PAGE]).to_pylist()
+    shown = table.take(order[on_page]).to_pylist()
     prompts = _prompts(inventory, run_id, [task["task_id"] for task in shown])
     return {
         "store": inventory.state(),
@@ -79,8 +78,7 @@ def tasks(inventory: Inventory, query: TaskQuery) -> Json:
         "has_steps": rollouts["step"].null_count < rollouts.num_rows,
         "sets": _counts(every_task),
         "total": table.num_rows,
-        "page": page,
-        "pages": pages,
+        **paging,
         "tasks": [task | {"prompt": prompts.get((task["split"], task["task_id"]))} for task in shown],
     }
 

@@ -1,13 +1,14 @@
 """This module fetches or decodes a request's images, stores each once, and loads them for the engine."""
 
 import asyncio
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
 import aiohttp
 import numpy as np
+from cachetools import LRUCache
 from msgspec import structs
 from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
@@ -34,7 +35,7 @@ class Images:
         self._store = store
         self._config = config
         # Agents resend every image with each request. Its digest is cached by a hash, so it is decoded once.
-        self._digests: OrderedDict[bytes, str] = OrderedDict()
+        self._digests: LRUCache[bytes, str] = LRUCache(_DIGEST_CACHE_SIZE)
         # How many times the running calls show each image, and the bytes of those that are not stored.
         self._uses: Counter[str] = Counter()
         self._unstored: dict[str, bytes] = {}
@@ -150,12 +151,10 @@ class Images:
         return digest
 
     async def _store_once(self, key: bytes, read: Callable[[], bytes]) -> str:
-        digest = self._digests.pop(key, None)
+        digest = self._digests.get(key)
         if digest is None or not renew_image(self._store, digest):
             digest = await asyncio.to_thread(lambda: write_image(self._store, image_files.plain(read())))
-        self._digests[key] = digest
-        if len(self._digests) > _DIGEST_CACHE_SIZE:
-            self._digests.popitem(last=False)
+            self._digests[key] = digest
         return digest
 
     async def _fetch(self, url: str, deadline: float) -> bytes:

@@ -1,4 +1,4 @@
-"""Attend over a prefix tree, so that each token sees the earlier tokens of its own row and no others."""
+"""Attends over a prefix tree, so that each token sees the earlier tokens of its own row and no others."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

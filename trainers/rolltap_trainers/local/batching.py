@@ -1,4 +1,4 @@
-"""Divide a minibatch's rows among the ranks, and each rank's rows into micro-batches."""
+"""Divides a minibatch's rows among the ranks, and each rank's rows into micro-batches."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

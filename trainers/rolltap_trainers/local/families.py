@@ -1,4 +1,4 @@
-"""Work out which of a model's modules a server can adapt, and refuse a model that it would serve wrongly."""
+"""Works out which of a model's modules a server can adapt, and refuses one that it would serve wrongly."""
 
 from collections import defaultdict
 from typing import Any

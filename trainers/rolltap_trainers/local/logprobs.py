@@ -1,4 +1,4 @@
-"""Hold a micro-batch as tensors, and compute the model's logprob of each trained token."""
+"""Holds a micro-batch as tensors, and computes the model's logprob of each trained token."""
 
 from dataclasses import dataclass
 from functools import partial

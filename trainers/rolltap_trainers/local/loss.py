@@ -1,4 +1,4 @@
-"""Define the losses. Each gives one value for each trained token, which the learner weights and sums."""
+"""Defines the losses. Each gives a value for each trained token, which the learner weights and sums."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

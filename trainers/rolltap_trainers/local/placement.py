@@ -20,7 +20,7 @@ class Cards:
 
     count: int
     memory: int
-    # What other programs hold of the first GPU, such as an app's engine.
+    # Other programs, such as an app's engine, hold this many bytes of the first GPU.
     taken: int = 0
     dtype: torch.dtype = torch.bfloat16
 

@@ -32,7 +32,7 @@ _SUGGESTED_RANKS = (DEFAULT_LORA_RANK, 8, 4)
 
 @dataclass(frozen=True)
 class Plan:
-    """Holds how a run uses its GPUs."""
+    """A plan says how a run uses its GPUs."""
 
     # The run's settings, with the micro-batch, the checkpointing and the layout that were chosen.
     config: TrainConfig[Local]

@@ -1,4 +1,4 @@
-"""Lay rows out as one sequence, in which each prefix that they share appears once."""
+"""Lays rows out as one sequence, in which each prefix that they share appears once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Branch(NamedTuple):
 
 @dataclass(frozen=True)
 class PrefixTree:
-    """The branches lie end to end, with no padding."""
+    """A prefix tree holds several rows as branches, which lie end to end with no padding."""
 
     branches: list[Branch]
     token_ids: NDArray[np.int32]

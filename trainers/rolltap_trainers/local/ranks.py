@@ -1,4 +1,4 @@
-"""Run the policy on one process for each GPU. Rank 0 is a thread of this process."""
+"""Runs the policy on one process for each GPU. Rank 0 is a thread of this process."""
 
 import asyncio
 import multiprocessing

@@ -1,4 +1,4 @@
-"""Give SGLang and vLLM servers each step's weights, through a folder that they can read."""
+"""Gives SGLang and vLLM servers each step's weights, through a folder that they can read."""
 
 import asyncio
 import secrets

@@ -1,4 +1,4 @@
-"""Start SGLang for a run that has `--engine sglang`, and stop it afterwards."""
+"""Starts SGLang for a run that has `--engine sglang`, and stops it afterwards."""
 
 import asyncio
 import ctypes

@@ -1,4 +1,4 @@
-"""Train with torch on this machine, while the embedded engine, SGLang or vLLM samples."""
+"""Trains with torch on this machine, while the embedded engine, SGLang or vLLM samples."""
 
 import logging
 from collections.abc import Callable, Iterator

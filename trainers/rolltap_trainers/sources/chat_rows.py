@@ -19,7 +19,7 @@ from rolltap.protocols.base import json_text
 from rolltap.protocols.chat_completions.messages import decode_messages, decode_tools
 from rolltap.protocols.parameters import function_tool, with_arguments
 from rolltap.protocols.template_defaults import TemplateDefaults
-from rolltap.sessions.records import Turn
+from rolltap.sessions.records import Turn, packed
 from rolltap.templates.adapter import one_call_each
 from rolltap.templates.loading import load_template
 from rolltap.templates.parser import parse
@@ -239,22 +239,7 @@ def _gist(reply: Message) -> tuple[str, list[tuple[str, set[str]]]]:
 
 def _as_parent(reply: Message, ids: list[int], prompt: Prompt) -> Turn:
     """Return a turn with what a template needs in order to go on from it."""
-    return Turn(
-        index=0,
-        parent=None,
-        messages=[],
-        reply=reply,
-        label="",
-        prompt=b"",
-        standalone=prompt.standalone,
-        sampled=np.array(ids, "<i4").tobytes(),
-        logprobs=b"",
-        versions=[],
-        finish_reason="stop",
-        sampling="{}",
-        logprob_mode="raw",
-        started_at=0,
-        seconds=0,
-        request=b"",
-        rendered=prompt.rendered,
+    sampled = packed("i", ids)
+    return structs.replace(
+        Turn.of_reply(reply), standalone=prompt.standalone, sampled=sampled, rendered=prompt.rendered
     )

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 
 from rolltap.errors import ImageNotFound, SetupError
-from rolltap.sampling import ON_POLICY
+from rolltap.sampling import CUT_OFFS, ON_POLICY
 from rolltap.store.lessons import Lesson
 from rolltap.store.reader import join
 from rolltap.store.rows import NO_TOKENIZER
@@ -37,7 +37,6 @@ logger = logging.getLogger("rolltap")
 _POLL_SECONDS = 1
 # A group's due members are compared with at most this many of its others, the latest.
 _BASELINE_MEMBERS = 256
-_MASKED = ("top_p", "top_k", "min_p")
 _OVERRIDES = {name: {name: value} for name, value in ON_POLICY.items()} | {
     name: {"temperature": 1} for name in ("greedy", "temperature")
 }
@@ -210,9 +209,8 @@ class StoreSource:
     def _others(self, key: object, due: list[IndexEntry]) -> list[IndexEntry]:
         """Return the members of a group that are only a part of its baseline."""
         due_ids = {entry.session_id for entry in due}
-        return [entry for name, entry in self._groups[key].items() if name not in due_ids][
-            -_BASELINE_MEMBERS:
-        ]
+        others = [entry for name, entry in self._groups[key].items() if name not in due_ids]
+        return others[-_BASELINE_MEMBERS:]
 
     def _inexact_advice(self, entries: list[IndexEntry]) -> str | None:
         """Say what to do about the parameters that have cost lessons, once for each parameter."""
@@ -284,7 +282,7 @@ def _sample_rewards(entries: list[IndexEntry]) -> list[float]:
 
 def _inexact_advice(parameters: list[str]) -> str:
     cures = []
-    if masked := [name for name in parameters if name in _MASKED]:
+    if masked := [name for name in parameters if name in CUT_OFFS]:
         cures.append(
             "give `rolltap serve` SGLang 1.0.1 or later directly as --engine, "
             f"which records what {' and '.join(masked)} cut off"

@@ -52,7 +52,7 @@ class ComputeFailed(ServiceError):
 
 
 class Compute(Protocol):
-    """One session's machine. Launching or invoking it raises `ComputeFailed` if it is beyond use."""
+    """Runs one session's app. Launching or invoking it raises `ComputeFailed` if it is beyond use."""
 
     async def invoke(self, body: bytes, headers: Mapping[str, str]) -> Response: ...
 
@@ -95,7 +95,6 @@ class DataPlane:
         self,
         launch: Launch,
         *,
-        arn: str = DEFAULT_ARN,
         throttle_rate: float = 0.0,
         cold_start_fault_rate: float = 0.0,
         max_sessions: int | None = None,
@@ -107,7 +106,7 @@ class DataPlane:
                 raise SetupError(f"--{flag}-rate must be from 0 to 1, not {rate:g}. For 5%, give 0.05.")
         if not 0 < idle_timeout < math.inf:
             raise SetupError(f"--idle-timeout must be a number of seconds above 0, not {idle_timeout:g}.")
-        self.arn = arn
+        self.arn = DEFAULT_ARN
         self._launch = launch
         self._throttle_rate = throttle_rate
         self._cold_start_fault_rate = cold_start_fault_rate

@@ -11,6 +11,7 @@ from pathlib import Path
 import uvicorn
 from starlette.middleware.trustedhost import TrustedHostMiddleware
 
+from rolltap.agentcore import agent_source
 from rolltap.agentcore.emulator.data_plane import DataPlane, Launch
 from rolltap.errors import SetupError, missing_extra
 
@@ -18,21 +19,18 @@ _BACKLOG = 4096
 _DRAIN_SECONDS = 2
 
 
-def processes(script: Path, agent_source: Path | None) -> Launch:
-    """Return a launcher that runs the script for each session.
-
-    `agent_source` goes on its path if rolltap-agent is not installed.
-    """
+def processes(script: Path) -> Launch:
+    """Return a launcher that runs the script for each session, with rolltap-agent on its path."""
     if not script.is_file():
         raise SetupError(f"There is no file {script}. Give the Python script that calls app.run().")
-    if not (find_spec("bedrock_agentcore") and find_spec("psutil")):
+    if not find_spec("bedrock_agentcore"):
         raise missing_extra("aws", "Running an AgentCore app")
     from rolltap.agentcore.emulator.process import launch_process
 
     script = script.resolve()
     variables = dict(os.environ)
-    if agent_source and not find_spec("rolltap_agent"):
-        folders = [variables.get("PYTHONPATH"), str(agent_source)]
+    if not find_spec("rolltap_agent"):
+        folders = [variables.get("PYTHONPATH"), str(agent_source())]
         variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     return lambda _: launch_process(script, variables)
 

@@ -1,4 +1,4 @@
-"""AgentCore as a Harbor environment: each trial gets a runtime session of one deployed image."""
+"""Runs Harbor's tasks on AgentCore, where each trial gets a runtime session of one deployed image."""
 
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,13 +16,13 @@ from rolltap.rollouts.harbor.room import Resources
 from rolltap.utils.containers import container_engine, from_container
 from rolltap.utils.http import is_loopback_url
 
-# A session lasts no longer.
+# AgentCore ends a session after this long.
 _SESSION_SECONDS = 8 * 3600
 _AS_USER = 'exec runuser -u "$(id -nu "$1")" -- bash -c "$2"'
 
 
 class AgentCore:
-    """The provider. A trial's runtime session has the trial's name, so that a later process can stop it."""
+    """Provides a runtime session for each trial, under the trial's name, so a later process can stop it."""
 
     capacity: Resources | None = None
 
@@ -32,7 +32,7 @@ class AgentCore:
         self.place: Place = "container" if is_loopback_url(endpoint.url) else "elsewhere"
         self._client = SandboxClient(endpoint, start_rate=start_rate)
         self._key = str(id(self))
-        # The image of the first task, and that task's folder.
+        # These are the first task's image and folder.
         self._first: tuple[str, Path] | None = None
         Environment.clients[self._key] = self._client
 
@@ -64,7 +64,7 @@ class AgentCore:
         return from_container(url, container_engine()) if self.place == "container" else url
 
     async def remove(self, trial_name: str) -> None:
-        await (await self._client._runtime()).stop(trial_name, leftover=True)
+        await self._client._runtime.stop(trial_name, leftover=True)
 
     async def aclose(self) -> None:
         await Environment.clients.pop(self._key).aclose()
@@ -87,10 +87,10 @@ class Environment(BaseEnvironment):  # type: ignore[misc]
         return "agentcore"
 
     def _validate_definition(self) -> None:
-        """`AgentCore` has checked the task."""
+        """Do nothing, since `AgentCore.check` has checked the task."""
 
     async def start(self, force_build: bool) -> None:
-        self._sandbox = await self._client._start(await self._client._runtime(), self._name)
+        self._sandbox = await self._client._start_named(self._name)
         if not (await self._sandbox.run(["printenv", SHARED_MACHINE])).exit_code:
             raise SetupError(
                 "This runtime's sessions share its machine's files and processes, and a Harbor task needs "
@@ -106,7 +106,7 @@ class Environment(BaseEnvironment):  # type: ignore[misc]
         await self._upload_environment_dir_after_start()
 
     async def stop(self, delete: bool) -> None:
-        """`AgentCore.remove` does it, also for a session that did not get as far as this."""
+        """Do nothing, since `AgentCore.remove` stops the session, even one that did not finish starting."""
 
     async def exec(
         self,

@@ -2,17 +2,15 @@
 
 from pathlib import Path
 
+from rolltap.agentcore.sandbox import BROKEN, UNAVAILABLE
 from rolltap.errors import AgentFailure, InfrastructureFailure, RolloutFailure
 from rolltap.rollouts.agents.base import Job
 from rolltap.rollouts.harbor.providers import Provider
 from rolltap.tasks.harbor import FOLDER_FIELD
 
-UNAVAILABLE = "sandbox_unavailable"
-_BROKEN = "sandbox_broken"
-
 
 class Blame:
-    """What breaks after the policy has acted is its failure, unless there is evidence of an outage."""
+    """Blames the policy for a sandbox that breaks after it has acted, unless an outage is evident."""
 
     def __init__(self, job: Job, provider: Provider) -> None:
         self._job = job
@@ -22,7 +20,7 @@ class Blame:
         """Return the failure to raise. `running` says that Harbor has not yet removed the sandbox."""
         if not await self._job.has_called():
             return InfrastructureFailure(UNAVAILABLE, message)
-        return await self.outage(message, running=running) or AgentFailure(_BROKEN, message)
+        return await self.outage(message, running=running) or AgentFailure(BROKEN, message)
 
     async def outage(self, message: str, *, running: bool = True) -> InfrastructureFailure | None:
         """Return an outage, if there is a sign of one outside the sandbox."""

@@ -4,15 +4,17 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
+from rolltap.agentcore.sandbox import UNAVAILABLE
 from rolltap.errors import AgentFailure, InfrastructureFailure, RewardError, RolloutFailure, SetupError
-from rolltap.rollouts.harbor.blame import UNAVAILABLE, Blame
+from rolltap.rollouts.harbor.blame import Blame
 from rolltap.rollouts.harbor.phases import AgentPhase
+from rolltap.sessions.records import EVALUATOR_TIMEOUT
 from rolltap.utils.interrupts import interrupted
 from rolltap.utils.json import Json
 from rolltap.utils.plugins import describe
 
 _NO_REWARD = {
-    "VerifierTimeoutError": "evaluator_timeout",
+    "VerifierTimeoutError": EVALUATOR_TIMEOUT,
     "RewardFileNotFoundError": RewardError.code,
     "RewardFileEmptyError": RewardError.code,
     "VerifierOutputParseError": RewardError.code,

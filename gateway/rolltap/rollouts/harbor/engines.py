@@ -1,4 +1,4 @@
-"""Harbor's Docker and Podman environments, as rollouts need them."""
+"""Adapts Harbor's Docker and Podman environments to rollouts."""
 
 import asyncio
 from collections import deque
@@ -12,7 +12,7 @@ _KEPT_BYTES = 16 << 20
 
 
 class _BoundedOutput:
-    """Keeps only the end of a command's output. Harbor holds all of it, and an agent can write no end."""
+    """Keeps only the end of a command's output. Harbor holds all of it, and it may be endless."""
 
     async def _collect_buffered_output(self, process: Any, **options: Any) -> Any:
         read = process.stdout.read
@@ -33,7 +33,7 @@ class _BoundedOutput:
 
 
 class Docker(_BoundedOutput, DockerEnvironment):  # type: ignore[misc]
-    """Docker, with bounded output."""
+    """Runs a task in Docker, and bounds its commands' output."""
 
 
 class Podman(_BoundedOutput, PodmanEnvironment):  # type: ignore[misc]

@@ -9,7 +9,7 @@ from harbor.utils.env import is_sensitive_env_key
 
 
 class _WithVariables:
-    """The `os` module, with other variables."""
+    """Stands in for the `os` module, and shows other environment variables."""
 
     def __init__(self, variables: dict[str, str]) -> None:
         self.environ = variables

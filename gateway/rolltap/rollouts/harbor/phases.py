@@ -1,4 +1,4 @@
-"""The agent's part of a trial. Harbor calls it in place of its own agent's `setup` and `run`."""
+"""Runs the agent's part of a trial. Harbor calls it in place of its own agent's `setup` and `run`."""
 
 import asyncio
 from collections.abc import Sequence
@@ -16,13 +16,13 @@ from rolltap.rollouts.harbor import tampering
 from rolltap.rollouts.harbor.blame import Blame
 from rolltap.rollouts.harbor.guards import Guards
 from rolltap.rollouts.harbor.sandbox import HarborSandbox
-from rolltap.sessions.records import AGENT_ERROR
+from rolltap.sessions.records import AGENT_ERROR, MODEL_UNREACHABLE
 from rolltap.tasks.harbor import FOLDER_FIELD
 from rolltap.utils.plugins import describe
 
 
 class AgentPhase:
-    """A failure is kept here. Harbor would judge it by the agent's own text, and might skip the tests."""
+    """Runs the agent and keeps its failure, which Harbor would judge by its text and might not test."""
 
     def __init__(
         self,
@@ -44,13 +44,13 @@ class AgentPhase:
         self._timeouts = timeouts
         self._own_setup = trial.agent.setup
         self._own_run = trial.agent.run
-        # What the agent's set-up started, such as its terminal. None once that has been ended.
+        # The agent's set-up started these processes, such as its terminal. This is None once they end.
         self._set_up: frozenset[int] | None = None
         self._steps = 0
         self.result: object = None
-        # The agent's first failure after which the tests could still run.
+        # This is the agent's first failure after which the tests could still run.
         self.failure: AgentFailure | None = None
-        # What ended the trial before its tests.
+        # This error ended the trial before its tests.
         self.fatal: RolloutFailure | SetupError | TransientError | None = None
 
     async def setup(self, environment: Any) -> None:
@@ -121,7 +121,7 @@ class AgentPhase:
             # Its output ends with the reason.
             message = f"{type(error).__name__}: {str(error)[-1500:]}"
             if self._calls_model and not await job.has_called():
-                raise InfrastructureFailure("model_unreachable", message) from None
+                raise InfrastructureFailure(MODEL_UNREACHABLE, message) from None
             raise AgentFailure(AGENT_ERROR, message) from None
 
 

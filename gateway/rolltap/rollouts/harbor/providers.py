@@ -11,6 +11,7 @@ import psutil
 from harbor.environments.factory import EnvironmentFactory
 from harbor.models.environment_type import EnvironmentType
 
+from rolltap.agentcore.sandbox import UNAVAILABLE
 from rolltap.config import DriverConfig
 from rolltap.errors import InfrastructureFailure, SetupError
 from rolltap.rollouts.agents.base import Place
@@ -27,7 +28,7 @@ _ANSWER_SECONDS = 120
 
 class Provider(Protocol):
     place: Place
-    # What all its sandboxes share. None if each has a machine of its own.
+    # All its sandboxes share these resources. This is None if each has a machine of its own.
     capacity: Resources | None
 
     def check(self, task: Any) -> None:
@@ -81,7 +82,7 @@ class _Hosted:
         self._name = name
 
     def check(self, task: Any) -> None:
-        """Harbor refuses what its provider cannot run."""
+        """Do nothing, since Harbor refuses a task that its provider cannot run."""
 
     async def outage(self, trial_name: str, folder: Path, *, running: bool) -> str | None:
         name = f"{trial_name}__control"
@@ -94,7 +95,7 @@ class _Hosted:
         return url
 
     async def remove(self, trial_name: str) -> None:
-        """Harbor stops it when its trial ends or is cancelled."""
+        """Do nothing, since Harbor stops a sandbox when its trial ends or is cancelled."""
 
     async def aclose(self) -> None:
         """There is nothing to close."""
@@ -137,12 +138,12 @@ class _Containers(_Hosted):
         try:
             await asyncio.to_thread(self._remove, trial_name)
         except subprocess.CalledProcessError as error:
-            raise InfrastructureFailure("sandbox_unavailable", error.stderr.strip()) from None
+            raise InfrastructureFailure(UNAVAILABLE, error.stderr.strip()) from None
 
     def _remove(self, trial_name: str) -> None:
-        """Compose names all that it makes for its project, which Harbor names for the trial."""
+        """Remove a trial's containers, networks, volumes and images, which all have its name in theirs."""
         engine = self._name
-        # With the separator, since the name of a rollout's second try starts with that of its first.
+        # The separator matters, since the name of a rollout's second try starts with that of its first.
         prefix = f"{trial_name}__"
         named = ("--quiet", "--filter", f"name={prefix}")
         if containers := engine_output(engine, "ps", "--all", *named).split():

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
+from rolltap.tasks.harbor_variables import environments_of
+
 
 class Resources(NamedTuple):
     cpus: float
@@ -16,8 +18,7 @@ _UNSTATED = Resources(cpus=1, memory_mb=1024)
 
 def resources_of(config: Any) -> Resources:
     """Return the most that a task's sandbox, or a separate one for its tests, asks for."""
-    verifiers = [config.verifier, *(step.verifier for step in config.steps or [])]
-    environments = [config.environment, *filter(None, (verifier.environment for verifier in verifiers))]
+    environments = environments_of(config)
     return Resources(
         max(environment.cpus or _UNSTATED.cpus for environment in environments),
         max(environment.memory_mb or _UNSTATED.memory_mb for environment in environments),
@@ -25,7 +26,7 @@ def resources_of(config: Any) -> Resources:
 
 
 class Room:
-    """Tasks enter in the order in which they came. One that is larger than the machine runs alone."""
+    """Admits tasks in their order of arrival. A task that is larger than the machine runs alone."""
 
     def __init__(self, capacity: Resources) -> None:
         self._capacity = capacity

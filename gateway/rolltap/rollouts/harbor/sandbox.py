@@ -1,4 +1,4 @@
-"""A Harbor environment with the interface of `Sandbox`, for the user's own agent."""
+"""Gives a Harbor environment the interface of `Sandbox`, for the user's own agent."""
 
 import asyncio
 import tempfile

@@ -17,7 +17,7 @@ async def run_script(environment: Any, script: str, *, seconds: int = 120, **var
     """Return what a bash script printed. It reports a failure by exiting before its end."""
     assignments = "".join(f"{name}={shlex.quote(value)}\n" for name, value in variables.items())
     try:
-        # Not in the working directory, which the agent may have removed.
+        # It does not run in the working directory, which the agent may have removed.
         done = await environment.exec(
             f"{assignments}{script}\necho {_PROOF}", cwd="/", user="root", timeout_sec=seconds
         )

@@ -20,7 +20,7 @@ from rolltap.utils.cache import cache_folder
 
 logger = logging.getLogger("rolltap")
 
-# The agent's processes while the tests run, or what the repositories hold past their start.
+# A task may need the agent's processes to run during its tests, or its repositories' later commits.
 Need = Literal["processes", "history"]
 _FULL_REWARD = 1
 
@@ -38,11 +38,11 @@ class Solutions:
         self._locks: dict[tuple[Path, Need], asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def verdict(self, task: Any, need: Need) -> bool | None:
-        """Return what this process has found out so far."""
+        """Say whether the task has this need, or return None if this process has not found that out yet."""
         return self._verdicts.get((task.task_dir, need))
 
     async def needs(self, task: Any, need: Need, logs: Path) -> bool:
-        """Return whether the solution scores less without it. `logs` is the asking rollout's folder."""
+        """Say whether the solution scores less when the need is not met. `logs` is the rollout's folder."""
         key = (task.task_dir, need)
         async with self._locks[key]:
             if key not in self._verdicts:

@@ -11,13 +11,14 @@ from harbor.models.task.task import Task as HarborTask
 from harbor.models.trial.config import TrialConfig
 from harbor.trial.trial import Trial
 
+from rolltap.agentcore.sandbox import UNAVAILABLE
 from rolltap.config import DriverConfig
 from rolltap.errors import InfrastructureFailure, SetupError
 from rolltap.rollouts.agents.base import Job, Place, output_folder
 from rolltap.rollouts.agents.children import ChildProcesses, watch_processes
 from rolltap.rollouts.agents.function import FunctionAgent
 from rolltap.rollouts.agents.keys import is_function, load_agent
-from rolltap.rollouts.harbor.blame import UNAVAILABLE, Blame
+from rolltap.rollouts.harbor.blame import Blame
 from rolltap.rollouts.harbor.endings import run_to_result
 from rolltap.rollouts.harbor.guards import Guards
 from rolltap.rollouts.harbor.own_agents import OwnAgent
@@ -38,7 +39,7 @@ class HarborAgent:
         self._config = config
         self._store = store
         folders = [Path(str(task.fields[FOLDER_FIELD])) for task in tasks]
-        # Those that a task file names have not been checked yet.
+        # The folders that a task file names have not been checked yet.
         load_folders(
             [folder for folder, task in zip(folders, tasks, strict=True) if "digest" not in task.fields]
         )
@@ -59,7 +60,7 @@ class HarborAgent:
 
     async def run(self, job: Job) -> object:
         children = ChildProcesses()
-        # In a task of its own, which `stop` ends and waits for.
+        # The trial runs in a task of its own, which `stop` ends and waits for.
         trial = asyncio.create_task(self._run_trial(job, children))
         self._trials[job.id] = (trial, children)
         with watch_processes:

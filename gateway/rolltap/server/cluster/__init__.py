@@ -1,1 +1,1 @@
-"""Several gateways behind one address: worker processes on one machine, or replicas on Ray."""
+"""This package puts several gateways behind one address, as workers on one machine or replicas on Ray."""

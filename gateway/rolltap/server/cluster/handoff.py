@@ -18,7 +18,7 @@ _READ_BYTES = 256 << 10
 
 
 class Handoff:
-    """One worker's ends of the sockets over which connections move."""
+    """Sends connections to other workers, and receives theirs, over Unix sockets."""
 
     def __init__(
         self, inbox: socket.socket, outboxes: dict[int, socket.socket], owner: Callable[[Request], int | None]
@@ -128,4 +128,5 @@ def _head(start: bytes) -> Request | None:
         return None
     path = unquote(first.split(b" ")[1].partition(b"?")[0])
     fields = (line.partition(b":") for line in lines)
-    return Request({"type": "http", "path": path, "headers": [(k.lower(), v.strip()) for k, _, v in fields]})
+    headers = [(name.lower(), value.strip()) for name, _, value in fields]
+    return Request({"type": "http", "path": path, "headers": headers})

@@ -34,7 +34,7 @@ class _Message(msgspec.Struct):
 
 
 class _Conversation(msgspec.Struct):
-    """The fields that the three APIs' requests have in common."""
+    """Holds the fields that the three APIs' requests have in common."""
 
     messages: list[msgspec.Raw] = []
     input: str | list[msgspec.Raw] | None = None
@@ -73,17 +73,17 @@ class Placement:
                 session_id = self._keys.session_named(request, agent[1])
             except (Unauthorized, StoreUnavailable):
                 return None
-            return self._of_conversation(body) if session_id is None else self._of(session_id)
+            return self._conversation_owner(body) if session_id is None else self._session_owner(session_id)
         if session := _SESSION_PATH.match(path):
             reply_id = reply_named(session[1]) if path.endswith("/reward") else None
-            return slot_of(reply_id, self._count) if reply_id else self._of(session[1])
+            return slot_of(reply_id, self._count) if reply_id else self._session_owner(session[1])
         if path.startswith("/ui"):
             # One gateway serves the viewer, or each would start a process to read the store.
             return 0
         if path == "/sessions" and body is not None:
             with suppress(InvalidRequest):
                 name = decode_json(body or b"{}", _OPENING).session_id
-                return next(self._turns) if name is None else self._of(name)
+                return next(self._turns) if name is None else self._session_owner(name)
         return None
 
     def is_guess(self, request: Request) -> bool:
@@ -91,10 +91,10 @@ class Placement:
         agent = None if self._knows_sessions else _AGENT_PATH.match(request.scope["path"])
         return agent is not None and self._keys.must_be_opened(request, agent[1])
 
-    def _of(self, session_id: str) -> int:
+    def _session_owner(self, session_id: str) -> int:
         return self.misrouted.get(session_id, home_of(session_id, self._count))
 
-    def _of_conversation(self, body: bytes | None) -> int | None:
+    def _conversation_owner(self, body: bytes | None) -> int | None:
         if not self._knows_sessions:
             return 0
         if body is None:

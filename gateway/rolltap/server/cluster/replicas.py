@@ -1,4 +1,4 @@
-"""`rolltap serve --replicas N`: gateways as Ray actors, with Ray Serve in front of them."""
+"""Runs `rolltap serve --replicas N`, whose gateways are Ray actors with Ray Serve in front of them."""
 
 import asyncio
 import logging

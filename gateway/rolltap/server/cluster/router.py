@@ -1,4 +1,4 @@
-"""The application at the shared address. It passes each request to the gateway that has its session."""
+"""Passes each request at the shared address to the gateway that has its session."""
 
 import asyncio
 from collections.abc import Callable

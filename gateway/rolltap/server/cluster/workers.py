@@ -1,4 +1,4 @@
-"""`rolltap serve --workers N`: the worker processes, and the supervisor that restarts them."""
+"""Runs the worker processes of `rolltap serve --workers N`, and restarts any that ends."""
 
 import logging
 import multiprocessing
@@ -40,15 +40,15 @@ _RESTART_DELAY_SECONDS = 1
 
 @dataclass(frozen=True)
 class WorkerSpec:
-    """One worker's settings and sockets. The sockets outlive it, so connections wait while it restarts."""
+    """Holds a worker's settings and sockets. The sockets outlive it, so connections wait for a restart."""
 
     config: GatewayConfig
     slot: Slot
     public: socket.socket
-    # Where requests are relayed to it, and to each worker.
+    # Requests are relayed to this worker's socket, and to every worker's path.
     private: socket.socket
     private_paths: list[str]
-    # Where connections are handed to it, and to each worker.
+    # Connections are handed to this worker's inbox, and to any worker through its outbox.
     inbox: socket.socket
     outboxes: list[socket.socket]
 

@@ -1,4 +1,4 @@
-"""A client of an OpenEnv server. Each episode has a WebSocket, which takes one of the server's slots.
+"""Talks to an OpenEnv server. Each episode has a WebSocket, which takes one of the server's slots.
 
 OpenEnv's own client is not used, since its package needs `mcp<2`.
 """
@@ -7,7 +7,7 @@ import asyncio
 import json
 import logging
 import time
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from typing import Any
 
 import aiohttp
@@ -100,16 +100,16 @@ class Server:
     async def start(self, reset: Json) -> tuple[Connection, Json]:
         """Wait for a slot, and start an episode. Return its connection and the server's first reply."""
         connection = await self._connect()
-        try:
-            async with asyncio.timeout(START_SECONDS):
-                reply = await connection.request("reset", reset)
+        async with AsyncExitStack() as on_failure:
+            on_failure.push_async_callback(connection.aclose)
+            try:
+                async with asyncio.timeout(START_SECONDS):
+                    reply = await connection.request("reset", reset)
+            except TimeoutError:
+                raise Outage(self.url, f"started no episode within {START_SECONDS} s.") from None
             if reply.error_code:
                 raise Outage(self.url, f"cannot start an episode: {reply.data.get('message')!s:.500}")
-        except BaseException as error:
-            await connection.aclose()
-            if isinstance(error, TimeoutError):
-                raise Outage(self.url, f"started no episode within {START_SECONDS} s.") from None
-            raise
+            on_failure.pop_all()
         return connection, reply.data
 
     async def is_healthy(self) -> bool:

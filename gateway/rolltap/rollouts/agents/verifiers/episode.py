@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import Any
 from urllib.parse import urlsplit
 
-from rolltap.agentcore import evidence
+from rolltap.agentcore import evidence, sandbox
 from rolltap.errors import InvalidReward, SetupError
 from rolltap.protocols.faults import fault_of
 from rolltap.rollouts.agents.environment import TOOLS_UNAVAILABLE
@@ -80,7 +80,7 @@ async def play(
     if errors:
         return await _blame(errors, roles, config.base_url)
     if late := next((trace for trace in traces if trace.is_timeout), None):
-        return _of_timeout(late, roles)
+        return _timeout_event(late, roles)
     if not episode.ok:
         return Event("failure", episode.errors[-1].message if episode.errors else "It failed.", "timeout")
     return Event("result", result=_result(own, roles))
@@ -187,8 +187,8 @@ async def _blame(errors: list[tuple[Any, Exception]], roles: list[str], base_url
         return Event("outage", _describe(error), ENVIRONMENT_UNAVAILABLE)
     if isinstance(error, SandboxError) and trace:
         if await _starts(trace.agent.config.runtime):
-            return Event("failure", _describe(error), "sandbox_broken")
-        return Event("outage", _describe(error), "sandbox_unavailable")
+            return Event("failure", _describe(error), sandbox.BROKEN)
+        return Event("outage", _describe(error), sandbox.UNAVAILABLE)
     if isinstance(error, TaskError) or trace is None:
         return Event("unscorable", _describe(error), InvalidReward.code)
     return Event("failure", _describe(error), AGENT_ERROR)
@@ -205,8 +205,8 @@ async def _starts(runtime: Any) -> bool:
         return False
 
 
-def _of_timeout(trace: Any, roles: list[str]) -> Event:
-    """verifiers scores what ran out of time as far as it got, which may be above an honest wrong answer."""
+def _timeout_event(trace: Any, roles: list[str]) -> Event:
+    """Return how a late episode ends. verifiers' own score for it may beat an honest wrong answer."""
     message = f"The role `{trace.agent.name}` ended with {trace.stop_condition}."
     if trace.stop_condition in ("finalize_timeout", "scoring_timeout"):
         return Event("unscorable", message, EVALUATOR_TIMEOUT)

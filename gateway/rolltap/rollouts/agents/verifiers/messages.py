@@ -1,4 +1,4 @@
-"""The messages between the driver and verifiers' processes. Each is one line of JSON."""
+"""Defines the messages between the driver and verifiers' processes. Each is one line of JSON."""
 
 import json
 from typing import Literal

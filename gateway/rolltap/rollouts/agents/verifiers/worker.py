@@ -1,4 +1,4 @@
-"""A process that loads a verifiers environment once, and forks to play each episode.
+"""This process loads a verifiers environment once, and forks to play each episode.
 
 It has none of the user's variables, since verifiers hands its own to the programs that it starts. An episode
 has a process to itself, so that one that hangs or crashes its reward function takes no other with it.
