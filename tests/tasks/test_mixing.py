@@ -172,6 +172,14 @@ def test_a_shared_question_and_answer_do_not_make_different_tasks_copies():
     assert [task.fields["review"] for task in train.tasks] == ["Good", "Fine"]
 
 
+def test_tasks_that_differ_only_in_a_hidden_field_are_not_copies():
+    def games(*words):
+        return [{"prompt": "Guess the word.", "data": {"answer": word}} for word in words]
+
+    train, _ = training_sets(games("oak", "elm", "ash"), games("ash"), None, None, 0)
+    assert [task.fields["data"]["answer"] for task in train.tasks] == ["oak", "elm"]
+
+
 def test_one_training_set_keeps_its_ids_beside_several_for_validation():
     train, validation = training_sets(sums(3, first=10), ["sums.jsonl=2", "cities.jsonl"], 2, None, 0)
     assert train.tasks == load_tasks(sums(3, first=10)).tasks

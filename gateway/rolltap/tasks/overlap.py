@@ -123,9 +123,11 @@ def _answer(task: Task) -> str:
 
 def _essence(task: Task) -> tuple[bytes, str]:
     """Return what the rows of one task share, although each may have another worked solution."""
-    with fields.located(task.origin):
-        shown = hiding.without_solutions(task.fields)
-    return content_of(replace(task, fields=shown)), _answer(task)
+    # Without a known answer, a hidden field may be the task itself, such as the word to guess.
+    if answer := _answer(task):
+        with fields.located(task.origin):
+            task = replace(task, fields=hiding.without_solutions(task.fields))
+    return content_of(task), answer
 
 
 def _without(row: Json, names: fields.Names) -> Json:
