@@ -1,9 +1,7 @@
-"""Draws tables and charts that compare gateways, by the first figure of each measure."""
+"""Prints tables that compare gateways, by the first figure of each measure."""
 
-from pathlib import Path
 from statistics import median
 
-from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
 
@@ -25,21 +23,6 @@ def show(title: str, runs: Runs) -> None:
         spread = f"{min(values):.2f} to {max(values):.2f}"
         table.add_row(name, f"{medians[name]:.2f}", spread, *cells, f"{medians[name] / baseline:.1f}")
     Console(width=140).print(table, "")
-
-
-def draw(measured: dict[str, Runs], path: Path) -> None:
-    figure = Figure(figsize=(4.5 * len(measured), 2.6), layout="constrained")
-    panels = figure.subplots(1, len(measured), squeeze=False)[0]
-    for axes, (title, runs) in zip(panels, measured.items(), strict=True):
-        compared = _columns(runs)[0]
-        colours = ["C0" if name == "rolltap" else "darkgrey" for name in runs]
-        bars = axes.barh([*runs], [*_medians(runs, compared).values()], color=colours)
-        axes.bar_label(bars, fmt="%.1f", padding=3)
-        axes.set(title=title, xlabel=compared)
-        axes.invert_yaxis()
-        axes.margins(x=0.15)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
 def _columns(runs: Runs) -> list[str]:

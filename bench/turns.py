@@ -6,7 +6,6 @@ import random
 from collections.abc import Callable, Coroutine
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import typer
@@ -15,7 +14,7 @@ from bench import workload
 from bench.agents import ChatRollout, MessagesRollout, ResponsesRollout
 from bench.gateways import NAMES, Served, engine_with, install_of
 from bench.profiles import profiled
-from bench.report import Figures, Runs, draw, show
+from bench.report import Figures, Runs, show
 from bench.servers import cpu_seconds, go_offline
 
 SESSIONS, TURNS = 32, 40
@@ -142,18 +141,16 @@ def main(
     measures: Annotated[list[str] | None, typer.Argument(help=", ".join(_MEASURES))] = None,
     only: Annotated[list[str] | None, typer.Option(help=", ".join(NAMES))] = None,
     rounds: Annotated[int, typer.Option(min=1, help="The gateways take turns, as speed drifts.")] = 1,
-    plot: Annotated[Path | None, typer.Option(help="Write a chart of each measure here.")] = None,
     profile: Annotated[bool, typer.Option(help="Show where Rolltap's time goes, which slows it.")] = False,
 ) -> None:
     only = ["rolltap"] if profile else only
     chosen = {title: only or _MEASURES[title].gateways for title in measures or _MEASURES}
     go_offline(*{install_of(name) for names in chosen.values() for name in names})
     load = workload.build(max((SESSIONS + 1) * TURNS, GROWTH_SESSIONS * (LATE.stop + 1)))
-    measured: dict[str, Runs] = {}
     with engine_with(load.replies) as bench:
         for title, names in chosen.items():
             measure, _, mode = _MEASURES[title]
-            runs = measured[title] = {name: [] for name in names}
+            runs: Runs = {name: [] for name in names}
             for name in names * rounds:
                 with (
                     bench.gateway(name, mode=mode) as served,
@@ -161,8 +158,6 @@ def main(
                 ):
                     runs[name].append(asyncio.run(measure(served, load)))
             show(title, runs)
-    if plot:
-        draw(measured, plot)
 
 
 if __name__ == "__main__":

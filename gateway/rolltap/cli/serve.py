@@ -9,6 +9,7 @@ from rolltap.config import GatewayConfig
 from rolltap.errors import SetupError, missing_extra
 from rolltap.utils.files import raise_file_limit
 from rolltap.utils.logs import configure_logging
+from rolltap.utils.memory import COLLECT_AFTER
 
 
 @with_settings("serve", "model engine engine_type store host port admin_key".split())
@@ -36,7 +37,7 @@ def serve(
 
     if workers == 1 and replicas is None:
         # Starting makes many objects and little garbage, so collections would only slow it.
-        gc.set_threshold(500_000)
+        gc.set_threshold(COLLECT_AFTER)
         from rolltap.server.server import Server
 
         server = Server(config)

@@ -29,10 +29,9 @@ from rolltap.server.sockets import BACKLOG, listen, listen_privately, remove_pri
 from rolltap.server.upstream import Provider
 from rolltap.sessions.ids import ALONE, Slot
 from rolltap.templates.loading import load_template
-from rolltap.utils.memory import release_free_memory
+from rolltap.utils.memory import COLLECT_AFTER, release_free_memory
 
 DRAIN_SECONDS = 20
-_COLLECT_AFTER = 500_000
 # About as many objects as a running call holds.
 _OBJECTS_PER_CALL = 300
 
@@ -104,13 +103,13 @@ class Server(uvicorn.Server):
         release_free_memory()
         # A collection stalls every call, and only failed calls leave cycles. It waits for much net growth.
         gc.freeze()
-        gc.set_threshold(_COLLECT_AFTER, 1, 20)
+        gc.set_threshold(COLLECT_AFTER, 1, 20)
         self._is_tuned = True
 
     async def on_tick(self, counter: int) -> bool:
         if self._is_tuned:
             # What running calls hold is no garbage, so it brings no collection nearer.
-            gc.set_threshold(_COLLECT_AFTER + _OBJECTS_PER_CALL * len(self.server_state.tasks))
+            gc.set_threshold(COLLECT_AFTER + _OBJECTS_PER_CALL * len(self.server_state.tasks))
         return await super().on_tick(counter)
 
     def run_until_stopped(self, on_ready: Callable[[], None]) -> None:

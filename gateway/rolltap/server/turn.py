@@ -343,7 +343,7 @@ class TurnRunner:
             TokenLogprob(
                 pieces[id],
                 rounded[position],
-                [(pieces[i], value) for i, value in others[position]] if others else [],
+                [(pieces[other], value) for other, value in others[position]] if others else [],
             )
             for position, id in enumerate(ids)
         ]

@@ -120,7 +120,9 @@ class PassedOn(Response):
         provider = self._upstream.provider
         try:
             async with await self._upstream.send(self._request, self._path, self._body) as reply:
-                headers = {k: v for k, v in reply.headers.items() if k.lower() not in _NOT_RETURNED}
+                headers = {
+                    name: value for name, value in reply.headers.items() if name.lower() not in _NOT_RETURNED
+                }
                 if reply.status == 200 and reply.content_type == "text/event-stream":
                     await self._stream(reply, headers, send)
                     return None
