@@ -26,6 +26,7 @@ exec python3 -m rolltap_trainers.slime "$SLIME_DIR/train.py" "${MODEL_ARGS[@]}" 
     --prompt-data "$TRAIN_DATA_PATH" "${keys[@]}" --rollout-shuffle \
     --num-rollout 100 --rollout-batch-size 32 --n-samples-per-prompt 8 --num-steps-per-rollout 1 \
     --rollout-max-response-len 2048 --sglang-context-length 8192 \
+    --use-tis --custom-tis-function-path rolltap_trainers.slime.weigh_tokens \
     --advantage-estimator grpo --lr 1e-6 --lr-decay-style constant \
     --attention-dropout 0 --hidden-dropout 0 --use-dynamic-batch-size --max-tokens-per-gpu 8192 \
     --recompute-granularity full --recompute-method uniform --recompute-num-layers 1 \

@@ -10,10 +10,12 @@ import pytest
 import rolltap
 from rolltap.config import DriverConfig
 from rolltap.errors import SetupError
+from rolltap_trainers.groups import rollouts_of
 from rolltap_trainers.shim import Shim, task_of
-from rolltap_trainers.slime import keep_group, normalize_rewards
+from rolltap_trainers.slime import keep_group, normalize_rewards, weigh_tokens
 from rolltap_trainers.slime.config import estimator_of, read_config
-from rolltap_trainers.slime.hooks import drop_exclusions
+from rolltap_trainers.slime.hooks import _logprobs, drop_exclusions
+from rolltap_trainers.slime.importance import TIS_HOOK
 from tests.support import models, trainees
 from tests.support.rig import user
 
@@ -275,3 +277,25 @@ async def test_rewards_that_a_trainer_cannot_take_are_refused(rig, keys, message
         pytest.raises(SetupError, match=message),
     ):
         await shim.run_rollout(task_of({}, None, None), "g", 0, training=True, step=0, sampling={})
+
+
+@pytest.mark.real
+def test_slime_corrects_the_samplers_gap_and_takes_no_constraint_for_one(rig):
+    import torch
+
+    args = Namespace(use_tis=True, custom_tis_function_path=TIS_HOOK, tis_clip=2.0, tis_clip_low=0)
+    rig.say([500, 501], [502])
+    reply = rig.chat([user("go")])
+    rig.chat([user("go"), reply, user("on")], logit_bias={"502": 50})
+    rig.finish(reward=1)
+    [row] = rollouts_of(rolltap.read(rig.store))[0].rows
+    trained = row.loss_mask.astype(bool)
+    ratios = torch.tensor([0.5, 1.5, 4, 0.001, 0.001])
+    loss, _, _ = weigh_tokens(
+        args,
+        pg_loss=torch.ones(5),
+        train_log_probs=[torch.tensor(row.logprobs[trained]) + ratios.log()],
+        rollout_log_probs=[torch.tensor(_logprobs(args, row)[trained])],
+        loss_masks=[torch.ones(5)],
+    )
+    assert loss.tolist() == pytest.approx([0.5, 1.5, 2, 1, 1])

@@ -156,6 +156,7 @@ def test_a_dry_run_prints_the_recipe_and_writes_nothing(command, tmp_path, backe
             "verl --clip-high 0.28 --refill 1 --minibatches 2",
             ["high=0.28", "groups.enable=true", "mini_batch_size=1"],
         ),
+        ("slime", ["--use-tis", "--custom-tis-function-path rolltap_trainers.slime.weigh_tokens"]),
         ("slime --loss gspo --clip 0.0003", ["--advantage-estimator gspo", "--eps-clip 0.0003"]),
         (
             "slime --loss tis --refill 1 --minibatches 2",

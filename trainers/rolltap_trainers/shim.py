@@ -36,6 +36,9 @@ logger = logging.getLogger("rolltap")
 
 T = TypeVar("T")
 
+# This impossible value replaces a logprob that was recorded under a grammar or a logit bias.
+# The loss uses the trainer's logprob for such a token.
+CONSTRAINED = 1.0
 _USE_ROLLTAP_TRAIN = "use `rolltap train` with --backend local or tinker"
 # These map SGLang's names for sampling parameters to the gateway's.
 _RENAMED_PARAMETERS = {"max_new_tokens": "max_tokens", "sampling_seed": "seed"}

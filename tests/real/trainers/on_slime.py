@@ -307,8 +307,8 @@ def test_slimes_gradient_is_the_local_backends_however_it_is_padded(engine, mode
     for row in rows:
         ids, trained = torch.tensor(row.token_ids).long(), torch.tensor(row.loss_mask[1:]).bool()
         current = expected[ids[:-1] % 7].log_softmax(-1).gather(1, ids[1:, None])[:, 0]
-        # slime's own logprobs are its old policy, so each ratio is 1.
-        (-current[trained].sum() * row.advantage * row.weight).backward()
+        weights = (current.detach() - torch.tensor(row.logprobs[1:])).exp().clamp(max=2)
+        (-(weights * current)[trained].sum() * row.advantage * row.weight).backward()
 
     on_eight = slimes_gradient(args, padded, table)
     args.data_parallel_size = 1

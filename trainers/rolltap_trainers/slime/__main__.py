@@ -12,6 +12,7 @@ from pathlib import Path
 from rolltap.errors import RolltapError, SetupError
 from rolltap_trainers.estimators import resolve
 from rolltap_trainers.slime.config import estimator_of, read_config
+from rolltap_trainers.slime.importance import TIS_HOOK
 
 # A Ray cluster that is already running does not inherit these variables from the launch script.
 _WORKER_VARIABLES = ("PYTHONPATH", "CUDA_DEVICE_MAX_CONNECTIONS")
@@ -40,6 +41,8 @@ def checked_arguments() -> Namespace:
     args: Namespace = parse_args()
     read_config(args)
     resolve(estimator_of(args))
+    if args.use_tis and args.custom_tis_function_path is None:
+        args.custom_tis_function_path = TIS_HOOK
     for folder in filter(None, {args.load, args.ref_load}):
         _check_loadable(Path(folder))
     return args

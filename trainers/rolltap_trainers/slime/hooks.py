@@ -10,6 +10,7 @@ from itertools import compress
 from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rolltap.errors import SetupError
 from rolltap.rollouts.attempts import RolloutSummary, lowest_reward
@@ -20,6 +21,7 @@ from rolltap_trainers.groups import Rollout, groups_of
 from rolltap_trainers.rows import Row
 from rolltap_trainers.selection import Objective, weigh
 from rolltap_trainers.shim import (
+    CONSTRAINED,
     RolloutResult,
     Shim,
     TrainerRow,
@@ -29,6 +31,7 @@ from rolltap_trainers.shim import (
     task_of,
 )
 from rolltap_trainers.slime.config import estimator_of, read_config
+from rolltap_trainers.slime.importance import TIS_HOOK
 
 logger = logging.getLogger("rolltap")
 
@@ -165,11 +168,7 @@ def _sample(args: Namespace, request: Any, result: RolloutResult, row: Row, toke
     sample.response_length = len(sample.tokens) - start
     sample.response = tokenizer.decode(sample.tokens[start:]) if result.rows else ""
     sample.loss_mask = row.loss_mask[start:].tolist()
-    sample.rollout_log_probs = row.logprobs[start:].tolist()
-    if row.constrained().any() and any(
-        getattr(args, name, False) for name in ("use_rollout_logprobs", "use_tis")
-    ):
-        _warn_of_constraints()
+    sample.rollout_log_probs = _logprobs(args, row)[start:].tolist()
     sample.weight_versions = [version for version in row.trained_versions() if version is not None]
     sample.reward = row.reward if rollout.is_scored else 0.0
     sample.remove_sample = not result.rows
@@ -183,11 +182,22 @@ def _sample(args: Namespace, request: Any, result: RolloutResult, row: Row, toke
     return sample
 
 
+def _logprobs(args: Namespace, row: Row) -> NDArray[np.float32]:
+    """Return a row's logprobs, with those of constrained tokens marked if `weigh_tokens` will read them."""
+    uses_tis = getattr(args, "use_tis", False)
+    if uses_tis and args.custom_tis_function_path == TIS_HOOK:
+        return np.where(row.constrained(), np.float32(CONSTRAINED), row.logprobs)
+    if row.constrained().any() and (uses_tis or getattr(args, "use_rollout_logprobs", False)):
+        _warn_of_constraints()
+    return row.logprobs
+
+
 @cache
 def _warn_of_constraints() -> None:
     logger.warning(
         "The agent samples under a grammar or a logit bias, which slime takes for a change of policy. "
-        "Leave out --use-rollout-logprobs and --use-tis (--loss tis), or those turns will learn little."
+        "Correct with --use-tis --custom-tis-function-path %s, or those turns will learn little.",
+        TIS_HOOK,
     )
 
 

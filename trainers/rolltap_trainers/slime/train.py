@@ -11,6 +11,7 @@ from rolltap.tasks.task import TaskSet, TrainingTasks
 from rolltap.utils.plugins import absolute_spec
 from rolltap_trainers import recipes
 from rolltap_trainers.recipes import Recipe, RecipeConfig
+from rolltap_trainers.slime.importance import TIS_HOOK
 
 logger = logging.getLogger("rolltap")
 
@@ -92,6 +93,9 @@ def _flags(config: RecipeConfig, tasks: TrainingTasks, folder: Path) -> list[lis
         "rollout-max-response-len": config.max_tokens,
         "sglang-context-length": recipes.context_length(config),
         "advantage-estimator": config.loss if config.loss in ("cispo", "gspo") else "grpo",
+        # slime takes every loss's ratios against its own logprobs, which leaves the sampler's gap to this.
+        "use-tis": True,
+        "custom-tis-function-path": TIS_HOOK,
         "eps-clip": round(1 - low, 12),
         "eps-clip-high": round(high - 1, 12),
         "lr": config.effective_learning_rate(lora=False),
@@ -111,8 +115,6 @@ def _flags(config: RecipeConfig, tasks: TrainingTasks, folder: Path) -> list[lis
         "rollout-num-gpus-per-engine": 1,
         "sglang-mem-fraction-static": 0.6,
     }
-    if config.loss == "tis":
-        flags["use-tis"] = True
     if config.sampling.refill:
         flags["dynamic-sampling-filter-path"] = "rolltap_trainers.slime.keep_group"
     if config.backend.kl:

@@ -18,16 +18,12 @@ from rolltap.sampling import LogprobMode
 from rolltap.utils.json import Json
 from rolltap.vision import image_files
 from rolltap_trainers.rows import Row
-from rolltap_trainers.shim import RolloutResult, Shim, expert_array, task_of
+from rolltap_trainers.shim import CONSTRAINED, RolloutResult, Shim, expert_array, task_of
 from rolltap_trainers.trainer_engine import EngineOutput, TrainerEngine, version_range
 from rolltap_trainers.verl.checks import is_training, sglang_before
 
 # An error that must stop the run reaches the trainer through this partition of verl's transfer queue.
 ERROR_PARTITION = "rolltap_errors"
-
-# This impossible value replaces a logprob that was recorded under a grammar or a logit bias.
-# The loss uses the trainer's logprob for such a token.
-CONSTRAINED = 1.0
 
 _shims: dict[DriverConfig, tuple[Shim, TrainerEngine]] = {}
 # The running rollouts, by their prompt's ID. verl starts a prompt's rollouts together, in one process.

@@ -20,8 +20,8 @@ from verl.workers.utils.padding import no_padding_2_padding
 from rolltap.errors import RolltapError
 from rolltap.utils.json import Json
 from rolltap_trainers.selection import Objective, weigh
-from rolltap_trainers.shim import TrainerRow, rollouts_from
-from rolltap_trainers.verl.agent_loop import CONSTRAINED, ERROR_PARTITION
+from rolltap_trainers.shim import CONSTRAINED, TrainerRow, rollouts_from
+from rolltap_trainers.verl.agent_loop import ERROR_PARTITION
 
 
 class RolloutTrainer(trainer_base.PPOTrainer):  # type: ignore[misc]
