@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from rolltap.errors import SetupError
-from tests.support import conformance
+from tests.support import conformance, models
 from tests.support.commands import invoke
 from tests.support.processes import ROOT
 from tests.support.provider import provider
@@ -22,6 +22,8 @@ def export(rig, kind, *flags):
     """The examples, and what the command printed."""
     rig.http.post("/flush").raise_for_status()
     path = rig.store / "out.jsonl"
+    if rig.template and "--model" not in flags:
+        flags = (*flags, "--chat-template", rig.template)
     printed = invoke("export", rig.store, path, "--overwrite", "--format", kind, *flags)
     return [json.loads(line) for line in path.read_text().splitlines()], printed
 
@@ -29,7 +31,7 @@ def export(rig, kind, *flags):
 def said(completion):
     [reply] = completion
     assert reply["role"] == "assistant"
-    return reply["content"] or json.loads(reply["tool_calls"][0]["function"]["arguments"])["item"]
+    return reply["content"] or reply["tool_calls"][0]["function"]["arguments"]["item"]
 
 
 def pairs(rig, *flags):
@@ -114,7 +116,7 @@ def test_rollouts_are_paired_where_the_policy_parts_them(rig):
     weigh(rig, "pear", "no scales", "Sorry.", group="h", reward=0)
     assert pairs(rig) == [("pear", "plum"), ("Three.", "Four.")]
     first, second = export(rig, "pairs")[0]
-    assert (first["prompt"], first["tools"]) == ([user("How much?")], [WEIGH])
+    assert (first["prompt"], json.loads(first["tools"])) == ([user("How much?")], [WEIGH])
     assert [message["role"] for message in second["prompt"]] == ["user", "assistant", "tool"]
 
     # The mean return of the first call is 0.5, which this one beats. An earlier turn's reward is no part of
@@ -161,7 +163,10 @@ def test_an_evaluation_of_a_providers_model_gives_pairs(tmp_path, monkeypatch):
             "--split",
             "train",
         )
-    invoke("export", "rolltap-store", "pairs.jsonl", "--format", "pairs")
+    command = ["export", "rolltap-store", "pairs.jsonl", "--format", "pairs"]
+    with pytest.raises(SetupError, match="Name the model to train with --model"):
+        invoke(*command)
+    invoke(*command, "--model", models.SMOLLM3)
     pair = json.loads(Path("pairs.jsonl").read_text())
     assert (said(pair["chosen"]), said(pair["rejected"])) == ("42", "41")
 

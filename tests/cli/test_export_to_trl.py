@@ -123,3 +123,28 @@ def test_kto_trainer_learns_only_from_the_rated_replies(rated_store, tiny_model,
     labels = {thumb["completion_ids"].removesuffix("<|im_end|>\n"): thumb["label"] for thumb in thumbs}
     assert labels == {"Three.": True, "Four.": False, "Five.": False}
     assert all("the scales say 3" in thumb["prompt_ids"] for thumb in thumbs)
+
+
+@pytest.mark.real
+def test_pairs_are_shaped_for_their_own_model_and_keep_its_variables(make_rig, tiny_model, tmp_path):
+    from trl import DPOConfig, DPOTrainer
+
+    folder = conformance.save_model(conformance.source_of("qwen3"), tmp_path / "model")
+    rig = make_rig(model=str(folder), template=None)
+    for group, variables in (("plain", {}), ("quick", {"enable_thinking": False})):
+        for reward, item in enumerate(("plum", "pear")):
+            key = rig.open(f"{group}-{item}", group_id=group)["api_key"]
+            rig.say(call_text(item=item))
+            rig.chat([user("How much?")], key, tools=[WEIGH], extra_body={"chat_template_kwargs": variables})
+            rig.finish(key, reward=reward)
+    invoke("export", rig.store, tmp_path / "out.jsonl", "--format", "pairs")
+    pairs = load_dataset("json", data_files=str(tmp_path / "out.jsonl"), split="train", cache_dir=tmp_path)
+    assert pairs[0]["chosen"][0]["tool_calls"][0]["function"]["arguments"] == {"item": "pear"}
+    assert list(pairs["chat_template_kwargs"]) == [{}, {"enable_thinking": False}]
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tiny_model))
+    config = DPOConfig(tmp_path, use_cpu=True, bf16=False, max_length=None, report_to="none")
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    trainer = DPOTrainer(
+        model, copy.deepcopy(model), args=config, train_dataset=pairs, processing_class=tokenizer
+    )
+    assert tokenizer.decode(trainer.train_dataset[1]["prompt_ids"]).endswith("<think>\n\n</think>\n\n")

@@ -69,7 +69,11 @@ def export(
         ),
     ] = None,
     model: Annotated[
-        str | None, typer.Option(help="Shape chats for this model's template, as TRL's trainers need them.")
+        str | None,
+        typer.Option(
+            help="Shape the examples for this model's template, as TRL's trainers need them. Pairs and "
+            "thumbs default to the model that sampled them."
+        ),
     ] = None,
     chat_template: Annotated[
         Path | None, typer.Option(help="A Jinja file to use in place of that model's template.")
@@ -90,18 +94,14 @@ def export(
     is_jsonl = output.suffix.lower() == ".jsonl"
     if example_format and not is_jsonl:
         raise SetupError(f"--format {example_format} writes JSON Lines. End the name in .jsonl.")
-    if (model and not is_jsonl) or (chat_template and not model):
+    is_for_trl = example_format in ("pairs", "thumbs")
+    if (model and not is_jsonl) or (chat_template and not (model or is_for_trl)):
         raise SetupError(
             "--model shapes chats, and --chat-template needs it. Write a .jsonl file with --model."
         )
     if example_format == "thumbs" and best is not None:
         raise SetupError("Thumbs are not ranked. Leave out --best.")
     chats = is_jsonl and example_format in (None, "chats")
-    for_model = _shaper(model, chat_template) if model else lambda chat: chat
-
-    def shape(chat: Json) -> Json:
-        return for_model(with_image_urls(chat, store))
-
     row_filter = RowFilter(read(store, run_id=run_id, step=step), store, by_reply=chats and not model)
     if not row_filter.table.num_rows:
         where = (" in that run" if run_id else "") + (" at that step" if step else "")
@@ -113,6 +113,14 @@ def export(
         row_filter.with_labels(label or [MAIN_LABEL])
     else:
         row_filter.without_labels(untrained)
+    for_model = _shaper(model, chat_template) if model else None
+
+    def shape(chat: Json) -> Json:
+        nonlocal for_model
+        if for_model is None and is_for_trl:
+            for_model = _own_models_shaper(row_filter, chat_template)
+        chat = with_image_urls(chat, store)
+        return for_model(chat) if for_model else chat
 
     if example_format in ("pairs", "thumbs"):
         preferences = Preferences(row_filter, shape)
@@ -145,7 +153,7 @@ def export(
         print(f"Wrote {len(row_filter.indices)} of {row_filter.table.num_rows} rows to {output}.")
         if row_filter.left_out:
             print(f"Left out: {_listed(row_filter.left_out)}.")
-    if is_jsonl and not model:
+    if chats and not model:
         print("The chats have Chat Completions' shape. For TRL, name the model to train with --model.")
 
 
@@ -175,10 +183,27 @@ def _listed(left_out: Counter[str]) -> str:
     return ", ".join(f"{count} {reason}" for reason, count in left_out.items())
 
 
+def _own_models_shaper(row_filter: "RowFilter", chat_template: Path | None) -> Callable[[Json], Json]:
+    """Return the shaper for the model that sampled the rows."""
+    from rolltap.store.rows import NO_TOKENIZER
+
+    stamp = row_filter.table.schema.metadata or {}
+    advice = "Name the model to train with --model."
+    if b"model" not in stamp or stamp.get(b"tokenizer_digest") == NO_TOKENIZER.encode():
+        raise SetupError(f"These rows are from several models, or from a provider's. {advice}")
+    try:
+        return _shaper(stamp[b"model"].decode(), chat_template)
+    except SetupError as error:
+        raise SetupError(
+            f"Cannot load the template of the model that sampled these rows. {advice} {error}"
+        ) from None
+
+
 def _shaper(model: str, chat_template: Path | None) -> Callable[[Json], Json]:
     """Return a function that shapes a chat for a model's template, as TRL's trainers need it."""
     from rolltap.chat import TemplateInputs
     from rolltap.protocols.chat_completions.messages import decode_messages
+    from rolltap.store.export import TEMPLATE_KWARGS
     from rolltap.templates.adapter import MessageAdapter
     from rolltap.templates.loading import load_template
 
@@ -195,6 +220,6 @@ def _shaper(model: str, chat_template: Path | None) -> Callable[[Json], Json]:
             shaped["tools"] = msgspec.json.encode(tools).decode()
         if images := [image.url for message in messages for image in message.images]:
             shaped["images"] = images
-        return shaped
+        return shaped | ({TEMPLATE_KWARGS: chat[TEMPLATE_KWARGS]} if TEMPLATE_KWARGS in chat else {})
 
     return shape

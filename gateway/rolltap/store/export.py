@@ -20,6 +20,7 @@ from rolltap.store.rows import group_key, has_ratings, trained_turns
 from rolltap.utils.files import atomic_write
 from rolltap.utils.json import Json
 
+TEMPLATE_KWARGS = "chat_template_kwargs"
 _BATCH_ROWS = 1024
 _BATCH_ROWS_WITH_IMAGES = 32
 _IMAGE_FILES = pa.field("image_files", pa.list_(pa.large_binary()))
@@ -130,7 +131,16 @@ class RowFilter:
         )
         for message in messages:
             message.pop("malformed_call", None)
-        return {"messages": messages} | ({"tools": tools} if tools else {})
+        chat: Json = {"messages": messages} | ({"tools": tools} if tools else {})
+        # If one line has the field, all need it, since TRL fails on the null that would fill the gaps.
+        if self._has_template_kwargs:
+            chat[TEMPLATE_KWARGS] = msgspec.json.decode(self.table[TEMPLATE_KWARGS][index].as_py() or "{}")
+        return chat
+
+    @cached_property
+    def _has_template_kwargs(self) -> bool:
+        has_column = TEMPLATE_KWARGS in self.table.column_names
+        return has_column and any(self.table[TEMPLATE_KWARGS][index].is_valid for index in self.indices)
 
     def reply_labels(self, index: int) -> dict[int, str]:
         """Return the label of each reply in a row, by its position in the row's messages."""

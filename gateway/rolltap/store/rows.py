@@ -86,6 +86,7 @@ ROWS = pa.schema(
         ("outcome_reward", pa.float64()),
         ("sampling_masks", _MASKS),
         ("ratings", pa.list_(pa.float64())),
+        ("chat_template_kwargs", pa.string()),
     ]
 )
 # Rows repeat what their session holds once, so this bounds the memory that building them takes.
@@ -299,6 +300,7 @@ def _sequence(branch: Branch) -> Json:
         "versions": versions,
         "messages": _json([message.as_json() for message in last.conversation()]),
         "tools": last.inputs.tools_json,
+        "chat_template_kwargs": last.inputs.arguments_json if last.inputs.arguments else None,
     }
 
 
