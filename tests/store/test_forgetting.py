@@ -373,6 +373,23 @@ async def test_on_a_full_disk_forgetting_says_so_and_retention_makes_room(store,
     assert traces(["secret"], store) == [] and names(rolltap.read(store)) == ["other"]
 
 
+@pytest.mark.real
+async def test_retention_spares_a_runs_rollouts_and_their_late_rewards(store):
+    attempt = {"run_id": "r", "task_id": "t", "attempt": 0}
+    with closing(Producer(store)) as producer:
+        await chat(producer, "rollout", **attempt)
+        await chat(producer, "secret", run_id="app", group_id="g")
+        await producer.store.flush()
+        await producer.store.reward("rollout", Reward(-3.0))
+        await chat(producer, "running", finish=False, **attempt)
+    retain(Catalog(store), -DAY, 3600, threading.Event())
+    assert traces(["secret"], store) == []
+    rows = rolltap.read(store, include_open=True).to_pylist()
+    assert {row["session_id"]: row["reward"] for row in rows} == {"rollout": -3, "running": None}
+    with closing(Producer(store)) as producer:
+        assert producer.store.receipt("rollout")
+
+
 async def test_a_pruned_sessions_late_reward_does_not_reach_a_new_one_of_its_name(store, produce):
     with closing(Producer(store)) as producer:
         await producer.shard("ticket", run_id="old")

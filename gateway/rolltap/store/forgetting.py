@@ -30,7 +30,7 @@ from rolltap.store.objects import DRAFTS, Objects
 from rolltap.store.pruning import Rule, delete_images, delete_shards, prune_under_lock
 from rolltap.store.releases import ReleaseLog, version_number
 from rolltap.store.reward_log import erase_rewards
-from rolltap.store.shards import Shard
+from rolltap.store.shards import RUN_COLUMNS, Shard, sessions_of_runs
 from rolltap.store.tombstones import CLOCK, FOLDER, Round, Tombstone, Tombstones, folder_name, journal_key
 from rolltap.store.upkeep_lock import UpkeepBusy, upkeep_lock
 from rolltap.store.users import KEY, UserKey
@@ -83,7 +83,10 @@ def forget(
 
 
 def retain(catalog: Catalog, seconds: float, every: float, stopping: threading.Event) -> None:
-    """Remove the conversations that began more than `seconds` ago, unless someone has within `every`."""
+    """Remove the conversations that began more than `seconds` ago, unless someone has within `every`.
+
+    The rollouts of evaluations and training runs stay.
+    """
     objects = catalog.objects
     stamp = f"{FOLDER}/retained-{seconds:.0f}"
 
@@ -104,7 +107,8 @@ def retain(catalog: Catalog, seconds: float, every: float, stopping: threading.E
                 purge = _Purge(catalog, tombstone, None, confirm, stopping)
             except OSError:
                 # A full disk has no room for a tombstone, and pruning needs none.
-                prune_under_lock(catalog, Rule(datetime.fromtimestamp(tombstone.at, UTC), everything=True))
+                rule = Rule(datetime.fromtimestamp(tombstone.at, UTC), everything=True, spares_runs=True)
+                prune_under_lock(catalog, rule)
                 purge = _Purge(catalog, tombstone, None, confirm, stopping)
             remains = purge.run()
             if stopping.is_set():
@@ -137,6 +141,8 @@ class _Purge:
         self.key_marks: set[str] = set()
         # The names of expired sessions that newer ones have taken.
         self._reused: set[str] = set()
+        # The rollouts of runs, whose late rewards do not expire.
+        self._of_runs: set[str] = set()
 
     def run(self) -> list[str]:
         """Delete all that can be reached, and describe what remains."""
@@ -152,7 +158,7 @@ class _Purge:
         images |= self._purge_shards()
         tombstone = self.tombstone
         gone = tombstone.session_ids - self._reused
-        erase_rewards(objects, gone, tombstone.at if tombstone.is_by_age else 0)
+        erase_rewards(objects, gone, tombstone.at if tombstone.is_by_age else 0, self._of_runs)
         unabandon(objects, gone)
         # A gateway in the store's folder that has not answered may be about to record any image.
         if self._own_folder is None or _OWN_FOLDER in self._tombstones.answered(last):
@@ -233,11 +239,12 @@ class _Purge:
         file = self._catalog.peek(shard)
         receipts = file.receipts()
         self.key_marks.update(UserKey.mark_of(user) for receipt in receipts for user in receipt.users)
-        rows = file.columns(["session_id", "images"])
+        rows = file.columns(["session_id", "images", *RUN_COLUMNS])
         names = rows["session_id"].to_pylist()
-        covered = self.tombstone.among_receipts(receipts)
+        covered = self.tombstone.in_shard(file)
         if self.tombstone.is_by_age:
             self._reused.update(self.tombstone.found.intersection(names) - covered)
+            self._of_runs.update(sessions_of_runs(rows))
         else:
             # A shard that another program wrote has no receipts.
             covered |= self.tombstone.session_ids.intersection(names)

@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import msgspec
+from msgspec import structs
 
 from rolltap.store.catalog import Position
 from rolltap.store.shards import Receipt, Shard
@@ -30,10 +31,11 @@ _KEEP_LATEST = "ON CONFLICT (writer) DO UPDATE SET last = max(last, excluded.las
 _ROWS_PER_TRANSACTION = 1000
 
 
-class _Users(msgspec.Struct):
-    """The one field of a receipt that a tombstone needs."""
+class _Owners(msgspec.Struct):
+    """The fields of a receipt that a tombstone needs."""
 
     users: tuple[str, ...] = ()
+    is_of_run: bool = False
 
 
 class EndedIndex:
@@ -147,14 +149,14 @@ class EndedIndex:
         self._writes.close()
 
     def _covered(self, tombstone: Tombstone) -> list[tuple[str, float]]:
-        decode = msgspec.json.Decoder(_Users).decode
+        decode = msgspec.json.Decoder(_Owners).decode
         with self._lock:
             return [
                 (session_id, opened_at)
                 for session_id, opened_at, receipt in self._writes.execute(
                     "SELECT session_id, opened_at, receipt FROM ended"
                 )
-                if tombstone.covers(session_id, opened_at, decode(receipt or b"{}").users)
+                if tombstone.covers(session_id, opened_at, *structs.astuple(decode(receipt or b"{}")))
             ]
 
     @contextmanager

@@ -117,7 +117,7 @@ def unpublished(folder: Path) -> Iterator[tuple[Shard, ShardFile]]:
 
 
 def covered_in_outbox(outbox: Path, tombstone: Tombstone) -> set[str]:
-    covered = (tombstone.among_receipts(_load(path).receipts()) for path in outbox.glob(f"*{SUFFIX}"))
+    covered = (tombstone.in_shard(_load(path)) for path in outbox.glob(f"*{SUFFIX}"))
     return set[str]().union(*covered)
 
 
@@ -126,7 +126,7 @@ def purge_outbox(outbox: Path, tombstone: Tombstone) -> None:
     (outbox / _DRAFT).unlink(missing_ok=True)
     for path in list(outbox.glob(f"*{SUFFIX}")):
         file = _load(path)
-        if not (covered := tombstone.among_receipts(file.receipts())):
+        if not (covered := tombstone.in_shard(file)):
             continue
         if (content := file.without(covered)) is None:
             path.unlink()

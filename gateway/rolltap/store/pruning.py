@@ -19,12 +19,12 @@ from rolltap.store.objects import Folder, Objects
 from rolltap.store.outbox import unpublished
 from rolltap.store.replay import journaled_sessions, writer_folders
 from rolltap.store.reward_log import LateRewards, erase_rewards, idle_segments
-from rolltap.store.shards import Shard
+from rolltap.store.shards import RUN_COLUMNS, Shard, sessions_of_runs
 from rolltap.store.upkeep_lock import upkeep_lock
 
 # An image is written when its request arrives, and nothing names it until the engine has answered.
 IMAGE_GRACE_SECONDS = 24 * 3600
-_COLUMNS = ["session_id", "run_id", "step", "finished_at", "images", "reward"]
+_COLUMNS = ["session_id", *RUN_COLUMNS, "step", "finished_at", "images", "reward"]
 _MOST_RUNS_LISTED = 20
 _is_image = re.compile(r"[0-9a-f]{64}|\..*\.tmp").fullmatch
 
@@ -38,8 +38,11 @@ class Rule:
     run_ids: list[str] | None = None
     # Without this or `run_ids`, the shards may hold one run at most, and no rated session of an app.
     everything: bool = False
+    spares_runs: bool = False
 
     def matches(self, rows: pa.Table) -> bool:
+        if self.spares_runs and sessions_of_runs(rows):
+            return False
         tests = []
         if self.finished_before is not None:
             tests.append(pc.less(rows["finished_at"], pa.scalar(self.finished_before)))

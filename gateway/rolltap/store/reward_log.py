@@ -203,8 +203,10 @@ def idle_segments(objects: Objects) -> dict[str, set[str]]:
     return session_ids
 
 
-def erase_rewards(objects: Objects, session_ids: Collection[str], before: float = 0) -> None:
-    """Erase the records of these sessions, and all that were made before a time.
+def erase_rewards(
+    objects: Objects, session_ids: Collection[str], before: float = 0, lasting: Collection[str] = ()
+) -> None:
+    """Erase the records of these sessions, and all from before a time but those of `lasting` sessions.
 
     Each line keeps its length, since readers go on from the byte where they stopped.
     """
@@ -215,7 +217,7 @@ def erase_rewards(objects: Objects, session_ids: Collection[str], before: float 
         return b"".join(
             _ERASED.ljust(len(line) - 1) + b"\n"
             if any(
-                record.session_id in session_ids or record.at < before
+                record.session_id in session_ids or (record.at < before and record.session_id not in lasting)
                 for record in _decoded(objects, key, line)
             )
             else line

@@ -21,6 +21,8 @@ from rolltap.store.rows import Provenance
 SUFFIX = ".arrow"
 
 # The first record batch notes how many rows came with each of the writer's shard numbers.
+# A driver gives all of these to each rollout. An app's conversation has no use for them all.
+RUN_COLUMNS = ("run_id", "task_id", "attempt")
 _PARTS = b"rolltap.parts"
 # Receipts are on a last, empty batch, so that rows and receipts can each be read without the other.
 _RECEIPTS = b"rolltap.receipts"
@@ -67,6 +69,16 @@ def outermost(shards: Iterable[Shard]) -> list[Shard]:
     return uncovered
 
 
+def is_of_run(session: Session) -> bool:
+    """Say whether a session is an attempt at a task in an evaluation or a training run."""
+    return all(getattr(session.spec, name) is not None for name in RUN_COLUMNS)
+
+
+def sessions_of_runs(rows: pa.Table) -> set[str]:
+    """Return the sessions among these rows that are attempts at a task in a run."""
+    return set(rows.select(["session_id", *RUN_COLUMNS]).drop_null()["session_id"].to_pylist())
+
+
 class Receipt(msgspec.Struct, frozen=True, omit_defaults=True):
     """Holds what a gateway needs to answer requests about a finished session.
 
@@ -82,6 +94,7 @@ class Receipt(msgspec.Struct, frozen=True, omit_defaults=True):
     verdict_once_scored: tuple[Status, str | None] | None = None
     is_rollout: bool = False
     users: tuple[str, ...] = ()
+    is_of_run: bool = False
 
     @classmethod
     def of(cls, session: Session) -> "Receipt":
@@ -95,6 +108,7 @@ class Receipt(msgspec.Struct, frozen=True, omit_defaults=True):
             session.verdict_once_scored(),
             session.spec.is_rollout,
             tuple(sorted(session.users)),
+            is_of_run(session),
         )
 
     def completed_from(self, rows: pa.Table) -> "Receipt":

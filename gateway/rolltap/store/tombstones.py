@@ -20,7 +20,7 @@ from xxhash import xxh3_64_hexdigest
 
 from rolltap.sessions.session import Session
 from rolltap.store.objects import Objects
-from rolltap.store.shards import Receipt
+from rolltap.store.shards import RUN_COLUMNS, ShardFile, is_of_run, sessions_of_runs
 from rolltap.utils.files import atomic_write
 
 FOLDER = "forgetting"
@@ -32,7 +32,7 @@ _FOLDER_NAME = "folder.txt"
 
 
 class Tombstone(Struct, frozen=True, omit_defaults=True):
-    """Covers one user's sessions, or one session, or with neither, all that were opened before its time."""
+    """Covers one user's sessions, or one session, or with neither, all earlier ones but those of runs."""
 
     name: str
     at: float
@@ -49,23 +49,29 @@ class Tombstone(Struct, frozen=True, omit_defaults=True):
     def session_ids(self) -> frozenset[str]:
         return self.found | {self.session_id} if self.session_id else self.found
 
-    def covers(self, session_id: str, opened_at: float, users: Collection[str]) -> bool:
+    def covers(self, session_id: str, opened_at: float, users: Collection[str], of_run: bool) -> bool:
         if self.is_by_age:
-            return opened_at < self.at
+            return opened_at < self.at and not of_run
         is_named = session_id == self.session_id or session_id in self.found
         return is_named or (opened_at <= self.at and self.user in users)
 
     def among(self, sessions: Iterable[Session]) -> set[str]:
         return {
-            session.id for session in sessions if self.covers(session.id, session.opened.at, session.users)
+            session.id
+            for session in sessions
+            if self.covers(session.id, session.opened.at, session.users, is_of_run(session))
         }
 
-    def among_receipts(self, receipts: Iterable[Receipt]) -> set[str]:
-        return {
+    def in_shard(self, file: ShardFile) -> set[str]:
+        covered = {
             receipt.summary.session_id
-            for receipt in receipts
-            if self.covers(receipt.summary.session_id, receipt.opened_at, receipt.users)
+            for receipt in file.receipts()
+            if self.covers(receipt.summary.session_id, receipt.opened_at, receipt.users, receipt.is_of_run)
         }
+        if covered and self.is_by_age:
+            # The first release's receipts do not say which sessions are a run's.
+            covered -= sessions_of_runs(file.columns(["session_id", *RUN_COLUMNS]))
+        return covered
 
 
 class Round(NamedTuple):
