@@ -401,7 +401,7 @@ def test_secrets_and_placeholders_name_nothing(rig, key):
 
 
 def test_an_app_with_a_fixed_key_is_told_of_the_flag_that_keeps_it_working(rig):
-    key = "my-company-key-123"
+    key = "my-company-123"
     rig.say(*["ok"] * 4)
     rig.post(GO, key)
     rig.finish(key)

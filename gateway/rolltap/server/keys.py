@@ -2,6 +2,7 @@
 
 import hashlib
 import hmac
+import re
 from collections.abc import Callable
 from typing import Self
 
@@ -12,6 +13,10 @@ from rolltap.errors import Unauthorized
 from rolltap.sessions.ids import could_be_secret, names_nothing
 
 _MINTED_PREFIX = "rt1."
+# A key that calls itself one, such as `my-company-key-123`, is an app's and not a rollout's name.
+_CALLED_A_KEY = re.compile(
+    r"(?:(?<![a-zA-Z])(?i:(?:api)?key|secret|token|password)|Key|Secret|Token|Password)(?:[\W_]?v?\d+)?\Z"
+)
 
 
 class Keys:
@@ -55,12 +60,13 @@ class Keys:
         # A path holds a name, unless the URL was minted while the gateway had an admin key.
         if path_key and not path_key.startswith(_MINTED_PREFIX):
             return path_key
-        return None if not key or (names_nothing(key) and not self._is_session(key)) else key
+        is_nameless = names_nothing(key) or _is_called_a_key(key)
+        return None if not key or (is_nameless and not self._is_session(key)) else key
 
     def must_be_opened(self, request: Request, path_key: str | None) -> bool:
         """Return whether a request's key could be a secret, and so names a session only if there is one."""
         from_header = self._admin_key is None and not path_key and not self._ignore_headers
-        return from_header and could_be_secret(_header_key(request))
+        return from_header and (could_be_secret(key := _header_key(request)) or _is_called_a_key(key))
 
     def is_admin(self, request: Request) -> bool:
         return self._admin_key is None or hmac.compare_digest(
@@ -70,6 +76,11 @@ class Keys:
     def require_admin(self, request: Request) -> None:
         if not self.is_admin(request):
             raise Unauthorized("This route needs the gateway's admin key, as `Authorization: Bearer KEY`.")
+
+
+def _is_called_a_key(key: str) -> bool:
+    # A placeholder such as `dummy-key` is known to be no secret.
+    return bool(_CALLED_A_KEY.search(key[-64:])) and not names_nothing(key)
 
 
 def _header_key(request: Request) -> str:
