@@ -122,3 +122,17 @@ def test_the_benchmark_passes_a_whole_reply_that_follows_every_instruction(publi
     assert "does not send" not in caplog.text
     publish("math", [{"problem": "Who?", "solution": "\\boxed{Evelyn}"}])
     assert training_tasks("math", "ifeval", None, None, 0).train.grader == "fitting"
+
+
+@pytest.mark.real
+def test_a_tag_that_the_model_only_writes_hides_nothing(make_rig, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rig = make_rig(template="qwen2_5")
+    rig.say("a, b</think>fine", "a b</think>fine")
+    report = rolltap.evaluate([NO_COMMA], gateway=rig.url, evaluator="ifeval", concurrency=1, attempts=2)
+    assert [rollout.reward for rollout in report.results[0].rollouts] == [0, 1]
+    reply = {"role": "assistant", "reasoning_content": "Hm", "content": "a, b</think>fine"}
+    with provider(lambda body: reply) as served:
+        assert (
+            rolltap.evaluate([NO_COMMA], evaluator="ifeval", model="m", base_url=served.url).mean_reward == 0
+        )

@@ -59,6 +59,16 @@ class Transcript:
     def cut_off(self) -> list[str]:
         return cut_off_replies(self._table)
 
+    def shows_thinking_tags(self) -> bool:
+        """Say whether a reply's `</think>` is plain text, because its real thinking is kept apart from it."""
+        return any(
+            "</think>" in str(message["content"])
+            # The gateway reads all thinking out of the tokens. A provider may leave it in the content.
+            and (len(token_ids.values) or message.get("reasoning_content"))
+            for token_ids, messages in zip(self._table["token_ids"], self._table["messages"], strict=True)
+            for message in msgspec.json.decode(messages.as_py())[-1:]
+        )
+
     def replies(self) -> list[Json]:
         """Return the policy's messages in the main conversation."""
         conversation = conversation_of(self._table)

@@ -75,7 +75,9 @@ def built_in_grader(
                 return 0.0
             # Instructions concern the whole reply, so no part of a cut-off one counts.
             if isinstance(check, Instructions):
-                return 0.0 if cut_off else await check.score(answers.after_thinking(reply))
+                is_all_shown = transcript and transcript.shows_thinking_tags()
+                shown = reply if is_all_shown else answers.after_thinking(reply)
+                return 0.0 if cut_off else await check.score(shown)
             # An answer that the agent's own code took out of such a reply stands as it is.
             if any(text.strip() and reply.rstrip().endswith(text.strip()) for text in cut_off):
                 reply = answers.before_cut(reply)
