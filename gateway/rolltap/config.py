@@ -119,7 +119,7 @@ class GatewayConfig(Config):
     )
     logprob_mode: LogprobMode | None = _model(
         None,
-        "What the engine's logprobs mean, if it is not set up as by default.",
+        "What the engine's logprobs mean. By default, the gateway measures that.",
         UsedBy.SERVE | UsedBy.DOCTOR,
     )
     routed_experts: bool = _model(
@@ -137,7 +137,9 @@ class GatewayConfig(Config):
     )
     fsync: bool = _server(False, "Sync each turn before answering, to survive power loss.", UsedBy.SERVE)
     retain: str | None = _server(
-        None, "Delete the store's conversations that began longer ago than this, such as 30d.", UsedBy.SERVE
+        None,
+        "Delete the conversations that began longer ago than this, such as 30d. Runs' rollouts stay.",
+        UsedBy.SERVE,
     )
     host: str = _server("127.0.0.1", "The address that the gateway listens on.", _GATEWAYS)
     port: int = _server(8100, "The gateway's port; 0 takes a free one.", _GATEWAYS, min=0, max=65535)

@@ -3,7 +3,6 @@
 import random
 from contextlib import ExitStack, closing
 
-import numpy as np
 import pytest
 from aiohttp import web
 from typer.testing import CliRunner
@@ -18,10 +17,9 @@ from tests.support.scripted_vllm import ScriptedVLLM
 
 
 class Improvising:
-    """It needs no script. Its tokenizer, the meaning of its logprobs and what it ignores can be set."""
+    """It needs no script. Its tokenizer and what it ignores can be set."""
 
     model = models.SMOLLM2
-    mode = "temperature"
     ignored = ()
 
     def _routes(self):
@@ -42,17 +40,8 @@ class Improvising:
         if params.keys() & {"json_schema", "structured_outputs"}:
             return Say("7")
         unseeded = 42 if self.setup.flags.get("enable_deterministic_inference") else len(self.ledger)
-        logits = -np.log1p(np.arange(1000.0)) * 3 / (1 if self.mode == "raw" else params["temperature"])
-        if self.mode == "processed" and params["top_k"] > 0:
-            logits = logits[: params["top_k"]]
-        top = [[value, 100 + rank, None] for rank, value in enumerate(logits - np.log(np.exp(logits).sum()))]
-
-        def list_alternatives(output):
-            if count := entry.request["top_logprobs_num"]:
-                output["meta_info"]["output_top_logprobs"] = [top[:count]]
-
         draws = random.Random(params.get("sampling_seed", unseeded))
-        return Say(draws.sample(range(300, 9000), 8), tamper=list_alternatives)
+        return Say(draws.sample(range(300, 9000), 8))
 
 
 class ImprovisingSGLang(Improvising, ScriptedEngine):
@@ -60,7 +49,7 @@ class ImprovisingSGLang(Improvising, ScriptedEngine):
 
 
 class ImprovisingVLLM(Improvising, ScriptedVLLM):
-    mode = "raw"
+    pass
 
 
 @pytest.fixture(autouse=True)
@@ -116,11 +105,10 @@ def test_a_format_that_cannot_read_the_templates_calls_is_a_fault(tmp_path):
 
 @pytest.mark.parametrize("mode", ["raw", "temperature", "processed"])
 def test_the_meaning_of_logprobs_is_measured(engine, mode):
-    engine.mode = mode
+    engine.logprob_mode = mode
     report, passed = doctor("--engine", engine.url)
-    assert passed == (mode == "temperature") and f"logprobs {mode}:" in report
-    assert passed or f"Pass --logprob-mode {mode}" in report
-    assert doctor("--engine", engine.url, "--logprob-mode", mode)[1]
+    assert passed and f"logprobs {mode}:" in report
+    assert doctor("--engine", engine.url, "--logprob-mode", "raw")[1] == (mode == "raw")
 
 
 @pytest.mark.parametrize(
@@ -143,8 +131,8 @@ def test_a_healthy_vllm_passes(make_engine, release):
     engine = make_engine(ImprovisingVLLM, release=release)
     report, passed = doctor("--engine", engine.url, "--engine-type", "vllm")
     assert passed and "logprobs raw:" in report and "warning policy version not reported" in report
-    engine.mode = "processed"
-    assert "Pass --logprob-mode processed" in doctor("--engine", engine.url, "--engine-type", "vllm")[0]
+    engine.logprob_mode = "processed"
+    assert "logprobs processed:" in doctor("--engine", engine.url, "--engine-type", "vllm")[0]
 
 
 DETERMINISTIC = {"flags": {"enable_deterministic_inference": True}}

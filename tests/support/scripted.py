@@ -95,6 +95,10 @@ class Setup:
 
 
 class ScriptedEngine:
+    # With None, all tokens are as likely, so a trial shows nothing.
+    logprob_mode = "temperature"
+    trials = 0
+
     def __init__(self, tokenizer, *, window=100_000, incremental=False, info_routes=True, port=0, **setup):
         self.tokenizer = tokenizer
         self.setup = Setup(**setup)
@@ -309,6 +313,9 @@ class ScriptedEngine:
         entry = Entry(body, headers)
         if headers.get("X-SMG-Routing-Key") == PROBE:
             say = Say([int(next(iter(params.get("logit_bias") or [500])))])
+            if body.get("top_logprobs_num"):
+                yield self._trial(entry)
+                return
         else:
             self.ledger.append(entry)
             while self.paused and body["rid"] not in self.aborted:  # noqa: ASYNC110
@@ -349,6 +356,22 @@ class ScriptedEngine:
                 if say.tamper:
                     say.tamper(output)
                 yield output
+
+    def _trial(self, entry):
+        """The answer to a trial of the logprobs' meaning. It leaves the script and its numbers alone."""
+        params, mode = entry.params, self.logprob_mode
+        logits = (
+            -np.log1p(np.arange(1000.0)) * 3 * bool(mode) / (1 if mode == "raw" else params["temperature"])
+        )
+        if mode == "processed" and params["top_k"] > 0:
+            logits = logits[: params["top_k"]]
+        top = [[value, 100 + rank, None] for rank, value in enumerate(logits - np.log(np.exp(logits).sum()))]
+        self.trials += 1
+        entry.ids, entry.logprobs, entry.versions = [100], [top[0][0]], [self.version]
+        entry.finish = {"type": "length", "length": 1}
+        output = self._output(entry, 0)
+        output["meta_info"]["output_top_logprobs"] = [top[: entry.request["top_logprobs_num"]]]
+        return output
 
     def _next_say(self, entry):
         return Say("") if entry.request["rid"] in self.aborted and not self.script else self.script.popleft()

@@ -14,6 +14,8 @@ class ScriptedVLLM(ScriptedEngine):
     and runtime_lora_updating.
     """
 
+    logprob_mode = "raw"
+
     def __init__(self, tokenizer, *, release="0.35.0", **setup):
         self.minor = int(release.split(".")[1])
         super().__init__(tokenizer, incremental=True, **setup)

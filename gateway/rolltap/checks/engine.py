@@ -1,7 +1,6 @@
 """Checks a running engine by sampling from it, as a gateway would."""
 
 import asyncio
-import math
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 
@@ -13,6 +12,7 @@ from rolltap.checks.template import Finding
 from rolltap.checks.tokenizers import QUESTION, compare_tokenizers
 from rolltap.config import GatewayConfig
 from rolltap.engines.base import Generation, SeedSupport
+from rolltap.engines.logprob_mode import measure_logprob_mode
 from rolltap.engines.pool import remote_engine
 from rolltap.engines.sampler import Limits, Sample, Sampler
 from rolltap.errors import EngineUnavailable, InvalidRequest, RolltapError
@@ -50,7 +50,7 @@ async def engine_findings(template: Template, url: str, config: GatewayConfig) -
             if tokenizer.verdict == "fault":
                 return
             trials = _Trials(sampler, template)
-            yield _logprobs(await trials.logprob_mode(), limits.logprob_mode)
+            yield _logprobs(await measure_logprob_mode(engine), limits.logprob_mode, config.logprob_mode)
             for trial in (trials.window, trials.variety, trials.versions, trials.bias, trials.schema):
                 yield await trial()
             yield Finding("seeds", _SEEDS[limits.engine.seeds])
@@ -82,27 +82,6 @@ class _Trials:
         prompt = np.array(template.build_appended(ChatRequest([QUESTION]), None, 0).ids, np.int32)
         one_token = NEUTRAL.under(Sampling(max_tokens=1))
         self._generation = Generation("doctor", prompt, one_token, template.output_format.stop_ids)
-
-    async def logprob_mode(self) -> LogprobMode | None:
-        """Measure which logprobs the engine reports, by comparing top tokens under three samplings.
-
-        Return None if the model favours no first token.
-        """
-
-        async def likeliest(count: int, sampling: Sampling) -> list[float]:
-            sample = await self._sample(sampling, alternatives=count)
-            return sorted((logprob for _, logprob in sample.alternatives[0]), reverse=True)[:count]
-
-        plain, hot = await likeliest(5, Sampling()), await likeliest(5, Sampling(temperature=_HOT))
-        spread = plain[0] - plain[-1]
-        if spread < 0.2:
-            return None
-        if hot[0] - hot[-1] > 0.75 * spread:
-            return "raw"
-        top_two = await likeliest(2, Sampling(temperature=_HOT, top_k=2))
-        # Top-k renormalises, which removes the other tokens' probability mass.
-        others_before, others_after = (1 - sum(map(math.exp, top[:2])) for top in (hot, top_two))
-        return "processed" if others_after < others_before / 2 else "temperature"
 
     async def window(self) -> Finding:
         """Check that a call may ask for all the room that is left, as one with no `max_tokens` does.
@@ -165,24 +144,19 @@ class _Trials:
         sample = await self._sample(Sampling(), experts_from=len(self._generation.prompt) // 2)
         return Finding("expert routing", f"{sample.experts[0].shape[1]} experts a token")
 
-    async def _sample(
-        self, sampling: Sampling, *, alternatives: int = 0, experts_from: int | None = None
-    ) -> Sample:
+    async def _sample(self, sampling: Sampling, *, experts_from: int | None = None) -> Sample:
         generation = structs.replace(
             self._generation,
             sampling=self._generation.sampling.under(sampling),
-            alternatives=alternatives,
             experts_from=experts_from,
         )
         return await self._sampler.sample(generation, lambda chunk: None)
 
 
-def _logprobs(measured: LogprobMode | None, assumed: LogprobMode) -> Finding:
+def _logprobs(measured: LogprobMode | None, assumed: LogprobMode, given: LogprobMode | None) -> Finding:
     if measured is None:
         return Finding("logprobs", f"could not be measured; they will be recorded as {assumed}", "warning")
     meaning = f"{measured}: {_MEANINGS[measured]}"
-    if measured == assumed:
+    if given in (None, measured):
         return Finding("logprobs", meaning)
-    return Finding(
-        "logprobs", f"{meaning}, but rows would say {assumed}. Pass --logprob-mode {measured}.", "fault"
-    )
+    return Finding("logprobs", f"{meaning}, but rows would say {given}. Leave out --logprob-mode.", "fault")
