@@ -12,8 +12,8 @@ from urllib.parse import quote
 import msgspec
 from msgspec import Struct, structs
 
-from rolltap.errors import SetupError
-from rolltap.rollouts.agents.tools.redaction import without_secrets
+from rolltap.errors import SetupError, without_credentials
+from rolltap.rollouts.agents.tools.redaction import SECRET_NAME, without_secrets
 from rolltap.utils.json import Json
 from rolltap.utils.text import read_text
 
@@ -24,6 +24,7 @@ _STRING = r'("(?:[^"\\]|\\.)*")'
 _COMMENT = re.compile(rf"{_STRING}|//[^\n]*|/\*[\s\S]*?\*/")
 _TRAILING_COMMA = re.compile(rf"{_STRING}|,(?=\s*[]}}])")
 _VARIABLE = re.compile(r"\$\{([^{}]*)\}")
+_SECRET_HEADER = re.compile(r"auth(?!or(?!i))|cookie", re.IGNORECASE)
 _HTTP_TYPES = ("http", "streamable-http", "streamable_http", "streamableHttp")
 # These are for an editor's own prompts and displays.
 _EDITORS_FIELDS = {"autoApprove", "alwaysAllow", "description", "dev", "gallery", "version", "name"}
@@ -94,6 +95,23 @@ class McpConfig:
             headers={key: fill(value) for key, value in server.headers.items()},
         )
 
+    def variables(self) -> dict[str, str]:
+        """Return the shell's variables that set the servers up, without secrets, which may be renewed."""
+        names: set[str] = set()
+        for server in self.servers.values():
+            words = [str(word) for word in (server.command, server.cwd, server.url, *server.args)]
+            # A flag names the word after it.
+            labelled = [(flag if flag.startswith("-") else "", word) for flag, word in pairwise(["", *words])]
+            for label, value in [*labelled, *server.env.items(), *server.headers.items()]:
+                for match in _VARIABLE.finditer(text := _as_text(value)):
+                    name = match[1].partition(":-")[0].removeprefix("env:")
+                    parameter = re.split(r"[?&\s]", text[: match.start()])[-1]
+                    if not any(map(_names_secret, (label, parameter, name))):
+                        names.add(name)
+        # Each shell has a PATH of its own.
+        values = {name: os.environ.get(name, "") for name in names - {"PATH"} if name.isidentifier()}
+        return {name: without_credentials(value) for name, value in values.items()}
+
     def scripts(self) -> list[Path]:
         """Return the files of code that the servers' command lines name."""
         scripts = []
@@ -157,6 +175,10 @@ class McpConfig:
         if value is None:
             raise SetupError(f"{self.path} uses ${{{name}}}, {advice}.")
         return value
+
+
+def _names_secret(name: str) -> bool:
+    return bool(SECRET_NAME.search(name.rstrip("=")) or _SECRET_HEADER.search(name))
 
 
 def _as_text(value: object) -> str:

@@ -8,12 +8,12 @@ from urllib.parse import quote, quote_plus
 from rolltap.errors import without_credentials
 from rolltap.utils.http import without_key
 
-_SECRET_NAME = re.compile(r"(?i)(key|token|secret|pass(word|wd)?|signature|credential)s?(_|\d|$)")
+SECRET_NAME = re.compile(r"(?i)(key|token|secret|pass(word|wd)?|signature|credential)s?(_|\d|$)")
 
 
 def without_secrets(text: str, variables: Collection[str] = ()) -> str:
     """Remove the keys in URLs, and the values of these variables and of any that is named as a secret."""
-    values = [os.environ[name] for name in os.environ if name in variables or _SECRET_NAME.search(name)]
+    values = [os.environ[name] for name in os.environ if name in variables or SECRET_NAME.search(name)]
     # One secret may hold another.
     for value in sorted(values, key=len, reverse=True):
         written = os.fsencode(value)
