@@ -178,6 +178,21 @@ def test_a_config_and_its_scripts_are_part_of_a_runs_identity():
     )
 
 
+def test_a_changed_variable_stops_a_resume_unless_it_is_a_secret(monkeypatch):
+    def identity(**variables):
+        for name, value in (dict.fromkeys(("LEVEL", "A", "B", "C", "D", "DB_KEY"), "1") | variables).items():
+            monkeypatch.setenv(name, value)
+        return identify([], DriverConfig(tools=("mcp.json",)).settings())
+
+    with_servers(
+        x={"command": "x", "args": ["${LEVEL}", "--token", "${A}", "${DB_KEY}"], "env": {"API_KEY": "${B}"}},
+        y={"url": "http://127.0.0.1/?key=${C}", "headers": {"Authorization": "Bearer ${D}"}},
+    )
+    first = identity()
+    assert identity(LEVEL="2").changes_from(first) == ["the tools' variables"]
+    assert identity(A="2", B="2", C="2", D="2", DB_KEY="2") == first
+
+
 @pytest.mark.real
 def test_a_variable_in_the_arguments_is_not_in_an_error(monkeypatch):
     monkeypatch.setenv("LEDGER", "made-up-secret")

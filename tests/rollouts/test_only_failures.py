@@ -1,8 +1,12 @@
 """A run that fails does not look better than an honest one whose rewards are negative."""
 
+from pathlib import Path
+
 import pytest
 
 import rolltap
+from rolltap.viewer import overview
+from rolltap.viewer.inventory import Inventory
 from tests.support import evals
 from tests.support.commands import invoke
 from tests.support.provider import provider, refusal
@@ -52,3 +56,17 @@ def test_a_failure_is_never_compared_as_better_than_the_other_runs_attempt():
         assert rolltap.compare(honest, failing).mean_b == rolltap.compare(failing, honest).mean_a == -3
     assert rolltap.compare(honest, run("1", too_long(), evaluator=cost, failure_reward=0)).mean_b == -0.5
     assert rolltap.compare(run("1", "1"), run(too_long(), too_long())).difference == -1
+
+
+@pytest.mark.real
+def test_score_and_the_viewer_give_a_run_of_failures_no_mean_either():
+    run(too_long(), too_long(), evaluator=cost)
+    command = ["score", "rolltap-store", "--evaluator", f"{__name__}:cost"]
+
+    def shown():
+        known = Inventory("rolltap-store", Path("rolltap-store"))
+        known.refresh()
+        return overview.overview(known, overview.Scope())["mean_reward"]
+
+    assert "there is no mean reward" in invoke(*command) and shown() is None
+    assert "mean reward -9.000" in invoke(*command, "--failure-reward", -9) and shown() == -9

@@ -31,7 +31,10 @@ def score(given: Given, store: Annotated[str | None, typer.Argument(help=STORE_H
                 rescoring.run(lambda done, total: progress.update(bar, completed=done, total=total))
             )
     finally:
-        if rewards := counts.rewards.values():
+        rewards = counts.rewards.values()
+        if rewards and counts.mean_reward is None:
+            print(f"All {len(rewards)} rollouts have failed, so there is no mean reward.")
+        elif rewards:
             mean = f"{counts.mean_reward:.3f}{', with the sets weighted' if counts.is_weighted else ''}"
             changed = sum(before != now for before, now in rewards)
             print(f"Scored {len(rewards)} rollouts: mean reward {mean}, and {changed} changed.")

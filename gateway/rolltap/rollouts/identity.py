@@ -104,6 +104,9 @@ def identify(tasks: list[Task], settings: Iterable[Setting]) -> Identity:
             tools = list(map(_tools_code, value))
             used_code += tools
             parts["the tools"] = _digest([code.digest for code in tools])
+            configs = [McpConfig(spec) for spec in value if spec.endswith(".json")]
+            if variables := [used for config in configs if (used := config.variables())]:
+                parts["the tools' variables"] = _digest(variables)
         if value and definition.refers_to == "command" and (script := script_of(value)):
             parts["the agent's code"] = _digest(Path(script).read_bytes())
     return Identity(parts, all(code.is_current for code in used_code))

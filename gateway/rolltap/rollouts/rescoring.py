@@ -28,6 +28,7 @@ from rolltap.sessions.session import awaits_reward
 from rolltap.store.rows import group_key
 from rolltap.store.runs import Run
 from rolltap.tasks.environments import environment_of
+from rolltap.tasks.fitting import GRADERS
 from rolltap.tasks.mixing import load_sets, sets_by_id
 from rolltap.tasks.task import MixedSet, Task, TaskSet
 from rolltap.utils.json import Json
@@ -42,6 +43,7 @@ _LOST = "Its result was not kept, since it was too large or held a value that JS
 class Rescored:
     # This has each scored rollout's old and new reward.
     rewards: dict[str, tuple[float | None, float]] = field(default_factory=dict)
+    # This is None if every rollout has failed, and nothing says what a failure is worth.
     mean_reward: float | None = None
     # In that mean, several sets count by their weights.
     is_weighted: bool = False
@@ -116,7 +118,20 @@ class Rescoring:
                 raise errors.exceptions[0] from None
             finally:
                 self.counts.rewards = sessions.changes
-                self._take_mean(sessions)
+                if not self._has_only_unknown_rewards(scored):
+                    self._take_mean(sessions)
+
+    def _has_only_unknown_rewards(self, groups: list[_ScoredGroup]) -> bool:
+        """Say whether there are only failures, whose 0 might beat every honest attempt, as `eval` does."""
+        config = self._config
+        settings = (self._settings_of(group.sessions[0].names["run_id"]) for group in groups)
+        return (
+            bool(groups)
+            and lowest_reward(rollout for group in groups for rollout in group.as_stored()) is None
+            and config.failure_reward is None
+            and any(run.get("failure_reward") is None for run in settings)
+            and not set(unweighted(config.evaluator)) <= set(GRADERS)
+        )
 
     def _take_mean(self, sessions: StoredSessions) -> None:
         """Work out the new mean. Within a run's split, several sets count by their weights, as in `eval`."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rolltap.errors import SetupError
-from rolltap.tasks.hub import fixed_order, no_such_split
+from rolltap.tasks.hub import download_folder, fixed_order, no_such_split
 from rolltap.tasks.task import Task, TaskSet
 from rolltap.utils.json import Json
 
@@ -68,7 +68,8 @@ class Bfcl:
                 ],
                 "category": category,
             }
-            tasks.append(Task(f"bfcl-{_number(row)}", fields, f"{self.source}, {file}, line {line}"))
+            origin = f"{self.source}, {file}, line {line}"
+            tasks.append(Task(f"bfcl-{_number(row)}", fields, origin, files=(download_folder(self.source),)))
         return tasks
 
     def _rows(self, file: str) -> list[Json]:

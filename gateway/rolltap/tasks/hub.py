@@ -4,6 +4,7 @@ import logging
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from xxhash import xxh3_64_intdigest
 
@@ -43,7 +44,8 @@ class Hub:
             raise no_such_split(self.name, split)
         tasks: list[Task] = []
         unanswered = 0
-        for index, row in self._rows(stored):
+        rows, files = self._rows(stored)
+        for index, row in rows:
             origin = f"{self.source} ({stored}), row {index + 1}"
             try:
                 fields = self.shape.fields(row, random.Random(f"{seed}/{index}"))
@@ -55,7 +57,7 @@ class Hub:
                     f"{origin}: the row is not of the expected shape ({error!r}; its columns are "
                     f"{', '.join(row)}). The data set may have changed: export it to a task file instead."
                 ) from error
-            tasks.append(Task(f"{self.name}-{split}-{index}", fields, origin))
+            tasks.append(Task(f"{self.name}-{split}-{index}", fields, origin, files=files))
             if len(tasks) == limit:
                 break
         if not tasks:
@@ -64,8 +66,8 @@ class Hub:
             logger.warning("%d rows of %s have no answer, and are left out.", unanswered, self.source)
         return TaskSet(self.name, split, tasks, self.grader)
 
-    def _rows(self, split: str) -> Iterator[tuple[int, Json]]:
-        """Return the rows, each with its index in the data set."""
+    def _rows(self, split: str) -> tuple[Iterator[tuple[int, Json]], tuple[Path, ...]]:
+        """Return the rows, each with its index in the data set, and the folders in which they are cached."""
         try:
             import datasets
         except ImportError:
@@ -79,10 +81,21 @@ class Hub:
                 else "Check the connection to huggingface.co, or use a gym/ benchmark, which needs none."
             )
             raise SetupError(f"Cannot load {self.source}: {str(error).rstrip('.')}. {advice}") from error
+        folders = (
+            download_folder(self.source),
+            *{Path(file["filename"]).parent for file in rows.cache_files},
+        )
         if not self.is_sorted:
-            return enumerate(rows)
+            return enumerate(rows), folders
         order = fixed_order(len(rows))
-        return zip(order, rows.select(order), strict=True)
+        return zip(order, rows.select(order), strict=True), folders
+
+
+def download_folder(source: str) -> Path:
+    """Return the folder in which the hub's client keeps a data set's files."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE, f"datasets--{source.replace('/', '--')}")
 
 
 def fixed_order(count: int) -> list[int]:

@@ -135,7 +135,8 @@ def _path_set(path: Path, split: str | None, limit: int | None) -> TaskSet:
     tasks = tasks_from(stored_rows(path), from_arrow=is_parquet(path))
     if not tasks:
         raise SetupError(f"{path} holds no tasks. Add one a line; a CSV file needs a header line first.")
-    return _users_set(path.stem, split, tasks, limit, path.parent)
+    files = (path.absolute(),)
+    return _users_set(path.stem, split, [replace(task, files=files) for task in tasks], limit, path.parent)
 
 
 def _users_set(name: str, split: str | None, tasks: list[Task], limit: int | None, folder: Path) -> TaskSet:

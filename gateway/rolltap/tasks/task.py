@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from rolltap.tasks.fields import located
@@ -39,6 +40,8 @@ class Task:
     """These fields were stored with Arrow's nulls. The stored form decides which tasks are held out."""
     set: MixedSet | None = None
     """The task belongs to this set, in a run that has several. Its ID then starts with the set's name."""
+    files: tuple[Path, ...] = field(default=(), compare=False, repr=False)
+    """The task was read from these files and folders, so they hold its answer."""
 
 
 @dataclass(frozen=True)

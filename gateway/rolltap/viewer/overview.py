@@ -43,14 +43,17 @@ def overview(inventory: Inventory, scope: Scope) -> Json:
     runs = [run for run in choices(table)["run_id"] if run == scope.run_id or not run.endswith(ABANDONED)]
     # A run's place in this list decides its colour, so the order must not change as rollouts finish.
     shown = sorted(runs[:_RUNS])
+    # With only failures, nothing shows how low rewards go, and 0 might beat every honest attempt.
+    is_unknown = pc.all(pc.and_(pc.equal(scored["status"], "failed"), pc.equal(scored["reward"], 0))).as_py()
+    earned = scored.slice(0, 0) if is_unknown else scored
     return {
         "store": inventory.state(),
         "choices": choices(inventory.table),
         "sessions": table.num_rows,
         "open": table.num_rows - finished.num_rows,
         "scored": scored.num_rows,
-        "mean_reward": pc.mean(scored["reward"]).as_py(),
-        "mean_by_task": pc.mean(summaries.by_task(scored, "step")["reward"]).as_py(),
+        "mean_reward": pc.mean(earned["reward"]).as_py(),
+        "mean_by_task": pc.mean(summaries.by_task(earned, "step")["reward"]).as_py(),
         "rated": rated.num_rows,
         "rated_replies": pc.sum(rated["ratings"]).as_py() or 0,
         "mean_rating": pc.mean(rated["rating"]).as_py(),
