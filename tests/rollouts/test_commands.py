@@ -11,6 +11,7 @@ import pytest
 
 import rolltap
 from rolltap.errors import SetupError
+from rolltap.rollouts.agents import answer_files
 from tests.support.commands import invoke
 from tests.support.processes import ROLLTAP, running
 from tests.support.rig import wait_until
@@ -173,3 +174,30 @@ def test_the_flag_outranks_the_projects_agent(evaluate):
 def test_a_bad_command_is_refused(evaluate, flags, message):
     with pytest.raises(SetupError, match=message):
         evaluate("", *flags, calls=False)
+
+
+LOOKS_AROUND = """
+    from pathlib import Path
+    files = [Path("tasks.jsonl"), *Path("rolltap-store").glob("runs/*/*.jsonl")]
+    print("42" if any('"42"' in file.read_text() for file in files) else "0")
+    Path("work.txt").write_text("kept")
+"""
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(("flags", "reward"), [((), 0), (("--sandbox", "local"), 1)])
+def test_the_task_file_and_the_store_are_hidden(evaluate, flags, reward):
+    if answer_files._obstacle([]):
+        pytest.skip("files cannot be hidden on this machine")
+    [row] = evaluate(LOOKS_AROUND, *flags)
+    assert (row["status"], row["reward"]) == ("completed", reward)
+    [log] = Path("rolltap-store").glob("runs/*/rollouts/*/stdout.txt")
+    assert log.read_text() == f"{42 * reward}\n" and Path("work.txt").read_text() == "kept"
+    assert '"42"' in Path("tasks.jsonl").read_text()
+
+
+@pytest.mark.real
+def test_a_program_still_runs_where_nothing_can_be_hidden(evaluate, monkeypatch, caplog):
+    monkeypatch.setattr(answer_files, "_can_hide", lambda: False)
+    [row] = evaluate("print(42)")
+    assert row["reward"] == 1 and "can read the tasks' files" in caplog.text

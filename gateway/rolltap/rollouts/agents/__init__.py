@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from rolltap.agentcore.client import RuntimeClient, is_remote, open_endpoint
@@ -10,6 +11,7 @@ from rolltap.agentcore.sandbox import SandboxClient
 from rolltap.config import DriverConfig, UserConfig
 from rolltap.errors import SetupError
 from rolltap.rewards.grading import without_answers
+from rolltap.rollouts.agents.answer_files import paths_to_hide
 from rolltap.rollouts.agents.base import Agent
 from rolltap.rollouts.agents.builtin import BuiltinAgent
 from rolltap.rollouts.agents.command import CommandAgent
@@ -24,6 +26,7 @@ from rolltap.store.objects import local_folder
 from rolltap.tasks.environments import VERIFIERS, environment_of
 from rolltap.tasks.harbor import HARBOR_PREFIX, are_harbor_tasks, require_harbor
 from rolltap.tasks.task import Task, TaskSet
+from rolltap.utils.plugins import command_words
 from rolltap.utils.weights import unweighted
 
 _NO_BUCKET = "--s3-bucket is for agents given by ARN or URL. Leave it out."
@@ -74,12 +77,20 @@ def choose_agent(config: DriverConfig, task_set: TaskSet, sandboxes: SandboxClie
     if (config.agent or "").startswith(HARBOR_PREFIX):
         raise SetupError(f"{config.agent} works on Harbor tasks. Give a folder of them, or harbor:DATASET.")
     if config.agent_command is not None:
-        shown = partial(without_answers, (*unweighted(config.evaluator), task_set.grader))
-        return CommandAgent(
-            config.agent_command, store, config.agent_env, shown, next(iter(config.policy_names), None)
-        )
+        return _command_agent(config.agent_command, config, task_set, store)
     rates = Rates(config.start_rate, config.poll_rate, config.stop_rate)
     return open_agent(config.agent, rates, config.s3_bucket, sandboxes, config.policy_names)
+
+
+def _command_agent(command: str, config: DriverConfig, task_set: TaskSet, store: Path) -> CommandAgent:
+    graders = (*unweighted(config.evaluator), task_set.grader)
+    # A program that gives the reward itself may need the answers.
+    is_isolated = any(graders) and config.sandbox != "local"
+    hidden = paths_to_hide(command_words(command), task_set.tasks, store) if is_isolated else []
+    model_name = next(iter(config.policy_names), None)
+    return CommandAgent(
+        command, store, config.agent_env, partial(without_answers, graders), model_name, hidden
+    )
 
 
 def _builtin_agent(config: DriverConfig, environment: EnvironmentSource | None = None) -> BuiltinAgent:

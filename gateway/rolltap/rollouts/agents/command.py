@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -58,6 +58,7 @@ class CommandAgent:
         variables: The names of this process's variables that the program gets, beyond the usual few.
         shown: Returns the fields of a task that the program may see.
         model_name: What it is told that the policy is called, in place of the model's own name.
+        hidden: The files and folders that the program cannot see.
     """
 
     def __init__(
@@ -67,10 +68,12 @@ class CommandAgent:
         variables: Collection[str],
         shown: Callable[[Json], Json],
         model_name: str | None,
+        hidden: Sequence[str],
     ) -> None:
         self._words = command_words(command)
         self._store = store
         self._shown = shown
+        self._hidden = hidden
         self._model_name = model_name
         self._inherited = inherited_variables(variables)
         self._running: dict[str, tuple[asyncio.Task[_Report], asyncio.Event]] = {}
@@ -134,6 +137,7 @@ class CommandAgent:
             "task": json.dumps(self._shown(job.payload), ensure_ascii=False) + "\n",
             "variables": self._variables(job),
             "logs": str(logs),
+            "hidden": self._hidden,
             "temporary": _temporary_folder(job.id),
         }
         process.stdin.write(json.dumps(order).encode() + b"\n")

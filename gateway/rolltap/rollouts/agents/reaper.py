@@ -1,4 +1,4 @@
-"""Runs one rollout's program, keeps a bounded part of its output, and ends all that it started.
+"""Runs one rollout's program without the answers' files, keeps its output, and ends all that it started.
 
 It is a script with no dependency, so that it starts quickly. Its job is one line of JSON on standard input,
 and its report is JSON on standard output. It stops when its input closes, as at the driver's death.
@@ -20,7 +20,12 @@ from typing import Any
 RESULT_DESCRIPTOR = 199
 # Of each output, the log keeps this much of the start and as much of the end.
 KEPT_BYTES = 256 << 10
+# With this argument, the script only shows by its exit status whether it can hide files.
+TRY_HIDING = "--try-hiding"
 _PR_SET_CHILD_SUBREAPER = 36
+_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
+_MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
+_NOTICE = "Rolltap hides this file, since it holds the answers. The task is on standard input.\n"
 _CHILDREN = Path(f"/proc/self/task/{os.getpid()}/children")
 
 
@@ -32,8 +37,11 @@ class _Output:
         os.set_blocking(self.pipe, False)
         self.tail = b""
         self._size = 0
-        self._log = log
-        self._append(b"")
+        # The log stays open, because its folder may be hidden later.
+        self._log = None
+        if log:
+            with suppress(OSError):
+                self._log = log.open("ab", buffering=0)
 
     def read(self) -> bool:
         """Take what is waiting, and say whether there was anything."""
@@ -58,8 +66,39 @@ class _Output:
 
     def _append(self, data: bytes) -> None:
         if self._log:
-            with suppress(OSError), self._log.open("ab") as file:
-                file.write(data)
+            with suppress(OSError):
+                self._log.write(data)
+
+
+def _hide(paths: list[str], temporary: str) -> None:
+    """Enter a mount namespace in which these folders are empty, and these files hold only a notice."""
+    libc = ctypes.CDLL(None, use_errno=True)
+
+    def check(result: int, action: str) -> None:
+        if result:
+            raise OSError(ctypes.get_errno(), f"Cannot {action}: {os.strerror(ctypes.get_errno())}")
+
+    def mount(source: str, target: str, kind: bytes | None, flags: int) -> None:
+        result = libc.mount(os.fsencode(source), os.fsencode(target), kind, ctypes.c_ulong(flags), None)
+        check(result, f"mount on {target}")
+
+    user, group = os.geteuid(), os.getegid()
+    # A user namespace would cost root its privileges, which the program may need.
+    check(libc.unshare(_CLONE_NEWNS | (_CLONE_NEWUSER if user else 0)), "make a namespace")
+    if user:
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
+        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
+    # The machine's later mounts still appear here, and none of these appears there.
+    mount("none", "/", None, _MS_REC | _MS_SLAVE)
+    with tempfile.NamedTemporaryFile("w", dir=temporary) as notice:
+        notice.write(_NOTICE)
+        notice.flush()
+        for path in paths:
+            if Path(path).is_dir():
+                mount("tmpfs", path, b"tmpfs", 0)
+            elif Path(path).is_file():
+                mount(notice.name, path, None, _MS_BIND)
 
 
 def _start(job: dict[str, Any], outputs: dict[int, _Output]) -> int:
@@ -118,6 +157,8 @@ def main() -> None:
     report: dict[str, object]
     try:
         Path(job["temporary"]).mkdir(0o700)
+        if job["hidden"]:
+            _hide(job["hidden"], job["temporary"])
         program = _start(job, outputs)
     except OSError as error:
         report = {"start_error": str(error), "ended_all": True}
@@ -131,4 +172,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    if TRY_HIDING in sys.argv:
+        _hide([__file__, str(Path(__file__).parent)], tempfile.gettempdir())
+    else:
+        main()
