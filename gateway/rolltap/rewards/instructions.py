@@ -21,7 +21,11 @@ class Instructions:
     def __init__(self, task: Json) -> None:
         names = find_list(task, INSTRUCTIONS)
         arguments = find_list(task, ("kwargs",)) or []
-        if not names or len(names) != len(arguments) or not all(isinstance(one, dict) for one in arguments):
+        if (
+            not names
+            or len(names) != len(arguments)
+            or not all(isinstance(given, dict) for given in arguments)
+        ):
             raise BadField(
                 "it needs `instruction_id_list`, and `kwargs` with an object for each instruction."
             )

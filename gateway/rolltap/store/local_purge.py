@@ -93,11 +93,11 @@ def _purge_stopped(journal: Path, tombstones: Tombstones, asked: Round) -> bool:
         outboxes = list(journal.rglob(OUTBOX))
         tombstone = tombstones.read(asked.tombstone)
         unpublished = tombstone.among(sessions.values())
-        found = unpublished.union(
+        covered = unpublished.union(
             *(covered_in_outbox(outbox, tombstone) for outbox in outboxes),
             *(index.covered(tombstone) for index in indexes),
         )
-        tombstone = tombstones.note(tombstone, found)
+        tombstone = tombstones.note(tombstone, covered)
         _claims(journal.parent.parent).give_up(unpublished, for_good=not tombstone.is_by_age)
         # The segments come first, since only the index keeps their ended sessions from being replayed.
         _compact(segments, sessions.keys() - unpublished)
@@ -139,9 +139,9 @@ def _purge_damaged(damaged: Path, tombstones: Tombstones, tombstone: Tombstone) 
                 path.unlink()
         return tombstone
     sessions = _replayed(segments, Replay(Session, lambda opened: False, lambda writer, opener: False))
-    found = tombstone.among(sessions.values())
-    tombstone = tombstones.note(tombstone, found)
-    _compact(segments, sessions.keys() - found)
+    covered = tombstone.among(sessions.values())
+    tombstone = tombstones.note(tombstone, covered)
+    _compact(segments, sessions.keys() - covered)
     for draft in list(damaged.rglob(".*.tmp")):
         draft.unlink()
     return tombstone

@@ -299,10 +299,10 @@ class StoreWriter:
             return tombstone.among([*held.open_sessions(), *self._sealed.values()])
 
         async with self._staging:
-            found = await self._delivery.between_runs(partial(covered_in_outbox, outbox, tombstone))
-            found |= await self._index_sync.between_runs(partial(self._index.covered, tombstone))
-            while not (found := found | in_memory()) <= tombstone.found:
-                tombstone = await self._on_thread(partial(self._tombstones.note, tombstone, found))
+            to_purge = await self._delivery.between_runs(partial(covered_in_outbox, outbox, tombstone))
+            to_purge |= await self._index_sync.between_runs(partial(self._index.covered, tombstone))
+            while not (to_purge := to_purge | in_memory()) <= tombstone.found:
+                tombstone = await self._on_thread(partial(self._tombstones.note, tombstone, to_purge))
             covered = in_memory()
             self._claims.give_up(covered, for_good=not tombstone.is_by_age)
             held.drop(covered)
@@ -312,7 +312,7 @@ class StoreWriter:
             await self._journal.compact()
             await self._delivery.between_runs(partial(purge_outbox, outbox, tombstone))
         if not tombstone.is_by_age:
-            await self._on_thread(partial(self._claims.give_up, found, for_good=True))
+            await self._on_thread(partial(self._claims.give_up, to_purge, for_good=True))
         await self._index_sync.between_runs(partial(self._index.purge, tombstone))
         await asyncio.wrap_future(self._rewards.written())
         if adoptions == len(self.adopted) and not self._adopting:

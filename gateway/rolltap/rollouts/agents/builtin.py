@@ -72,7 +72,9 @@ class BuiltinAgent:
         with ExitStack() as closing:
             async with AsyncExitStack() as stack:
                 with job.off_the_clock():
-                    environments = [await stack.enter_async_context(each.open(job)) for each in self._sources]
+                    environments = [
+                        await stack.enter_async_context(source.open(job)) for source in self._sources
+                    ]
                 try:
                     return await self._converse(job, environments)
                 finally:

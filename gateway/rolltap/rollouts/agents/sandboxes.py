@@ -1,4 +1,4 @@
-"""`config.sandbox`: the sandbox that a function agent gets with its rollout."""
+"""Provides `config.sandbox`, the sandbox that a function agent gets with its rollout."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Commands(Protocol):
-    """The methods of a sandbox, wherever it runs. `Sandbox` documents them."""
+    """Lists the methods of a sandbox, wherever it runs. `Sandbox` documents them."""
 
     async def run(
         self,
