@@ -15,6 +15,7 @@ from rolltap.engines.vllm import VLLM
 from rolltap.errors import ContextOverflow, EngineError
 from tests.support import models
 from tests.support.contract import ANSWER, collect, generation
+from tests.support.scripted import PROBE
 
 GENERATE, COMPLETIONS = "/inference/v1/generate", "/v1/completions"
 
@@ -73,6 +74,8 @@ async def replaying(exchange):
             return web.json_response(recorded("routes")[0]["response"])
         if request.path == "/weight_info":
             return web.json_response({"weight_version": "default"})
+        if request.headers.get("X-Session-ID") == PROBE:
+            raise web.HTTPBadRequest
         posted[request.path] = await request.json()
         if request.path != exchange["path"]:
             raise web.HTTPNotFound

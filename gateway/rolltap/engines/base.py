@@ -42,6 +42,8 @@ class EngineInfo(Struct, frozen=True):
     mask_top_k: int | None = None
     # Whether each event of a stream repeats the masks of all the earlier ones.
     repeats_masks: bool = False
+    # Whether `logprob_mode` is only the usual one, which the server's settings may have changed.
+    assumes_logprob_mode: bool = False
 
 
 class MasksRefused(EngineError):

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 from msgspec import structs
@@ -15,7 +16,15 @@ from numpy.typing import NDArray
 
 from rolltap.config import GatewayConfig
 from rolltap.engines.base import Chunk, Engine, EngineInfo, Generation, MasksRefused
-from rolltap.errors import ContextOverflow, EngineBusy, EngineError, EngineUnavailable, UnsupportedParameter
+from rolltap.engines.logprob_mode import measure_logprob_mode
+from rolltap.errors import (
+    ContextOverflow,
+    EngineBusy,
+    EngineError,
+    EngineUnavailable,
+    InvalidRequest,
+    UnsupportedParameter,
+)
 from rolltap.sampling import (
     GREEDY_BELOW,
     LOGPROB_FLOOR,
@@ -33,6 +42,9 @@ _RETRY_DELAYS = (0.1, 0.5)
 # These add up to two minutes, which outlasts a router's circuit breaker.
 _BUSY_DELAYS = (0.1, 0.2, 0.5, 1, *[2] * 60)
 _RESUME_DELAY = 0.05
+# A trial of the logprobs' meaning that the engine is too busy for is repeated after a later reply.
+_TRIALS = 3
+_TRIAL_SECONDS = 10
 # An engine that ignores stop strings samples to the end of the burst that holds one, so bursts are short.
 _INTERVAL_WITH_STOPS = 8
 # A stream that repeats its masks goes on in a new request once they hold this many IDs for each new token.
@@ -171,6 +183,9 @@ class Sampler:
         # These hold the limits that the engine's refusals have shown, and that it does not report.
         self._refused_beyond: int | None = None
         self._refuses_stop_strings = False
+        self._measured_mode: LogprobMode | None = None
+        self._trials_left = 0 if config.logprob_mode else _TRIALS
+        self._measuring = asyncio.Lock()
 
     async def limits(self) -> Limits:
         if self._limits is None:
@@ -192,6 +207,27 @@ class Sampler:
         stop_strings = info.stop_strings and not self._refuses_stop_strings
         self._limits = Limits(window, max_prompt, mode, stop_strings, info)
         return self._limits
+
+    async def logprob_mode(self) -> LogprobMode:
+        """Return what the engine's logprobs mean. A server is measured once, so call this after a reply."""
+        limits = await self.limits()
+        if limits.engine.assumes_logprob_mode and self._trials_left:
+            async with self._measuring:
+                if self._trials_left:
+                    await self._measure_logprob_mode()
+        return self._measured_mode or limits.logprob_mode
+
+    async def _measure_logprob_mode(self) -> None:
+        try:
+            async with asyncio.timeout(_TRIAL_SECONDS):
+                trial = partial(measure_logprob_mode, self.engine)
+                self._measured_mode = await retry(trial, EngineUnavailable, _BUSY_DELAYS)
+            self._trials_left = 0
+        except TimeoutError:
+            self._trials_left -= 1
+        except (EngineError, InvalidRequest):
+            # An engine that gives no top logprobs can still be sampled from.
+            self._trials_left = 0
 
     async def report_setup(self) -> None:
         """Log any problems with the engine's setup at start-up, if the engine is already up."""

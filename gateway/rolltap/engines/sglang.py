@@ -102,6 +102,7 @@ class SGLang:
             model=policy.name,
             version=holdings.version,
             mismatch=policy.mismatch,
+            assumes_logprob_mode=True,
             mask_top_k=server.mask_top_k,
             repeats_masks=bool(server.mask_top_k) and not server.incremental_streaming_output,
         )

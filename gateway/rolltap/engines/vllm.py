@@ -122,6 +122,7 @@ class VLLM:
             model=policy.name,
             version=version,
             mismatch=policy.mismatch,
+            assumes_logprob_mode=True,
         )
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Chunk, None]:

@@ -102,12 +102,12 @@ class TurnRunner:
         before = len(generation.prompt) - len(prompt.ids)
         images = tuple(span.moved(before) for span in prompt.images)
         processor = (await self._images.vision()).processor.settings if images else None
-        mode = (await self._sampler.limits()).logprob_mode
 
         asked_at = time.perf_counter()
         call.waiting_since = self._sampler.clock.now()
         answers = await self._sample_all(call, request, prompt, generation)
         in_engine = time.perf_counter() - asked_at
+        mode = await self._sampler.logprob_mode()
 
         turns = [
             Turn(
