@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import socket
 
 import pyarrow as pa
 from starlette.requests import ClientDisconnect, Request
@@ -24,6 +25,8 @@ _LARGEST_BODIES = 16
 _LOCAL_HOST = re.compile(
     rb"(?:[\d.]+|\[[\da-f:.]+\]|(?:[\w.-]+\.)?(?:localhost|internal))(?::\d+)?", re.IGNORECASE
 )
+# Nor can it have a name that only a private network resolves.
+_PRIVATE_HOST = re.compile(rb"(?:[\w-]+|[\w.-]+\.(?:local|home\.arpa))(?::\d+)?", re.IGNORECASE)
 _CODECS = {"gzip": "gzip", "x-gzip": "gzip", "zstd": "zstd", "br": "brotli"}
 _PART_BYTES = 1 << 20
 
@@ -33,6 +36,7 @@ class Guard:
         self.app = app
         self._keyless = config.admin_key is None
         self._local = self._keyless and not config.open
+        self._hostname = socket.gethostname().lower().encode()
         self._max_body = int(config.max_body * 1e6)
         self._bytes_in_memory = 0
 
@@ -78,8 +82,14 @@ class Guard:
             raise Forbidden(
                 "Reach this gateway by its IP address or as localhost, or set --admin-key or --open."
             )
+        if self._keyless and _is_from_plain_page(headers) and not self._is_own_name(host):
+            raise Forbidden("In a browser, reach this gateway by its IP address, or set --admin-key.")
         if (length := headers.get(b"content-length", b"")).isdigit():
             self._check_size(int(length))
+
+    def _is_own_name(self, host: bytes) -> bool:
+        is_private = _LOCAL_HOST.fullmatch(host) or _PRIVATE_HOST.fullmatch(host)
+        return bool(is_private) or host.partition(b":")[0].lower() == self._hostname
 
     def _check_size(self, size: int) -> None:
         if size > self._max_body:
@@ -90,6 +100,15 @@ class Guard:
             raise Overloaded(
                 "The gateway holds as many request bodies as it may. Retry, or raise --max-body."
             )
+
+
+def _is_from_plain_page(headers: dict[bytes, bytes]) -> bool:
+    """Say whether a browser sent this over plain HTTP, where no certificate ties the name to this gateway."""
+    # A page cannot set Sec-Fetch-Mode. Browsers send it over HTTPS, and Node's `fetch` always does.
+    if b"sec-fetch-mode" in headers:
+        return False
+    is_browser = headers.get(b"user-agent", b"").startswith(b"Mozilla/")
+    return is_browser or b"origin" in headers or b"accept-language" in headers
 
 
 def is_compressed(headers: dict[bytes, bytes]) -> bool:
