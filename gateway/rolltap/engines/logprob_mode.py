@@ -14,8 +14,8 @@ _PROMPT = np.tile(np.arange(1, 5, dtype=np.int32), 4)
 # This is the highest temperature that vLLM takes.
 _HOT = 2
 _RANKS = 5
-# Differences between logprobs that are smaller than this may be rounding.
-_LEAST_SPREAD = 0.2
+# In bfloat16 a logit can move by a quarter between calls, which would distort a smaller spread.
+_LEAST_SPREAD = 1
 
 
 async def measure_logprob_mode(engine: Engine) -> LogprobMode | None:

@@ -20,9 +20,10 @@ from rolltap.store.rows import Provenance
 
 SUFFIX = ".arrow"
 
-# The first record batch notes how many rows came with each of the writer's shard numbers.
 # A driver gives all of these to each rollout. An app's conversation has no use for them all.
 RUN_COLUMNS = ("run_id", "task_id", "attempt")
+
+# The first record batch notes how many rows came with each of the writer's shard numbers.
 _PARTS = b"rolltap.parts"
 # Receipts are on a last, empty batch, so that rows and receipts can each be read without the other.
 _RECEIPTS = b"rolltap.receipts"
