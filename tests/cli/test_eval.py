@@ -288,3 +288,12 @@ def test_answers_that_all_begin_with_zeros_are_compared_as_text(rig, evaluate, t
         json.loads(evaluate("sums.csv", "--gateway", rig.url, "--attempts", 2, "--json"))["mean_reward"]
         == 0.5
     )
+
+
+@pytest.mark.real
+def test_the_runs_folder_can_be_copied_from_a_narrow_terminal(rig, evaluate, tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    (tmp_path / "sums.csv").write_text(SUMS)
+    rig.say("4", "6")
+    folder = evaluate("sums.csv", "--gateway", rig.url).splitlines()[-1].partition(": ")[2]
+    assert (Path(folder) / "config.json").is_file()

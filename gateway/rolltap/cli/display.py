@@ -93,6 +93,8 @@ def print_report(console: Console, report: Report) -> None:
     table = Table(box=None, show_header=False)
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
-    for name, value in (lines | {"settings and rollouts": str(report.run.folder)}).items():
+    for name, value in lines.items():
         table.add_row(Text(printable(name)), Text(printable(value)))
     console.print(Text(printable(title)), table)
+    # A table would break the path across lines, and then it could not be copied.
+    console.print(Text(printable(f"Settings and rollouts: {report.run.folder}")), soft_wrap=True)
