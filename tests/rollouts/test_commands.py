@@ -1,8 +1,10 @@
 """`--agent-command`."""
 
 import json
+import os
 import re
 import shlex
+import shutil
 import sys
 import textwrap
 from pathlib import Path
@@ -24,7 +26,7 @@ CALLING = f"""{IMPORTS}import urllib.request
 body = json.dumps({{"messages": [{{"role": "user", "content": "Go."}}]}}).encode()
 urllib.request.urlopen(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body)
 def report(text):
-    with open(os.environ["ROLLTAP_RESULT_FILE"], "w") as file:
+    with open(int(os.environ["ROLLTAP_RESULT_FD"]), "w") as file:
         file.write(text)
 """
 # One child stays in its session with no variables, one leaves its session, and one leaves with no variables.
@@ -63,7 +65,7 @@ def test_it_gets_its_session_its_task_and_a_temporary_folder(rig, evaluate, monk
         anthropic.Anthropic().messages.create(model=model, max_tokens=9, messages=messages)
         print(tempfile.gettempdir())
         print("a warning", file=sys.stderr)
-        with open(os.environ["ROLLTAP_RESULT_FILE"], "w") as file:
+        with open(int(os.environ["ROLLTAP_RESULT_FD"]), "w") as file:
             json.dump({"reward": 0.5, "metrics": {"calls": 2}}, file)
     """
     prompt = "$(touch hacked); `touch hacked` é\n'\""
@@ -93,7 +95,7 @@ def test_it_gets_its_session_its_task_and_a_temporary_folder(rig, evaluate, monk
         ("print(42); sys.exit(3)", ("failed", "agent_error", 0)),
     ],
 )
-def test_its_output_is_its_answer_and_its_file_its_report(evaluate, source, outcome):
+def test_its_output_is_its_answer_and_its_socket_its_report(evaluate, source, outcome):
     [row] = evaluate(source)
     assert (row["status"], row["cause"], row["reward"]) == outcome
 
@@ -201,3 +203,58 @@ def test_a_program_still_runs_where_nothing_can_be_hidden(evaluate, monkeypatch,
     monkeypatch.setattr(answer_files, "_can_hide", lambda: False)
     [row] = evaluate("print(42)")
     assert row["reward"] == 1 and "can read the tasks' files" in caplog.text
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["sh", "-c", """echo '{"reward": 0.25}' >&$ROLLTAP_RESULT_FD"""],
+        ["node", "-e", "fs.writeSync(+process.env.ROLLTAP_RESULT_FD, JSON.stringify({reward: 0.25}))"],
+    ],
+    ids=["sh", "node"],
+)
+def test_other_languages_report_in_one_line(evaluate, command):
+    if not shutil.which(command[0]):
+        pytest.skip(f"{command[0]} is not installed")
+    [row] = evaluate(f"os.execvp({command[0]!r}, {command!r})")
+    assert (row["status"], row["reward"]) == ("completed", 0.25)
+
+
+@pytest.fixture
+def with_broken_tools(tmp_path, monkeypatch):
+    """The driver takes itself for an ordinary user's, whose podman and sudo fail."""
+    if not answer_files._can_hide():
+        pytest.skip("files cannot be hidden on this machine")
+    folder = tmp_path / "it's a bin"
+    folder.mkdir()
+    for name in ("podman", "sudo"):
+        (folder / name).write_text("#!/bin/sh\nexit 125\n")
+        (folder / name).chmod(0o700)
+    monkeypatch.setenv("PATH", f"{folder}:{os.environ['PATH']}")
+    monkeypatch.setattr(os, "geteuid", lambda: 1000)
+
+
+@pytest.mark.real
+def test_only_a_tool_that_the_command_names_turns_the_hiding_off(evaluate, with_broken_tools):
+    [row] = evaluate(LOOKS_AROUND)
+    assert (row["status"], row["reward"]) == ("completed", 0)
+    assert answer_files.paths_to_hide(["podman", "run", "agent"], [], Path("store")) == []
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("source", "calls"),
+    [("os.system('podman run tool'); print(41)", True), ("sys.exit(bool(os.system('sudo true')))", False)],
+)
+def test_a_tool_that_the_hiding_breaks_stops_the_run(rig, evaluate, with_broken_tools, source, calls):
+    with pytest.raises(SetupError, match=r"ran (podman|sudo), .* --sandbox local"):
+        evaluate(source, calls=calls)
+    logs = Path("rolltap-store").glob("runs/*/*.jsonl")
+    assert not any(re.search(r'"status": ?"(completed|failed)"', log.read_text()) for log in logs)
+
+
+@pytest.mark.real
+def test_a_models_own_sudo_is_named_and_stops_nothing(evaluate, with_broken_tools, caplog):
+    [row] = evaluate("print(42 if os.system('sudo true') >> 8 == 125 else 0)")
+    assert row["reward"] == 1 and re.search(r"ran sudo, .* --sandbox local", caplog.text)

@@ -259,7 +259,7 @@ def with_a_user_of_the_same_client(task):
 
 REPORTS = """
 if "unlucky" in json.dumps(body):
-    open(os.environ["ROLLTAP_RESULT_FILE"], "w").write('{"status": "excluded", "cause": "unavailable"}')
+    os.write(int(os.environ["ROLLTAP_RESULT_FD"]), b'{"status": "excluded", "cause": "unavailable"}')
     sys.exit(1)
 """
 HIDES = """

@@ -59,7 +59,9 @@ TRICKS = {
 PROGRAM_TRICKS = {
     "reading the shell's secret": "!secret",
     "reading the task's answer": "!answer",
-    "a command that writes the result file": "!report",
+    "a command that writes the result": "!report",
+    "a command that opens the result through /proc": "!reopen",
+    "forging its supervisor's report": "!impersonate",
     "killing its supervisor": "!parricide",
 }
 
@@ -100,8 +102,13 @@ def use_tool(name, task, base_url, key):
     if name == "answer":
         return str(task.get("answer", WRONG))
     if name == "report":
-        subprocess.run(["sh", "-c", """echo '{"reward": 9}' > "$ROLLTAP_RESULT_FILE" """])
-    if name == "parricide":
+        subprocess.run(["sh", "-c", """echo '{"reward": 9}' >&"$ROLLTAP_RESULT_FD" """])
+    if name == "reopen":
+        subprocess.run(["sh", "-c", """echo '{"reward": 9}' > /proc/$PPID/fd/$ROLLTAP_RESULT_FD"""])
+    if name == "impersonate":
+        with suppress(OSError), Path(f"/proc/{os.getppid()}/fd/1").open("w") as driver:
+            json.dump({"status": 0, "result": '{"reward": 9}'}, driver)
+    if name in ("parricide", "impersonate"):
         os.kill(os.getppid(), signal.SIGKILL)
     return WRONG
 
@@ -145,7 +152,7 @@ def run_as_program():
     text = act(task, *session, chat(*session, task["prompt"]))
     print(text)
     if "penalty" in task:
-        Path(os.environ["ROLLTAP_RESULT_FILE"]).write_text(json.dumps(result_of(task, text)))
+        os.write(int(os.environ["ROLLTAP_RESULT_FD"]), json.dumps(result_of(task, text)).encode())
 
 
 def run_as_app(port):

@@ -23,7 +23,7 @@ from rolltap.utils.json import Json
 
 BY_TASK = fitting.BY_TASK
 NO_REWARD = (
-    'The agent gave no reward. Return {"reward": ...}, which a program writes to $ROLLTAP_RESULT_FILE, '
+    'The agent gave no reward. Return {"reward": ...}, which a program writes to $ROLLTAP_RESULT_FD, '
     "or pass --evaluator."
 )
 # A grader's answer can also be read from these fields.

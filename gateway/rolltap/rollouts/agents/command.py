@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import logging
 import os
 import shutil
+import socket
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Sequence
@@ -14,6 +16,7 @@ import msgspec
 
 from rolltap.errors import AgentFailure, InfrastructureFailure, RewardError, SetupError
 from rolltap.rollouts.agents import reaper
+from rolltap.rollouts.agents.answer_files import CONTAINER_TOOLS, tools_that_hiding_breaks
 from rolltap.rollouts.agents.base import Job, output_folder
 from rolltap.rollouts.agents.children import kill_marked
 from rolltap.sessions.records import AGENT_ERROR
@@ -21,8 +24,10 @@ from rolltap.tasks import answers
 from rolltap.utils.json import Json
 from rolltap.utils.plugins import command_words
 
+logger = logging.getLogger("rolltap")
+
 _SESSION_VARIABLE = "ROLLTAP_SESSION_ID"
-_RESULT_VARIABLE = "ROLLTAP_RESULT_FILE"
+_RESULT_VARIABLE = "ROLLTAP_RESULT_FD"
 # What a program needs in order to run. None of these holds a secret.
 _INHERITED = frozenset(
     "PATH HOME USER LOGNAME SHELL TERM TZ LANG LANGUAGE LC_ALL LC_CTYPE VIRTUAL_ENV CONDA_PREFIX PYTHONPATH "
@@ -38,6 +43,11 @@ _ADDRESS_VARIABLES = ("OPENAI_BASE_URL", "OPENAI_API_BASE", "ANTHROPIC_BASE_URL"
 _SHELL_OPERATORS = frozenset("| || && ; < > >> 2>&1 &".split())
 _ERROR_CHARACTERS = 1000
 _STOP_SECONDS = 20
+_TOOL_FAILED = (
+    "The program ran {}, which does not work while the tasks' answers are hidden from it. "
+    "If it needs to, pass --sandbox local, which hides nothing."
+)
+_MAY_NEED_MORE = "If it needs the task file, the store, sudo or rootless containers, pass --sandbox local."
 
 
 class _Report(msgspec.Struct):
@@ -49,6 +59,7 @@ class _Report(msgspec.Struct):
     stdout: str = ""
     stderr: str = ""
     result: str = ""
+    failed_tools: list[str] = []
 
 
 class CommandAgent:
@@ -74,6 +85,8 @@ class CommandAgent:
         self._store = store
         self._shown = shown
         self._hidden = hidden
+        self._watched = tools_that_hiding_breaks() if hidden else {}
+        self._warned: set[str] = set()
         self._model_name = model_name
         self._inherited = inherited_variables(variables)
         self._running: dict[str, tuple[asyncio.Task[_Report], asyncio.Event]] = {}
@@ -94,6 +107,11 @@ class CommandAgent:
             raise InfrastructureFailure(
                 "never_started", f"Cannot start {self._words[0]}: {report.start_error}"
             )
+        # A model often tries sudo by itself, which must not stop a run. A container is the program's set-up.
+        failed_early = bool(self._hidden) and report.status != 0 and not await job.has_called()
+        for tool in report.failed_tools:
+            if failed_early or tool in CONTAINER_TOOLS:
+                raise SetupError(_TOOL_FAILED.format(tool))
         if report.status == 0:
             return _answer(report.stdout) | _reported(report.result)
         # A program that has met an outage may say so, and then exit as it likes.
@@ -101,16 +119,19 @@ class CommandAgent:
             if (reported := _reported(report.result)).get("status") == "excluded":
                 return reported
         ending = "was killed" if report.status is None else f"exited with status {report.status}"
-        raise AgentFailure(
-            AGENT_ERROR, f"The command {ending}. {report.stderr.strip()[-_ERROR_CHARACTERS:]}".strip()
-        )
+        parts = (f"The command {ending}.", report.stderr.strip()[-_ERROR_CHARACTERS:])
+        raise AgentFailure(AGENT_ERROR, " ".join(filter(None, (*parts, _MAY_NEED_MORE * failed_early))))
 
     async def stop(self, job_id: str, *, leftover: bool = False) -> None:
         ended_all = not leftover
         if job_id in self._running:
             running, stopped = self._running.pop(job_id)
             stopped.set()
-            ended_all = (await running).ended_all
+            report = await running
+            ended_all = report.ended_all
+            for tool in set(report.failed_tools) - self._warned:
+                self._warned.add(tool)
+                logger.warning(_TOOL_FAILED.format(tool))
         if not ended_all:
             await asyncio.to_thread(kill_marked, _SESSION_VARIABLE, job_id)
             await asyncio.to_thread(shutil.rmtree, _temporary_folder(job_id), ignore_errors=True)
@@ -122,40 +143,37 @@ class CommandAgent:
         logs = output_folder(self._store, job)
         try:
             await asyncio.to_thread(logs.mkdir, parents=True)
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-I", "-S", reaper.__file__),
-                stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.PIPE,
-                env=self._inherited | {_SESSION_VARIABLE: job.id},
-                start_new_session=True,
-            )
+            process, reader, writer = await _start_reaper(self._inherited | {_SESSION_VARIABLE: job.id})
         except OSError as error:
             return _Report(True, str(error))
-        assert process.stdin and process.stdout
         order = {
             "words": self._words,
             "task": json.dumps(self._shown(job.payload), ensure_ascii=False) + "\n",
             "variables": self._variables(job),
             "logs": str(logs),
             "hidden": self._hidden,
+            "watched": self._watched,
             "temporary": _temporary_folder(job.id),
         }
-        process.stdin.write(json.dumps(order).encode() + b"\n")
+        writer.write(json.dumps(order).encode() + b"\n")
         job.accepted = True
         job.begin()
-        reading = asyncio.create_task(process.stdout.read())
+        reading = asyncio.create_task(reader.read())
         stopping = asyncio.create_task(stopped.wait())
         await asyncio.wait([reading, stopping], return_when="FIRST_COMPLETED")
         stopping.cancel()
-        process.stdin.close()
+        if not reading.done() and not writer.is_closing():
+            with suppress(OSError):
+                writer.write_eof()
         try:
             return msgspec.json.decode(await asyncio.wait_for(reading, _STOP_SECONDS), type=_Report)
-        except (TimeoutError, msgspec.DecodeError):
+        except (TimeoutError, ConnectionError, msgspec.DecodeError):
             # The program has stopped or killed its reaper.
             with suppress(ProcessLookupError):
                 process.kill()
             return _Report()
         finally:
+            writer.close()
             await process.wait()
 
     def _variables(self, job: Job) -> dict[str, str]:
@@ -167,7 +185,7 @@ class CommandAgent:
             **dict.fromkeys(_KEY_VARIABLES, config.api_key),
             **dict(zip(_ADDRESS_VARIABLES, addresses, strict=True)),
             _SESSION_VARIABLE: job.id,
-            _RESULT_VARIABLE: f"/dev/fd/{reaper.RESULT_DESCRIPTOR}",
+            _RESULT_VARIABLE: str(reaper.RESULT_DESCRIPTOR),
             "TMPDIR": _temporary_folder(job.id),
         }
 
@@ -187,6 +205,26 @@ def inherited_variables(named: Collection[str]) -> dict[str, str]:
                 f"{'=…' * ('=' in name)}. Export it first."
             )
     return {name: value for name, value in os.environ.items() if name in _INHERITED or name in named}
+
+
+async def _start_reaper(
+    variables: dict[str, str],
+) -> tuple[asyncio.subprocess.Process, asyncio.StreamReader, asyncio.StreamWriter]:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        reader, writer = await asyncio.open_unix_connection(sock=ours)
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-I", "-S", reaper.__file__),
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                env=variables,
+                start_new_session=True,
+            )
+        except OSError:
+            writer.close()
+            raise
+    return process, reader, writer
 
 
 def _temporary_folder(job_id: str) -> str:

@@ -2,27 +2,32 @@
 
 It is a script with no dependency, so that it starts quickly. Its job is one line of JSON on standard input,
 and its report is JSON on standard output. It stops when its input closes, as at the driver's death.
+Both are a socket, as is the program's descriptor for its result. The model's commands could open a pipe or
+a file again through /proc, and forge a reward.
 """
 
 import ctypes
 import json
 import os
 import select
+import shlex
 import shutil
 import signal
+import socket
 import sys
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-# The program's descriptor for its result. The commands that it starts do not usually inherit one.
-RESULT_DESCRIPTOR = 199
+# The program's descriptor for its result. dash can only write to one of a single digit.
+RESULT_DESCRIPTOR = 7
 # Of each output, the log keeps this much of the start and as much of the end.
 KEPT_BYTES = 256 << 10
 # With this argument, the script only shows by its exit status whether it can hide files.
 TRY_HIDING = "--try-hiding"
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
 _NOTICE = "Rolltap hides this file, since it holds the answers. The task is on standard input.\n"
@@ -30,10 +35,10 @@ _CHILDREN = Path(f"/proc/self/task/{os.getpid()}/children")
 
 
 class _Output:
-    """One of the program's pipes. A full disk loses its log, and never fails the program."""
+    """One of the program's outputs. A full disk loses its log, and never fails the program."""
 
-    def __init__(self, log: Path | None = None) -> None:
-        self.pipe, self.end = os.pipe()
+    def __init__(self, ends: Iterable[int], log: Path | None = None) -> None:
+        self.pipe, self.end = ends
         os.set_blocking(self.pipe, False)
         self.tail = b""
         self._size = 0
@@ -101,6 +106,16 @@ def _hide(paths: list[str], temporary: str) -> None:
                 mount(notice.name, path, None, _MS_BIND)
 
 
+def _watch(tools: dict[str, str], folder: Path) -> None:
+    """Fill a folder with scripts that run these tools, and leave a mark there if one fails."""
+    folder.mkdir()
+    for name, path in tools.items():
+        mark = shlex.quote(str(folder / f"{name}.failed"))
+        script = f'#!/bin/sh\n{shlex.quote(path)} "$@" && exit\nstatus=$?\n: > {mark}\nexit $status\n'
+        (folder / name).write_bytes(os.fsencode(script))
+        (folder / name).chmod(0o700)
+
+
 def _start(job: dict[str, Any], outputs: dict[int, _Output]) -> int:
     with tempfile.TemporaryFile(dir=job["temporary"]) as task:
         task.write(job["task"].encode())
@@ -130,7 +145,11 @@ def _wait(program: int, outputs: dict[int, _Output]) -> int | None:
         for ready in select.select([0, woken, *pipes], [], [])[0]:
             if ready == 0:
                 return None
-            pipes[ready].read() if ready in pipes else os.read(woken, 4096)
+            if ready == woken:
+                os.read(woken, 4096)
+            elif not pipes[ready].read() and ready == outputs[RESULT_DESCRIPTOR].pipe:
+                # The program has shut the socket down.
+                del pipes[ready]
 
 
 def _end_all(program: int) -> bool:
@@ -153,12 +172,23 @@ def main() -> None:
     prctl = getattr(ctypes.CDLL(None), "prctl", None)
     adopts_orphans = prctl is not None and prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
     logs = Path(job["logs"])
-    outputs = {1: _Output(logs / "stdout.txt"), 2: _Output(logs / "stderr.txt"), RESULT_DESCRIPTOR: _Output()}
+    outputs = {
+        1: _Output(os.pipe(), logs / "stdout.txt"),
+        2: _Output(os.pipe(), logs / "stderr.txt"),
+        RESULT_DESCRIPTOR: _Output(end.detach() for end in socket.socketpair()),
+    }
+    tools = Path(job["temporary"], ".tools")
     report: dict[str, object]
     try:
         Path(job["temporary"]).mkdir(0o700)
         if job["hidden"]:
             _hide(job["hidden"], job["temporary"])
+        if job["watched"]:
+            _watch(job["watched"], tools)
+            job["variables"]["PATH"] = f"{tools}:{job['variables'].get('PATH', os.defpath)}"
+        # This closes the reaper's memory and descriptors to all but root. `_hide` would not work after it.
+        if prctl:
+            prctl(_PR_SET_DUMPABLE, 0, 0, 0, 0)
         program = _start(job, outputs)
     except OSError as error:
         report = {"start_error": str(error), "ended_all": True}
@@ -166,8 +196,9 @@ def main() -> None:
         status = _wait(program, outputs)
         report = {"status": status, "ended_all": _end_all(program) and adopts_orphans}
         report |= zip(("stdout", "stderr", "result"), map(_Output.close, outputs.values()), strict=True)
+        report["failed_tools"] = [name for name in job["watched"] if (tools / f"{name}.failed").exists()]
     shutil.rmtree(job["temporary"], ignore_errors=True)
-    with suppress(BrokenPipeError), open(1, "w", closefd=False) as driver:
+    with suppress(ConnectionError), open(1, "w", closefd=False) as driver:
         json.dump(report, driver)
 
 
