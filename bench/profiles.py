@@ -17,8 +17,8 @@ _STEPS = {
     "Decoding the request": r"rolltap/protocols/(?!.*answer\.py)(?!base\.py)|model_in ",
     "Matching its history": r"rolltap/sessions/(matching|rewrites)",
     "Rendering the prompt": r"jinja2/|rolltap/templates/(jinja|renderer|adapter|template)\.py",
-    "Encoding it": r"rolltap/templates/prefix_cache|^encode .*rolltap/templates/",
-    "Writing its IDs as JSON": r"^(_encode_body|ids_as_json) ",
+    "Encoding it": r"rolltap/templates/prefix_cache|encode \(.*rolltap/templates/",
+    "Writing its IDs as JSON": r"^EngineClient\.request ",
     "aiohttp": r"aiohttp/",
     "Reading and checking the engine's reply": r"rolltap/engines/",
     "Parsing it": r"rolltap/templates/(parser|detokenizer|output_format|calls)",
@@ -49,8 +49,8 @@ def profiled(process: psutil.Process) -> Iterator[None]:
 def _show(stacks: str) -> None:
     steps: Counter[str] = Counter()
     lines: Counter[str] = Counter()
-    for row in stacks.splitlines():
-        stack, _, count = row.rpartition(" ")
+    # A stack that changed while it was read can have junk for a name, with line breaks in it.
+    for stack, count in re.findall(r"^(.*) (\d+)$", stacks, re.MULTILINE):
         frames = stack.split(";")[::-1]
         found = (step for frame in frames for step, pattern in _STEPS.items() if re.search(pattern, frame))
         steps[next(found, "The rest")] += int(count)
