@@ -53,7 +53,7 @@ async def test_a_reply_that_never_ends_is_the_policys(rig):
     async def agent(task, config):
         return await chat(config)
 
-    rig.say(Say("and on " * 9, hold_after=0))
+    rig.say(Say("and on " * 500, hold_after=900))
     assert outcomes(await drive(rig, agent, timeout=2)) == [("failed", "timeout", 0)]
 
 
@@ -63,8 +63,7 @@ def test_a_stall_is_got_past_by_a_retry_that_joins_the_call(make_rig):
     rig.engine.stalled = True
     with pytest.raises(httpx.ReadTimeout):
         rig.post(GO, timeout=1.5)
-    session = wait_until(lambda: rig.gateway._server.backend.registry.get("s1"))
-    wait_until(lambda: session.call_error or session.possible_outage)
+    wait_until(lambda: rig.gateway._server.backend._stall_checks)
     rig.engine.stalled = False
     assert "late" in rig.post(GO, headers={"x-stainless-retry-count": "1"}).text
     assert finish(rig, reward=0, status="failed") == ("failed", None)

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from rolltap.engines.sampler import PauseClock
-from rolltap.server import dispatcher, turn
+from rolltap.server import stalls, turn
+from rolltap.server.calls import Call
 from tests.support.rig import user, wait_until
 from tests.support.scripted import Say
 
@@ -22,20 +23,38 @@ def clock(monkeypatch):
     monkeypatch.setattr(PauseClock, "now", lambda self: clock.now)
     monkeypatch.setattr(turn, "_UNWATCHED_TOKENS", PIECE)
     monkeypatch.setattr(turn, "_BURST_TOKENS", BURST)
+    # An answer to an abort is waited for, however slow this machine is.
+    monkeypatch.setattr(stalls, "_INTERRUPT_SECONDS", 60)
     return clock
 
 
-def wait_for_a_reply(rig, clock, name, seconds, tokens=PIECE, stream=True, meanwhile=lambda: None):
+def give_up_after(rig, clock, monkeypatch, silence, token_seconds, **options):
+    """Finish a rollout in the middle of a call, and return whether a stall has excluded it."""
+
+    async def time_one_token(sampler, silence):
+        return token_seconds
+
+    def finish():
+        return rig.http.post("/sessions/s2/finish", json={"reward": 0}).json()
+
+    monkeypatch.setattr(stalls, "time_one_token", time_one_token)
+    summary = wait_for_a_reply(rig, clock, "s2", silence, meanwhile=finish, **options)
+    verdict = summary["status"], summary["cause"]
+    assert verdict in {("excluded", "engine_stalled"), ("completed", None)}
+    return summary["status"] == "excluded"
+
+
+def wait_for_a_reply(rig, clock, name, seconds, tokens=PIECE, stream=True, meanwhile=lambda: None, written=0):
     """Keep a rollout's call silent for this long, and return what `meanwhile` then returns."""
     rig.open(name, task_id="t")
-    held = rig.say(Say(list(range(1000, 1000 + tokens)), hold_after=0))
+    held = rig.say(Say(list(range(1000, 1000 + tokens)), hold_after=written))
     asked = len(rig.ledger)
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(
             rig.post, {"messages": [user("go")], "stream": stream, "max_tokens": tokens}, name
         )
         try:
-            wait_until(lambda: len(rig.ledger) > asked)
+            wait_until(lambda: len(rig.ledger) > asked and len(rig.ledger[-1].ids) == written)
             clock.now += seconds
             return meanwhile()
         finally:
@@ -52,28 +71,62 @@ def test_a_first_piece_counts_as_the_bursts_that_it_stands_for(rig, clock, token
 
 
 @pytest.mark.parametrize(
-    ("silence", "token_seconds", "status"),
+    ("silence", "token_seconds", "is_excluded"),
     [
         # This is under two bursts' time.
-        (15, None, "completed"),
+        (15, None, False),
         # This is less than the first piece took, so only the probe can tell.
-        (30, None, "excluded"),
-        (30, 5, "completed"),
-        # No reply within `max_tokens` takes so long.
-        (90, 5, "excluded"),
+        (30, None, True),
+        (30, 5, False),
+        # The engine was still frozen when the probe came, and answered it late.
+        (30, 25, True),
+        # No first piece takes so long.
+        (200, 5, True),
     ],
 )
-def test_a_long_first_piece_hides_no_stall_and_is_none(
-    rig, clock, monkeypatch, silence, token_seconds, status
+def test_behind_a_router_that_drops_aborts_the_probe_decides(
+    rig, clock, monkeypatch, silence, token_seconds, is_excluded
 ):
-    async def time_one_token(sampler, silence):
-        return token_seconds
+    class Deaf(set):
+        def add(self, rid):
+            pass
 
-    def finish():
-        return rig.http.post("/sessions/s2/finish", json={"reward": 0}).json()
-
-    monkeypatch.setattr(dispatcher, "time_one_token", time_one_token)
+    rig.engine.aborted = Deaf()
+    monkeypatch.setattr(stalls, "_INTERRUPT_SECONDS", 0.01)
     wait_for_a_reply(rig, clock, "s1", 40)
-    summary = wait_for_a_reply(rig, clock, "s2", silence, meanwhile=finish)
-    cause = "engine_stalled" if status == "excluded" else None
-    assert (summary["status"], summary["cause"]) == (status, cause)
+    assert give_up_after(rig, clock, monkeypatch, silence, token_seconds) == is_excluded
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize(
+    ("written", "token_seconds", "is_excluded"),
+    [
+        # The call got nothing, or the engine was frozen for most of the minute, and is well again.
+        (0, 0.01, True),
+        (300, 0.01, True),
+        # The policy rambled at a third of the probe's pace, or on an engine too busy to answer the probe.
+        (1790, 0.01, False),
+        (1790, None, False),
+        # The engine is slow, and always was.
+        (300, 0.2, False),
+    ],
+)
+def test_the_tokens_that_an_abort_returns_decide(
+    rig, clock, monkeypatch, stream, written, token_seconds, is_excluded
+):
+    monkeypatch.setattr(turn, "_UNWATCHED_TOKENS", 2048)
+    options = {"tokens": 2000, "written": written, "stream": stream}
+    assert give_up_after(rig, clock, monkeypatch, 60, token_seconds, **options) == is_excluded
+
+
+@pytest.mark.parametrize(("seconds_ago", "is_outage"), [(None, False), (10, True), (59.9, False)])
+async def test_time_that_a_failed_request_lost_is_not_the_policys(monkeypatch, seconds_ago, is_outage):
+    async def time_one_token(sampler, silence):
+        return 0.01
+
+    monkeypatch.setattr(stalls, "time_one_token", time_one_token)
+    monkeypatch.setattr(stalls, "time", SimpleNamespace(monotonic=lambda: 1000))
+    call = Call("reply", "session", b"", print, 0)
+    call.progress.most_unseen = 2048
+    call.progress.failed_at = seconds_ago and 1000 - seconds_ago
+    assert await stalls.Silence(call, 60).is_outage(None, 0) == is_outage

@@ -4,10 +4,11 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Literal, Protocol
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from rolltap.chat import ShownImage
+from rolltap.engines.progress import Progress
 from rolltap.errors import EngineError
 from rolltap.sampling import Alternatives, LogprobMode, Sampling, SamplingMask, VersionSpan
 
@@ -79,6 +80,7 @@ class Generation(Struct, frozen=True):
     version: str | None = None
     # Whether to return each token's sampling mask, if the sampling has a cut-off and the engine can.
     wants_masks: bool = False
+    progress: Progress = field(default_factory=Progress)
 
     def unexpanded(self) -> list[int]:
         """Return the prompt with each image's stand-in, for an engine that runs the processor itself."""

@@ -90,6 +90,7 @@ class EnginePool:
                     raise
                 member = min(untried, key=_load)
             except EngineUnavailable as error:
+                generation.progress.note_failure()
                 serving.failures += 1
                 if serving.failures > 1 or serving.probe:
                     self._set_aside(serving, error)

@@ -45,6 +45,8 @@ _RESUME_DELAY = 0.05
 # A trial of the logprobs' meaning that the engine is too busy for is repeated after a later reply.
 _TRIALS = 3
 _TRIAL_SECONDS = 10
+# A server that has given no reply for this long may have restarted, with other settings.
+_RESTART_SECONDS = 20
 # An engine that ignores stop strings samples to the end of the burst that holds one, so bursts are short.
 _INTERVAL_WITH_STOPS = 8
 # A stream that repeats its masks goes on in a new request once they hold this many IDs for each new token.
@@ -186,6 +188,7 @@ class Sampler:
         self._measured_mode: LogprobMode | None = None
         self._trials_left = 0 if config.logprob_mode else _TRIALS
         self._measuring = asyncio.Lock()
+        self._replied_at = time.monotonic()
 
     async def limits(self) -> Limits:
         if self._limits is None:
@@ -209,7 +212,7 @@ class Sampler:
         return self._limits
 
     async def logprob_mode(self) -> LogprobMode:
-        """Return what the engine's logprobs mean. A server is measured once, so call this after a reply."""
+        """Return what the logprobs of a reply mean, measuring a server that is new or may have restarted."""
         limits = await self.limits()
         if limits.engine.assumes_logprob_mode and self._trials_left:
             async with self._measuring:
@@ -221,13 +224,18 @@ class Sampler:
         try:
             async with asyncio.timeout(_TRIAL_SECONDS):
                 trial = partial(measure_logprob_mode, self.engine)
-                self._measured_mode = await retry(trial, EngineUnavailable, _BUSY_DELAYS)
+                mode = await retry(trial, EngineUnavailable, _BUSY_DELAYS)
+            self._measured_mode = mode or self._measured_mode
             self._trials_left = 0
         except TimeoutError:
             self._trials_left -= 1
         except (EngineError, InvalidRequest):
             # An engine that gives no top logprobs can still be sampled from.
             self._trials_left = 0
+
+    def _doubt_logprob_mode(self) -> None:
+        if not self._config.logprob_mode:
+            self._trials_left = self._trials_left or 1
 
     async def report_setup(self) -> None:
         """Log any problems with the engine's setup at start-up, if the engine is already up."""
@@ -248,6 +256,8 @@ class Sampler:
     ) -> Sample:
         """Sample one reply, passing each chunk to `consume`. Retry and resume where the engine allows it."""
         limits = await self.limits()
+        if time.monotonic() - self._replied_at > _RESTART_SECONDS:
+            self._doubt_logprob_mode()
         timeout = self._config.engine_timeout
         sampling = limits.fit(generation.sampling)
         masked = limits.fit_masks(sampling) if generation.wants_masks else None
@@ -261,6 +271,7 @@ class Sampler:
             ) from None
         finally:
             self.clock.leave(id(sample))
+        self._replied_at = time.monotonic()
         if not sample.ids:
             raise EngineError(f"{self.engine.name} finished a generation without sampling a token.")
         start = generation.experts_from
@@ -299,6 +310,8 @@ class Sampler:
                     raise
                 self.clock.pause(id(sample))
             except EngineUnavailable:
+                generation.progress.note_failure()
+                self._doubt_logprob_mode()
                 if not (delay := next(retry_delays, 0)):
                     raise
             except ContextOverflow as overflow:
@@ -374,9 +387,12 @@ class Sampler:
         received = mask_ids = 0
         complete = False
         versions: list[VersionSpan] = []
+        progress, limit = generation.progress, generation.sampling.max_tokens or 0
+        progress.most_unseen = min(generation.stream_interval, limit) if generation.stream else limit
         try:
             async with aclosing(self.engine.generate(generation)) as chunks:
                 async for raw_chunk in chunks:
+                    progress.note_chunk(len(raw_chunk.ids))
                     chunk = _up_to_stop(raw_chunk, generation.stop_ids)
                     if not complete:
                         self._check(chunk, generation, received)

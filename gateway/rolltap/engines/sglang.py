@@ -140,6 +140,7 @@ class SGLang:
             body |= await asyncio.to_thread(_with_images, generation)
         headers = {"X-SMG-Routing-Key": generation.session_id}
         running = True
+        generation.progress.interrupt = abort = partial(self._admin.notify, "/abort_request", {"rid": rid})
         try:
             async with self._client.request("/generate", body, headers) as response:
                 if response.status != 200:
@@ -159,8 +160,9 @@ class SGLang:
                 raise MasksRefused(str(error)) from None
             raise
         finally:
+            generation.progress.interrupt = None
             if running:
-                self._admin.notify("/abort_request", {"rid": rid})
+                abort()
 
     def _body(self, generation: Generation, rid: str) -> dict[str, object]:
         params = sglang_parameters(generation)

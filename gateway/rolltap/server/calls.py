@@ -8,6 +8,7 @@ from typing import Literal
 from xxhash import xxh32_intdigest
 
 from rolltap.chat import Delta, Reply
+from rolltap.engines.progress import Progress
 from rolltap.errors import BudgetSpent, RolltapError
 from rolltap.sessions.records import CallError, Opened
 from rolltap.sessions.session import Node, Session
@@ -42,8 +43,7 @@ class Call:
         self.streamed_tokens = 0
         # Set once the prompt is known to fit the window.
         self.prompt_tokens: int | None = None
-        # The most tokens that the engine was asked for.
-        self.max_tokens = 0
+        self.progress = Progress()
         # When the call began to wait for the engine's next token, by the sampler's clock.
         self.waiting_since: float | None = None
         # The parameters that the engine does not apply.
@@ -78,7 +78,7 @@ class Call:
             self._emit(error)
 
     def abandon(self) -> None:
-        if self.state == "running":
+        if self.state == "running" and not self.listeners:
             self._stop("abandoned")
 
     def listen(self) -> "Listener":

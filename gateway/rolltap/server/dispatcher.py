@@ -19,6 +19,7 @@ from rolltap.errors import (
     LimitReached,
     Overloaded,
     RolltapError,
+    SessionClosed,
     UnsupportedParameter,
 )
 from rolltap.protocols.template_defaults import TemplateDefaults
@@ -26,7 +27,7 @@ from rolltap.server.backend import Backend
 from rolltap.server.calls import Call, Listener, LiveSession
 from rolltap.server.recording import UNRECORDED_ROLLOUT
 from rolltap.server.releases import ServedReleases
-from rolltap.server.stalls import is_stall, time_one_token
+from rolltap.server.stalls import Silence, end_once_counted, is_stall
 from rolltap.server.turn import TurnRunner
 from rolltap.sessions.ids import Slot
 from rolltap.sessions.matching import Match, find_parent
@@ -199,6 +200,8 @@ class Dispatcher(Backend):
             for call in session.calls:
                 if call.listeners:
                     self._note_stall(session, call)
+                if call.progress.next_chunk:
+                    end_once_counted(call, partial(call.fail, SessionClosed(session_id)))
         if checks := [check for check, name in self._stall_checks.items() if name == session_id]:
             await asyncio.wait(checks)
         return await super().finish(session_id, outcome)
@@ -329,7 +332,9 @@ class Dispatcher(Backend):
             self._note_delivery(session, call, delivered=False)
         elif call.state == "running":
             self._note_stall(session, call)
-            call.grace = asyncio.get_running_loop().call_later(self.config.disconnect_grace, call.abandon)
+            call.grace = asyncio.get_running_loop().call_later(
+                self.config.disconnect_grace, end_once_counted, call, call.abandon
+            )
 
     def _note_stall(self, session: LiveSession, call: Call) -> None:
         """Look for an outage if the engine was silent when the call was abandoned or its session finished."""
@@ -338,19 +343,21 @@ class Dispatcher(Backend):
         silence = self.sampler.clock.now() - call.waiting_since
         is_unusual = is_stall(silence, self._turns.longest_wait)
         if is_unusual or silence > (time.time() - session.opened.at) / 2:
-            check = asyncio.create_task(self._check_stall(session, call, silence, not is_unusual))
+            check = asyncio.create_task(
+                self._check_stall(session, call, Silence(call, silence), not is_unusual)
+            )
             self._stall_checks[check] = session.id
             check.add_done_callback(self._stall_checks.pop)
 
     async def _check_stall(
-        self, session: LiveSession, call: Call, silence: float, only_if_failed: bool
+        self, session: LiveSession, call: Call, silence: Silence, only_if_failed: bool
     ) -> None:
-        """Record an outage, unless a policy that never stops writing could explain the silence."""
-        token_seconds = await time_one_token(self.sampler, silence)
-        if call.state != "answered" and (
-            token_seconds is None or silence > 2 * token_seconds * call.max_tokens
+        """Record an outage if the engine is to blame for a silence, and the agent has had no reply since."""
+        if await silence.is_outage(self.sampler, self._turns.longest_wait) and not any(
+            node.delivered and node.turn.started_at >= call.started_at for node in session.nodes
         ):
-            # Dated to the call's start, so that a retry that joins the call and succeeds clears it.
+            # A reply that came late is kept for a retry, so the agent may yet get past the stall.
+            only_if_failed = only_if_failed or call.state == "answered"
             self._note_outage(session, call, "engine_stalled", call.started_at, only_if_failed=only_if_failed)
 
     def _note_outage(

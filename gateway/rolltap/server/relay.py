@@ -11,8 +11,8 @@ from rolltap.errors import RolltapError
 from rolltap.protocols.base import ReplyWriter, WireFormat
 from rolltap.server.calls import Listener
 
-# This is below the idle limits of common proxies and clients.
-KEEP_ALIVE_SECONDS = 10.0
+# This is below the idle limits of common proxies and clients, of which httpx's 5 s is the lowest.
+KEEP_ALIVE_SECONDS = 4.0
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,12 +10,18 @@ from rolltap.engines.base import Generation
 from rolltap.engines.sampler import Sampler
 from rolltap.errors import RolltapError
 from rolltap.sampling import Sampling
+from rolltap.server.calls import Call
 
 _MIN_STALL_SECONDS = 1
 _MAX_PROBE_SECONDS = 10
-_ONE_TOKEN = Generation(
-    "rolltap-probe", np.arange(1, 5, dtype=np.int32), Sampling(temperature=0, max_tokens=1), frozenset()
-)
+# An engine sends what it has sampled within this time of an abort, unless a router drops the abort.
+_INTERRUPT_SECONDS = 1
+# A token of a long reply may take this many times as long as the probe's, or as the least time.
+_SLOWDOWN = 4
+_LEAST_TOKEN_SECONDS = 0.01
+# An engine reads about this many tokens of a prompt in the time that it takes to sample one.
+_READ_PER_SAMPLED = 100
+_PROBE_PROMPT = np.arange(1, 5, dtype=np.int32)
 
 
 def is_stall(silence: float, longest_wait: float) -> bool:
@@ -24,10 +31,51 @@ def is_stall(silence: float, longest_wait: float) -> bool:
 
 async def time_one_token(sampler: Sampler, silence: float) -> float | None:
     """Return how long the engine takes for one token now, or None if it fails or stays as silent."""
+    probe = Generation("rolltap-probe", _PROBE_PROMPT, Sampling(temperature=0, max_tokens=1), frozenset())
     began = time.monotonic()
     try:
         async with asyncio.timeout(min(max(silence, _MIN_STALL_SECONDS), _MAX_PROBE_SECONDS)):
-            await sampler.sample(_ONE_TOKEN, lambda chunk: None)
+            await sampler.sample(probe, lambda chunk: None)
     except (TimeoutError, RolltapError):
         return None
     return time.monotonic() - began
+
+
+class Silence:
+    """Holds the evidence about a call that was silent when its agent gave up."""
+
+    def __init__(self, call: Call, seconds: float) -> None:
+        self._call = call
+        self._seconds = seconds
+        progress = call.progress
+        self._most_tokens = progress.most_unseen
+        self._lost_seconds = progress.failed_at - (time.monotonic() - seconds) if progress.failed_at else 0
+        self._tokens = progress.watch() if seconds > _MIN_STALL_SECONDS else None
+
+    async def is_outage(self, sampler: Sampler, longest_wait: float) -> bool:
+        """Say whether the engine is to blame, because the tokens that the policy wrote do not explain it."""
+        token_seconds = await time_one_token(sampler, self._seconds)
+        if self._tokens is not None and self._call.task:
+            await asyncio.wait([self._tokens, self._call.task], return_when=asyncio.FIRST_COMPLETED)
+        counted = self._tokens.result() if self._tokens is not None and self._tokens.done() else None
+        # With no reply yet to compare it with, a slow probe may only show a slow machine.
+        if token_seconds is None or (longest_wait and is_stall(token_seconds, longest_wait)):
+            # The engine is frozen, unless it is only too busy for the probe and has counted the tokens.
+            if counted is None:
+                return True
+            token_seconds = 0
+        tokens = self._most_tokens if counted is None else counted
+        steps = 1 + tokens + (self._call.prompt_tokens or 0) / _READ_PER_SAMPLED
+        explained = steps * _SLOWDOWN * max(token_seconds, _LEAST_TOKEN_SECONDS)
+        return self._seconds > max(explained, _MIN_STALL_SECONDS) or self._lost_seconds > _MIN_STALL_SECONDS
+
+
+def end_once_counted(call: Call, end: Callable[[], None]) -> None:
+    """End a call. If its silence is being judged, first ask the engine for the tokens sampled meanwhile."""
+    progress = call.progress
+    if progress.next_chunk and progress.interrupt:
+        progress.interrupt()
+        progress.next_chunk.add_done_callback(lambda _: end())
+        asyncio.get_running_loop().call_later(_INTERRUPT_SECONDS, end)
+    else:
+        end()

@@ -234,13 +234,14 @@ class TurnRunner:
             stream_interval=interval or (_BURST_TOKENS if spec.is_rollout else 1),
             unwatched_tokens=_UNWATCHED_TOKENS if is_unwatched else 0,
             wants_masks=not spec.is_rollout,
+            progress=call.progress,
         )
         if shown := (*(parent.images if parent else ()), *(span.moved(before) for span in prompt.images)):
             generation = await self._with_images(generation, shown)
         call.prompt_tokens = len(ids)
         # A session's limit never raises the agent's own.
         wanted = min(room, sampling.max_tokens or room, request.sampling.max_tokens or room)
-        max_tokens = call.max_tokens = await session.reserve(call, request.n, wanted)
+        max_tokens = await session.reserve(call, request.n, wanted)
         generation = structs.replace(generation, sampling=structs.replace(sampling, max_tokens=max_tokens))
         if self._releases:
             generation = self._releases.assign(session, request.messages, generation)
@@ -295,7 +296,7 @@ class TurnRunner:
         def consume(chunk: Chunk) -> int | None:
             # A first piece counts as the bursts that it stands for, so that a stall is noticed as soon.
             bursts = len(chunk.ids) / generation.stream_interval if generation.unwatched_tokens else 1
-            self._note_tokens(call, max(bursts, 1))
+            self._note_tokens(call, chunk, max(bursts, 1))
             count = parser.feed(chunk.ids)
             if request.stream:
                 call.streamed_tokens += count
@@ -329,9 +330,11 @@ class TurnRunner:
         end = self._template.vocabulary.decode(ids[-length:])
         return any(stop in end for stop in stops)
 
-    def _note_tokens(self, call: Call, bursts: float) -> None:
+    def _note_tokens(self, call: Call, chunk: Chunk, bursts: float) -> None:
         now = self._sampler.clock.now()
-        self.longest_wait = max(self.longest_wait, (now - (call.waiting_since or now)) / bursts)
+        # A wait that was cut short, or that nobody sat through, is no measure of what is usual.
+        if chunk.finish != "abort" and call.listeners:
+            self.longest_wait = max(self.longest_wait, (now - (call.waiting_since or now)) / bursts)
         call.waiting_since = now
 
     def _logprobs(
