@@ -34,7 +34,9 @@ def hold_out(tasks: TaskSet, size: int | None) -> TrainingTasks:
     # The order is by content, so that every seed and every order of the rows holds out the same tasks.
     held = dict(sorted(distinct.items(), key=lambda pair: rank_of(pair[1]))[:size])
     kept = [task for content, task in zip(contents, tasks.tasks, strict=True) if content not in held]
-    return TrainingTasks(replace(tasks, tasks=kept), replace(tasks, tasks=list(held.values())))
+    validation = replace(tasks, tasks=list(held.values()))
+    [train] = without_held_out([replace(tasks, tasks=kept)], [validation])
+    return TrainingTasks(train, validation)
 
 
 def keep_apart(tasks: TaskSet, validation: TaskSet) -> TrainingTasks:

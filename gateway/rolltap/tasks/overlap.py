@@ -2,26 +2,22 @@
 
 import hashlib
 import logging
-import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import orjson
 
 from rolltap.errors import SetupError
-from rolltap.tasks import chats, fields, harbor, hiding, references
-from rolltap.tasks.answers import marked
+from rolltap.tasks import chats, fields, harbor
 from rolltap.tasks.environments import VERIFIERS, environment_of
-from rolltap.tasks.questions import question_messages
-from rolltap.tasks.task import CODE, MATH, SHORT, TAGGED, Task, TaskSet
+from rolltap.tasks.likeness import NUMBERING, Likeness, Setting, decisive
+from rolltap.tasks.task import Task, TaskSet
 from rolltap.utils.json import Json
 
 _NAMES = (*fields.ID, harbor.FOLDER_FIELD)
-_NUMBERING = ("index", "idx", "uuid", "split")
-_INSTRUCTION = re.compile("|".join(map(re.escape, (MATH, SHORT, TAGGED, CODE))))
-# A shorter question may be part of another by chance.
-_SHORTEST_PART = 30
+# A question with more answers than this is a prompt that different tasks share, such as "Guess the word.".
+_MOST_ANSWERS = 2
 logger = logging.getLogger("rolltap")
 
 
@@ -42,9 +38,9 @@ def content_of(task: Task) -> bytes:
         row[VERIFIERS] = row[VERIFIERS]["taskset"].get("id")
     # Without a question, a number may be all that tells an agent which task it has.
     if fields.has(row, chats.CHAT_FIELDS):
-        row = _without(row, _NUMBERING)
+        row = _without(row, NUMBERING)
         if isinstance(extra := row.get(fields.EXTRA_INFO), dict):
-            row[fields.EXTRA_INFO] = _without(extra, (*_NAMES, *_NUMBERING))
+            row[fields.EXTRA_INFO] = _without(extra, (*_NAMES, *NUMBERING))
     return _digest(row or task.fields)
 
 
@@ -54,37 +50,85 @@ def rank_of(task: Task) -> bytes:
     return _digest(_without(row, _NAMES) or row)
 
 
+class _Settings:
+    """The settings of some tasks, indexed so that thousands of tasks can share a prompt."""
+
+    def __init__(self, settings: Iterable[Setting]) -> None:
+        self._by_names: dict[frozenset[str], list[Setting]] = defaultdict(list)
+        for setting in settings:
+            self._by_names[frozenset(setting)].append(setting)
+        self._values: dict[tuple[frozenset[str], tuple[str, ...]], set[tuple[bytes, ...]]] = {}
+
+    def agree_with(self, setting: Setting) -> bool:
+        """Say whether one of them has the same value in every field that both have."""
+        for names, settings in self._by_names.items():
+            shared = tuple(sorted(names.intersection(setting)))
+            if (names, shared) not in self._values:
+                self._values[names, shared] = {tuple(one[name] for name in shared) for one in settings}
+            if tuple(setting[name] for name in shared) in self._values[names, shared]:
+                return True
+        return False
+
+
 class _HeldOut:
     def __init__(self, tasks: list[Task]) -> None:
         self._contents = set(map(content_of, tasks))
-        self._questions: set[str] = set()
-        self._by_answer: dict[str, set[str]] = defaultdict(set)
-        for task in tasks:
-            if question := _question(task):
-                self._questions.add(question)
-                if answer := _answer(task):
-                    self._by_answer[answer].add(question)
+        self._by_question = _by_question(tasks)
+        self._by_answer: dict[str, dict[str, Likeness]] = defaultdict(dict)
+        for question, alike in self._by_question.items():
+            for held in alike:
+                if held.answer:
+                    self._by_answer[held.answer][question] = held
 
     def copies_in(self, tasks: list[Task]) -> set[str]:
         """Return the IDs of the tasks that are held out, in this form or in another."""
         copies = {task.id for task in tasks if content_of(task) in self._contents}
-        by_question = defaultdict(list)
-        for task in tasks:
-            by_question[_question(task)].append(task)
-        for question, alike in by_question.items():
-            with_same_answer = self._by_answer.get(_answer(alike[0]), ())
-            is_held = question in self._questions or any(
-                _overlap(question, held) for held in with_same_answer
-            )
-            # Different tasks can share a question, such as "Fix the bug.". Then that tells nothing.
-            if is_held and len(set(map(_essence, alike))) == 1:
-                copies.update(task.id for task in alike)
+        for question, alike in _by_question(tasks).items():
+            questions = {question} & self._by_question.keys()
+            for answer in {one.answer for one in alike}:
+                with_same_answer = self._by_answer.get(answer, {})
+                questions.update(text for text, held in with_same_answer.items() if held.overlaps(alike[0]))
+            for text in questions:
+                copies.update(one.task.id for one in _copies(alike, self._by_question[text]))
         return copies
 
 
-def _overlap(a: str, b: str) -> bool:
-    """Say whether two questions are the same, but for an instruction that one of them adds."""
-    return a == b or (min(len(a), len(b)) >= _SHORTEST_PART and (a in b or b in a))
+def _by_question(tasks: list[Task]) -> dict[str, list[Likeness]]:
+    groups = defaultdict(list)
+    for likeness in map(Likeness, tasks):
+        if likeness.question:
+            groups[likeness.question].append(likeness)
+    return groups
+
+
+def _copies(alike: list[Likeness], held: list[Likeness]) -> list[Likeness]:
+    """Return the copies among tasks that ask what some held-out tasks ask."""
+    by_secret = defaultdict(list)
+    for one in held:
+        by_secret[one.secret].append(one.setting)
+    settings = {secret: _Settings(group) for secret, group in by_secret.items()}
+    is_lone = _have_one_setting(alike) and _have_one_setting(held)
+    is_prompt = len({one.secret for one in (*alike, *held)}) > _MOST_ANSWERS
+    if is_lone and not is_prompt:
+        # One question may have been answered in two ways.
+        settings = dict.fromkeys((one.secret for one in alike), _Settings(one.setting for one in held))
+
+    def is_copy(one: Likeness) -> bool:
+        # Where nothing shows that tasks share the question, an unknown field may be just a set's own note.
+        has_notes = is_lone and (
+            (bool(one.answer) and one.answer == held[0].answer)
+            or one.task.fields.keys() != held[0].task.fields.keys()
+        )
+        setting = decisive(one.setting) if has_notes else one.setting
+        return one.secret in settings and settings[one.secret].agree_with(setting)
+
+    return list(filter(is_copy, alike))
+
+
+def _have_one_setting(alike: list[Likeness]) -> bool:
+    """Say whether no field has two values among these tasks."""
+    seen: Setting = {}
+    return all(seen.setdefault(name, value) == value for one in alike for name, value in one.setting.items())
 
 
 def _without_copies(task_set: TaskSet, copies: set[str]) -> TaskSet:
@@ -100,34 +144,6 @@ def _without_copies(task_set: TaskSet, copies: set[str]) -> TaskSet:
             task_set.name,
         )
     return replace(task_set, tasks=[task for task in task_set.tasks if task.id not in copies])
-
-
-def _question(task: Task) -> str:
-    """Return what a task asks, without spacing, case or a benchmark's instruction. It is "" if unknown."""
-    try:
-        messages = question_messages(task.fields)
-    except fields.BadField:
-        # Only the task's own agent knows what it asks.
-        return ""
-    contents = [message.get("content") for message in messages if message["role"] != "system"]
-    text = "".join(content if isinstance(content, str) else repr(content) for content in contents)
-    return "".join(_INSTRUCTION.sub("", text).split()).casefold()
-
-
-def _answer(task: Task) -> str:
-    with fields.located(task.origin):
-        answer = fields.find(references.standard_fields(task.fields), fields.ANSWER)
-    text = "" if answer is None else fields.as_text(answer)
-    return re.sub(r"[\s,]", "", marked(text) or text)
-
-
-def _essence(task: Task) -> tuple[bytes, str]:
-    """Return what the rows of one task share, although each may have another worked solution."""
-    # Without a known answer, a hidden field may be the task itself, such as the word to guess.
-    if answer := _answer(task):
-        with fields.located(task.origin):
-            task = replace(task, fields=hiding.without_solutions(task.fields))
-    return content_of(task), answer
 
 
 def _without(row: Json, names: fields.Names) -> Json:
