@@ -176,6 +176,18 @@ def test_workers_route_opened_ids_home_and_spread_an_apps_conversations(tmp_path
             assert turns_by_worker(url, headers) == [2 * homes.count(0), 2 * homes.count(1)]
             assert set(homes) == {0, 1}
 
+            if not locked:
+                shared = {"Authorization": "Bearer acme-prod"}
+
+                def session_of(user):
+                    reply = http.post("/v1/responses", json={"input": user, "user": user}, headers=shared)
+                    return reply.raise_for_status().headers[SESSION]
+
+                sessions = [session_of(user) for user in ("ada", "bob")]
+                assert http.post("/forget", json={"user": "ada"}).json()["sessions"] == 1
+                assert session_of("cy") not in sessions
+                assert http.get(f"/sessions/{sessions[1]}").json()["turns"] == 1
+
             for _ in range(4):
                 handle = http.post("/sessions").json()
                 began = respond(http, handle["api_key"])

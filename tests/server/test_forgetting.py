@@ -66,6 +66,7 @@ def test_each_api_names_its_user_and_only_a_hash_is_stored(rig):
         rig.say("Noted.")
         rig.post(body, f"s{number}", path).raise_for_status()
     # A session may have several users.
+    rig.open("shared")
     say(rig, "shared", "Hello.", user="bob")
     say(rig, "shared", user=ADA)
     say(rig, "other", "Hello.", user="bob")

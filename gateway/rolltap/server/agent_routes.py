@@ -4,6 +4,7 @@ import logging
 import re
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 
@@ -19,6 +20,7 @@ from rolltap.protocols.chat_completions import ChatCompletions
 from rolltap.protocols.messages import Messages
 from rolltap.protocols.quirks import is_claude_code, label_of
 from rolltap.protocols.responses import Responses
+from rolltap.server.app_keys import AppKeys
 from rolltap.server.dispatcher import Caller, Dispatcher
 from rolltap.server.forwarding import (
     IGNORED_HEADER,
@@ -33,6 +35,8 @@ from rolltap.server.keys import Keys
 from rolltap.server.other_models import OtherModels
 from rolltap.server.recording import RECORD_HEADER, is_recorded
 from rolltap.server.relay import Relay
+from rolltap.sessions.records import UNTRAINED_LABELS
+from rolltap.sessions.session import Node
 from rolltap.utils.json import Json
 
 logger = logging.getLogger("rolltap")
@@ -52,6 +56,7 @@ class AgentRoutes:
         self._other_models = other_models
         self._dispatcher = dispatcher
         self._keys = keys
+        self._app_keys = AppKeys(dispatcher)
         self._started = int(time.time())
         self._warned: set[str] = set()
         self._warned_of_secret = False
@@ -102,12 +107,13 @@ class AgentRoutes:
     async def _complete(self, wire: WireFormat, request: Request, session_id: str | None) -> Response:
         def recall(reply_id: str) -> list[Message] | None:
             nonlocal session_id
-            if recalled := self._dispatcher.registry.recall(session_id, reply_id):
+            if recalled := self._recall(request, session_id, reply_id):
                 # With no key, the reply names the session.
                 session_id, node = recalled
                 return node.conversation()
             return None
 
+        key = session_id
         body = await _body(request)
         received_at = time.perf_counter()
         session = None if session_id is None else self._dispatcher.registry.get(session_id)
@@ -119,6 +125,8 @@ class AgentRoutes:
             chat = structs.replace(chat, is_recorded=False)
         caller = _caller(request, session_id, body, chat, received_at)
         self._other_models.require_one(session, chat.model, caller.label)
+        if session_id == key:
+            caller = await self._placed(request, caller, chat)
         listener = await self._dispatcher.call(caller, chat)
         call = listener.call
         ignored = context.ignored
@@ -132,10 +140,25 @@ class AgentRoutes:
     async def _count(self, request: Request, session_id: str | None) -> Response:
         body = await _body(request)
         chat = _MESSAGES.decode_count(body, self._context(request, lambda _: None))
-        count = await self._dispatcher.count(
-            _caller(request, session_id, body, chat, time.perf_counter()), chat
-        )
-        return JSONResponse({"input_tokens": count})
+        caller = _caller(request, session_id, body, chat, time.perf_counter())
+        caller = await self._placed(request, caller, structs.replace(chat, is_recorded=False))
+        return JSONResponse({"input_tokens": await self._dispatcher.count(caller, chat)})
+
+    async def _placed(self, request: Request, caller: Caller, chat: ChatRequest) -> Caller:
+        """Take a call out of the session that its key names, if that key is an app's."""
+        if caller.session_id is None or not self._keys.may_be_of_app(request):
+            return caller
+        # Claude Code names another user in each of its runs, and a judge or a simulated user may name itself.
+        is_evidence = not is_claude_code(request.headers) and caller.label not in UNTRAINED_LABELS
+        session_id = await self._app_keys.session_for(caller.session_id, chat, is_evidence=is_evidence)
+        return caller if session_id else replace(caller, session_id=None)
+
+    def _recall(self, request: Request, session_id: str | None, reply_id: str) -> tuple[str, Node] | None:
+        registry = self._dispatcher.registry
+        if session_id and self._keys.may_be_of_app(request) and self._app_keys.is_of_app(session_id):
+            own = registry.recall(session_id, reply_id) if registry.get(session_id) else None
+            return own or registry.recall(None, reply_id)
+        return registry.recall(session_id, reply_id)
 
     async def _models(self, request: Request) -> Response:
         if self._keys.is_admin(request):

@@ -13,9 +13,11 @@ from rolltap.errors import Unauthorized
 from rolltap.sessions.ids import could_be_secret, names_nothing
 
 _MINTED_PREFIX = "rt1."
-# A key that calls itself one, such as `my-company-key-123`, is an app's and not a rollout's name.
+_STAGES = r"(?:[\W_]?(?i:prod(?:uction)?|live|stag(?:e|ing)|dev(?:elopment)?|qa|uat|sandbox|internal))*"
+# A key that calls itself one, such as `my-api-key-prod`, is an app's. `token-count-3` is a rollout's name.
 _CALLED_A_KEY = re.compile(
-    r"(?:(?<![a-zA-Z])(?i:(?:api)?key|secret|token|password)|Key|Secret|Token|Password)(?:[\W_]?v?\d+)?\Z"
+    r"(?:(?<![a-zA-Z])(?i:(?:api)?key|secret|token|password)|Key|Secret|Token|Password)"
+    rf"{_STAGES}(?:[\W_]?v?\d+{_STAGES})?\Z"
 )
 
 
@@ -67,6 +69,10 @@ class Keys:
         """Return whether a request's key could be a secret, and so names a session only if there is one."""
         from_header = self._admin_key is None and not path_key and not self._ignore_headers
         return from_header and (could_be_secret(key := _header_key(request)) or _is_called_a_key(key))
+
+    def may_be_of_app(self, request: Request) -> bool:
+        """Return whether a request names its session only by a header, which an app may keep fixed."""
+        return self._admin_key is None and "key" not in request.path_params
 
     def is_admin(self, request: Request) -> bool:
         return self._admin_key is None or hmac.compare_digest(
