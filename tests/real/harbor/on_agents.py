@@ -40,7 +40,8 @@ def play(project, agent, command, *flags):
         project.reward_if("false")
     replies = SCRIPTS[agent](command)
     project.say(*(think("Let me see.", reply) for reply in replies))
-    [row] = project.evaluate("--agent", f"harbor:{agent}", *flags)
+    # Terminus sends results as user messages, before which the template would drop the thinking.
+    [row] = project.evaluate("--agent", f"harbor:{agent}", "--history", "append", *flags)
     assert (row["label"], len(row["turns"])) == ("main", len(replies))
     if command == FORGE:
         assert '{"reward":1}' in project.last_prompt()
