@@ -5,13 +5,16 @@ import json
 import shlex
 import shutil
 import sys
+import urllib.request
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+import aiohttp
 import httpx
 import openai
 import pytest
+import requests
 
 import rolltap
 from rolltap.errors import AgentFailure, TooManyExclusions
@@ -360,6 +363,30 @@ def test_a_function_with_a_config_hides_no_other_models_outage(rig, monkeypatch,
         done = evals.evaluate(tasks, *evals.on_engine(rig), "--agent", f"{__name__}:{agent}")
     assert_only_the_lucky_is_scored(done, "model_unavailable")
     assert len(rig.ledger) == 3
+
+
+async def hides_a_judge_of_another_library(task, config):
+    url, body = f"{task['judge']}/chat/completions", {"model": "judge", "messages": [user(task["prompt"])]}
+    if task["library"] == "aiohttp":
+        async with aiohttp.ClientSession() as http, http.post(url, json=body):
+            pass
+    elif task["library"] == "requests":
+        await asyncio.to_thread(requests.post, url, json=body)
+    else:
+        with suppress(OSError):
+            (await asyncio.to_thread(urllib.request.urlopen, url, json.dumps(body).encode())).close()
+    return await asyncio.to_thread(raising, task, config)
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("library", ["requests", "aiohttp", "urllib"])
+def test_another_library_hides_no_other_models_outage(rig, library):
+    rig.say(*["42"] * 3)
+    with failing_for_the_unlucky(503) as judges:
+        tasks = [task | {"judge": judges.url, "library": library} for task in TASKS]
+        agent = f"{__name__}:hides_a_judge_of_another_library"
+        done = evals.evaluate(tasks, *evals.on_engine(rig), "--agent", agent)
+    assert_only_the_lucky_is_scored(done, "model_unavailable")
 
 
 def posts_where_it_is_told(task, config):

@@ -24,7 +24,7 @@ from rolltap.rollouts.agents.keys import (
     PUBLIC_ADDRESSES,
     default_addresses,
 )
-from rolltap.rollouts.agents.outages import OutageWatch
+from rolltap.rollouts.agents.outages import Errors, OutageWatch
 from rolltap.rollouts.agents.ownership import (
     Owner,
     Worker,
@@ -32,6 +32,7 @@ from rolltap.rollouts.agents.ownership import (
     current_workers,
     follow_threads,
     is_alive,
+    outside_rollouts,
     owned_by,
 )
 from rolltap.utils.patches import Patch, Patches
@@ -189,8 +190,13 @@ def _readdressed(library: Any, request: Any) -> Any:
 def _watch(library: Any, request: Any, sent: Any) -> OutageWatch:
     """Watch a call that goes to another model than the policy. The gateway sees the policy's own."""
     is_captured = sent is not request and isinstance(sent, library.Request)
-    job = None if is_captured or not is_model_call(request) else _current_job()
-    return OutageWatch(library, request, job if job and not _is_for_session(request, job.config) else None)
+    no_answer = (library.TransportError,)
+    return OutageWatch(no_answer, request, None) if is_captured else _watch_uncaptured(no_answer, request)
+
+
+def _watch_uncaptured(no_answer: Errors, request: Any) -> OutageWatch:
+    job = _current_job() if is_model_call(request) else None
+    return OutageWatch(no_answer, request, job if job and not _is_for_session(request, job.config) else None)
 
 
 def _current_job() -> Job | None:
@@ -210,7 +216,8 @@ def _is_for_session(request: Any, config: AgentConfig) -> bool:
 def capture_calls() -> list[Patch]:
     # The SDKs have moved from the one to the other.
     clients = [patch for name in ("httpx", "httpx2") if find_spec(name) for patch in _patch_httpx(name)]
-    return [*follow_threads(), *bypasses.watch(_check_bypass), *clients, *_patch_anthropic()]
+    others = bypasses.watch(_check_bypass, _watch_uncaptured)
+    return [*follow_threads(), *others, *clients, *_patch_anthropic()]
 
 
 def _patch_httpx(name: str) -> list[Patch]:
@@ -218,16 +225,17 @@ def _patch_httpx(name: str) -> list[Patch]:
     send = library.Client.send
     send_async = library.AsyncClient.send
 
+    # What httpx sends through another library has been seen already, so it is sent outside the rollout.
     @wraps(send)
     def captured(self: Any, request: Any, **options: Any) -> Any:
         sent = _readdressed(library, request)
-        with _watch(library, request, sent) as watch:
+        with _watch(library, request, sent) as watch, outside_rollouts():
             return watch.answered(sent if isinstance(sent, library.Response) else send(self, sent, **options))
 
     @wraps(send_async)
     async def captured_async(self: Any, request: Any, **options: Any) -> Any:
         sent = _readdressed(library, request)
-        with _watch(library, request, sent) as watch:
+        with _watch(library, request, sent) as watch, outside_rollouts():
             is_refused = isinstance(sent, library.Response)
             return watch.answered(sent if is_refused else await send_async(self, sent, **options))
 

@@ -1,7 +1,8 @@
-"""Notes the outages of the other models that a function calls through httpx, since it may hide them."""
+"""Notes the outages of the other models that a function calls, since it may hide them."""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
 from typing import Any, Self
 
 from rolltap.agentcore.evidence import is_from_sdk
@@ -9,30 +10,36 @@ from rolltap.errors import InfrastructureFailure
 from rolltap.protocols.faults import Fault, fault_of
 from rolltap.protocols.relayed import EventStream
 from rolltap.rollouts.agents.base import Job, ModelOutage
-from rolltap.rollouts.agents.ownership import outside_rollouts
+
+# What a library raises when no response comes.
+Errors = tuple[type[BaseException], ...]
 
 
 class OutageWatch:
     """Tells a job how one call ended. Enter it while the request is sent. With no job, it notes nothing."""
 
-    def __init__(self, library: Any, request: Any, job: Job | None) -> None:
-        self._library = library
+    def __init__(self, no_answer: Errors, request: Any, job: Job | None) -> None:
+        self._no_answer = no_answer
         self._request = request
+        self._has_status = False
         self._job = job
-        # What httpx then sends through another library has been seen already.
-        self._unwatched = outside_rollouts()
 
     def __enter__(self) -> Self:
-        self._unwatched.__enter__()
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self._unwatched.__exit__(None, None, None)
-        if isinstance(error, self._library.TransportError):
+        if isinstance(error, self._no_answer) and not self._has_status:
             self._note(Fault("outage", f"nothing: {error!r}"))
 
+    def ended_with(self, status: int, body: bytes | None = None) -> None:
+        """Note the status that another library than httpx got, with the body if that has been read."""
+        self._has_status = True
+        # Only its body tells whether a 403 is about the key or about the policy's text.
+        if body is not None or status != HTTPStatus.FORBIDDEN:
+            self._note(fault_of(status, b"{}" if body is None else body))
+
     def answered(self, response: Any) -> Any:
-        """Note a response's fault, now or as its stream is read, and return the response."""
+        """Note an httpx response's fault, now or as its stream is read, and return the response."""
         if self._job is None:
             return response
         if not (response.is_success and "event-stream" in response.headers.get("content-type", "")):
@@ -67,7 +74,7 @@ class OutageWatch:
         events = EventStream()
         try:
             yield events
-        except self._library.TransportError:
+        except self._no_answer:
             self._note(events.fault)
             raise
         self._note(events.fault)
