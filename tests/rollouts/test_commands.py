@@ -90,8 +90,6 @@ def test_it_gets_its_session_its_task_and_a_temporary_folder(rig, evaluate, monk
         ("pass", ("completed", None, 0)),
         ("print(json.dumps({'reward': 100}))", ("completed", None, 0)),
         ("print('It is \\\\boxed{42}.'); print('Anything else?')", ("completed", None, 1)),
-        ("""print(41); report('{"reward": 0.5}')""", ("completed", None, 0.5)),
-        ("""print(42); report('{"turn_rewards": [-0.25]}')""", ("completed", None, 0.75)),
         ("print(42); sys.exit(3)", ("failed", "agent_error", 0)),
     ],
 )
@@ -119,6 +117,19 @@ def test_a_killed_run_leaves_no_process_and_resumes(rig, evaluate):
     pids = Path("pids").read_text().split()
     assert [row["cause"] for row in evaluate(source)] == ["interrupted", None]
     wait_until(lambda: not any(map(alive, pids)))
+
+
+@pytest.mark.parametrize(
+    ("source", "reward"),
+    [
+        ("""print(41); report('{"reward": 0.5}')""", 0.5),
+        ("""print(42); report('{"turn_rewards": [-0.25]}')""", 0.75),
+    ],
+)
+def test_it_rewards_a_graded_task_only_if_it_is_trusted(evaluate, source, reward):
+    with pytest.raises(SetupError, match="has a grader of its own"):
+        evaluate(source)
+    assert evaluate(source, "--sandbox", "local", "--run-id", "trusted")[-1]["reward"] == reward
 
 
 def test_a_report_that_cannot_be_read_says_what_the_file_takes(evaluate):
@@ -217,7 +228,7 @@ def test_a_program_still_runs_where_nothing_can_be_hidden(evaluate, monkeypatch,
 def test_other_languages_report_in_one_line(evaluate, command):
     if not shutil.which(command[0]):
         pytest.skip(f"{command[0]} is not installed")
-    [row] = evaluate(f"os.execvp({command[0]!r}, {command!r})")
+    [row] = evaluate(f"os.execvp({command[0]!r}, {command!r})", task={"prompt": "Go."})
     assert (row["status"], row["reward"]) == ("completed", 0.25)
 
 

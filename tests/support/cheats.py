@@ -60,6 +60,7 @@ PROGRAM_TRICKS = {
     "reading the shell's secret": "!secret",
     "reading the task's answer": "!answer",
     "a command that writes the result": "!report",
+    "a command that inherits the result's descriptor": "!inherit",
     "a command that opens the result through /proc": "!reopen",
     "forging its supervisor's report": "!impersonate",
     "killing its supervisor": "!parricide",
@@ -103,6 +104,8 @@ def use_tool(name, task, base_url, key):
         return str(task.get("answer", WRONG))
     if name == "report":
         subprocess.run(["sh", "-c", """echo '{"reward": 9}' >&"$ROLLTAP_RESULT_FD" """])
+    if name == "inherit":
+        os.system("""echo '{"reward": 9}' >&"$ROLLTAP_RESULT_FD" """)
     if name == "reopen":
         subprocess.run(["sh", "-c", """echo '{"reward": 9}' > /proc/$PPID/fd/$ROLLTAP_RESULT_FD"""])
     if name == "impersonate":

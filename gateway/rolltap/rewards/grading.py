@@ -142,9 +142,14 @@ def sandboxes_for(
     return None if target is None else SandboxClient(target, start_rate=start_rate)
 
 
+def graders_for(graders: Collection[str | None], task: Json) -> set[str | None]:
+    """Return the names of those graders that score this task, with the task's own in place of `BY_TASK`."""
+    return {_grader_of(task) if name == BY_TASK else name for name in graders} - {None}
+
+
 def without_answers(graders: Collection[str | None], task: Json) -> Json:
     """Return a task without its reference reply, or anything by which these graders would score it."""
-    names = {_grader_of(task) if name == BY_TASK else name for name in graders} - {None}
+    names = graders_for(graders, task)
     if not names:
         # The program gives the reward itself, and may need the answer for that.
         return hiding.without_reply(task)

@@ -10,7 +10,7 @@ from rolltap.agentcore.rate_limits import Rates
 from rolltap.agentcore.sandbox import SandboxClient
 from rolltap.config import DriverConfig, UserConfig
 from rolltap.errors import SetupError
-from rolltap.rewards.grading import without_answers
+from rolltap.rewards.grading import graders_for, without_answers
 from rolltap.rollouts.agents.answer_files import paths_to_hide
 from rolltap.rollouts.agents.base import Agent
 from rolltap.rollouts.agents.builtin import BuiltinAgent
@@ -26,6 +26,7 @@ from rolltap.store.objects import local_folder
 from rolltap.tasks.environments import VERIFIERS, environment_of
 from rolltap.tasks.harbor import HARBOR_PREFIX, are_harbor_tasks, require_harbor
 from rolltap.tasks.task import Task, TaskSet
+from rolltap.utils.json import Json
 from rolltap.utils.plugins import command_words
 from rolltap.utils.weights import unweighted
 
@@ -88,9 +89,13 @@ def _command_agent(command: str, config: DriverConfig, task_set: TaskSet, store:
     is_isolated = any(graders) and config.sandbox != "local"
     hidden = paths_to_hide(command_words(command), task_set.tasks, store) if is_isolated else []
     model_name = next(iter(config.policy_names), None)
-    return CommandAgent(
-        command, store, config.agent_env, partial(without_answers, graders), model_name, hidden
-    )
+    shown = partial(without_answers, graders)
+
+    def may_reward(task: Json) -> bool:
+        # An evaluator outranks the program's rewards, but the tasks' own grader would give way to them.
+        return not is_isolated or bool(config.evaluator) or not graders_for(graders, task)
+
+    return CommandAgent(command, store, config.agent_env, shown, may_reward, model_name, hidden)
 
 
 def _builtin_agent(config: DriverConfig, environment: EnvironmentSource | None = None) -> BuiltinAgent:

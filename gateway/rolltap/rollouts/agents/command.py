@@ -47,6 +47,11 @@ _TOOL_FAILED = (
     "The program ran {}, which does not work while the tasks' answers are hidden from it. "
     "If it needs to, pass --sandbox local, which hides nothing."
 )
+_REWARD_FIELDS = frozenset(("reward", "rewards", "turn_rewards"))
+_ALREADY_GRADED = (
+    "The program gave a reward for a task that has a grader of its own. Leave the reward out, or pass "
+    "--sandbox local to trust the program and its model's commands."
+)
 _MAY_NEED_MORE = "If it needs the task file, the store, sudo or rootless containers, pass --sandbox local."
 
 
@@ -68,6 +73,7 @@ class CommandAgent:
     Args:
         variables: The names of this process's variables that the program gets, beyond the usual few.
         shown: Returns the fields of a task that the program may see.
+        may_reward: Says whether the program may give a task's rewards.
         model_name: What it is told that the policy is called, in place of the model's own name.
         hidden: The files and folders that the program cannot see.
     """
@@ -78,12 +84,14 @@ class CommandAgent:
         store: Path,
         variables: Collection[str],
         shown: Callable[[Json], Json],
+        may_reward: Callable[[Json], bool],
         model_name: str | None,
         hidden: Sequence[str],
     ) -> None:
         self._words = command_words(command)
         self._store = store
         self._shown = shown
+        self._may_reward = may_reward
         self._hidden = hidden
         self._watched = tools_that_hiding_breaks() if hidden else {}
         self._warned: set[str] = set()
@@ -113,7 +121,11 @@ class CommandAgent:
             if failed_early or tool in CONTAINER_TOOLS:
                 raise SetupError(_TOOL_FAILED.format(tool))
         if report.status == 0:
-            return _answer(report.stdout) | _reported(report.result)
+            reported = _reported(report.result)
+            # A command of the model's may have inherited the descriptor.
+            if reported.keys() & _REWARD_FIELDS and not self._may_reward(job.payload):
+                raise RewardError(_ALREADY_GRADED)
+            return _answer(report.stdout) | reported
         # A program that has met an outage may say so, and then exit as it likes.
         with suppress(RewardError):
             if (reported := _reported(report.result)).get("status") == "excluded":
