@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -56,7 +57,8 @@ class Silence:
         """Say whether the engine is to blame, because the tokens that the policy wrote do not explain it."""
         token_seconds = await time_one_token(sampler, self._seconds)
         if self._tokens is not None and self._call.task:
-            await asyncio.wait([self._tokens, self._call.task], return_when=asyncio.FIRST_COMPLETED)
+            endings: list[asyncio.Future[Any]] = [self._tokens, self._call.task]
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         counted = self._tokens.result() if self._tokens is not None and self._tokens.done() else None
         # With no reply yet to compare it with, a slow probe may only show a slow machine.
         if token_seconds is None or (longest_wait and is_stall(token_seconds, longest_wait)):
