@@ -69,12 +69,12 @@ def test_a_provider_and_an_evaluator_come_from_the_project_file(rig, evaluate, t
     (tmp_path / "rolltap.toml").write_text(settings)
     assert "--api-key-env" in evaluate("sums.csv")
 
-    monkeypatch.setenv("MY_KEY", "provider-key")
+    monkeypatch.setenv("MY_KEY", "rollout-7")
     rig.say("ab", "abcd", "a", "a")
     output = evaluate("sums.csv")
     assert "3.000" in output
     assert "tokens" not in output
-    assert rig.summary("provider-key")["turns"] == 2
+    assert rig.summary("rollout-7")["turns"] == 2
     assert "tokens" in evaluate("sums.csv", "--gateway", rig.url)
 
     (tmp_path / "rolltap.toml").write_text('modle = "m"')
