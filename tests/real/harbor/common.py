@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import rolltap
-from rolltap.errors import SetupError
+from rolltap.errors import SetupError, TooManyExclusions
 from rolltap.tasks.harbor import require_harbor
 from tests.support import models
 from tests.support.commands import invoke
@@ -84,7 +84,7 @@ class Project:
         """Return the rows, which have passed the engine's ledger."""
         try:
             invoke("eval", tasks, *self.flags, *flags)
-        except SetupError as error:
+        except (SetupError, TooManyExclusions) as error:
             if not re.search("No rollout was scored|excluded", str(error)):
                 raise
         rows = rolltap.read("rolltap-store").to_pylist()

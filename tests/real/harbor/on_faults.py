@@ -112,7 +112,7 @@ def test_a_process_that_keeps_forking_does_not_outlive_its_agent(project):
 def test_commands_work_without_the_programs_that_the_policy_removed(project):
     project.as_root()
     programs = "find,base64,head,date,mktemp,sleep,cat"
-    project.play(f"rm -rf /tmp /usr/bin/{{{programs}}}", "kill -KILL -1", f"{FIX}; echo $((6 * 7))th")
+    project.play(f"rm -rf /tmp /usr/bin/{{{programs}}}", "kill -KILL $$", f"{FIX}; echo $((6 * 7))th")
     assert outcomes(project.evaluate()) == [("completed", None, 1)]
     assert "42th" in project.last_prompt()
 
