@@ -96,6 +96,8 @@ def test_it_runs_an_agent_on_agentcore_and_stores_on_s3(engine, volume, s3, tmp_
     with stand_in(write_app(tmp_path, "ours")) as (url, arn):
         command = ["eval", "/store/tasks.jsonl", "--agent", arn, "--max-tokens", 4]
         command += ["--store", store, "--journal", "/store/journal", "--port", 0]
+        # The container has the engine's model at another path.
+        command += ["--engine-model", "smol"]
         with container(engine, volume, *command, AWS_ENDPOINT_URL_BEDROCK_AGENTCORE=url) as (_, process):
             printed = process.stdout.read()
             assert process.wait(30) == 0, printed
