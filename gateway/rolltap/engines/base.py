@@ -90,6 +90,12 @@ class Generation(Struct, frozen=True):
         return ids
 
 
+# The gateway sends this request for one token to measure what an engine does not report.
+PROBE = Generation(
+    "rolltap-probe", np.arange(1, 5, dtype=np.int32), Sampling(temperature=0, max_tokens=1), frozenset()
+)
+
+
 class Chunk(Struct, frozen=True):
     """A chunk holds the tokens sampled since the previous chunk, including any stop token."""
 

@@ -4,13 +4,14 @@ import math
 from contextlib import aclosing
 
 import numpy as np
+from msgspec import structs
 
-from rolltap.engines.base import Engine, Generation
+from rolltap.engines.base import PROBE, Engine
 from rolltap.errors import EngineUnavailable
 from rolltap.sampling import NEUTRAL, LogprobMode, Sampling
 
 # A model expects a pattern to go on, so its likeliest tokens are far apart.
-_PROMPT = np.tile(np.arange(1, 5, dtype=np.int32), 4)
+_PROMPT = np.tile(PROBE.prompt, 4)
 # This is the highest temperature that vLLM takes.
 _HOT = 2
 _RANKS = 5
@@ -40,7 +41,7 @@ async def measure_logprob_mode(engine: Engine) -> LogprobMode | None:
 async def _likeliest(engine: Engine, count: int, sampling: Sampling) -> list[float]:
     """Return the highest logprobs of the first token, or fewer if the engine does not list that many."""
     one_token = NEUTRAL.under(Sampling(max_tokens=1)).under(sampling)
-    generation = Generation("rolltap-probe", _PROMPT, one_token, frozenset(), alternatives=count)
+    generation = structs.replace(PROBE, prompt=_PROMPT, sampling=one_token, alternatives=count)
     async with aclosing(engine.generate(generation)) as stream:
         chunks = [chunk async for chunk in stream if chunk.ids]
     if not chunks:

@@ -186,7 +186,7 @@ class Sampler:
         self._refused_beyond: int | None = None
         self._refuses_stop_strings = False
         self._measured_mode: LogprobMode | None = None
-        self._trials_left = 0 if config.logprob_mode else _TRIALS
+        self._trials_left = _TRIALS
         self._measuring = asyncio.Lock()
         self._replied_at = time.monotonic()
 
@@ -214,7 +214,7 @@ class Sampler:
     async def logprob_mode(self) -> LogprobMode:
         """Return what the logprobs of a reply mean, measuring a server that is new or may have restarted."""
         limits = await self.limits()
-        if limits.engine.assumes_logprob_mode and self._trials_left:
+        if limits.engine.assumes_logprob_mode and not self._config.logprob_mode and self._trials_left:
             async with self._measuring:
                 if self._trials_left:
                     await self._measure_logprob_mode()
@@ -234,8 +234,7 @@ class Sampler:
             self._trials_left = 0
 
     def _doubt_logprob_mode(self) -> None:
-        if not self._config.logprob_mode:
-            self._trials_left = self._trials_left or 1
+        self._trials_left = self._trials_left or 1
 
     async def report_setup(self) -> None:
         """Log any problems with the engine's setup at start-up, if the engine is already up."""

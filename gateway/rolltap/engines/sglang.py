@@ -9,10 +9,9 @@ from functools import partial
 from typing import TypeVar
 
 import msgspec
-import numpy as np
 from msgspec import structs
 
-from rolltap.engines.base import Chunk, EngineInfo, Generation, MasksRefused
+from rolltap.engines.base import PROBE, Chunk, EngineInfo, Generation, MasksRefused
 from rolltap.engines.http import DONE, EngineClient, bursts, rank_of
 from rolltap.engines.parameters import sglang_parameters
 from rolltap.engines.policy import UNNAMED, NamedPolicy, PolicyFinder
@@ -24,10 +23,6 @@ from rolltap.vision.image_files import to_data_url
 
 T = TypeVar("T")
 
-# The gateway sends this request for one token to measure what a server does not report.
-_PROBE = Generation(
-    "rolltap-probe", np.arange(1, 5, dtype=np.int32), Sampling(temperature=0, max_tokens=1), frozenset()
-)
 _BIASED_TOKEN = 77
 _PROBE_SECONDS = 10
 # Each of SGLang's refusals and aborts over masks has one of these phrases.
@@ -258,7 +253,7 @@ class SGLang:
         The request is streamed, so that its refusal does not trip a router's circuit breaker.
         """
         if self._probed_window is None:
-            endless = structs.replace(_PROBE, sampling=Sampling(max_tokens=2**30), stream=True)
+            endless = structs.replace(PROBE, sampling=Sampling(max_tokens=2**30), stream=True)
             try:
                 async with asyncio.timeout(_PROBE_SECONDS):
                     await self._probe(endless)
@@ -275,7 +270,7 @@ class SGLang:
             return
         try:
             async with asyncio.timeout(_PROBE_SECONDS):
-                await self._probe(structs.replace(_PROBE, stream=True))
+                await self._probe(structs.replace(PROBE, stream=True))
         except TimeoutError:
             # The router is paused. Its workers will refuse any call for an adapter that they lack.
             return
@@ -292,8 +287,8 @@ class SGLang:
         """Return whether `logit_bias` takes effect, by testing that a strong bias forces its token."""
         async with self._probing:
             if self._applies_bias is None:
-                sampling = _PROBE.sampling.under(Sampling(logit_bias={_BIASED_TOKEN: 100}))
-                chunk = await self._probe(structs.replace(_PROBE, sampling=sampling))
+                sampling = PROBE.sampling.under(Sampling(logit_bias={_BIASED_TOKEN: 100}))
+                chunk = await self._probe(structs.replace(PROBE, sampling=sampling))
                 self._applies_bias = chunk.ids == [_BIASED_TOKEN]
         return self._applies_bias
 
@@ -303,13 +298,13 @@ class SGLang:
             raise EngineError(f"{self.name} only decodes, so it has no expert routing for the prompt.")
         async with self._probing:
             if self._routing_width is None:
-                experts = (await self._probe(structs.replace(_PROBE, experts_from=0))).experts
-                if experts is None or experts.size % len(_PROBE.prompt):
+                experts = (await self._probe(structs.replace(PROBE, experts_from=0))).experts
+                if experts is None or experts.size % len(PROBE.prompt):
                     raise EngineError(
                         f"{self.name} does not return expert routing. SGLang needs a mixture-of-experts "
                         "model and --enable-return-routed-experts, and sglang-router 0.3 drops the field."
                     )
-                self._routing_width = experts.size // len(_PROBE.prompt)
+                self._routing_width = experts.size // len(PROBE.prompt)
 
 
 def _with_images(generation: Generation) -> dict[str, object]:

@@ -5,12 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from rolltap.engines.base import Generation
+from rolltap.engines.base import PROBE
 from rolltap.engines.sampler import Sampler
 from rolltap.errors import RolltapError
-from rolltap.sampling import Sampling
 from rolltap.server.calls import Call
 
 _MIN_STALL_SECONDS = 1
@@ -22,7 +19,6 @@ _SLOWDOWN = 4
 _LEAST_TOKEN_SECONDS = 0.01
 # An engine reads about this many tokens of a prompt in the time that it takes to sample one.
 _READ_PER_SAMPLED = 100
-_PROBE_PROMPT = np.arange(1, 5, dtype=np.int32)
 
 
 def is_stall(silence: float, longest_wait: float) -> bool:
@@ -32,11 +28,10 @@ def is_stall(silence: float, longest_wait: float) -> bool:
 
 async def time_one_token(sampler: Sampler, silence: float) -> float | None:
     """Return how long the engine takes for one token now, or None if it fails or stays as silent."""
-    probe = Generation("rolltap-probe", _PROBE_PROMPT, Sampling(temperature=0, max_tokens=1), frozenset())
     began = time.monotonic()
     try:
         async with asyncio.timeout(min(max(silence, _MIN_STALL_SECONDS), _MAX_PROBE_SECONDS)):
-            await sampler.sample(probe, lambda chunk: None)
+            await sampler.sample(PROBE, lambda chunk: None)
     except (TimeoutError, RolltapError):
         return None
     return time.monotonic() - began
