@@ -1,4 +1,4 @@
-"""Calls Bedrock AgentCore Runtime's data plane. botocore finds credentials and signs; httpx sends."""
+"""Calls Bedrock AgentCore Runtime's data plane. botocore finds the credentials and signs the requests."""
 
 import asyncio
 import json

@@ -178,7 +178,7 @@ class RuntimeClient:
         url = self.endpoint.url
         try:
             response = await send()
-        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+        except httpx.ConnectError as error:
             raise RetryableError("unreachable", f"Cannot reach {url}: {error!r}", attempts=4) from None
         except httpx.RequestError as error:
             raise RetryableError(

@@ -28,7 +28,7 @@ class S3Results:
         self._bucket = bucket
         self._polls = polls
         self._poll_interval = poll_interval
-        # boto3 checks the bucket and presigns; polls go through httpx, so that none holds a thread.
+        # boto3 checks the bucket and presigns; it sends no polls, so that none holds a thread.
         try:
             self._client = boto3.client("s3", config=Config(signature_version="s3v4"))
             headers = self._client.head_bucket(Bucket=bucket)["ResponseMetadata"]["HTTPHeaders"]

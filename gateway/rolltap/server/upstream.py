@@ -17,7 +17,7 @@ from rolltap.protocols.base import openai_error
 from rolltap.protocols.faults import Fault, fault_of
 from rolltap.protocols.relayed import EventStream
 from rolltap.server.forwarding import until_disconnect
-from rolltap.utils.http import client_session, is_loopback_url, without_key
+from rolltap.utils.http import client_session, proxy_for, without_key
 
 _PER_HOP = {"connection", "keep-alive", "transfer-encoding", "content-length", "content-encoding"}
 _NOT_SENT = _PER_HOP | {"host", "expect", "accept-encoding", "authorization", "x-api-key"}
@@ -54,7 +54,7 @@ class Upstream:
 
     async def send(self, request: Request, path: str, body: bytes) -> aiohttp.ClientResponse:
         provider = self.provider
-        self._http = self._http or client_session(trust_env=not is_loopback_url(provider.url))
+        self._http = self._http or client_session(proxy=proxy_for(provider.url))
         headers = {name: value for name, value in request.headers.items() if name not in _NOT_SENT}
         # A user and a password in the URL are sent in this header instead.
         if "@" not in urlsplit(provider.url).netloc:

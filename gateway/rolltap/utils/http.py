@@ -1,4 +1,4 @@
-"""Handles loopback addresses, API keys, TCP keep-alive, and thousands of concurrent requests."""
+"""Handles loopback addresses, proxies, API keys, TCP keep-alive, and thousands of concurrent requests."""
 
 import ipaddress
 import os
@@ -9,9 +9,11 @@ from email.utils import parsedate_to_datetime
 from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import httpx
+from yarl import URL
 
 from rolltap.errors import SetupError
 
@@ -23,7 +25,7 @@ _KEEP_ALIVE = [
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10),
     (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 6),
 ]
-_IDLE_CONNECTIONS = 256
+_UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 # Loading the certificates takes tens of milliseconds, so clients share them.
 _tls = cache(httpx.create_ssl_context)
 
@@ -37,6 +39,18 @@ def is_loopback(host: str) -> bool:
 
 def is_loopback_url(url: str) -> bool:
     return is_loopback(urlsplit(url).hostname or "")
+
+
+def proxy_for(url: str) -> str | None:
+    """Return the proxy that the environment names for a URL. Calls to loopback use none.
+
+    aiohttp's `trust_env` would also read ~/.netrc on each call, and fail if that clashed with a call's key.
+    """
+    parts, proxies = urlsplit(url), getproxies()
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    if not proxy or is_loopback_url(url) or proxy_bypass(parts.netloc.rpartition("@")[2]):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def key_in(variable: str | None, flag: str) -> str:
@@ -95,39 +109,37 @@ def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return connection
 
 
-async def _keep_alive(event: str, details: dict[str, Any]) -> None:
-    """Turn on TCP keep-alive for a new connection.
-
-    httpx's `socket_options` need a custom transport, and with one httpx ignores the proxy variables.
-    """
-    if event == "connection.connect_tcp.complete":
-        for option in _KEEP_ALIVE:
-            details["return_value"].get_extra_info("socket").setsockopt(*option)
-
-
 class Connections:
-    """Keeps an httpx client for each call in flight.
-
-    A single pool would scan all its connections on every call.
-    """
+    """Sends httpx's requests to one server with aiohttp, which takes far less CPU time for each."""
 
     def __init__(self, url: str) -> None:
-        self._url = url
-        self._idle: list[httpx.AsyncClient] = []
+        self._proxy = proxy_for(url)
+        self._http: aiohttp.ClientSession | None = None
 
     async def send(self, request: httpx.Request, *, read_timeout: float | None) -> httpx.Response:
-        """Send a request, and wait `read_timeout` seconds for the response, or without limit if None."""
-        request.extensions["timeout"] = httpx.Timeout(30, read=read_timeout).as_dict()
-        request.extensions["trace"] = _keep_alive
-        client = self._idle.pop() if self._idle else httpx_client(self._url)
+        """Send a request, and wait `read_timeout` seconds for the response, or without limit if None.
+
+        Raises httpx.ConnectError if the request was not sent, and another RequestError if it may have been.
+        """
+        self._http = self._http or client_session(proxy=self._proxy, auto_decompress=False)
         try:
-            return await client.send(request)
-        finally:
-            if len(self._idle) < _IDLE_CONNECTIONS:
-                self._idle.append(client)
-            else:
-                await client.aclose()
+            async with self._http.request(
+                request.method,
+                # A signature covers the path as it is quoted.
+                URL(str(request.url), encoded=True),
+                headers={"accept-encoding": "gzip", **request.headers},
+                data=request.content or None,
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=read_timeout),
+            ) as response:
+                content = await response.read()
+        except aiohttp.ClientError as error:
+            # The error's `repr` would show the request's headers and the proxy's password.
+            message = str(error) or type(error).__name__
+            raise (httpx.ConnectError if isinstance(error, _UNSENT) else httpx.ReadError)(message) from None
+        return httpx.Response(response.status, headers=response.raw_headers, content=content, request=request)
 
     async def aclose(self) -> None:
-        while self._idle:
-            await self._idle.pop().aclose()
+        http, self._http = self._http, None
+        if http:
+            await http.close()
