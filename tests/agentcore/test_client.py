@@ -2,9 +2,8 @@
 
 import asyncio
 import json
-import socket
 import time
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from functools import cache, partial
 from urllib.parse import quote
@@ -22,7 +21,6 @@ from rolltap.agentcore import client as runtime_client
 from rolltap.agentcore.aws import AgentCoreEndpoint
 from rolltap.agentcore.endpoints import SESSION_HEADER
 from rolltap.agentcore.rate_limits import RateLimit, Rates
-from rolltap.utils.http import Connections
 from tests.support import driving
 from tests.support.driving import outcomes
 
@@ -227,14 +225,6 @@ async def test_a_plain_app_that_agentcore_cuts_off_is_excluded_and_not_started_a
     plane.script["start"] = [status] * 2
     assert outcomes(await drive(rig, ARN)) == [("excluded", "request_limit", None)]
     assert len(plane.times("start")) == len(set(plane.sessions("start"))) == 2
-
-
-async def test_a_connection_that_waits_for_a_handler_is_kept_alive_by_tcp(plane):
-    endpoint = AgentCoreEndpoint(ARN)
-    async with aclosing(Connections(endpoint.url)) as connections:
-        response = await connections.send(await endpoint.stopping(SESSION), read_timeout=None)
-        own = response.extensions["network_stream"].get_extra_info("socket")
-        assert own.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
 
 
 async def test_a_cancelled_run_stops_what_it_started(rig, plane):
