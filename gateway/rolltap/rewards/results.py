@@ -15,6 +15,7 @@ from rolltap.sessions.rewards import values_of
 logger = logging.getLogger("rolltap")
 
 REPORT_FIELDS = (*REWARD_FIELDS, "status", "cause")
+SCORE_FIELDS = frozenset(("reward", "rewards", "turn_rewards"))
 _CAUSE_CHARACTERS = 200
 # With these fields a report can raise a score or avoid one. They are found as JSON, YAML or TOML writes keys.
 _CLAIM = re.compile(r"""(?im)(?:^|["'{,])(reward|rewards|turn_rewards|status)["']?\n*[:=]\n*""")
@@ -67,9 +68,7 @@ class AgentResult:
         """Say whether a part of the report is in the policy's replies, as after `json.loads(reply)`."""
         if not isinstance(self.value, Mapping):
             return False
-        names = (
-            {"status"} if self.report.status else {"reward", "rewards", "turn_rewards"} & self.value.keys()
-        )
+        names = {"status"} if self.report.status else self.value.keys() & SCORE_FIELDS
         for reply in replies:
             text = _ESCAPE.sub(_unescaped, reply)
             for claim in _CLAIM.finditer(text):

@@ -2,7 +2,6 @@
 
 import hashlib
 import hmac
-import re
 from collections.abc import Callable
 from typing import Self
 
@@ -10,15 +9,9 @@ from starlette.requests import Request
 
 from rolltap.config import GatewayConfig
 from rolltap.errors import Unauthorized
-from rolltap.sessions.ids import could_be_secret, names_nothing
+from rolltap.sessions.ids import could_be_secret, is_called_a_key, names_nothing
 
 _MINTED_PREFIX = "rt1."
-_STAGES = r"(?:[\W_]?(?i:prod(?:uction)?|live|stag(?:e|ing)|dev(?:elopment)?|qa|uat|sandbox|internal))*"
-# A key that calls itself one, such as `my-api-key-prod`, is an app's. `token-count-3` is a rollout's name.
-_CALLED_A_KEY = re.compile(
-    r"(?:(?<![a-zA-Z])(?i:(?:api)?key|secret|token|password)|Key|Secret|Token|Password)"
-    rf"{_STAGES}(?:[\W_]?v?\d+{_STAGES})?\Z"
-)
 
 
 class Keys:
@@ -62,13 +55,13 @@ class Keys:
         # A path holds a name, unless the URL was minted while the gateway had an admin key.
         if path_key and not path_key.startswith(_MINTED_PREFIX):
             return path_key
-        is_nameless = names_nothing(key) or _is_called_a_key(key)
+        is_nameless = names_nothing(key) or is_called_a_key(key)
         return None if not key or (is_nameless and not self._is_session(key)) else key
 
     def must_be_opened(self, request: Request, path_key: str | None) -> bool:
         """Return whether a request's key could be a secret, and so names a session only if there is one."""
         from_header = self._admin_key is None and not path_key and not self._ignore_headers
-        return from_header and (could_be_secret(key := _header_key(request)) or _is_called_a_key(key))
+        return from_header and (could_be_secret(key := _header_key(request)) or is_called_a_key(key))
 
     def may_be_of_app(self, request: Request) -> bool:
         """Return whether a request names its session only by a header, which an app may keep fixed."""
@@ -82,11 +75,6 @@ class Keys:
     def require_admin(self, request: Request) -> None:
         if not self.is_admin(request):
             raise Unauthorized("This route needs the gateway's admin key, as `Authorization: Bearer KEY`.")
-
-
-def _is_called_a_key(key: str) -> bool:
-    # A placeholder such as `dummy-key` is known to be no secret.
-    return bool(_CALLED_A_KEY.search(key[-64:])) and not names_nothing(key)
 
 
 def _header_key(request: Request) -> str:

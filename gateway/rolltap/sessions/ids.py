@@ -22,6 +22,12 @@ _FILLER = (
     "required|used|your|my|here|api|key|token|value|string|x"
 )
 _PLACEHOLDER = re.compile(rf"(?:{_FILLER})*|(?:token)?abc123|123456|12345|1234")
+_STAGES = r"(?:[\W_]?(?i:prod(?:uction)?|live|stag(?:e|ing)|dev(?:elopment)?|qa|uat|sandbox|internal))*"
+# A key that calls itself one, such as `my-api-key-prod`, is an app's. `token-count-3` is a rollout's name.
+_CALLED_A_KEY = re.compile(
+    r"(?:(?<![a-zA-Z])(?i:(?:api)?key|secret|token|password)|Key|Secret|Token|Password)"
+    rf"{_STAGES}(?:[\W_]?v?\d+{_STAGES})?\Z"
+)
 
 
 def names_nothing(key: str) -> bool:
@@ -31,6 +37,11 @@ def names_nothing(key: str) -> bool:
 
 def could_be_secret(key: str) -> bool:
     return looks_random(key[:_KEY_CHARACTERS])
+
+
+def is_called_a_key(key: str) -> bool:
+    # A placeholder such as `dummy-key` is known to be no secret.
+    return bool(_CALLED_A_KEY.search(key[-64:])) and not names_nothing(key)
 
 
 def _is_stock_key(key: str) -> bool:

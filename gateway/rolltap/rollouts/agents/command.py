@@ -15,6 +15,7 @@ from pathlib import Path
 import msgspec
 
 from rolltap.errors import AgentFailure, InfrastructureFailure, RewardError, SetupError
+from rolltap.rewards.results import SCORE_FIELDS
 from rolltap.rollouts.agents import reaper
 from rolltap.rollouts.agents.answer_files import CONTAINER_TOOLS, tools_that_hiding_breaks
 from rolltap.rollouts.agents.base import Job, output_folder
@@ -47,7 +48,6 @@ _TOOL_FAILED = (
     "The program ran {}, which does not work while the tasks' answers are hidden from it. "
     "If it needs to, pass --sandbox local, which hides nothing."
 )
-_REWARD_FIELDS = frozenset(("reward", "rewards", "turn_rewards"))
 _ALREADY_GRADED = (
     "The program gave a reward for a task that has a grader of its own. Leave the reward out, or pass "
     "--sandbox local to trust the program and its model's commands."
@@ -123,7 +123,7 @@ class CommandAgent:
         if report.status == 0:
             reported = _reported(report.result)
             # A command of the model's may have inherited the descriptor.
-            if reported.keys() & _REWARD_FIELDS and not self._may_reward(job.payload):
+            if reported.keys() & SCORE_FIELDS and not self._may_reward(job.payload):
                 raise RewardError(_ALREADY_GRADED)
             return _answer(report.stdout) | reported
         # A program that has met an outage may say so, and then exit as it likes.
