@@ -23,6 +23,7 @@ from rolltap.rollouts.agents import policy_calls
 from rolltap.rollouts.agents.simulated_user import END_MARKER
 from rolltap.rollouts.agents.tools import mcp_servers
 from rolltap.rollouts.supervisor import Supervisor
+from rolltap.server import lost_time
 from tests.support import evals
 from tests.support.provider import Raw, provider, refusal
 from tests.support.rig import user, wait_until
@@ -164,6 +165,30 @@ def test_an_outage_that_passes_costs_nothing(rig):
     done = evals.evaluate(TASKS, *evals.on_engine(rig), *HOSTS["raising"])
     assert (done.error, done.report["mean_reward"], done.report["retried"]) == (None, 1, 1)
     assert [row["status"] for row in done.rows] == ["completed", "excluded", "completed"]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("backend", ["engine", "provider"])
+def test_an_outage_that_an_agent_waited_out_excuses_its_timeout(rig, monkeypatch, backend):
+    within_deadline = Supervisor._within_deadline
+
+    async def run_out_of_time(self, work, job):
+        await within_deadline(self, work, job)
+        raise AgentFailure("timeout", "The agent did not finish.")
+
+    monkeypatch.setattr(Supervisor, "_within_deadline", run_out_of_time)
+    # Here any loss counts, however short.
+    monkeypatch.setattr(lost_time, "MIN_STALL_SECONDS", 0)
+    monkeypatch.setattr(lost_time, "_EXCUSING_SHARE", 0)
+    monkeypatch.setattr(lost_time.LostTime, "note_wait", lambda self, wait: None)
+    rig.say("42", *[Say("42", tamper=dict.clear), "42"] * 2)
+    replies = iter(["42", *[429, "42"] * 2])
+    with provider(lambda body: next(replies)) as served:
+        done = evals.evaluate(
+            TASKS, *(evals.on_engine(rig) if backend == "engine" else evals.on_provider(served))
+        )
+    cause = "engine_error" if backend == "engine" else "model_unavailable"
+    assert done.outcomes == [("failed", "timeout", 0), ("excluded", cause, None)]
 
 
 def test_a_small_share_of_exclusions_is_reported_and_passes():

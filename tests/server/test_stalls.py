@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from rolltap.engines.sampler import PauseClock
-from rolltap.server import stalls, turn
+from rolltap.server import lost_time, stalls, turn
 from rolltap.server.calls import Call
+from rolltap.server.dispatcher import Dispatcher
 from tests.support.rig import user, wait_until
 from tests.support.scripted import Say
 
@@ -130,3 +131,42 @@ async def test_time_that_a_failed_request_lost_is_not_the_policys(monkeypatch, s
     call.progress.most_unseen = 2048
     call.progress.failed_at = seconds_ago and 1000 - seconds_ago
     assert await stalls.Silence(call, 60).is_outage(None, 0) == is_outage
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize(
+    ("tokens", "token_seconds", "cause", "verdict"),
+    [
+        (8, 0.01, "timeout", ("excluded", "engine_stalled")),
+        # No wait makes an agent raise.
+        (8, 0.01, "agent_error", ("failed", "agent_error")),
+        # The policy rambled, the engine always was slow, or it is too busy to tell.
+        (2000, 0.01, "timeout", ("failed", "timeout")),
+        (8, 2, "timeout", ("failed", "timeout")),
+        (8, None, "timeout", ("failed", "timeout")),
+    ],
+)
+def test_a_freeze_that_ended_in_a_reply_excuses_a_later_timeout(
+    rig, clock, monkeypatch, stream, tokens, token_seconds, cause, verdict
+):
+    async def probe(self):
+        return token_seconds
+
+    monkeypatch.setattr(turn, "_UNWATCHED_TOKENS", 2048)
+    monkeypatch.setattr(Dispatcher, "_token_seconds", probe)
+    wait_for_a_reply(rig, clock, "s1", 60, tokens, stream)
+    summary = rig.http.post("/sessions/s1/finish", json={"status": "failed", "cause": cause}).json()
+    assert (summary["status"], summary["cause"]) == verdict
+
+
+@pytest.mark.parametrize(("life", "excuse"), [(999, "engine_error"), (1001, None)])
+def test_failed_calls_excuse_a_timeout_if_they_took_a_tenth_of_its_time(life, excuse):
+    lost = lost_time.LostTime()
+    for first, last, success in ((100, 130, 160), (500, 510, 540)):
+        lost.note_failure(first, "engine_error")
+        lost.note_failure(last, "engine_error")
+        # A call that began before the outage does not end it.
+        lost.note_success(first - 1)
+        lost.note_success(success)
+        lost.note_success(success + 100)
+    assert lost.excuse(life, None) == excuse

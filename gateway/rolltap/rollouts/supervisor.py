@@ -10,7 +10,7 @@ from rolltap.rewards.results import is_spelled_in
 from rolltap.rollouts.agents.base import Job, Work
 from rolltap.rollouts.model_access import GatewayAccess
 from rolltap.rollouts.stalls import StallClock, metered
-from rolltap.sessions.records import AGENT_ERROR, MODEL_UNAVAILABLE, MODEL_UNREACHABLE
+from rolltap.sessions.records import AGENT_ERROR, MODEL_UNAVAILABLE, MODEL_UNREACHABLE, TIMEOUT
 from rolltap.utils.plugins import ignore_result
 
 # After the event loop was blocked, an agent's own timeouts are distrusted for this many seconds.
@@ -88,7 +88,7 @@ class Supervisor:
         if left > 0:
             raise AgentFailure(AGENT_ERROR, "The agent's task was cancelled.")
         if job.accepted or await job.has_called():
-            raise AgentFailure("timeout", f"The agent did not finish within {job.timeout:g} s.")
+            raise AgentFailure(TIMEOUT, f"The agent did not finish within {job.timeout:g} s.")
         raise InfrastructureFailure("never_started", f"The agent did not start within {job.timeout:g} s.")
 
     async def _as_job(self, work: Work, job: Job) -> object:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -14,7 +15,7 @@ from rolltap.server.metrics import GatewayMetrics
 from rolltap.server.registry import SessionRegistry
 from rolltap.server.upkeep import Upkeep
 from rolltap.sessions.ids import Slot
-from rolltap.sessions.records import Event, Outcome, SessionSummary
+from rolltap.sessions.records import AGENT_FAILURE, TIMEOUT, CallError, Event, Outcome, SessionSummary
 from rolltap.store.rows import Provenance
 from rolltap.store.writer import StoreWriter
 from rolltap.utils.json import Json
@@ -73,9 +74,22 @@ class Backend:
         """Fail the calls that are still running when a drain's time is up."""
 
     async def finish(self, session_id: str, outcome: Outcome) -> SessionSummary:
-        if (session := self.registry.get(session_id)) and session.other_failure:
+        session = self.registry.get(session_id)
+        if session and session.other_failure:
             self.note(session, session.other_failure)
+        if session and TIMEOUT in (outcome.cause, (outcome.metadata or {}).get(AGENT_FAILURE)):
+            await self._excuse_timeout(session)
         return self.registry.finish(session_id, outcome)
+
+    async def _excuse_timeout(self, session: LiveSession) -> None:
+        life = time.time() - session.opened.at
+        token_seconds = await self._token_seconds() if session.lost_time.waits else None
+        if cause := session.lost_time.excuse(life, token_seconds):
+            self.note(session, CallError(session.id, "excluded", cause, time.time(), only_if_failed=True))
+
+    async def _token_seconds(self) -> float | None:
+        """Return how long the model takes for one token now, if that can be measured."""
+        return None
 
     def note(self, session: LiveSession, event: Event) -> None:
         """Record an event that no caller waits for. It applies in memory even if the journal refuses it."""

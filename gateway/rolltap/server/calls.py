@@ -10,6 +10,7 @@ from xxhash import xxh32_intdigest
 from rolltap.chat import Delta, Reply
 from rolltap.engines.progress import Progress
 from rolltap.errors import BudgetSpent, RolltapError
+from rolltap.server.lost_time import LostTime, Wait
 from rolltap.sessions.records import CallError, Opened
 from rolltap.sessions.session import Node, Session
 
@@ -46,6 +47,8 @@ class Call:
         self.progress = Progress()
         # When the call began to wait for the engine's next token, by the sampler's clock.
         self.waiting_since: float | None = None
+        # The wait for tokens that they explain least.
+        self.worst_wait = Wait()
         # The parameters that the engine does not apply.
         self.ignored: list[str] = []
         self.listeners: set[Listener] = set()
@@ -154,6 +157,11 @@ class LiveSession(Session):
         self.model_name: str | None = None
         # A failure of another model than the policy, which no later call to such a model has got past.
         self.other_failure: CallError | None = None
+        self.lost_time = LostTime()
+
+    def clear_errors(self, label: str, started_at: float) -> None:
+        super().clear_errors(label, started_at)
+        self.lost_time.note_success(started_at)
 
     def next_seed(self, seed: int) -> int:
         """Return a seed that differs for each attempt and call, and repeats when the rollout is run again."""

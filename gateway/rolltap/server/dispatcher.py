@@ -27,11 +27,19 @@ from rolltap.server.backend import Backend
 from rolltap.server.calls import Call, Listener, LiveSession
 from rolltap.server.recording import UNRECORDED_ROLLOUT
 from rolltap.server.releases import ServedReleases
-from rolltap.server.stalls import Silence, end_once_counted, is_stall
+from rolltap.server.stalls import Silence, end_once_counted, is_stall, time_one_token
 from rolltap.server.turn import TurnRunner
 from rolltap.sessions.ids import Slot
 from rolltap.sessions.matching import Match, find_parent
-from rolltap.sessions.records import MAIN_LABEL, SIDE_LABEL, CallError, Delivery, Outcome, SessionSummary
+from rolltap.sessions.records import (
+    ENGINE_STALLED,
+    MAIN_LABEL,
+    SIDE_LABEL,
+    CallError,
+    Delivery,
+    Outcome,
+    SessionSummary,
+)
 from rolltap.sessions.session import Node, Session
 from rolltap.store.releases import version_number
 from rolltap.store.rows import Provenance
@@ -238,6 +246,9 @@ class Dispatcher(Backend):
         await self.sampler.engine.aclose()
         await super().close()
 
+    async def _token_seconds(self) -> float | None:
+        return await time_one_token(self.sampler)
+
     async def _admit(self, request: ChatRequest) -> ChatRequest:
         return await self._turns.resolve(self._defaults.fill(self.template.admit(request)))
 
@@ -358,7 +369,7 @@ class Dispatcher(Backend):
         ):
             # A reply that came late is kept for a retry, so the agent may yet get past the stall.
             only_if_failed = only_if_failed or call.state == "answered"
-            self._note_outage(session, call, "engine_stalled", call.started_at, only_if_failed=only_if_failed)
+            self._note_outage(session, call, ENGINE_STALLED, call.started_at, only_if_failed=only_if_failed)
 
     def _note_outage(
         self, session: LiveSession, call: Call, cause: str, failed_at: float, *, only_if_failed: bool = False
@@ -370,6 +381,8 @@ class Dispatcher(Backend):
                 session.id, "excluded", cause, failed_at, only_if_failed, label=call.label or None
             )
             self.note(session, error)
+            if call.label != SIDE_LABEL:
+                session.lost_time.note_failure(call.started_at, cause)
 
     def _supersede(self, session: LiveSession, call: Call) -> None:
         """Journal that an earlier answer to the same request is not this call's."""

@@ -76,11 +76,14 @@ def unrecorded(
     session: LiveSession, upstream: Upstream, request: Request, path: str, body: bytes
 ) -> Response:
     """Pass on a call that is not the policy's. Only its outage is kept, until such a call works again."""
+    started_at = time.time()
 
     def on_end(answer: Answer | None) -> None:
         if answer and answer.fault is None:
             session.other_failure = None
+            session.lost_time.note_success(started_at)
         elif answer and answer.fault and answer.fault.cause:
             session.other_failure = outage_of(session, answer.fault, final=True)
+            session.lost_time.note_failure(started_at, session.other_failure.cause)
 
     return PassedOn(upstream, request, path, body, on_end)

@@ -149,6 +149,8 @@ class ProviderBackend(Backend):
         elif fault.cause or not session.nodes:
             error = structs.replace(outage_of(session, fault), label=call.label)
             self.note(session, structs.replace(error, only_if_failed=call.label == SIDE_LABEL))
+            if fault.kind == "outage" and call.label != SIDE_LABEL:
+                session.lost_time.note_failure(call.started_at, error.cause)
 
     def _record(self, call: _Call, answer: bytes) -> None:
         session = call.session

@@ -9,28 +9,23 @@ from rolltap.engines.base import PROBE
 from rolltap.engines.sampler import Sampler
 from rolltap.errors import RolltapError
 from rolltap.server.calls import Call
+from rolltap.server.lost_time import MIN_STALL_SECONDS, Wait
 
-_MIN_STALL_SECONDS = 1
 _MAX_PROBE_SECONDS = 10
 # An engine sends what it has sampled within this time of an abort, unless a router drops the abort.
 _INTERRUPT_SECONDS = 1
-# A token of a long reply may take this many times as long as the probe's, or as the least time.
-_SLOWDOWN = 4
-_LEAST_TOKEN_SECONDS = 0.01
-# An engine reads about this many tokens of a prompt in the time that it takes to sample one.
-_READ_PER_SAMPLED = 100
 
 
 def is_stall(silence: float, longest_wait: float) -> bool:
     """Say whether a silence is far longer than any that has ended in a reply."""
-    return silence > max(2 * longest_wait, _MIN_STALL_SECONDS)
+    return silence > max(2 * longest_wait, MIN_STALL_SECONDS)
 
 
-async def time_one_token(sampler: Sampler, silence: float) -> float | None:
+async def time_one_token(sampler: Sampler, silence: float = _MAX_PROBE_SECONDS) -> float | None:
     """Return how long the engine takes for one token now, or None if it fails or stays as silent."""
     began = time.monotonic()
     try:
-        async with asyncio.timeout(min(max(silence, _MIN_STALL_SECONDS), _MAX_PROBE_SECONDS)):
+        async with asyncio.timeout(min(max(silence, MIN_STALL_SECONDS), _MAX_PROBE_SECONDS)):
             await sampler.sample(PROBE, lambda chunk: None)
     except (TimeoutError, RolltapError):
         return None
@@ -46,7 +41,7 @@ class Silence:
         progress = call.progress
         self._most_tokens = progress.most_unseen
         self._lost_seconds = progress.failed_at - (time.monotonic() - seconds) if progress.failed_at else 0
-        self._tokens = progress.watch() if seconds > _MIN_STALL_SECONDS else None
+        self._tokens = progress.watch() if seconds > MIN_STALL_SECONDS else None
 
     async def is_outage(self, sampler: Sampler, longest_wait: float) -> bool:
         """Say whether the engine is to blame, because the tokens that the policy wrote do not explain it."""
@@ -62,9 +57,9 @@ class Silence:
                 return True
             token_seconds = 0
         tokens = self._most_tokens if counted is None else counted
-        steps = 1 + tokens + (self._call.prompt_tokens or 0) / _READ_PER_SAMPLED
-        explained = steps * _SLOWDOWN * max(token_seconds, _LEAST_TOKEN_SECONDS)
-        return self._seconds > max(explained, _MIN_STALL_SECONDS) or self._lost_seconds > _MIN_STALL_SECONDS
+        wait = Wait(self._seconds, tokens, self._call.prompt_tokens or 0)
+        is_unexplained = self._seconds > MIN_STALL_SECONDS and wait.unexplained(token_seconds) > 0
+        return is_unexplained or self._lost_seconds > MIN_STALL_SECONDS
 
 
 def end_once_counted(call: Call, end: Callable[[], None]) -> None:

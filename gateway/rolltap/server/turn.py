@@ -15,6 +15,7 @@ from rolltap.engines.sampler import Sample, Sampler
 from rolltap.errors import ContextOverflow, InvalidRequest, UnsupportedParameter
 from rolltap.sampling import NEUTRAL, Alternatives, History
 from rolltap.server.calls import Call, LiveSession
+from rolltap.server.lost_time import MIN_STALL_SECONDS, Wait
 from rolltap.server.metrics import GatewayMetrics
 from rolltap.server.registry import SessionRegistry
 from rolltap.server.releases import ServedReleases
@@ -105,7 +106,12 @@ class TurnRunner:
 
         asked_at = time.perf_counter()
         call.waiting_since = self._sampler.clock.now()
+        sampled_before = session.sampled_tokens
         answers = await self._sample_all(call, request, prompt, generation)
+        # The policy's other calls may be what kept the engine busy.
+        seconds, sampled, read = call.worst_wait
+        others = session.sampled_tokens - sampled_before
+        session.lost_time.note_wait(Wait(seconds / len(session.calls), sampled + others, read))
         in_engine = time.perf_counter() - asked_at
         mode = await self._sampler.logprob_mode()
 
@@ -332,9 +338,12 @@ class TurnRunner:
 
     def _note_tokens(self, call: Call, chunk: Chunk, bursts: float) -> None:
         now = self._sampler.clock.now()
+        wait = Wait(now - (call.waiting_since or now), len(chunk.ids), call.prompt_tokens or 0)
+        if wait.seconds > MIN_STALL_SECONDS:
+            call.worst_wait = max(call.worst_wait, wait, key=Wait.unexplained)
         # A wait that was cut short, or that nobody sat through, is no measure of what is usual.
         if chunk.finish != "abort" and call.listeners:
-            self.longest_wait = max(self.longest_wait, (now - (call.waiting_since or now)) / bursts)
+            self.longest_wait = max(self.longest_wait, wait.seconds / bursts)
         call.waiting_since = now
 
     def _logprobs(

@@ -24,6 +24,8 @@ JUDGE_LABEL = "rolltap-judge"
 UNTRAINED_LABELS = frozenset({SIDE_LABEL, "judge", "user", JUDGE_LABEL})
 # The cause that says only that an agent raised.
 AGENT_ERROR = "agent_error"
+TIMEOUT = "timeout"
+ENGINE_STALLED = "engine_stalled"
 JUDGE_UNAVAILABLE = "judge_unavailable"
 EVALUATOR_UNAVAILABLE = "evaluator_unavailable"
 EVALUATOR_TIMEOUT = "evaluator_timeout"

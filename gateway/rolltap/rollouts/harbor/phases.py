@@ -16,7 +16,7 @@ from rolltap.rollouts.harbor import tampering
 from rolltap.rollouts.harbor.blame import Blame
 from rolltap.rollouts.harbor.guards import Guards
 from rolltap.rollouts.harbor.sandbox import HarborSandbox
-from rolltap.sessions.records import AGENT_ERROR, MODEL_UNREACHABLE
+from rolltap.sessions.records import AGENT_ERROR, MODEL_UNREACHABLE, TIMEOUT
 from rolltap.tasks.harbor import FOLDER_FIELD
 from rolltap.utils.plugins import describe
 
@@ -95,7 +95,7 @@ class AgentPhase:
                 await self._run_function(self._function, environment, job)
         except AgentFailure as failure:
             self.failure = self.failure or failure
-            timed_out = failure.code == "timeout"
+            timed_out = failure.code == TIMEOUT
         set_up = self._set_up or frozenset()
         if await self._guards.clear(task, environment, logs, before, set_up, timed_out=timed_out):
             self._set_up = None

@@ -15,7 +15,7 @@ from rolltap.errors import InvalidReward, SetupError
 from rolltap.protocols.faults import fault_of
 from rolltap.rollouts.agents.environment import TOOLS_UNAVAILABLE
 from rolltap.rollouts.agents.verifiers.messages import Event, Order
-from rolltap.sessions.records import AGENT_ERROR, EVALUATOR_TIMEOUT, MODEL_UNAVAILABLE
+from rolltap.sessions.records import AGENT_ERROR, EVALUATOR_TIMEOUT, MODEL_UNAVAILABLE, TIMEOUT
 from rolltap.tasks.environments import ENVIRONMENT_UNAVAILABLE
 from rolltap.utils.json import Json
 
@@ -82,7 +82,7 @@ async def play(
     if late := next((trace for trace in traces if trace.is_timeout), None):
         return _timeout_event(late, roles)
     if not episode.ok:
-        return Event("failure", episode.errors[-1].message if episode.errors else "It failed.", "timeout")
+        return Event("failure", episode.errors[-1].message if episode.errors else "It failed.", TIMEOUT)
     return Event("result", result=_result(own, roles))
 
 
@@ -211,7 +211,7 @@ def _timeout_event(trace: Any, roles: list[str]) -> Event:
     if trace.stop_condition in ("finalize_timeout", "scoring_timeout"):
         return Event("unscorable", message, EVALUATOR_TIMEOUT)
     if trace.stop_condition == "agent_timeout" and trace.agent.name in roles:
-        return Event("failure", message, "timeout")
+        return Event("failure", message, TIMEOUT)
     return Event("outage", message, ENVIRONMENT_UNAVAILABLE)
 
 
