@@ -1,5 +1,6 @@
 """Rolltap's own calls go through the proxy that the environment names, and as they were written."""
 
+import base64
 import gzip
 import os
 import socket
@@ -60,6 +61,11 @@ async def test_a_signed_path_is_sent_as_it_is_quoted(server):
     assert (
         await send(f"{server}/arn%3Aaws%2Fdemo?a=b%2Fc")
     ).text == "/arn%3Aaws%2Fdemo?a=b%2Fc Bearer made-up body"
+
+
+async def test_a_password_in_the_address_may_be_any_text(server):
+    login = base64.b64encode("me:€/".encode()).decode()
+    assert (await send(server.replace("://", "://me:%E2%82%AC%2F@"))).text == f"/ Basic {login} body"
 
 
 async def test_a_call_through_a_proxy_keeps_its_key_whatever_netrc_says(server, monkeypatch, tmp_path):

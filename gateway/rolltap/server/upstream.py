@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from rolltap.errors import EngineError, SetupError
+from rolltap.errors import EngineError, SetupError, without_credentials
 from rolltap.protocols.base import openai_error
 from rolltap.protocols.faults import Fault, fault_of
 from rolltap.protocols.relayed import EventStream
@@ -120,17 +120,20 @@ class PassedOn(Response):
         provider = self._upstream.provider
         try:
             async with await self._upstream.send(self._request, self._path, self._body) as reply:
-                headers = {
-                    name: value for name, value in reply.headers.items() if name.lower() not in _NOT_RETURNED
-                }
+                # Starlette writes headers as Latin-1, so this passes their bytes on unchanged.
+                pairs = (
+                    (name.decode("latin-1"), value.decode("latin-1")) for name, value in reply.raw_headers
+                )
+                headers = {name: value for name, value in pairs if name.lower() not in _NOT_RETURNED}
                 if reply.status == 200 and reply.content_type == "text/event-stream":
                     await self._stream(reply, headers, send)
                     return None
                 data = await reply.read()
         except (aiohttp.ClientError, TimeoutError) as error:
-            outage = Fault("outage", f"nothing at {provider.url}: {type(error).__name__}")
-            self._end(Answer(b"", outage))
-            return _failure(outage)
+            url = without_credentials(provider.url)
+            return self._unanswered(Fault("outage", f"nothing at {url}: {type(error).__name__}"))
+        except SetupError as error:
+            return self._unanswered(Fault("setup", f"nothing. {error}"))
         is_media = reply.ok and reply.content_type.startswith(("audio/", "image/"))
         fault = None if is_media else fault_of(reply.status, data)
         if fault:
@@ -143,6 +146,10 @@ class PassedOn(Response):
             return await self._exchange(send)
         # Clients retry an error only if its status says that it is one.
         return _failure(fault) if fault and reply.status == 200 else Response(data, reply.status, headers)
+
+    def _unanswered(self, fault: Fault) -> Response:
+        self._end(Answer(b"", fault))
+        return _failure(fault)
 
     async def _stream(self, reply: aiohttp.ClientResponse, headers: dict[str, str], send: Send) -> None:
         start = Response(headers=headers)

@@ -1,7 +1,9 @@
 """Handles loopback addresses, proxies, API keys, TCP keep-alive, and thousands of concurrent requests."""
 
+import base64
 import ipaddress
 import os
+import re
 import socket
 import time
 from contextlib import suppress
@@ -25,6 +27,8 @@ _KEEP_ALIVE = [
     (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10),
     (socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 6),
 ]
+_PROXY = re.compile(r"https?://(?:[^/?#]*@)?(?:[\w.-]+|\[[\w:.]+\])(?::\d{1,5})?/?")
+_HEADER_BYTES = 64 << 10
 _UNSENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 # Loading the certificates takes tens of milliseconds, so clients share them.
 _tls = cache(httpx.create_ssl_context)
@@ -50,7 +54,14 @@ def proxy_for(url: str) -> str | None:
     proxy = proxies.get(parts.scheme) or proxies.get("all")
     if not proxy or is_loopback_url(url) or proxy_bypass(parts.netloc.rpartition("@")[2]):
         return None
-    return proxy if "://" in proxy else f"http://{proxy}"
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    if not _PROXY.fullmatch(proxy):
+        # It is not quoted, since it may hold a password.
+        raise SetupError(
+            "The proxy in HTTP_PROXY, HTTPS_PROXY or ALL_PROXY must be like http://user:password@host:3128, "
+            "with any / ? or # in the password percent-encoded."
+        )
+    return proxy
 
 
 def key_in(variable: str | None, flag: str) -> str:
@@ -92,6 +103,7 @@ def client_session(connector: aiohttp.BaseConnector | None = None, **options: An
     return aiohttp.ClientSession(
         connector=connector or OwnConnector(),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=10),
+        max_field_size=_HEADER_BYTES,
         cookie_jar=aiohttp.DummyCookieJar(),
         **options,
     )
@@ -122,12 +134,17 @@ class Connections:
         Raises httpx.ConnectError if the request was not sent, and another RequestError if it may have been.
         """
         self._http = self._http or client_session(proxy=self._proxy, auto_decompress=False)
+        headers = {"accept-encoding": "gzip", **request.headers}
+        if request.url.userinfo:
+            # aiohttp would take only Latin-1 in a URL's password.
+            login = f"{request.url.username}:{request.url.password}".encode()
+            headers["authorization"] = f"Basic {base64.b64encode(login).decode()}"
         try:
             async with self._http.request(
                 request.method,
                 # A signature covers the path as it is quoted.
-                URL(str(request.url), encoded=True),
-                headers={"accept-encoding": "gzip", **request.headers},
+                URL(str(request.url), encoded=True).with_user(None),
+                headers=headers,
                 data=request.content or None,
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=read_timeout),
