@@ -203,10 +203,13 @@ def _decoded(response: httpx.Response) -> Any:
     try:
         # Python's own decoder takes the NaN that such a handler may send, for the reward check to name.
         result = json.loads(text)
-    except (ValueError, RecursionError):
-        if content_type.startswith("application/json"):
+    except (ValueError, RecursionError) as error:
+        if not content_type.startswith("application/json"):
+            return text
+        if isinstance(error, json.JSONDecodeError):
             raise InfrastructureFailure("protocol_error", f"The reply is not JSON: {text:.200}") from None
-        return text
+        # It is JSON, which the policy may have written, but too deep or with too long a number.
+        raise AgentFailure(AGENT_ERROR, f"The result cannot be read: {error}") from None
     # A stream's status has gone out before the handler raises, so AWS's SDK ends it with this event.
     if streamed and isinstance(result, dict) and result.keys() == {"error", "error_type", "message"}:
         raise AgentFailure(AGENT_ERROR, f"{result['error_type']}: {result['error']}")

@@ -66,7 +66,12 @@ class RemoteAgent:
     async def _on_fault(self, job: Job, fault: RetryableError) -> None:
         """Forbid a retry that could run the agent twice."""
         began, job.began = job.began, None
-        if not fault.may_have_run or self._idempotent:
+        if self._idempotent:
+            return
+        if not fault.may_have_run:
+            # An app, or a proxy before it, may answer 429 or 503 after the handler has run.
+            if await job.has_called():
+                raise InfrastructureFailure(fault.cause, str(fault))
             return
         limit = self.runtime.endpoint.request_limit
         # The endpoint's timeout and this clock start at different moments.
