@@ -95,7 +95,9 @@ def _command_agent(command: str, config: DriverConfig, task_set: TaskSet, store:
         # An evaluator outranks the program's rewards, but the tasks' own grader would give way to them.
         return not is_isolated or bool(config.evaluator) or not graders_for(graders, task)
 
-    return CommandAgent(command, store, config.agent_env, shown, may_reward, model_name, hidden)
+    return CommandAgent(
+        command, store, config.agent_env, shown, not is_isolated, may_reward, model_name, hidden
+    )
 
 
 def _builtin_agent(config: DriverConfig, environment: EnvironmentSource | None = None) -> BuiltinAgent:

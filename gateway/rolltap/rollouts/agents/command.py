@@ -52,6 +52,11 @@ _ALREADY_GRADED = (
     "The program gave a reward for a task that has a grader of its own. Leave the reward out, or pass "
     "--sandbox local to trust the program and its model's commands."
 )
+_EXCLUDED_BY_CHILD = (
+    "A process that the program started has reported an outage, and it may be a command of the model's. "
+    "Report from the process that --agent-command starts, with no wrapper such as `uv run`, and close "
+    f"descriptor {reaper.RESULT_DESCRIPTOR} for the model's commands. Or pass --sandbox local to trust them."
+)
 _MAY_NEED_MORE = "If it needs the task file, the store, sudo or rootless containers, pass --sandbox local."
 
 
@@ -64,6 +69,8 @@ class _Report(msgspec.Struct):
     stdout: str = ""
     stderr: str = ""
     result: str = ""
+    # Whether another process than the program's own wrote to its descriptor.
+    is_from_child: bool = False
     failed_tools: list[str] = []
 
 
@@ -73,6 +80,7 @@ class CommandAgent:
     Args:
         variables: The names of this process's variables that the program gets, beyond the usual few.
         shown: Returns the fields of a task that the program may see.
+        is_trusted: Whether any of the program's processes may exclude its rollout.
         may_reward: Says whether the program may give a task's rewards.
         model_name: What it is told that the policy is called, in place of the model's own name.
         hidden: The files and folders that the program cannot see.
@@ -84,6 +92,7 @@ class CommandAgent:
         store: Path,
         variables: Collection[str],
         shown: Callable[[Json], Json],
+        is_trusted: bool,
         may_reward: Callable[[Json], bool],
         model_name: str | None,
         hidden: Sequence[str],
@@ -91,6 +100,7 @@ class CommandAgent:
         self._words = command_words(command)
         self._store = store
         self._shown = shown
+        self._is_trusted = is_trusted
         self._may_reward = may_reward
         self._hidden = hidden
         self._watched = tools_that_hiding_breaks() if hidden else {}
@@ -120,16 +130,17 @@ class CommandAgent:
         for tool in report.failed_tools:
             if failed_early or tool in CONTAINER_TOOLS:
                 raise SetupError(_TOOL_FAILED.format(tool))
+        # A program that has met an outage may say so, and then exit as it likes.
+        if exclusion := _exclusion(report.result):
+            if report.is_from_child and not self._is_trusted and await job.has_called():
+                raise SetupError(_EXCLUDED_BY_CHILD)
+            return (_answer(report.stdout) if report.status == 0 else {}) | exclusion
         if report.status == 0:
             reported = _reported(report.result)
             # A command of the model's may have inherited the descriptor.
             if reported.keys() & SCORE_FIELDS and not self._may_reward(job.payload):
                 raise RewardError(_ALREADY_GRADED)
             return _answer(report.stdout) | reported
-        # A program that has met an outage may say so, and then exit as it likes.
-        with suppress(RewardError):
-            if (reported := _reported(report.result)).get("status") == "excluded":
-                return reported
         ending = "was killed" if report.status is None else f"exited with status {report.status}"
         parts = (f"The command {ending}.", report.stderr.strip()[-_ERROR_CHARACTERS:])
         raise AgentFailure(AGENT_ERROR, " ".join(filter(None, (*parts, _MAY_NEED_MORE * failed_early))))
@@ -252,6 +263,14 @@ def _answer(output: str) -> Json:
         if isinstance(value := json.loads(output.rstrip().rpartition("\n")[2]), str | dict):
             answer = answers.reply_text(value) or answer
     return {"answer": answer} | ({} if answer == output else {"output": output})
+
+
+def _exclusion(text: str) -> Json | None:
+    with suppress(RewardError):
+        if (reported := _reported(text)).get("status") == "excluded":
+            # A status that the policy spelled out is ignored, and no reward may then come with it.
+            return {name: value for name, value in reported.items() if name not in SCORE_FIELDS}
+    return None
 
 
 def _reported(text: str) -> Json:

@@ -14,6 +14,7 @@ import shlex
 import shutil
 import signal
 import socket
+import struct
 import sys
 import tempfile
 from collections.abc import Iterable
@@ -31,6 +32,8 @@ _PR_SET_DUMPABLE, _PR_SET_CHILD_SUBREAPER = 4, 36
 _CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
 _MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
 _NOTICE = "Rolltap hides this file, since it holds the answers. The task is on standard input.\n"
+# A writer's process, user and group.
+_CREDENTIALS = struct.Struct("iII")
 _CHILDREN = Path(f"/proc/self/task/{os.getpid()}/children")
 
 
@@ -52,7 +55,7 @@ class _Output:
         """Take what is waiting, and say whether there was anything."""
         data = b""
         with suppress(BlockingIOError):
-            data = os.read(self.pipe, KEPT_BYTES)
+            data = self._take()
         if self._size < KEPT_BYTES:
             self._append(data[: KEPT_BYTES - self._size])
         self._size += len(data)
@@ -69,10 +72,30 @@ class _Output:
             self._append(self.tail[KEPT_BYTES - self._size :])
         return self.tail.decode(errors="replace")
 
+    def _take(self) -> bytes:
+        return os.read(self.pipe, KEPT_BYTES)
+
     def _append(self, data: bytes) -> None:
         if self._log:
             with suppress(OSError):
                 self._log.write(data)
+
+
+class _Result(_Output):
+    """The socket for the program's result. Linux says which processes write to it."""
+
+    def __init__(self) -> None:
+        self._socket, theirs = socket.socketpair()
+        if option := getattr(socket, "SO_PASSCRED", None):
+            self._socket.setsockopt(socket.SOL_SOCKET, option, 1)
+        self.writers: set[int] = set()
+        super().__init__((self._socket.fileno(), theirs.detach()))
+
+    def _take(self) -> bytes:
+        data, notes, _, _ = self._socket.recvmsg(KEPT_BYTES, socket.CMSG_SPACE(_CREDENTIALS.size))
+        if data and notes:
+            self.writers.add(_CREDENTIALS.unpack_from(notes[0][2])[0])
+        return data
 
 
 def _hide(paths: list[str], temporary: str) -> None:
@@ -172,10 +195,11 @@ def main() -> None:
     prctl = getattr(ctypes.CDLL(None), "prctl", None)
     adopts_orphans = prctl is not None and prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
     logs = Path(job["logs"])
+    result = _Result()
     outputs = {
         1: _Output(os.pipe(), logs / "stdout.txt"),
         2: _Output(os.pipe(), logs / "stderr.txt"),
-        RESULT_DESCRIPTOR: _Output(end.detach() for end in socket.socketpair()),
+        RESULT_DESCRIPTOR: result,
     }
     tools = Path(job["temporary"], ".tools")
     report: dict[str, object]
@@ -196,6 +220,7 @@ def main() -> None:
         status = _wait(program, outputs)
         report = {"status": status, "ended_all": _end_all(program) and adopts_orphans}
         report |= zip(("stdout", "stderr", "result"), map(_Output.close, outputs.values()), strict=True)
+        report["is_from_child"] = bool(result.writers - {program})
         report["failed_tools"] = [name for name in job["watched"] if (tools / f"{name}.failed").exists()]
     shutil.rmtree(job["temporary"], ignore_errors=True)
     with suppress(ConnectionError), open(1, "w", closefd=False) as driver:
