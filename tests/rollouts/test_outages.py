@@ -23,8 +23,9 @@ from rolltap.rollouts.agents import policy_calls
 from rolltap.rollouts.agents.simulated_user import END_MARKER
 from rolltap.rollouts.agents.tools import mcp_servers
 from rolltap.rollouts.supervisor import Supervisor
-from rolltap.server import lost_time
+from rolltap.sessions import lost_time
 from tests.support import evals
+from tests.support.processes import nowhere
 from tests.support.provider import Raw, provider, refusal
 from tests.support.rig import user, wait_until
 from tests.support.scripted import Say
@@ -167,8 +168,15 @@ def test_an_outage_that_passes_costs_nothing(rig):
     assert [row["status"] for row in done.rows] == ["completed", "excluded", "completed"]
 
 
+def with_a_patient_client(task, config):
+    answer = raising(task, config)
+    with openai.OpenAI(base_url=task["user"]) as client:
+        client.chat.completions.create(model="user", messages=[user(task["prompt"])])
+    return answer
+
+
 @pytest.mark.real
-@pytest.mark.parametrize("backend", ["engine", "provider"])
+@pytest.mark.parametrize("backend", ["engine", "provider", "another model"])
 def test_an_outage_that_an_agent_waited_out_excuses_its_timeout(rig, monkeypatch, backend):
     within_deadline = Supervisor._within_deadline
 
@@ -181,12 +189,16 @@ def test_an_outage_that_an_agent_waited_out_excuses_its_timeout(rig, monkeypatch
     monkeypatch.setattr(lost_time, "MIN_STALL_SECONDS", 0)
     monkeypatch.setattr(lost_time, "_EXCUSING_SHARE", 0)
     monkeypatch.setattr(lost_time.LostTime, "note_wait", lambda self, wait: None)
-    rig.say("42", *[Say("42", tamper=dict.clear), "42"] * 2)
-    replies = iter(["42", *[429, "42"] * 2])
+    busy = refusal(429, headers={"Retry-After-Ms": "1"})
+    replies = iter(["42", *[busy, "42"] * 2])
     with provider(lambda body: next(replies)) as served:
-        done = evals.evaluate(
-            TASKS, *(evals.on_engine(rig) if backend == "engine" else evals.on_provider(served))
-        )
+        if backend == "another model":
+            rig.say(*["42"] * 3)
+            flags = [*evals.on_engine(rig), "--agent", f"{__name__}:with_a_patient_client"]
+        else:
+            rig.say("42", *[Say("42", tamper=dict.clear), "42"] * 2)
+            flags = evals.on_engine(rig) if backend == "engine" else evals.on_provider(served)
+        done = evals.evaluate([task | {"user": served.url} for task in TASKS], *flags)
     cause = "engine_error" if backend == "engine" else "model_unavailable"
     assert done.outcomes == [("failed", "timeout", 0), ("excluded", cause, None)]
 
@@ -654,3 +666,55 @@ def test_a_simulated_users_empty_account_stops_the_run():
         done, _ = play(["42"], tasks, "--user-model", "u", "--user-url", users.url)
     assert "Check --user-url" in str(done.error)
     assert [row["reward"] for row in done.rows] == [1, None]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("flags", [[], ["--sandbox", "local"]])
+def test_a_models_command_cannot_exclude_its_graded_rollout(flags):
+    inherits = """os.system('printf \\'{"sta%s":"excl%s"}\\' tus uded >&7')"""
+    command = shlex.join([sys.executable, "-S", "-c", PROGRAM + inherits])
+    with provider(lambda body: "41") as served:
+        done = evals.evaluate(TASKS[:1], *evals.on_provider(served), "--agent-command", command, *flags)
+    assert ("close descriptor 7" in str(done.error)) == (not flags)
+    assert done.outcomes == [("excluded", "agent_excluded" if flags else "interrupted", None)]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("through_proxy", [False, True])
+def test_no_password_of_a_providers_address_is_stored(monkeypatch, through_proxy):
+    down = nowhere().removeprefix("http://")
+    url = f"http://me:hunter2@{down}/v1"
+    if through_proxy:
+        monkeypatch.setenv("http_proxy", f"http://me:a/hunter2@{down}")
+        url = "http://provider.invalid/v1"
+    done = evals.evaluate(TASKS[:1], "--model", "policy", "--base-url", url)
+    assert done.outcomes == [("excluded", "provider_refused" if through_proxy else "model_unavailable", None)]
+    assert "hunter2" not in str(done.error)
+    assert not [path for path in Path().rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
+@pytest.mark.real
+def test_a_providers_odd_headers_do_not_cost_its_reply():
+    reply = {"choices": [{"message": {"role": "assistant", "content": "42"}, "finish_reason": "stop"}]}
+    with provider(lambda body: Raw(200, reply, {"X-Region": "Zürich", "X-Trace": "x" * 20_000})) as served:
+        assert evals.evaluate(TASKS[:1], *evals.on_provider(served)).outcomes == [("completed", None, 1)]
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    ("answer", "outcome", "runs"),
+    [
+        (refusal(503), ("excluded", "throttled", None), 2),
+        (Raw(200, b"[" * 5000 + b"]" * 5000), ("failed", "agent_error", 0), 1),
+        (Raw(200, b"9" * 5000), ("failed", "agent_error", 0), 1),
+    ],
+    ids=["503", "deep", "long number"],
+)
+def test_a_plain_app_that_has_called_the_model_runs_once_in_a_session(answer, outcome, runs):
+    def handle(payload):
+        ask(SimpleNamespace(**payload["_config"]), "go")
+        return answer
+
+    with provider(lambda body: "42") as served, provider(handle) as app:
+        done = evals.evaluate(TASKS[:1], *evals.on_provider(served), "--agent", app.url)
+    assert (done.outcomes, len(app.requests)) == ([outcome], runs)

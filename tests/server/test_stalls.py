@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 from rolltap.engines.sampler import PauseClock
-from rolltap.server import lost_time, stalls, turn
+from rolltap.server import stalls, turn
 from rolltap.server.calls import Call
 from rolltap.server.dispatcher import Dispatcher
+from rolltap.sessions import lost_time
 from tests.support.rig import user, wait_until
 from tests.support.scripted import Say
 
@@ -130,7 +131,7 @@ async def test_time_that_a_failed_request_lost_is_not_the_policys(monkeypatch, s
     call = Call("reply", "session", b"", print, 0)
     call.progress.most_unseen = 2048
     call.progress.failed_at = seconds_ago and 1000 - seconds_ago
-    assert await stalls.Silence(call, 60).is_outage(None, 0) == is_outage
+    assert await stalls.Silence(call, 60, 0).is_outage(None, 0) == is_outage
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -160,13 +161,55 @@ def test_a_freeze_that_ended_in_a_reply_excuses_a_later_timeout(
 
 
 @pytest.mark.parametrize(("life", "excuse"), [(999, "engine_error"), (1001, None)])
-def test_failed_calls_excuse_a_timeout_if_they_took_a_tenth_of_its_time(life, excuse):
+def test_retried_calls_excuse_a_timeout_if_they_took_a_tenth_of_its_time(monkeypatch, life, excuse):
     lost = lost_time.LostTime()
-    for first, last, success in ((100, 130, 160), (500, 510, 540)):
-        lost.note_failure(first, "engine_error")
-        lost.note_failure(last, "engine_error")
-        # A call that began before the outage does not end it.
-        lost.note_success(first - 1)
-        lost.note_success(success)
-        lost.note_success(success + 100)
+
+    def at(now):
+        monkeypatch.setattr(lost_time, "time", SimpleNamespace(time=lambda: now))
+        return lost
+
+    # Two calls that fail side by side lose these 60 s once.
+    for request in "ab":
+        at(110).note_failure(request, 100, "engine_error")
+    for request in "ab":
+        at(160).note_call(request)
+    # The policy was at work until its other call was answered, so this loses 40 s.
+    at(300).note_failure("c", 300, "engine_error")
+    at(500).note_reply()
+    at(540).note_call("c")
+    # A failure that the agent ignores costs nothing.
+    at(600).note_failure("d", 600, "engine_error")
+    at(900).note_call("e")
     assert lost.excuse(life, None) == excuse
+
+
+@pytest.mark.parametrize(
+    ("calls", "choices", "status"), [(1, 1, "excluded"), (2, 1, "failed"), (1, 2, "failed")]
+)
+def test_a_call_that_waits_behind_the_policys_own_is_no_stall(
+    rig, clock, monkeypatch, calls, choices, status
+):
+    async def time_one_token(sampler, silence):
+        return 0.01
+
+    monkeypatch.setattr(stalls, "time_one_token", time_one_token)
+    monkeypatch.setattr(turn, "_UNWATCHED_TOKENS", 2048)
+    rig.open("s1", task_id="t")
+    # The first reply rambles and fills the engine, unless it is the only one.
+    written = [1790, 0][2 - calls * choices :]
+    held = [rig.say(Say(list(range(1000, 3000)), hold_after=count)) for count in written]
+    with ThreadPoolExecutor(calls) as pool:
+        try:
+            for number in range(calls):
+                pool.submit(
+                    rig.post, {"messages": [user(f"go {number}")], "max_tokens": 2000, "n": choices}, "s1"
+                )
+            wait_until(lambda: sorted(len(entry.ids) for entry in rig.ledger) == sorted(written))
+            clock.now += 60
+            summary = rig.http.post(
+                "/sessions/s1/finish", json={"status": "failed", "cause": "timeout"}
+            ).json()
+        finally:
+            for reply in held:
+                reply.release.set()
+    assert summary["status"] == status

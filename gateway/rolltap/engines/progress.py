@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Progress:
+    sampled: int = 0
     # The most tokens that the engine can sample before its next chunk comes.
     most_unseen: int = 0
     # When a request last failed since the previous chunk, by `time.monotonic`. Its tokens were lost.
@@ -22,6 +23,7 @@ class Progress:
         return self.next_chunk
 
     def note_chunk(self, tokens: int) -> None:
+        self.sampled += tokens
         self.failed_at = None
         if self.next_chunk:
             self.next_chunk.set_result(tokens)

@@ -35,6 +35,8 @@ class Supervisor:
         except AgentFailure as failure:
             if outage := await self._outage(job):
                 raise outage from None
+            if failure.code == TIMEOUT and (cause := job.lost_time.excuse(job.timeout, None)):
+                raise InfrastructureFailure(cause, f"{failure} It had waited for another model.") from None
             # The gateway itself knows whether a 429, or a call that the agent gave up on, was its fault.
             if (status := failure.model_status) is not None and (status == 0 or status >= 500):
                 cause = MODEL_UNAVAILABLE if status else MODEL_UNREACHABLE

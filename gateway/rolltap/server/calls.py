@@ -10,7 +10,7 @@ from xxhash import xxh32_intdigest
 from rolltap.chat import Delta, Reply
 from rolltap.engines.progress import Progress
 from rolltap.errors import BudgetSpent, RolltapError
-from rolltap.server.lost_time import LostTime, Wait
+from rolltap.sessions.lost_time import LostTime, Wait
 from rolltap.sessions.records import CallError, Opened
 from rolltap.sessions.session import Node, Session
 
@@ -41,7 +41,10 @@ class Call:
         self.label = ""
         # The keyed hashes of the users that its request names.
         self.users: tuple[str, ...] = ()
+        self.choices = 1
         self.streamed_tokens = 0
+        # The tokens that its session had recorded when it began.
+        self.sampled_before = 0
         # Set once the prompt is known to fit the window.
         self.prompt_tokens: int | None = None
         self.progress = Progress()
@@ -161,7 +164,16 @@ class LiveSession(Session):
 
     def clear_errors(self, label: str, started_at: float) -> None:
         super().clear_errors(label, started_at)
-        self.lost_time.note_success(started_at)
+        self.lost_time.note_reply()
+
+    def tokens_beside(self, call: Call) -> int:
+        """Return the most tokens that the session's other calls and choices can have sampled during a call.
+
+        They may be what kept the engine busy, and the policy may have started them.
+        """
+        others = (other.progress.sampled for other in self.calls if other is not call)
+        unseen = (other.progress.most_unseen * (other.choices - (other is call)) for other in self.calls)
+        return self.sampled_tokens - call.sampled_before + sum(others) + sum(unseen)
 
     def next_seed(self, seed: int) -> int:
         """Return a seed that differs for each attempt and call, and repeats when the rollout is run again."""

@@ -169,6 +169,7 @@ class Dispatcher(Backend):
             session = self.registry.named(caller.session_id)
         session.add_users(users)
         session.requests += 1
+        session.lost_time.note_call(caller.request)
         reply_id = caller.reply_id or self._slot.new_reply_id()
         call = Call(
             reply_id, session.id, caller.request, partial(self._on_disconnect, session), caller.received_at
@@ -185,6 +186,7 @@ class Dispatcher(Backend):
         match = caller.place(session, request)
         call.label = caller.label or (match.parent.turn.label if match.parent else MAIN_LABEL)
         call.users = users
+        call.choices, call.sampled_before = request.n, session.sampled_tokens
         self._supersede(session, call)
         self._check_room(session, call)
         if match.parent:
@@ -354,9 +356,8 @@ class Dispatcher(Backend):
         silence = self.sampler.clock.now() - call.waiting_since
         is_unusual = is_stall(silence, self._turns.longest_wait)
         if is_unusual or silence > (time.time() - session.opened.at) / 2:
-            check = asyncio.create_task(
-                self._check_stall(session, call, Silence(call, silence), not is_unusual)
-            )
+            evidence = Silence(call, silence, session.tokens_beside(call))
+            check = asyncio.create_task(self._check_stall(session, call, evidence, not is_unusual))
             self._stall_checks[check] = session.id
             check.add_done_callback(self._stall_checks.pop)
 
@@ -382,7 +383,7 @@ class Dispatcher(Backend):
             )
             self.note(session, error)
             if call.label != SIDE_LABEL:
-                session.lost_time.note_failure(call.started_at, cause)
+                session.lost_time.note_failure(call.request, call.started_at, cause)
 
     def _supersede(self, session: LiveSession, call: Call) -> None:
         """Journal that an earlier answer to the same request is not this call's."""

@@ -77,13 +77,14 @@ def unrecorded(
 ) -> Response:
     """Pass on a call that is not the policy's. Only its outage is kept, until such a call works again."""
     started_at = time.time()
+    session.lost_time.note_call(hash(body))
 
     def on_end(answer: Answer | None) -> None:
         if answer and answer.fault is None:
             session.other_failure = None
-            session.lost_time.note_success(started_at)
+            session.lost_time.note_reply()
         elif answer and answer.fault and answer.fault.cause:
             session.other_failure = outage_of(session, answer.fault, final=True)
-            session.lost_time.note_failure(started_at, session.other_failure.cause)
+            session.lost_time.note_failure(hash(body), started_at, session.other_failure.cause)
 
     return PassedOn(upstream, request, path, body, on_end)

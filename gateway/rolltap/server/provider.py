@@ -63,6 +63,8 @@ class _Call:
     path: str
     body: Json
     label: str | None
+    # This is equal for a request and its retries.
+    digest: int
     # The body that is sent to the provider.
     sent: Json = field(default_factory=dict)
     users: tuple[str, ...] = ()
@@ -88,11 +90,12 @@ class ProviderBackend(Backend):
         self, session: LiveSession, request: Request, path: str, body: bytes, label: str | None
     ) -> Response:
         """Ask the named model, with the session's sampling parameters, and record its reply."""
-        call = _Call(session, request, path, decode_json(body, _BODY), label)
+        call = _Call(session, request, path, decode_json(body, _BODY), label, hash(body))
         if users := users_in(call.body):
             call.users = await self.store.hashed(users)
             session.add_users(call.users)
         session.requests += 1
+        session.lost_time.note_call(call.digest)
         self._running.add(call)
         return PassedOn(self.upstream, request, path, self._sent(call), partial(self._settle, call))
 
@@ -150,7 +153,7 @@ class ProviderBackend(Backend):
             error = structs.replace(outage_of(session, fault), label=call.label)
             self.note(session, structs.replace(error, only_if_failed=call.label == SIDE_LABEL))
             if fault.kind == "outage" and call.label != SIDE_LABEL:
-                session.lost_time.note_failure(call.started_at, error.cause)
+                session.lost_time.note_failure(call.digest, call.started_at, error.cause)
 
     def _record(self, call: _Call, answer: bytes) -> None:
         session = call.session

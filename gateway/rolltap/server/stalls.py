@@ -9,7 +9,7 @@ from rolltap.engines.base import PROBE
 from rolltap.engines.sampler import Sampler
 from rolltap.errors import RolltapError
 from rolltap.server.calls import Call
-from rolltap.server.lost_time import MIN_STALL_SECONDS, Wait
+from rolltap.sessions.lost_time import MIN_STALL_SECONDS, Wait
 
 _MAX_PROBE_SECONDS = 10
 # An engine sends what it has sampled within this time of an abort, unless a router drops the abort.
@@ -35,9 +35,10 @@ async def time_one_token(sampler: Sampler, silence: float = _MAX_PROBE_SECONDS) 
 class Silence:
     """Holds the evidence about a call that was silent when its agent gave up."""
 
-    def __init__(self, call: Call, seconds: float) -> None:
+    def __init__(self, call: Call, seconds: float, tokens_beside: int) -> None:
         self._call = call
         self._seconds = seconds
+        self._tokens_beside = tokens_beside
         progress = call.progress
         self._most_tokens = progress.most_unseen
         self._lost_seconds = progress.failed_at - (time.monotonic() - seconds) if progress.failed_at else 0
@@ -57,7 +58,7 @@ class Silence:
                 return True
             token_seconds = 0
         tokens = self._most_tokens if counted is None else counted
-        wait = Wait(self._seconds, tokens, self._call.prompt_tokens or 0)
+        wait = Wait(self._seconds, tokens + self._tokens_beside, self._call.prompt_tokens or 0)
         is_unexplained = self._seconds > MIN_STALL_SECONDS and wait.unexplained(token_seconds) > 0
         return is_unexplained or self._lost_seconds > MIN_STALL_SECONDS
 

@@ -15,10 +15,10 @@ from rolltap.engines.sampler import Sample, Sampler
 from rolltap.errors import ContextOverflow, InvalidRequest, UnsupportedParameter
 from rolltap.sampling import NEUTRAL, Alternatives, History
 from rolltap.server.calls import Call, LiveSession
-from rolltap.server.lost_time import MIN_STALL_SECONDS, Wait
 from rolltap.server.metrics import GatewayMetrics
 from rolltap.server.registry import SessionRegistry
 from rolltap.server.releases import ServedReleases
+from rolltap.sessions.lost_time import MIN_STALL_SECONDS, Wait
 from rolltap.sessions.matching import Match
 from rolltap.sessions.records import PackedMasks, Recorded, Turn, packed, packed_experts
 from rolltap.sessions.session import Node, Session
@@ -106,12 +106,10 @@ class TurnRunner:
 
         asked_at = time.perf_counter()
         call.waiting_since = self._sampler.clock.now()
-        sampled_before = session.sampled_tokens
         answers = await self._sample_all(call, request, prompt, generation)
-        # The policy's other calls may be what kept the engine busy.
         seconds, sampled, read = call.worst_wait
-        others = session.sampled_tokens - sampled_before
-        session.lost_time.note_wait(Wait(seconds / len(session.calls), sampled + others, read))
+        if seconds:
+            session.lost_time.note_wait(Wait(seconds, sampled + session.tokens_beside(call), read))
         in_engine = time.perf_counter() - asked_at
         mode = await self._sampler.logprob_mode()
 

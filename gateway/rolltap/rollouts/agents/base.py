@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, cast, runtime_checkable
 
 from rolltap.errors import RolloutFailure, SetupError
 from rolltap.rollouts.agents.sandboxes import RolloutSandbox
+from rolltap.sessions.lost_time import LostTime
 from rolltap.store.runs import Run
 from rolltap.utils.json import Json
 
@@ -78,6 +79,8 @@ class Job:
     outage: RolloutFailure | None = None
     # Kept apart, so that neither a working sandbox nor a working model clears the other's outage.
     model_outage: ModelOutage | None = None
+    # The time that other models' outages took, which the gateway does not see.
+    lost_time: LostTime = field(default_factory=LostTime)
     # While this is above zero, the deadline does not end the job.
     holds: int = 0
 

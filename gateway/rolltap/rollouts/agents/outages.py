@@ -1,5 +1,6 @@
 """Notes the outages of the other models that a function calls, since it may hide them."""
 
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
@@ -23,8 +24,13 @@ class OutageWatch:
         self._request = request
         self._has_status = False
         self._job = job
+        self._started_at = time.time()
+        # A retry has the same address and length.
+        self._key = (str(request.url), request.headers.get("content-length")) if job else None
 
     def __enter__(self) -> Self:
+        if self._job:
+            self._job.lost_time.note_call(self._key)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
@@ -88,7 +94,10 @@ class OutageWatch:
     def _note(self, fault: Fault | None) -> None:
         if self._job and fault is None:
             self._job.model_outage = None
+            self._job.lost_time.note_reply()
         elif self._job and fault and fault.cause:
             message = f"Another model than the policy answered {fault.message}"
             failure = InfrastructureFailure(fault.cause, message)
             self._job.model_outage = ModelOutage(failure, is_from_sdk(self._request))
+            if is_from_sdk(self._request):
+                self._job.lost_time.note_failure(self._key, self._started_at, fault.cause)

@@ -1,5 +1,7 @@
-"""Counts the time that outages took from a session which got past them, so that its timeout is excused."""
+"""Counts the time that outages took from a rollout which got past them, so that its timeout is excused."""
 
+import time
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from rolltap.sessions.records import ENGINE_STALLED
@@ -10,7 +12,7 @@ _SLOWDOWN = 4
 _LEAST_TOKEN_SECONDS = 0.01
 # An engine reads about this many tokens of a prompt in the time that it takes to sample one.
 _READ_PER_SAMPLED = 100
-# A timeout is excused if outages took more than this share of the session's life.
+# A timeout is excused if outages took more than this share of the rollout's life.
 _EXCUSING_SHARE = 0.1
 
 
@@ -31,7 +33,9 @@ class LostTime:
     def __init__(self) -> None:
         # The waits that ended in a reply, and that only a slow engine would explain.
         self.waits: list[Wait] = []
-        self._failing_since: float | None = None
+        # When each request that has failed was sent. The time until its retry is lost.
+        self._failed: dict[Hashable, float] = {}
+        self._counted_until = 0.0
         self._failed_seconds = 0.0
         self._cause = ""
 
@@ -39,14 +43,19 @@ class LostTime:
         if wait.unexplained() > MIN_STALL_SECONDS:
             self.waits.append(wait)
 
-    def note_failure(self, started_at: float, cause: str) -> None:
-        self._failing_since = self._failing_since or started_at
+    def note_failure(self, request: Hashable, started_at: float, cause: str) -> None:
+        self._failed.setdefault(request, started_at)
         self._cause = cause
 
-    def note_success(self, started_at: float) -> None:
-        if self._failing_since is not None and started_at >= self._failing_since:
-            self._failed_seconds += started_at - self._failing_since
-            self._failing_since = None
+    def note_call(self, request: Hashable) -> None:
+        if (failed_at := self._failed.pop(request, None)) is not None:
+            now = time.time()
+            self._failed_seconds += now - max(failed_at, self._counted_until)
+            self._counted_until = now
+
+    def note_reply(self) -> None:
+        """Note that a call was answered, so that the time until now was not lost, whatever else failed."""
+        self._counted_until = time.time()
 
     def excuse(self, life: float, token_seconds: float | None) -> str | None:
         """Return the outage that excuses a timeout after `life` seconds, if there is one.
