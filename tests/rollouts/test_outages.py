@@ -187,7 +187,7 @@ def test_an_outage_that_an_agent_waited_out_excuses_its_timeout(rig, monkeypatch
     monkeypatch.setattr(Supervisor, "_within_deadline", run_out_of_time)
     # Here any loss counts, however short.
     monkeypatch.setattr(lost_time, "MIN_STALL_SECONDS", 0)
-    monkeypatch.setattr(lost_time, "_EXCUSING_SHARE", 0)
+    monkeypatch.setattr(lost_time, "EXCUSING_SHARE", 0)
     monkeypatch.setattr(lost_time.LostTime, "note_wait", lambda self, wait: None)
     busy = refusal(429, headers={"Retry-After-Ms": "1"})
     replies = iter(["42", *[busy, "42"] * 2])

@@ -1,12 +1,13 @@
 """What counts as a stall, on a clock that only the test moves."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 
 from rolltap.engines.sampler import PauseClock
-from rolltap.server import stalls, turn
+from rolltap.server import dispatcher, stalls, turn
 from rolltap.server.calls import Call
 from rolltap.server.dispatcher import Dispatcher
 from rolltap.sessions import lost_time
@@ -213,3 +214,20 @@ def test_a_call_that_waits_behind_the_policys_own_is_no_stall(
             for reply in held:
                 reply.release.set()
     assert summary["status"] == status
+
+
+@pytest.mark.parametrize(("second_probe", "status"), [(0.01, "excluded"), (7, "failed"), (None, "failed")])
+def test_an_earlier_freeze_does_not_make_the_next_one_usual(rig, clock, monkeypatch, second_probe, status):
+    probes = iter([7, second_probe])
+
+    async def time_one_token(sampler, silence):
+        return next(probes)
+
+    def finish():
+        # The silence is a fifth of the session's life.
+        monkeypatch.setattr(dispatcher, "time", SimpleNamespace(time=lambda: time.time() + 100))
+        return rig.http.post("/sessions/s2/finish", json={"status": "failed", "cause": "timeout"}).json()
+
+    monkeypatch.setattr(stalls, "time_one_token", time_one_token)
+    wait_for_a_reply(rig, clock, "s1", 500)
+    assert wait_for_a_reply(rig, clock, "s2", 20, meanwhile=finish)["status"] == status

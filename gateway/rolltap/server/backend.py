@@ -15,7 +15,8 @@ from rolltap.server.metrics import GatewayMetrics
 from rolltap.server.registry import SessionRegistry
 from rolltap.server.upkeep import Upkeep
 from rolltap.sessions.ids import Slot
-from rolltap.sessions.records import AGENT_FAILURE, TIMEOUT, CallError, Event, Outcome, SessionSummary
+from rolltap.sessions.lost_time import has_timed_out
+from rolltap.sessions.records import CallError, Event, Outcome, SessionSummary
 from rolltap.store.rows import Provenance
 from rolltap.store.writer import StoreWriter
 from rolltap.utils.json import Json
@@ -77,7 +78,7 @@ class Backend:
         session = self.registry.get(session_id)
         if session and session.other_failure:
             self.note(session, session.other_failure)
-        if session and TIMEOUT in (outcome.cause, (outcome.metadata or {}).get(AGENT_FAILURE)):
+        if session and has_timed_out(outcome):
             await self._excuse_timeout(session)
         return self.registry.finish(session_id, outcome)
 

@@ -30,6 +30,7 @@ from rolltap.server.releases import ServedReleases
 from rolltap.server.stalls import Silence, end_once_counted, is_stall, time_one_token
 from rolltap.server.turn import TurnRunner
 from rolltap.sessions.ids import Slot
+from rolltap.sessions.lost_time import EXCUSING_SHARE, has_timed_out
 from rolltap.sessions.matching import Match, find_parent
 from rolltap.sessions.records import (
     ENGINE_STALLED,
@@ -51,6 +52,8 @@ from rolltap.vision.requests import Images
 logger = logging.getLogger("rolltap")
 
 MAX_CALLS_PER_SESSION = 256
+# A silence of a usual length is looked into if it took more than this share of its session's life.
+_STALL_SHARE = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -209,7 +212,9 @@ class Dispatcher(Backend):
         if session := self.registry.get(session_id):
             for call in session.calls:
                 if call.listeners:
-                    self._note_stall(session, call)
+                    self._note_stall(
+                        session, call, EXCUSING_SHARE if has_timed_out(outcome) else _STALL_SHARE
+                    )
                 if call.progress.next_chunk:
                     end_once_counted(call, partial(call.fail, SessionClosed(session_id)))
         if checks := [check for check, name in self._stall_checks.items() if name == session_id]:
@@ -349,13 +354,13 @@ class Dispatcher(Backend):
                 self.config.disconnect_grace, end_once_counted, call, call.abandon
             )
 
-    def _note_stall(self, session: LiveSession, call: Call) -> None:
+    def _note_stall(self, session: LiveSession, call: Call, share: float = _STALL_SHARE) -> None:
         """Look for an outage if the engine was silent when the call was abandoned or its session finished."""
         if call.state != "running" or call.waiting_since is None:
             return
         silence = self.sampler.clock.now() - call.waiting_since
         is_unusual = is_stall(silence, self._turns.longest_wait)
-        if is_unusual or silence > (time.time() - session.opened.at) / 2:
+        if is_unusual or silence > (time.time() - session.opened.at) * share:
             evidence = Silence(call, silence, session.tokens_beside(call))
             check = asyncio.create_task(self._check_stall(session, call, evidence, not is_unusual))
             self._stall_checks[check] = session.id

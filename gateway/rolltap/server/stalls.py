@@ -57,6 +57,9 @@ class Silence:
             if counted is None:
                 return True
             token_seconds = 0
+        elif token_seconds > MIN_STALL_SECONDS:
+            # The probe may have sat out the end of a freeze, which says nothing of the engine's pace.
+            token_seconds = min(token_seconds, await time_one_token(sampler, self._seconds) or token_seconds)
         tokens = self._most_tokens if counted is None else counted
         wait = Wait(self._seconds, tokens + self._tokens_beside, self._call.prompt_tokens or 0)
         is_unexplained = self._seconds > MIN_STALL_SECONDS and wait.unexplained(token_seconds) > 0

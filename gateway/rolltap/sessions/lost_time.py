@@ -4,7 +4,7 @@ import time
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from rolltap.sessions.records import ENGINE_STALLED
+from rolltap.sessions.records import AGENT_FAILURE, ENGINE_STALLED, TIMEOUT, Outcome
 
 MIN_STALL_SECONDS = 1
 # A token of a long reply may take this many times as long as the probe's, or as the least time.
@@ -13,7 +13,11 @@ _LEAST_TOKEN_SECONDS = 0.01
 # An engine reads about this many tokens of a prompt in the time that it takes to sample one.
 _READ_PER_SAMPLED = 100
 # A timeout is excused if outages took more than this share of the rollout's life.
-_EXCUSING_SHARE = 0.1
+EXCUSING_SHARE = 0.1
+
+
+def has_timed_out(outcome: Outcome) -> bool:
+    return TIMEOUT in (outcome.cause, (outcome.metadata or {}).get(AGENT_FAILURE))
 
 
 class Wait(NamedTuple):
@@ -64,6 +68,6 @@ class LostTime:
             token_seconds: The engine's time for a single token. If it is not known, no wait counts.
         """
         stalled = 0 if token_seconds is None else sum(wait.unexplained(token_seconds) for wait in self.waits)
-        if stalled + self._failed_seconds <= max(life * _EXCUSING_SHARE, MIN_STALL_SECONDS):
+        if stalled + self._failed_seconds <= max(life * EXCUSING_SHARE, MIN_STALL_SECONDS):
             return None
         return ENGINE_STALLED if stalled > self._failed_seconds else self._cause
