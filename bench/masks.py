@@ -63,8 +63,8 @@ async def main(url: str, model: str) -> None:
     tokenizer = AutoTokenizer.from_pretrained(model)
     prompt = tokenizer.apply_chat_template([QUESTION], add_generation_prompt=True, return_dict=False)
     await measure("no masks", url, prompt, wants_masks=False)
-    # The second limit is half of the gateway's, so that a reply of this length reaches it.
-    for name, limit in (("masks, one request", 1 << 60), ("masks, renewed", 1 << 14)):
+    # The second limit is an eighth of the gateway's, so that a reply of this length reaches it.
+    for name, limit in (("masks, one request", 1 << 60), ("masks, renewed", 1 << 12)):
         with patch.object(sampler, "_MAX_REPEATED_MASK_IDS", limit):
             await measure(name, url, prompt, wants_masks=True)
 
