@@ -33,8 +33,6 @@ def question_about(figures: list[tuple[str, str]]) -> tuple[str, list[str]]:
             ("How many shapes are there?", [str(len(figures)), NUMBERS[len(figures)]]),
             (f"How many {shape}s are there?", [str(count), NUMBERS[count]]),
             (f"Is the {colour} shape a circle, a square or a triangle?", [shape]),
-            ("What colour is the leftmost shape?", [figures[0][0]]),
-            ("What colour is the rightmost shape?", [figures[-1][0]]),
         ]
     )
 
